@@ -15,3 +15,7 @@ class KernelFallbackWarning(RuntimeWarning):
 
 class NonFiniteGradientWarning(RuntimeWarning):
     """A gradient held NaN or infinity."""
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> UsageError:
+    return UsageError(f"{purpose} needs the {package} package; install it with: pip install 'tinsmith[{extra}]'")

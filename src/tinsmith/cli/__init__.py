@@ -14,6 +14,11 @@ from tinsmith.errors import KernelUnavailableError, UsageError
 
 _COMMANDS = {
     "finetune": "fine-tune a model on a file of text or conversations",
+    "plan": "say how much memory a run needs, and what to change if it will not fit",
+    "data": "show what a data file would be trained on",
+    "generate": "continue a prompt, or chat with a model",
+    "eval": "score a model by its perplexity on a file, or on lm-eval's tasks",
+    "export": "write a run's result as a merged model for transformers or llama.cpp",
     "demo": "fine-tune a small model on a built-in sample, and show an answer before and after",
     "doctor": "report versions, devices, back ends and self-tests",
     "audit": "run a script on the CPU and list what would break on MPS",

@@ -1,14 +1,18 @@
 """A source cut into rows, split into training and held-out parts, with an account of whatever was left out."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tinsmith.data.conversations import RecordError
 from tinsmith.data.encoder import ChatEncoder, Encoder, Example
 from tinsmith.data.rows import MemoryRows, Rows
-from tinsmith.data.sources import ChatSource, TextSource
+from tinsmith.data.sources import ChatSource, Source, TextSource
 from tinsmith.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 HELD_OUT_TOKENS = 8192
 _HELD_OUT_SHARE = 0.1
@@ -23,6 +27,20 @@ class Dataset:
     held_out: Rows
     largest_token: int
     notes: list[str]  # for the user: what is trained on, and what was cut or skipped
+
+
+def load_dataset(
+    source: Source,
+    tokenizer: "PreTrainedTokenizerBase",
+    stop_ids: list[int],
+    max_length: int,
+    held_out_tokens: int = HELD_OUT_TOKENS,
+) -> tuple[Encoder, Dataset]:
+    if isinstance(source, ChatSource):
+        chat_encoder = ChatEncoder(tokenizer, stop_ids)
+        return chat_encoder, chat_dataset(source, chat_encoder, max_length, held_out_tokens)
+    encoder = Encoder(tokenizer, stop_ids)
+    return encoder, text_dataset(source, encoder, max_length, held_out_tokens)
 
 
 def text_dataset(

@@ -38,10 +38,10 @@ def ops() -> Any:
         torch.ops.load_library(str(path))
     except OSError as error:
         raise KernelUnavailableError(f"Tinsmith's C++ library does not load: {error.__cause__ or error}") from error
-    for name in ("adam", "square_sum"):  # they only write to their arguments
-        torch.library.register_fake(f"tinsmith::{name}")(lambda *_: None)
-    for name in ("rope", "rms_norm", "glu", "cross_entropy", "column_sum"):
-        torch.library.register_fake(f"tinsmith::{name}_kernel")(lambda *_: None)
+    for schema in torch._C._jit_get_all_schemas():
+        # A kernel that only writes to its arguments has nothing to tell a tracer.
+        if schema.name.startswith("tinsmith::") and schema.is_mutable and not schema.returns:
+            torch.library.register_fake(schema.name)(lambda *_: None)
     return torch.ops.tinsmith
 
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tinsmith import devices
-from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, chat_dataset, text_dataset
+from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, load_dataset
 from tinsmith.data.encoder import ChatEncoder, Encoder
 from tinsmith.data.rows import IGNORED, TokenBatch, can_pack, padded_size
-from tinsmith.data.sources import ChatSource, Source
+from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
@@ -82,13 +82,7 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
     precision = choose_precision(devices.device(settings.device), settings.dtype)
     files = causal_lm.open_model(locate_model(settings.model))
     length = _row_length(settings, files.context_length)
-    encoder: Encoder
-    if isinstance(source, ChatSource):
-        encoder = ChatEncoder(files.tokenizer, files.stop_ids)
-        dataset = chat_dataset(source, encoder, length, held_out_tokens)
-    else:
-        encoder = Encoder(files.tokenizer, files.stop_ids)
-        dataset = text_dataset(source, encoder, length, held_out_tokens)
+    encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
     # MPS does not check an embedding's indices.
     if dataset.largest_token >= files.vocabulary_size:
         raise UsageError(

@@ -1,0 +1,1 @@
+"""Scoring a model: perplexity on a file, and lm-eval's tasks."""

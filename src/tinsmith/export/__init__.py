@@ -1,0 +1,1 @@
+"""A run's result as files that other programs load."""

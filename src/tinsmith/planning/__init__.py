@@ -1,0 +1,1 @@
+"""The memory that a run needs, from the model's configuration alone."""
