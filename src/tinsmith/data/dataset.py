@@ -1,5 +1,6 @@
 """A source cut into rows, split into training and held-out parts, with an account of whatever was left out."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ class Dataset:
     held_out: Rows
     largest_token: int
     notes: list[str]  # for the user: what is trained on, and what was cut or skipped
+    fingerprint: str = ""  # of the tokens, the masks and the split; the same on every machine
 
 
 def load_dataset(
@@ -111,7 +113,7 @@ def chat_dataset(
 def _split(groups: list[list[Example]], max_length: int, held_out_tokens: int, notes: list[str]) -> Dataset:
     """Hold out whole groups, drawn from the whole file: a tenth of them, or fewer if they reach `held_out_tokens`."""
     order = np.random.default_rng(_SPLIT_SEED).permutation(len(groups))
-    most = max(1, int(len(groups) * _HELD_OUT_SHARE)) if len(groups) > 1 else 0
+    most = max(1, int(len(groups) * _HELD_OUT_SHARE)) if len(groups) > 1 and held_out_tokens else 0
     totals = np.cumsum([sum(len(example.tokens) - 1 for example in groups[index]) for index in order[:most]])
     count = min(most, int(np.searchsorted(totals, held_out_tokens)) + 1)
     held_out = [example for index in order[:count] for example in groups[index]]
@@ -119,10 +121,14 @@ def _split(groups: list[list[Example]], max_length: int, held_out_tokens: int, n
     # Rows of like length share a batch and so need little padding; their order changes no score.
     held_out.sort(key=lambda example: len(example.tokens))
     notes = [*notes, f"rows: {len(train):,} to train on, {len(held_out):,} held out"]
-    if not held_out:
+    if held_out_tokens and not held_out:
         notes.append("there is too little data to hold any out, so the run has no held-out loss")
     largest_token = max(int(example.tokens.max()) for example in train + held_out)
-    return Dataset(MemoryRows(train, max_length), MemoryRows(held_out, max_length), largest_token, notes)
+    digest = hashlib.sha256(str(len(held_out)).encode())
+    for example in train + held_out:
+        digest.update(example.tokens.tobytes() + example.trained.tobytes())
+    rows = MemoryRows(train, max_length), MemoryRows(held_out, max_length)
+    return Dataset(*rows, largest_token, notes, digest.hexdigest())
 
 
 def _list_lines(lines: list[int]) -> str:

@@ -55,6 +55,13 @@ class Encoder:
         pieces = [self._tokens(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
         return np.concatenate([*pieces, np.array([] if self.eos_id is None else [self.eos_id], np.int32)])
 
+    def plain_prompt(self, text: str) -> Tokens:
+        """What a model with no chat template is given in order to continue `text`."""
+        tokens = self._tokens(text)
+        return (
+            tokens if self.bos_id is None or tokens[:1].tolist() == [self.bos_id] else np.insert(tokens, 0, self.bos_id)
+        )
+
     def _tokens(self, text: str) -> Tokens:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
 

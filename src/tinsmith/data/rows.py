@@ -43,6 +43,9 @@ class Rows(Protocol):
     def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
         """If `packed`, short rows are laid end to end, for a model that keeps them apart by their positions."""
 
+    def origin(self, index: int) -> str:
+        """Where a row comes from, for a message."""
+
 
 class MemoryRows:
     """Rows held in memory. Each has at most `max_length` inputs, so one token more than that."""
@@ -66,6 +69,9 @@ class MemoryRows:
     def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
         chosen = list(indices)
         return self._packed(chosen) if packed else self._padded(chosen)
+
+    def origin(self, index: int) -> str:
+        return f"row {index + 1}"
 
     def _packed(self, chosen: list[int]) -> TokenBatch:
         store = map(torch.from_numpy, (self._tokens, self._trained, self._bounds))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tinsmith.data.conversations import RECORD_EXAMPLE, Conversation, parse_conversations
 from tinsmith.data.decoding import read_text
+from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError
 
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
@@ -34,7 +35,7 @@ class ChatSource:
 Source = TextSource | ChatSource
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path, options: DataOptions | None = None) -> Source:
     """Read a data file. Any other kind is refused: as text, a table would teach the model its commas and quotes."""
     suffix = path.suffix.lower()
     # Unlike pathlib's, this check does not raise on a path that cannot be searched; reading it then tells why.

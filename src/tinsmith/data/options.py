@@ -1,0 +1,52 @@
+"""How to read a data file, where it does not say so itself."""
+
+import codecs
+from dataclasses import dataclass, fields
+
+from tinsmith.errors import UsageError
+
+CHOICES = {"train_on": ("answers", "all"), "data_format": ("text", "json", "csv", "parquet")}
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    text_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    messages_field: str | None = None
+    train_on: str = "answers"
+    data_format: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    data_split: str | None = None
+    data_subset: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None and not (isinstance(value, str) and value):
+                raise UsageError(f"{flag(field.name)} takes some text, not {value!r}")
+            if value is not None and value not in CHOICES.get(field.name, (value,)):
+                raise UsageError(f"{flag(field.name)} must be one of {', '.join(CHOICES[field.name])}, not {value!r}")
+        if bool(self.prompt_field) != bool(self.completion_field):
+            raise UsageError("--prompt-field and --completion-field go together; give both")
+        if sum(map(bool, (self.text_field, self.prompt_field, self.messages_field))) > 1:
+            raise UsageError("give only one of --text-field, --messages-field and --prompt-field")
+        if self.separator and (len(self.separator.encode(errors="ignore")) != 1 or self.separator in '"\r\n'):
+            raise UsageError(
+                f"--delimiter takes one ASCII character other than a quote, or tab, not {self.delimiter!r}"
+            )
+        try:
+            b"a".decode(codecs.lookup(self.encoding or "utf-8").name, errors="ignore")
+        except (LookupError, ValueError):
+            raise UsageError(f"--encoding {self.encoding} is unknown; try utf-8, cp1252 or shift_jis") from None
+
+    @property
+    def separator(self) -> str | None:
+        """The character that `delimiter` stands for."""
+        return self.delimiter and _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
