@@ -63,7 +63,7 @@ def sweep(
     weight = weight.to(options.dtype)
     bias = None if bias is None else bias.to(losses.dtype).contiguous()
     way = route_rows(CROSS_ENTROPY, weight.dtype, weight, options.backend)
-    chunks = list(_chunks(len(hidden), weight))
+    chunks = list(_chunks(len(hidden), weight, weight.device.type))
     room = weight.new_empty(chunks[0][1], len(weight))
     padded = chunks[-1][0].start + chunks[-1][1]
     target = _padded(target, padded, options.ignore_index)
@@ -92,9 +92,15 @@ def sweep(
     return results
 
 
-def _chunks(tokens: int, weight: Tensor) -> Iterator[tuple[slice, int]]:
+def logit_bytes(tokens: int, weight: Tensor, device_type: str) -> int:
+    """The room that a sweep takes for one chunk's logits."""
+    _, size = next(_chunks(tokens, weight, device_type), (None, 0))
+    return size * len(weight) * weight.element_size()
+
+
+def _chunks(tokens: int, weight: Tensor, device_type: str) -> Iterator[tuple[slice, int]]:
     """Each chunk's tokens, and how many it is padded to."""
-    fitting = _LOGIT_BYTES.get(weight.device.type, _OTHER_LOGIT_BYTES) // (len(weight) * weight.element_size())
+    fitting = _LOGIT_BYTES.get(device_type, _OTHER_LOGIT_BYTES) // (len(weight) * weight.element_size())
     longest = min(_MOST_TOKENS, max(_LEAST_TOKENS, (1 << fitting.bit_length()) // 2))
     for start in range(0, tokens, longest):
         count = min(longest, tokens - start)

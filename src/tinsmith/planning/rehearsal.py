@@ -1,0 +1,77 @@
+"""One forward and backward pass on torch's meta device, where tensors have sizes but no memory.
+
+The pass runs the code that training runs, so it follows any model, adapter or checkpointing without a formula for each.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tinsmith.backends import use_backend
+from tinsmith.ops.attention import replace_sdpa
+from tinsmith.ops.cross_entropy_chunks import logit_bytes
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The most bytes that a pass holds at once, beside the weights and the optimizer's state."""
+
+    releasing: int  # if each gradient is freed once it is complete
+    keeping: int  # if all are kept for the step
+    rehearsed: bool = True  # or else guessed
+
+
+def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) -> Peaks:
+    """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`."""
+    ledger = _Ledger(device_type)
+    with ExitStack() as stack:
+        stack.enter_context(use_backend("auto"))
+        if device_type != "mps":  # there, as on the meta device, torch's attention stores its scores
+            stack.callback(replace_sdpa().remove)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(ledger.release))
+        with torch.enable_grad(), ledger:
+            loss_of().backward()
+    return Peaks(ledger.releasing, ledger.keeping)
+
+
+class _Ledger(TorchDispatchMode):
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.releasing = self.keeping = 0
+        self._device_type = device_type
+        self._held = self._released = 0
+
+    def release(self, parameter: Tensor) -> None:
+        self._released += parameter.nbytes
+        parameter.grad = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            # Models look at values to ask whether all of a mask or of the positions is as usual.
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        result = func(*args, **(kwargs or {}))
+        for key in (made := _storages(result)).keys() - _storages((args, kwargs)).keys():
+            self._held += made[key].nbytes()
+            weakref.finalize(made[key], self._free, made[key].nbytes())
+        # Of the room that ops use within themselves, only this is large.
+        is_loss = func is torch.ops.tinsmith.linear_cross_entropy.default
+        held = self._held + (logit_bytes(len(args[0]), args[1], self._device_type) if is_loss else 0)
+        self.releasing, self.keeping = max(self.releasing, held), max(self.keeping, held + self._released)
+        return result
+
+    def _free(self, size: int) -> None:
+        self._held -= size
+
+
+def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    return {id(storage): storage for storage in storages}
