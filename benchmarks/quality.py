@@ -32,7 +32,7 @@ class ClippedTorchAdamW(torch.optim.AdamW):
 
     def __init__(self, parameters: list[torch.nn.Parameter], settings: Settings) -> None:
         super().__init__(parameters, lr=settings.lr, weight_decay=0.0, fused=True)
-        self.max_grad_norm = settings.max_grad_norm or math.inf
+        self.max_grad_norm = settings.clipping_norm or math.inf
         self.last_grad_norm: float | None = None
 
     def step(self) -> None:
@@ -88,7 +88,8 @@ def measure(name: str, common: Settings, held_out_tokens: int) -> dict[str, Any]
         "skipped_steps": skipped,
         "model": settings.model,
         "data": settings.data.name,
-        **{key: getattr(settings, key) for key in ("steps", "lr", "batch_size", "seq_len", "seed", "max_grad_norm")},
+        **{key: getattr(settings, key) for key in ("steps", "lr", "batch_size", "seq_len", "seed")},
+        "max_grad_norm": settings.clipping_norm,
         "precision": str(task.precision),
         "torch": torch.__version__,
         "seconds": round(time.perf_counter() - started),

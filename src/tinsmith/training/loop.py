@@ -42,7 +42,7 @@ def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimi
         weight_decay=0.0,
         state_bits=settings.state_bits,
         seed=settings.seed,
-        max_grad_norm=settings.max_grad_norm or None,
+        max_grad_norm=settings.clipping_norm,
     )
 
 

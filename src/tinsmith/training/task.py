@@ -30,6 +30,13 @@ class Task(Protocol):
     def notes(self) -> Sequence[str]:
         """What the user should know about the data and the model before training starts."""
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two tasks only if their rows are, so that a run is never resumed on other data."""
+
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        """Where the user finds these training rows, such as "chat.jsonl, line 3; chat.jsonl, line 17"."""
+
     def row_count(self, *, held_out: bool = False) -> int: ...
 
     def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch: ...
