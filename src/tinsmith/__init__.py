@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
     from tinsmith.integrations.patching import PatchReport, patch
+    from tinsmith.nn.quantization import quantize
     from tinsmith.ops.attention import replace_sdpa
 
-__all__ = ["PatchReport", "audit", "device", "ops", "optim", "patch", "replace_sdpa", "use_backend"]
+__all__ = ["PatchReport", "audit", "device", "ops", "optim", "patch", "quantize", "replace_sdpa", "use_backend"]
 __version__ = "0.1.0"
 
 # Names load on first use, so that `tinsmith --help` does not wait for torch.
@@ -19,6 +20,7 @@ _FUNCTIONS = {
     "PatchReport": "integrations.patching",
     "device": "devices",
     "patch": "integrations.patching",
+    "quantize": "nn.quantization",
     "replace_sdpa": "ops.attention",
     "use_backend": "backends",
 }

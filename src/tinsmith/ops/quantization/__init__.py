@@ -1,0 +1,7 @@
+"""Private: weights packed as int8 or NF4, and products with them."""
+
+from tinsmith.ops.quantization.format import SCHEMES, Packing, check_scheme
+from tinsmith.ops.quantization.linear import multiply, quantized_linear
+from tinsmith.ops.quantization.weights import pack, unpack
+
+__all__ = ["SCHEMES", "Packing", "check_scheme", "multiply", "pack", "quantized_linear", "unpack"]
