@@ -1,0 +1,24 @@
+"""Sizes of memory, as people write and read them. This module is light."""
+
+import re
+
+from tinsmith.errors import UsageError
+
+GIB = 1 << 30
+_MIB = 1 << 20
+# Memory is sold in powers of two: a "32 GB" Mac has 32 GiB.
+_UNITS = {"m": _MIB, "g": GIB, "t": GIB << 10}
+_SIZE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mgt])(?:i?b)?)?\s*", re.IGNORECASE)
+
+
+def parse_size(text: str, option: str) -> int:
+    """A bare number counts gigabytes."""
+    match = _SIZE.fullmatch(text)
+    size = int(float(match[1]) * _UNITS[(match[2] or "g").lower()]) if match else 0
+    if size < 1:
+        raise UsageError(f"{option} must be a size above 0, such as 32GB, not {text!r}")
+    return size
+
+
+def show_size(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / _MIB:,.0f} MiB"
