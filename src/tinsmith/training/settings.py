@@ -50,7 +50,7 @@ class Settings:
     data_options: DataOptions = field(default_factory=DataOptions)
 
     method: str = "full"
-    quantize: str = "none"
+    quantize: str | None = None
     rank: int | None = None
     alpha: float | None = None
     factor: int | None = None
@@ -89,7 +89,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            self._require(name, getattr(self, name) in choices, f"one of {', '.join(map(str, choices))}")
+            allowed = (*choices, getattr(Settings, name))
+            self._require(name, getattr(self, name) in allowed, f"one of {', '.join(map(str, choices))}")
         if self.lr is _USUAL_RATE:
             rate = _FROM_SCRATCH_RATE if self.from_scratch else _ADAMW_RATES[self.method]
             object.__setattr__(self, "lr", float(f"{rate * _RATE_FACTORS[self.optimizer]:g}"))
@@ -99,9 +100,7 @@ class Settings:
     @property
     def clipping_norm(self) -> float | None:
         """The norm that gradients are clipped to, if they are."""
-        if self.max_grad_norm is None:
-            return None if self.step_in_backward == "on" else DEFAULT_MAX_GRAD_NORM
-        return self.max_grad_norm or None
+        return DEFAULT_MAX_GRAD_NORM if self.max_grad_norm is None else self.max_grad_norm or None
 
     @property
     def is_small_llama(self) -> bool:
@@ -131,7 +130,7 @@ class Settings:
                     f"{flag(name)} has no meaning with --method {self.method}; "
                     f"give --method {' or '.join(methods)}, or leave it out"
                 )
-        if self.quantize != "none" and self.method == "full":
+        if self.quantize not in (None, "none") and self.method == "full":
             raise UsageError(
                 f"--quantize {self.quantize} freezes the weights that --method full would train; "
                 "give --method lora or lokr, or leave it out"
