@@ -32,6 +32,9 @@ struct AdamItem {
   u32 wide;               // which operands are contiguous and aligned for 16-byte access
 };
 
+// From one element's noise counter to the next one's: 2^32 over the golden ratio, made odd.
+TS_CONSTEXPR u32 kNoiseStride = 0x9e3779b1U;
+
 TS_CONSTEXPR u32 kWideWeights = 1;
 TS_CONSTEXPR u32 kWideGradients = 2;
 

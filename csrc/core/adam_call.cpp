@@ -77,7 +77,8 @@ AdamItem adam_item(const AdamCall& call, const AdamTensor& tensor) {
   return {
       .start = 0,
       .count = tensor.weights.count,
-      .noise_key = static_cast<u32>(mix(mix(mix(options.seed) ^ tensor.step) ^ tensor.index)),
+      .noise_key =
+          static_cast<u32>(mix(mix(mix(options.seed) ^ tensor.step) ^ tensor.index) + tensor.offset * kNoiseStride),
       .rate = static_cast<float>(options.lr / (1 - std::pow(options.beta1, step))),
       .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(options.beta2, step))),
       .wide = (tensor.weights.wide() ? kWideWeights : 0) | (tensor.gradients.wide() ? kWideGradients : 0),

@@ -16,8 +16,9 @@ struct AdamTensor {
   void* first = nullptr;
   void* second = nullptr;  // both as Operand::handle, and aligned to kWideBytes
   int bits = 32;
-  u64 step = 1;   // this step's number, from 1
-  u64 index = 0;  // the parameter's place in its optimizer
+  u64 step = 1;    // this step's number, from 1
+  u64 index = 0;   // the parameter's place in its optimizer
+  u64 offset = 0;  // of the first element in the whole parameter, where this is a part of it
 };
 
 struct AdamCall {

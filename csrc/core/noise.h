@@ -5,12 +5,11 @@
 // it only has to keep neighbours from rounding together.
 #pragma once
 
-#include "core/dialect.h"
+#include "core/adam_arguments.h"
 
 namespace tinsmith {
 namespace TS_LANES {
 
-TS_CONSTEXPR u32 kNoiseStride = 0x9e3779b1U;  // 2^32 over the golden ratio, made odd
 TS_CONSTEXPR u32 kNoiseMixer = 0x7feb352dU;
 TS_CONSTEXPR u32 kNoiseRedraw = 0x915f77f5U;
 

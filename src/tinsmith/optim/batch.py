@@ -1,39 +1,29 @@
 """The work of one step, in the form that every back end takes."""
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tinsmith.optim.state import State
-
-_NO_RATIO_LIMIT = 2.0**60
-
-
-class Rule(NamedTuple):
-    """One parameter group's options at one step."""
-
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
-    gradient_scale: float  # clipping, a loss scale, and the sign of `maximize`
-    seed: int
+from tinsmith.optim.state import State, field_names
 
 
 class Variant(NamedTuple):
-    """What picks an Adam kernel."""
+    """What picks a kernel."""
 
     weights: torch.dtype
     gradients: torch.dtype
     bits: int
+    moments: int = 2
 
     def __str__(self) -> str:
         return f"{self.weights} weights, {self.gradients} gradients, {self.bits}-bit state".replace("torch.", "")
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        return field_names(self.bits, self.moments)
 
 
 @dataclass
@@ -45,11 +35,15 @@ class Batch:
     weights: list[Tensor]
     gradients: list[Tensor]
     states: list[State]
-    indices: list[int]  # places in the optimizer, for the noise
+    # The noise follows the parameter's place in the optimizer, and each element's in the whole parameter.
+    indices: list[int]
+    offsets: Sequence[int] = ()  # of each member's first element; empty where all are whole
+
+    def offset(self, member: int) -> int:
+        return self.offsets[member] if self.offsets else 0
+
+    def tensors(self, member: int) -> list[Tensor]:
+        return [self.states[member][name] for name in self.variant.field_names]
 
 
-def ratio_limit(beta1: float, beta2: float) -> float:
-    """Exact Adam keeps |m| <= this times sqrt(v), by Cauchy-Schwarz. There is no bound once beta1^2 reaches beta2."""
-    if beta1**2 >= beta2:
-        return _NO_RATIO_LIMIT
-    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+Update = Callable[[Batch], None]  # changes the weights and the state's tensors, but not its step counts

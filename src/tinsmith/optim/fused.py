@@ -1,4 +1,4 @@
-"""Hands a batch to the Adam kernels."""
+"""Hands a batch to the update kernels."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tinsmith.native import library
 from tinsmith.native.watchdog import end_command_buffer
-from tinsmith.optim.batch import Batch, Rule
-from tinsmith.optim.state import field_names
+from tinsmith.optim.batch import Batch
+from tinsmith.optim.rules import AdamRule, Rule
 
 # macOS kills a command buffer that runs long. This much is about 40 ms on an M1.
 _COMMAND_BUFFER_ELEMENTS = 1 << 28
@@ -20,14 +20,16 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
 
     `slice_elements` is for self-tests: it makes a small tensor take several dispatches, as a huge one does.
     """
-    first_name, second_name = field_names(batch.variant.bits)
+    kernel = library.ops().adam if isinstance(rule, AdamRule) else library.ops().momentum
+    names = batch.variant.field_names
     for part in command_buffers(batch.weights, batch.device):
         states = batch.states[part]
-        library.ops().adam.default(
+        first, second = ([state[name] for name in each for state in states] for each in (names[:1], names[1:]))
+        kernel.default(
             batch.weights[part],
             batch.gradients[part],
-            [state[first_name] for state in states],
-            [state[second_name] for state in states],
+            first,
+            second,
             non_finite,
             [state["step"] + 1 for state in states],
             batch.indices[part],
@@ -35,6 +37,7 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
             *rule,
             emulate,
             slice_elements,
+            batch.offsets[part],
         )
     # An op of the stable ABI does not tell autograd that it wrote to a tensor.
     torch.autograd.graph.increment_version(batch.weights)

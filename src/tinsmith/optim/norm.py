@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,21 +11,38 @@ from tinsmith.native import library
 from tinsmith.native.routing import Route
 from tinsmith.optim.chunks import chunks, read_range
 from tinsmith.optim.fused import command_buffers
+from tinsmith.optim.shards import Split
 
+CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _PIECE = 65536  # kSquareSumPiece of csrc/core/square_sum_arguments.h
 _OVERFLOW_SCALE = 2.0**-80  # brings the square of any finite float into range
 
 
-def global_norm(lists: Sequence[tuple[Sequence[Tensor], Route]]) -> float:
-    """The norm over lists of tensors, each on one device. It is NaN or infinite only if an element is."""
+class Gradients(NamedTuple):
+    """Plain tensors on one device: this process's parts of gradients that are split alike."""
+
+    tensors: Sequence[Tensor]
+    route: Route
+    split: Split
+
+
+def global_norm(lists: Sequence[Gradients]) -> float:
+    """The same in every process. It is NaN or infinite only if an element is."""
 
     def norm_at(scale: float) -> float:
-        queued = [part for tensors, route in lists for part in square_sums(tensors, scale, route)]
-        # MPS has no float64, so the last sum is the host's.
-        return math.sqrt(sum(float(part.cpu().sum(dtype=torch.float64)) for part in queued)) / scale
+        queued: dict[Split, list[Tensor]] = {}
+        for tensors, route, split in lists:
+            queued.setdefault(split, []).extend(square_sums(tensors, scale, route))
+        devices = {split: tensors[0].device for tensors, _, split in lists}
+        return math.sqrt(sum(split.total(host_sum(parts), devices[split]) for split, parts in queued.items())) / scale
 
     norm = norm_at(1.0)
     return norm_at(_OVERFLOW_SCALE) if math.isinf(norm) else norm
+
+
+def host_sum(parts: Sequence[Tensor]) -> float:
+    """MPS has no float64, so the last sum is the host's."""
+    return sum(float(part.cpu().sum(dtype=torch.float64)) for part in parts)
 
 
 def square_sums(tensors: Sequence[Tensor], scale: float, route: Route, slice_elements: int = 0) -> list[Tensor]:

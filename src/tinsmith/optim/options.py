@@ -1,6 +1,5 @@
 """Checks an optimizer's options and parameters. Nothing that would change the maths is ignored."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from tinsmith.errors import UsageError
 from tinsmith.native.dtypes import KERNEL_DTYPES
-from tinsmith.optim.batch import Rule
+from tinsmith.optim import shards
 from tinsmith.optim.state import WIDTHS
 
 Group = dict[str, Any]
@@ -31,15 +30,7 @@ _FIXED = {
 }
 FOREIGN_OPTIONS = (*_SPEED_HINTS, *_FIXED)
 # A group may carry labels of the user's own, but these are what other optimizers compute with.
-_REFUSED_IN_GROUPS = (
-    "optim_bits",
-    "block_size",
-    "master_weight_bits",
-    "max_unorm",
-    "skip_zeros",
-    "momentum",
-    "nesterov",
-)
+_REFUSED_IN_GROUPS = ("optim_bits", "block_size", "master_weight_bits", "max_unorm", "skip_zeros")
 
 
 def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
@@ -49,14 +40,14 @@ def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
     check_foreign_options(keywords)
 
 
-def check_foreign_options(options: Mapping[str, Any]) -> None:
+def check_foreign_options(options: Mapping[str, Any], refused: tuple[str, ...] = ()) -> None:
     for name in options:
-        if name in _REFUSED_IN_GROUPS or (name in _FIXED and options[name] != _FIXED[name]):
+        if name in _REFUSED_IN_GROUPS or name in refused or (name in _FIXED and options[name] != _FIXED[name]):
             raise UsageError(f"Tinsmith's optimizers do not support {name}={options[name]!r}; leave it out")
 
 
-def check_group(group: Group) -> None:
-    rule_of(group)
+def check_settings(group: Group) -> None:
+    """The options that every rule has."""
     check_width(group["state_bits"])
     limit, backend = group["max_grad_norm"], group["compile_backend"]
     if limit is not None and not _number(limit, "max_grad_norm") > 0:
@@ -70,26 +61,25 @@ def check_width(bits: object) -> None:
         raise UsageError(f"state_bits must be 4, 8, 16 or 32, got {bits!r}")
 
 
-def rule_of(group: Group) -> Rule:
-    """The group's options as they are now; a scheduler may have changed any of them."""
-    check_foreign_options(group)
+def check_not_capturing() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise UsageError("this optimizer cannot be captured in a CUDA graph, which would replay its rounding noise")
+
+
+def betas_of(group: Group) -> tuple[float, float]:
     try:
         first, second = group["betas"]
     except (TypeError, ValueError):
         raise UsageError(f"betas must be a pair of numbers, got {group['betas']!r}") from None
+    return within(first, "betas[0]", 1), within(second, "betas[1]", 1)
+
+
+def seed_of(group: Group) -> int:
+    """As an int64."""
     seed = group["seed"]
     if not isinstance(seed, numbers.Integral) or not -(2**63) <= int(seed) < 2**64:
         raise UsageError(f"seed must be an int of at most 64 bits, got {seed!r}")
-    return Rule(
-        lr=_within(group["lr"], "lr", math.inf),
-        beta1=_within(first, "betas[0]", 1),
-        beta2=_within(second, "betas[1]", 1),
-        eps=_within(group["eps"], "eps", math.inf),
-        weight_decay=_within(group["weight_decay"], "weight_decay", math.inf),
-        decoupled=bool(group["decoupled_weight_decay"]),
-        gradient_scale=-1.0 if group["maximize"] else 1.0,
-        seed=(int(seed) + 2**63) % 2**64 - 2**63,
-    )
+    return (int(seed) + 2**63) % 2**64 - 2**63
 
 
 def _number(value: object, name: str) -> float:
@@ -100,7 +90,7 @@ def _number(value: object, name: str) -> float:
     return float(value)
 
 
-def _within(value: object, name: str, below: float) -> float:
+def within(value: object, name: str, below: float) -> float:
     number = _number(value, name)
     if not 0 <= number < below:
         raise UsageError(f"{name} must be at least 0 and {'finite' if below > 1 else 'below 1'}, got {number}")
@@ -129,6 +119,7 @@ def _first_element(parameter: Tensor) -> tuple[int, int] | None:
 def check_parameter(parameter: Tensor) -> None:
     """Called before a parameter gets its state."""
     subject = f"a parameter of shape {list(parameter.shape)}"
+    parameter = shards.local(parameter)
     if type(parameter.data) is not Tensor:
         raise UsageError(f"{subject} is a {type(parameter.data).__name__}; Tinsmith's optimizers take plain tensors")
     if parameter.layout != torch.strided:

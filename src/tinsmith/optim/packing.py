@@ -1,8 +1,11 @@
 """Moments to and from their stored form in torch ops, as csrc/core/packing.h has it.
 
 Packed, the second moment v lies on an even grid over its float32 bit pattern, and m / sqrt(stored v) on an even grid
-around zero. Moments here are float32: `[blocks, block size]` when packed, and flat otherwise.
+around zero. A lone moment lies on such a grid itself. Moments
+here are float32: `[blocks, block size]` when packed, and flat otherwise.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ _MANTISSA_BITS = 23
 _WIDEST_SPAN = 32 << _MANTISSA_BITS  # octaves
 _LEAST_SECOND_MOMENT = 7 << _MANTISSA_BITS  # 2^-120
 _LEAST_RATIO = 2.0**-30
+_LEAST_LONE_MOMENT = 2.0**-100
 _GRID_MARGIN = 1 + 2.0**-19
 
 
@@ -41,20 +45,33 @@ def split_headers(headers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return headers.view(torch.float32)[:, :1], headers[:, 1:2], headers[:, 2:]
 
 
-def decode(first: Tensor, second: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def decode(stored: Sequence[Tensor], bits: int) -> list[Tensor]:
     if not is_packed(bits):
-        return first.float(), second.float()
+        return [moment.float() for moment in stored]
+    first, second = stored
+    if second.shape[1] == 1:
+        codes = first.to(torch.int32)
+        if bits == 4:
+            codes = torch.cat([codes & 15, codes >> 4], 1)
+        return [(codes - (1 << bits - 1)).float() * second.view(torch.float32)]
     first_codes, second_codes = split_codes(first, bits)
     unit, origin, gap = split_headers(second)
     second_moment = (origin + gap * second_codes).view(torch.float32)
-    return (first_codes - (1 << bits - 1)).float() * unit * second_moment.sqrt(), second_moment
+    return [(first_codes - (1 << bits - 1)).float() * unit * second_moment.sqrt(), second_moment]
 
 
-def encode(first_moment: Tensor, second_moment: Tensor, bits: int, noise: Noise) -> tuple[Tensor, Tensor]:
+def encode(moments: Sequence[Tensor], bits: int, noise: Noise) -> list[Tensor]:
     if not is_packed(bits):
         dtype = torch.bfloat16 if bits == 16 else torch.float32
-        return narrow(first_moment, dtype, noise.first), narrow(second_moment, dtype, noise.second)
+        return [narrow(moment, dtype, draw) for moment, draw in zip(moments, (noise.first, noise.second), strict=False)]
+    if len(moments) == 1:
+        codes, unit = _encode_signed(moments[0], _LEAST_LONE_MOMENT, bits, noise.first)
+        if bits == 4:
+            low, high = codes.chunk(2, 1)
+            codes = high << 4 | low
+        return [codes.to(torch.uint8), unit]
 
+    first_moment, second_moment = moments
     # Extremes are taken of floats, which order as their bits do: MPS reduces int32 inexactly.
     top = second_moment.amax(1, keepdim=True).view(torch.int32).clamp(min=_LEAST_SECOND_MOMENT)
     least = second_moment.amin(1, keepdim=True).view(torch.int32)
@@ -64,11 +81,16 @@ def encode(first_moment: Tensor, second_moment: Tensor, bits: int, noise: Noise)
     second_codes = _round_to_code(above / gap.float(), bits, noise.second)
 
     ratios = first_moment * (origin + gap * second_codes).view(torch.float32).rsqrt()
-    unit = ratios.abs().amax(1, keepdim=True).clamp(min=_LEAST_RATIO) * (_GRID_MARGIN / ((1 << bits - 1) - 1))
-    first_codes = _round_to_code(ratios / unit + (1 << bits - 1), bits, noise.first)
+    first_codes, unit = _encode_signed(ratios, _LEAST_RATIO, bits, noise.first)
 
     codes = first_codes << 4 | second_codes if bits == 4 else torch.stack([second_codes, first_codes], 2).flatten(1)
-    return codes.to(torch.uint8), torch.cat([unit.view(torch.int32), origin, gap], 1)
+    return [codes.to(torch.uint8), torch.cat([unit, origin, gap], 1)]
+
+
+def _encode_signed(values: Tensor, least_top: float, bits: int, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes on an even grid around zero, and the bit pattern of each block's unit."""
+    unit = values.abs().amax(1, keepdim=True).clamp(min=least_top) * (_GRID_MARGIN / ((1 << bits - 1) - 1))
+    return _round_to_code(values / unit + (1 << bits - 1), bits, noise), unit.view(torch.int32)
 
 
 def _round_to_code(position: Tensor, bits: int, noise: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Adam in plain torch ops: the readable form of csrc/core/adam.h, and the path of any device without a kernel."""
+"""The update rules in plain torch ops: csrc/core/adam.h and momentum.h made readable, and the path without a kernel."""
 
 import functools
 import math
@@ -8,93 +8,126 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tinsmith.optim.batch import Batch, Rule, ratio_limit
+from tinsmith.optim.batch import Batch
 from tinsmith.optim.chunks import chunks, read_range, write_range
 from tinsmith.optim.packing import decode, encode, in_blocks
 from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
-from tinsmith.optim.state import is_packed, state_range
+from tinsmith.optim.rules import AdamRule, MomentumRule, Rule
+from tinsmith.optim.state import is_packed, range_of
 
 _LARGEST_GRADIENT = 2.0**60  # its square is finite
 _LEAST_EPSILON = 2.0**-63  # with it, a second moment of zero still gives a finite step
-_COMPILED_VARIANTS = 128  # dtypes, widths, devices, and sizes of one
+_COMPILED_VARIANTS = 128  # rules, dtypes, widths, devices, and sizes of one
 
 
 class _Stepped(NamedTuple):
     weights: Tensor
-    first: Tensor
-    second: Tensor
+    stored: list[Tensor]
     non_finite: Tensor
+
+
+# From weights, gradients, moments, the scalars and the width, to the new weights and moments; all in float32.
+_Formula = Callable[[Tensor, Tensor, list[Tensor], Tensor, int], tuple[Tensor, list[Tensor]]]
 
 
 def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | None) -> None:
     """Update the batch's weights and moments, and set the flag `non_finite` if a gradient is."""
     bits = batch.variant.bits
     step_chunk = _step_chunk if compile_backend is None else _compiled(compile_backend)
-    for weights, gradients, state, index in zip(
-        batch.weights, batch.gradients, batch.states, batch.indices, strict=True
-    ):
-        number = state["step"] + 1
+    for member, (weights, gradients) in enumerate(zip(batch.weights, batch.gradients, strict=True)):
+        number = batch.states[member]["step"] + 1
+        if isinstance(rule, AdamRule):
+            formula, values = _adam, _adam_scalars(rule, number)
+        else:
+            formula, values = _momentum, _momentum_scalars(rule, number)
         # As tensors, so that a compiled step does not take them for constants.
-        scalars = torch.tensor(_scalars(rule, number), dtype=torch.float32, device=batch.device)
+        scalars = torch.tensor(values, dtype=torch.float32, device=batch.device)
         for start, stop in chunks(weights.numel()):
-            counter = noise_counter(rule.seed, number, index, start)
-            first, second = state_range(state, start, stop)
+            counter = noise_counter(rule.seed, number, batch.indices[member], batch.offset(member) + start)
+            stored = range_of(batch.tensors(member), bits, start, stop)
             stepped = step_chunk(
+                formula,
                 in_blocks(read_range(weights, start, stop), bits).detach(),
                 in_blocks(read_range(gradients, start, stop), bits).detach(),
-                first.detach(),
-                second.detach(),
+                [tensor.detach() for tensor in stored],
                 scalars,
                 torch.tensor(counter, dtype=torch.int32, device=batch.device),
                 bits,
             )
             write_range(weights, start, stepped.weights.view(-1)[: stop - start])
-            first.copy_(stepped.first)
-            second.copy_(stepped.second)
+            for target, source in zip(stored, stepped.stored, strict=True):
+                target.copy_(source)
             non_finite |= stepped.non_finite
 
 
-def _scalars(rule: Rule, number: int) -> list[float]:
+def _step_chunk(
+    formula: _Formula,
+    weights: Tensor,
+    gradients: Tensor,
+    stored: list[Tensor],
+    scalars: Tensor,
+    counter: Tensor,
+    bits: int,
+) -> _Stepped:
+    scale, coupled_decay = scalars[:2].unbind()
+    weight = weights.float()
+    gradient = _finite_or_zero(gradients.float()) * scale + _finite_or_zero(weight) * coupled_decay
+    gradient = gradient.clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
+    weight, moments = formula(weight, gradient, decode(stored, bits), scalars[2:], bits)
+    noise = draw_noise(counter, weights)
+    return _Stepped(
+        narrow(weight, weights.dtype, noise.weight),
+        encode(moments, bits, noise),
+        (~gradients.isfinite()).any().to(torch.int32),
+    )
+
+
+def _leading_scalars(rule: Rule, *, decoupled: bool) -> list[float]:
+    """The gradient's scale, the coupled weight decay, and what the decoupled one keeps of a weight."""
+    decay = rule.weight_decay
+    return [rule.gradient_scale, 0 if decoupled else decay, 1 - rule.lr * decay if decoupled else 1]
+
+
+def _adam_scalars(rule: AdamRule, number: int) -> list[float]:
     return [
+        *_leading_scalars(rule, decoupled=rule.decoupled),
         rule.beta1,
         rule.beta2,
         1 - rule.beta1,
         math.sqrt(1 - rule.beta2),
         max(rule.eps, _LEAST_EPSILON),
-        1 - rule.lr * rule.weight_decay if rule.decoupled else 1,
-        0 if rule.decoupled else rule.weight_decay,
-        rule.gradient_scale,
-        ratio_limit(rule.beta1, rule.beta2),
+        rule.ratio_limit,
         rule.lr / (1 - rule.beta1**number),
         1 / math.sqrt(1 - rule.beta2**number),
     ]
 
 
-def _step_chunk(
-    weights: Tensor, gradients: Tensor, first: Tensor, second: Tensor, scalars: Tensor, counter: Tensor, bits: int
-) -> _Stepped:
-    beta1, beta2, first_gain, second_gain, epsilon, keep, coupled_decay, scale, limit, rate, root_correction = (
-        scalars.unbind()
-    )
-    weight = weights.float()
-    gradient = _finite_or_zero(gradients.float()) * scale + _finite_or_zero(weight) * coupled_decay
-    gradient = gradient.clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
-
-    first_moment, second_moment = decode(first, second, bits)
-    first_moment = first_moment * beta1 + gradient * first_gain
-    second_moment = second_moment * beta2 + (gradient * second_gain).square()
-    root = second_moment.sqrt()
+def _adam(
+    weight: Tensor, gradient: Tensor, moments: list[Tensor], scalars: Tensor, bits: int
+) -> tuple[Tensor, list[Tensor]]:
+    keep, beta1, beta2, first_gain, second_gain, epsilon, limit, rate, root_correction = scalars.unbind()
+    first = moments[0] * beta1 + gradient * first_gain
+    second = moments[1] * beta2 + (gradient * second_gain).square()
+    root = second.sqrt()
     if is_packed(bits):
         # Rounding can break the bound that exact Adam obeys; unclamped, 4-bit state takes steps of many times lr.
-        first_moment = first_moment.clamp(root * -limit, root * limit)
-    weight = weight * keep - rate * (first_moment / (root * root_correction + epsilon))
+        first = first.clamp(root * -limit, root * limit)
+    return weight * keep - rate * (first / (root * root_correction + epsilon)), [first, second]
 
-    noise = draw_noise(counter, weights)
-    return _Stepped(
-        narrow(weight, weights.dtype, noise.weight),
-        *encode(first_moment, second_moment, bits, noise),
-        (~gradients.isfinite()).any().to(torch.int32),
-    )
+
+def _momentum_scalars(rule: MomentumRule, number: int) -> list[float]:
+    share = 1 if number == 1 else 1 - rule.dampening
+    leading = _leading_scalars(rule, decoupled=rule.signed)
+    return [*leading, rule.decay, rule.gain * share, rule.carry, rule.blend * share, rule.lr, rule.signed]
+
+
+def _momentum(
+    weight: Tensor, gradient: Tensor, moments: list[Tensor], scalars: Tensor, bits: int
+) -> tuple[Tensor, list[Tensor]]:
+    keep, decay, gain, carry, blend, rate, signed = scalars.unbind()
+    direction = gradient * blend + moments[0] * carry if bits else gradient * blend
+    direction = torch.where(signed != 0, direction.sign(), direction)
+    return weight * keep - rate * direction, [moment * decay + gradient * gain for moment in moments]
 
 
 def _finite_or_zero(values: Tensor) -> Tensor:
@@ -105,7 +138,7 @@ def _finite_or_zero(values: Tensor) -> Tensor:
 def _compiled(backend: str) -> Callable[..., _Stepped]:
     compiled = torch.compile(_step_chunk, backend=backend, fullgraph=True)
 
-    def run(*arguments: Tensor | int) -> _Stepped:
+    def run(*arguments: object) -> _Stepped:
         # The width must stay a constant of each graph, while the number of blocks may vary.
         with torch._dynamo.config.patch(recompile_limit=_COMPILED_VARIANTS, specialize_int=True):
             return compiled(*arguments)  # type: ignore[arg-type]

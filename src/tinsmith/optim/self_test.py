@@ -8,13 +8,14 @@ from torch import Tensor
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.native.routing import CPU, Op, Place, Route
 from tinsmith.optim import fused
-from tinsmith.optim.batch import Batch, Rule, Variant
+from tinsmith.optim.batch import Batch, Variant
 from tinsmith.optim.norm import square_sums
 from tinsmith.optim.packing import decode, split_headers
-from tinsmith.optim.state import WIDTHS, State, field_names, fresh_state, is_packed
+from tinsmith.optim.rules import AdamRule, Rule
+from tinsmith.optim.state import WIDTHS, State, fresh_state, is_packed
 
 # Steps far larger than a weight's rounding, and options that all differ, so that no mix-up can hide.
-_RULE = Rule(0.25, 0.8, 0.95, 1e-3, 0.1, decoupled=True, gradient_scale=0.5, seed=7)
+_RULE = AdamRule(0.25, 0.8, 0.95, 1e-3, 0.1, decoupled=True, gradient_scale=0.5, seed=7)
 _STORAGE = 9100
 _OCTAVE = 1 << 23  # in a float's bit pattern
 # Of the elements that round stochastically. Only the last bits of the arithmetic differ, so nearly all agree.
@@ -35,7 +36,7 @@ def _random(count: int, dtype: torch.dtype, seed: int) -> Tensor:
 def _step(place: Place, variant: Variant, rule: Rule, weights: Tensor, gradients: Tensor, states: list[State]) -> bool:
     """Step copies of the CPU's tensors at the place, and copy the results back. Returns the non-finite flag."""
     moved = weights.to(place.device, copy=True)
-    names = field_names(variant.bits)
+    names = variant.field_names
     copies = [state | {name: state[name].to(place.device, copy=True) for name in names} for state in states]
     flag = torch.zeros(1, dtype=torch.int32, device=place.device)
     batch = Batch(place.device, variant, _views(moved), _views(gradients.to(place.device)), copies, [3, 1, 4])
@@ -60,13 +61,13 @@ def _compare_floats(got: Tensor, expected: Tensor, slack: float, what: str, vari
 
 
 def _compare_states(got: State, expected: State, variant: Variant) -> None:
-    first, second = field_names(variant.bits)
+    first, second = variant.field_names
     if not is_packed(variant.bits):
         _compare_floats(got[first], expected[first], 1.0, "first moments", variant)
         _compare_floats(got[second], expected[second], 1e-3, "second moments", variant)
         return
-    got_first, got_second = decode(got[first], got[second], variant.bits)
-    first_moment, second_moment = decode(expected[first], expected[second], variant.bits)
+    got_first, got_second = decode([got[first], got[second]], variant.bits)
+    first_moment, second_moment = decode([expected[first], expected[second]], variant.bits)
     unit, origin, gap = split_headers(expected[second])
     _require((split_headers(got[second])[1] - origin).abs() <= _OCTAVE // 8, "the grids of second moments", variant)
     distance = (got_second.view(torch.int32) - second_moment.view(torch.int32)).abs()
@@ -115,4 +116,5 @@ ADAM = Op(
     ),
     _test_adam,
 )
+UPDATES = {2: ADAM}  # by the number of moments
 SQUARE_SUM = Op("square_sum", KERNEL_DTYPES, _test_square_sum)

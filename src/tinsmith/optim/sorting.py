@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from tinsmith.errors import UsageError
-from tinsmith.optim import checkpoint, options
+from tinsmith.optim import options, shards
 from tinsmith.optim.batch import Batch, Variant
+from tinsmith.optim.keeper import Keeper
 from tinsmith.optim.options import Group
-from tinsmith.optim.state import State, field_names, fresh_state, width_for
+from tinsmith.optim.state import State
 
 States = MutableMapping[Tensor, State]
 
@@ -31,21 +32,24 @@ class _Places:
     group: int
     device: torch.device
     variant: Variant
+    split: shards.Split | None  # None for plain tensors
     parameters: list[int] = field(default_factory=list)  # among those of all groups
     states: list[int] = field(default_factory=list)  # among the values of the optimizer's state
 
 
 class Sorter:
-    def __init__(self) -> None:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
         self._summary: object = None
         self._places: list[_Places] = []
 
-    def batches(self, groups: list[Group], states: States) -> list[tuple[Group, Batch]]:
+    def batches(self, groups: list[Group], states: States) -> list[tuple[Group, Batch, shards.Split | None]]:
         parameters = [parameter for group in groups for parameter in group["params"]]
         gradients = list(map(_gradient_of, parameters))
-        if _summary(groups, parameters, gradients, states) != self._summary:
-            self._places = _sort(groups, states)
-            self._summary = _summary(groups, parameters, gradients, states)
+        widths = [(self._keeper.algorithm.state_bits(group), len(group["params"])) for group in groups]
+        if _summary(widths, parameters, gradients, states) != self._summary:
+            self._places = _sort(groups, states, self._keeper)
+            self._summary = _summary(widths, parameters, gradients, states)
         values = list(states.values())
         return [
             (
@@ -58,14 +62,15 @@ class Sorter:
                     states=[values[index] for index in places.states],
                     indices=places.parameters,
                 ),
+                places.split,
             )
             for places in self._places
         ]
 
 
-def _summary(groups: list[Group], parameters: list[Tensor], gradients: list[Tensor | None], states: States) -> object:
+def _summary(widths: object, parameters: list[Tensor], gradients: list[Tensor | None], states: States) -> object:
     return (
-        [(group["state_bits"], len(group["params"])) for group in groups],
+        widths,
         list(map(id, parameters)),
         list(map(_dtype_of, parameters)),
         list(map(_device_of, parameters)),
@@ -75,17 +80,15 @@ def _summary(groups: list[Group], parameters: list[Tensor], gradients: list[Tens
     )
 
 
-def _sort(groups: list[Group], states: States) -> list[_Places]:
-    found: dict[tuple[int, torch.device, Variant], _Places] = {}
+def _sort(groups: list[Group], states: States, keeper: Keeper) -> list[_Places]:
+    found: dict[tuple[int, torch.device, Variant, shards.Split | None], _Places] = {}
     members = [(number, parameter) for number, group in enumerate(groups) for parameter in group["params"]]
     for index, (number, parameter) in enumerate(members):
         if parameter.grad is None:
             continue
-        if parameter.grad.layout is not torch.strided:
-            raise UsageError("Tinsmith's optimizers need dense gradients; build embeddings with sparse=False")
-        options.check_dtypes(parameter.dtype, parameter.grad.dtype)
-        bits = _settle_state(parameter, groups[number], index, states)
-        key = (number, parameter.device, Variant(parameter.dtype, parameter.grad.dtype, bits))
+        variant = settle(parameter, parameter.grad, groups[number], index, states, keeper)
+        split = shards.split_of(parameter) if shards.is_distributed(parameter) else None
+        key = (number, parameter.device, variant, split)
         if key not in found:
             found[key] = _Places(*key)
         found[key].parameters.append(index)
@@ -95,16 +98,18 @@ def _sort(groups: list[Group], states: States) -> list[_Places]:
     return list(found.values())
 
 
-def _settle_state(parameter: Tensor, group: Group, index: int, states: States) -> int:
-    """Makes the state at a first gradient, and follows a change of width or device. Returns the width."""
+def settle(parameter: Tensor, gradient: Tensor, group: Group, index: int, states: States, keeper: Keeper) -> Variant:
+    """Makes the state at a first gradient, and follows a change of width or device."""
+    if gradient.layout is not torch.strided:
+        raise UsageError("Tinsmith's optimizers need dense gradients; build embeddings with sparse=False")
+    options.check_dtypes(parameter.dtype, gradient.dtype)
     options.check_width(group["state_bits"])
-    bits = width_for(parameter.numel(), group["state_bits"])
-    old = states.get(parameter)
-    if not old or old["bits"] != bits or old[field_names(bits)[0]].device != parameter.device:
+    state = states.get(parameter)
+    if not state or not keeper.suits(state, parameter, group):
         options.check_parameter(parameter)
         with torch.inference_mode(False):
-            if old:
-                states[parameter] = checkpoint.converted(old, parameter, group, index)
-            else:
-                states[parameter] = fresh_state(parameter.shape, bits, parameter.device)
-    return bits
+            if state:
+                keeper.store.lend()
+            state = keeper.converted(state, parameter, group, index) if state else keeper.fresh(parameter, group)
+        states[parameter] = state
+    return Variant(parameter.dtype, gradient.dtype, state["bits"], keeper.algorithm.moments)

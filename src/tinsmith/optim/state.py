@@ -1,4 +1,8 @@
-"""The shape of one parameter's state. docs/formats.md describes it in full; it is frozen as version 1."""
+"""The shape of one parameter's state. docs/formats.md describes it in full; it is frozen as version 1.
+
+`moments` is how many a rule keeps for each element: two for Adam, one for Lion and SGD. Without momentum SGD keeps
+only its step count, at a width of 0.
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,7 +13,7 @@ import torch
 FORMAT_VERSION = 1
 WIDTHS = (4, 8, 16, 32)
 LEAST_NARROW_COUNT = 4096
-HEADER_WORDS = 3
+HEADER_WORDS = 3  # of two moments; one has only the first
 
 State = dict[str, Any]
 
@@ -22,51 +26,64 @@ class Field(NamedTuple):
 
 def width_for(count: int, state_bits: int) -> int:
     """Small tensors are mostly norms and biases: they cost nothing, and their gradients vary the most."""
-    return int(state_bits) if count >= LEAST_NARROW_COUNT else 32
+    return int(state_bits) if count >= LEAST_NARROW_COUNT or state_bits == 0 else 32
 
 
 def is_packed(bits: int) -> bool:
-    return bits <= 8
+    return bits in (4, 8)
 
 
 def block_size(bits: int) -> int:
     return 128 if bits == 4 else 256
 
 
-def field_names(bits: int) -> tuple[str, str]:
-    return ("codes", "headers") if is_packed(bits) else ("exp_avg", "exp_avg_sq")
+def field_names(bits: int, moments: int = 2) -> tuple[str, ...]:
+    if is_packed(bits):
+        return ("codes", "headers")
+    if bits == 0:
+        return ()
+    return ("exp_avg", "exp_avg_sq") if moments == 2 else ("momentum_buffer",)
 
 
-def fields(shape: Sequence[int], bits: int) -> tuple[Field, Field]:
-    first, second = field_names(bits)
+def fields(shape: Sequence[int], bits: int, moments: int = 2) -> tuple[Field, ...]:
+    """At every width, all zero bytes mean zero moments."""
     if not is_packed(bits):
         dtype = torch.bfloat16 if bits == 16 else torch.float32
-        return Field(first, tuple(shape), dtype), Field(second, tuple(shape), dtype)
+        return tuple(Field(name, tuple(shape), dtype) for name in field_names(bits, moments))
     blocks = -(-prod(shape) // block_size(bits))
     return (
-        Field(first, (blocks, block_size(bits) * bits // 4), torch.uint8),
-        Field(second, (blocks, HEADER_WORDS), torch.int32),
+        Field("codes", (blocks, block_size(bits) * bits * moments // 8), torch.uint8),
+        Field("headers", (blocks, HEADER_WORDS if moments == 2 else 1), torch.int32),
     )
 
 
-def fresh_state(shape: Sequence[int], bits: int, device: torch.device) -> State:
-    """At every width, all zero bytes mean zero moments."""
-    tensors = {field.name: torch.zeros(field.shape, dtype=field.dtype, device=device) for field in fields(shape, bits)}
+def state_bytes(count: int, state_bits: int, moments: int = 2) -> int:
+    """Of a parameter with `count` elements."""
+    bits = width_for(count, state_bits) if moments else 0
+    return sum(prod(field.shape) * field.dtype.itemsize for field in fields([count], bits, moments))
+
+
+def state_of(shape: Sequence[int], bits: int, tensors: dict[str, torch.Tensor]) -> State:
+    """Before the first step. Packed, it keeps the shape as a tensor: distributed checkpoints cannot flatten a list."""
+    state = {"step": 0, "bits": bits, **tensors}
     if is_packed(bits):
-        tensors["shape"] = torch.tensor(list(shape), dtype=torch.int64, device="cpu")
-    return {"step": 0, "bits": bits, **tensors}
+        state["shape"] = torch.tensor(list(shape), dtype=torch.int64, device="cpu")
+    return state
 
 
-def shape_of(state: State) -> list[int]:
-    """The parameter's. Packed state keeps it as a tensor, because distributed checkpoints cannot flatten a list."""
-    return list(state["shape"].tolist() if is_packed(state["bits"]) else state["exp_avg"].shape)
+def fresh_state(shape: Sequence[int], bits: int, device: torch.device, moments: int = 2) -> State:
+    zeros = {name: torch.zeros(size, dtype=dtype, device=device) for name, size, dtype in fields(shape, bits, moments)}
+    return state_of(shape, bits, zeros)
 
 
-def state_range(state: State, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Views of the two tensors for the elements from `start`, a multiple of the block size, to `stop`."""
+def shape_of(state: State, moments: int = 2) -> list[int]:
+    """The parameter's."""
     bits = state["bits"]
-    first, second = (state[name] for name in field_names(bits))
+    return list(state["shape"].tolist() if is_packed(bits) else state[field_names(bits, moments)[0]].shape)
+
+
+def range_of(tensors: Sequence[torch.Tensor], bits: int, start: int, stop: int) -> list[torch.Tensor]:
+    """Views of a state's tensors for the elements from `start`, a multiple of the block size, to `stop`."""
     if not is_packed(bits):
-        return first.view(-1)[start:stop], second.view(-1)[start:stop]
-    blocks = slice(start // block_size(bits), -(-stop // block_size(bits)))
-    return first[blocks], second[blocks]
+        return [tensor.view(-1)[start:stop] for tensor in tensors]
+    return [tensor[start // block_size(bits) : -(-stop // block_size(bits))] for tensor in tensors]

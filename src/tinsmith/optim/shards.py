@@ -1,0 +1,165 @@
+"""Parameters that FSDP2 has split by rows among processes, and their state.
+
+The state is that of the whole parameter, split by rows in its turn. So it means the same at every world size. Packed
+state has a row for each block, and where those rows end elsewhere than the parameter's, the elements between the two
+ends visit the process that holds their block.
+"""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from tinsmith.errors import UsageError
+from tinsmith.optim.batch import Batch, Update
+from tinsmith.optim.chunks import write_range
+from tinsmith.optim.state import Field, State, block_size, is_packed
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_distributed(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second, and some builds lack it
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    """This process's part of a DTensor, not a copy. Anything else is returned as it is."""
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
+def whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    """The processes that share a parameter's rows. One that is whole has no group."""
+
+    group: "distributed.ProcessGroup | None" = None
+    rank: int = 0
+    size: int = 1
+
+    def bounds(self, rows: int) -> list[int]:
+        """Where each process's rows start, as `torch.chunk` has it, and where the last one's end."""
+        return [min(rank * -(-rows // self.size), rows) for rank in range(self.size + 1)]
+
+    def own(self, bounds: Sequence[int]) -> tuple[int, int]:
+        return bounds[self.rank], bounds[self.rank + 1]
+
+    def weight_bounds(self, shape: Sequence[int]) -> list[int]:
+        """In elements."""
+        return [row * prod(shape[1:]) for row in self.bounds(shape[0] if shape else 1)]
+
+    def state_bounds(self, shape: Sequence[int], bits: int) -> list[int]:
+        if not is_packed(bits):
+            return self.weight_bounds(shape)
+        count, size = prod(shape), block_size(bits)
+        return [min(block * size, count) for block in self.bounds(-(-count // size))]
+
+    def part_of(self, field: Field) -> Field:
+        if self.size == 1:
+            return field
+        start, stop = self.own(self.bounds(field.shape[0]))
+        return field._replace(shape=(stop - start, *field.shape[1:]))
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else tensor[slice(*self.own(self.bounds(tensor.shape[0])))]
+
+    def moved(self, values: Tensor, source: Sequence[int], target: Sequence[int]) -> Tensor:
+        """This process's elements under the bounds `target`, flat, given those under `source`. A collective."""
+
+        def overlaps(start: int, stop: int, bounds: Sequence[int]) -> list[int]:
+            return [max(0, min(stop, high) - max(start, low)) for low, high in itertools.pairwise(bounds)]
+
+        sent = values.reshape(-1).to(_collective_device(values.device))
+        counts = overlaps(*self.own(target), source)
+        received = sent.new_empty(sum(counts))
+        distributed.all_to_all_single(received, sent, counts, overlaps(*self.own(source), target), group=self.group)
+        return received.to(values.device)
+
+    def total(self, value: float, device: torch.device) -> float:
+        """The sum over the processes, the same in each. A collective."""
+        if self.size == 1:
+            return value
+        summed = torch.tensor(value, dtype=torch.float64, device=_collective_device(device))
+        distributed.all_reduce(summed, group=self.group)
+        return summed.item()
+
+
+WHOLE = Split()
+
+
+def _collective_device(device: torch.device) -> torch.device:
+    """No back end of torch.distributed takes MPS tensors."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def split_of(parameter: Any) -> Split:
+    if not is_distributed(parameter):
+        return WHOLE
+    mesh, placements = parameter.device_mesh, parameter.placements
+    axes = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+    if not axes:
+        return WHOLE
+    if len(axes) > 1 or placements[axes[0]] != sys.modules["torch.distributed.tensor"].Shard(0):
+        raise UsageError(
+            f"a parameter of shape {list(parameter.shape)} is placed as {placements}; Tinsmith's optimizers take "
+            "parameters that are split by rows along one axis of the mesh, as fully_shard makes them by default"
+        )
+    return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]))
+
+
+def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor of that shape of which this process holds `part`."""
+    if not is_distributed(parameter):
+        return part
+    if part.device != parameter.device:
+        raise UsageError("sharded parameters keep their state on their own device; leave out offload_dir")
+    strides = torch.empty(shape, device="meta").stride()
+    tensor_type: type[DTensor] = sys.modules["torch.distributed.tensor"].DTensor
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return tensor_type.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+def local_gradient(parameter: Any, gradient: Any) -> Any:
+    if is_distributed(gradient) and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    return local(gradient)
+
+
+def local_state(state: State) -> State:
+    return {name: local(value) for name, value in state.items()}
+
+
+def step(batch: Batch, split: Split, update: Update) -> None:
+    """Update a batch of DTensors, by giving `update` batches of plain tensors."""
+    aligned = Batch(batch.device, batch.variant, [], [], [], [], offsets := list[int]())
+    for parameter, gradient, state, index in zip(
+        batch.weights, batch.gradients, batch.states, batch.indices, strict=True
+    ):
+        held, owned = split.weight_bounds(parameter.shape), split.state_bounds(parameter.shape, batch.variant.bits)
+        weights, gradients = local(parameter), local_gradient(parameter, gradient)
+        if held == owned:
+            aligned.weights.append(weights)
+            aligned.gradients.append(gradients)
+            aligned.states.append(local_state(state))
+            aligned.indices.append(index)
+            offsets.append(held[split.rank])
+            continue
+        visiting = [[split.moved(each, held, owned)] for each in (weights, gradients)]
+        offset = owned[split.rank]
+        update(Batch(batch.device, batch.variant, visiting[0], visiting[1], [local_state(state)], [index], [offset]))
+        returned = split.moved(visiting[0][0], owned, held)
+        if returned.numel():
+            write_range(weights, 0, returned)
+    if aligned.weights:
+        update(aligned)
+    torch.autograd.graph.increment_version(batch.weights)
