@@ -1,5 +1,6 @@
 """Loading, running and saving transformers' causal language models. Only safetensors are read, and no remote code."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,11 +13,14 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from tinsmith.errors import UsageError
+from tinsmith.integrations.adapter_folder import SavedAdapter, find_adapter
+from tinsmith.integrations.messages import first_line
+from tinsmith.integrations.stored_weights import StoredWeights, open_weights
+from tinsmith.integrations.streaming import empty_model, stream_model
 
-_LISTED_WEIGHTS = 3
 _HUB_TIMEOUT_SECONDS = 10
 
 
@@ -33,6 +37,13 @@ class ModelFiles:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: list[int]
+    adapter: SavedAdapter | None = None
+    generation_config: GenerationConfig | None = None
+
+    @property
+    def base(self) -> str | None:
+        """The model under the adapter, if `location` is an adapter's folder."""
+        return None if self.adapter is None else self.adapter.base
 
     @property
     def context_length(self) -> int | None:
@@ -52,22 +63,40 @@ def quieten() -> None:
 
 
 def open_model(location: str) -> ModelFiles:
-    """Read the configuration and the tokenizer from a folder or the Hub."""
+    """Read the configuration and the tokenizer from a folder or the Hub. What an adapter lacks is its base model's."""
+    adapter = find_adapter(location)
+    base = location if adapter is None else adapter.base
+    config, cached_only = open_config(base)
+    _check_trainable(base, config)
+
+    def owner_of(name: str) -> str:
+        return location if (Path(location) / name).is_file() else base
+
     with _loading(location):
-        cached_only = _only_the_cache_answers(location)
-        options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": cached_only}
-        config = transformers.AutoConfig.from_pretrained(location, **options)
-    _check_trainable(location, config)
-    with _loading(location):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
-        stops = getattr(config.get_text_config(), "eos_token_id", None)
-        with suppress(OSError):  # the file is optional
-            stops = GenerationConfig.from_pretrained(location, local_files_only=cached_only).eos_token_id or stops
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            owner_of("tokenizer_config.json"), config=config, trust_remote_code=False, local_files_only=cached_only
+        )
+        generation = open_generation_config(owner_of(GENERATION_CONFIG_NAME), cached_only=cached_only)
+    stops = (generation and generation.eos_token_id) or getattr(config.get_text_config(), "eos_token_id", None)
     # Where the files are missing, transformers builds a tokenizer with no words rather than fail.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UsageError(f"{location} has no tokenizer; save the model's tokenizer into the same folder")
     stop_ids = [stops] if isinstance(stops, int) else list(stops or ())
-    return ModelFiles(location, cached_only, config, tokenizer, stop_ids)
+    return ModelFiles(location, cached_only, config, tokenizer, stop_ids, adapter, generation)
+
+
+def open_config(location: str) -> tuple[PreTrainedConfig, bool]:
+    """The configuration, and whether only the Hub's cache is to be asked for the other files."""
+    with _loading(location):
+        cached_only = _only_the_cache_answers(location)
+        config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False, local_files_only=cached_only)
+    return config, cached_only
+
+
+def open_generation_config(location: str, *, cached_only: bool) -> GenerationConfig | None:
+    with suppress(OSError):  # the file is optional
+        return GenerationConfig.from_pretrained(location, local_files_only=cached_only)
+    return None
 
 
 def _only_the_cache_answers(location: str) -> bool:
@@ -94,33 +123,49 @@ def _check_trainable(location: str, config: PreTrainedConfig) -> None:
         raise UsageError(f"{location} holds quantised weights; give --model the 16- or 32-bit original")
 
 
-def load_weights(files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    # Otherwise transformers asks a public service to convert a model that has only pickles, and waits for it.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    loaded: Any
-    with _loading(files.location):
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(
-            files.location,
-            dtype=dtype,
-            local_files_only=files.cached_only,
-            adapter_kwargs={"local_files_only": files.cached_only},  # with peft installed, it looks for an adapter
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # refused below, by name
-        )
-    if misfits := sorted(name for name, *_shapes in loaded[1]["mismatched_keys"]):
-        raise UsageError(
-            f"{len(misfits)} weights of {files.location} do not have the shapes that its config.json gives "
-            f"({', '.join(misfits[:_LISTED_WEIGHTS])}); restore the config.json that was saved with them"
-        )
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise UsageError(
-            f"{files.location} lacks {len(missing)} of the model's weights, which would start at random "
-            f"({', '.join(missing[:_LISTED_WEIGHTS])}); give --model a complete causal language model"
-        )
-    model: PreTrainedModel = loaded[0].to(device)
+def load_weights(
+    files: ModelFiles, dtype: torch.dtype, device: torch.device, quantize: str | None = None, *, trainable: bool = False
+) -> PreTrainedModel:
+    """The model, in evaluation mode, with its adapter if it has one; `trainable` is about that.
+
+    A `quantize` of None is what the adapter was trained on. For the meta device no weights are read.
+    """
+    empty = empty_model(transformers.AutoModelForCausalLM, files.config, dtype)
+    model = fill_model(empty, files.location, files.adapter, files.cached_only, device, quantize, trainable=trainable)
+    if files.generation_config is not None:
+        model.generation_config = copy.deepcopy(files.generation_config)
     return model
+
+
+def fill_model(
+    empty: PreTrainedModel,
+    location: str,
+    adapter: SavedAdapter | None,
+    cached_only: bool,
+    device: torch.device,
+    quantize: str | None,
+    *,
+    trainable: bool = False,
+) -> PreTrainedModel:
+    """`load_weights` for a model of any kind."""
+    base, recorded = (location, "none") if adapter is None else (adapter.base, adapter.quantize)
+    if device.type == "meta":
+        model = empty.eval()
+    else:
+        with _loading(base):
+            stored = open_weights(base, empty.config, cached_only=cached_only)
+        model = stream_model(empty, stored, device, quantize or recorded, base)
+    if adapter is not None:
+        from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
+
+        load_adapter(model, adapter, trainable=trainable)
+    return model
+
+
+def stored_weights(files: ModelFiles) -> StoredWeights:
+    """Those of the model, or of the one under the adapter."""
+    with _loading(base := files.base or files.location):
+        return open_weights(base, files.config, cached_only=files.cached_only)
 
 
 @contextmanager
@@ -131,7 +176,7 @@ def _loading(location: str) -> Iterator[None]:
         raise
     # The libraries share no base class: a damaged tokenizer file raises a bare Exception.
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        cause = first_line(error)
         if "trust_remote_code" in str(error):
             advice = "It needs code of its own, which Tinsmith never runs; choose a model that transformers knows"
         elif "safetensors" in cause and "file named" in cause:
@@ -153,21 +198,29 @@ def checkpoint_activations(model: Any) -> None:
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path) -> None:
     """Write what plain transformers needs to load the model, and to stop generating where training taught it to."""
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:
-        # Some published models carry sampling settings that transformers loads but refuses to save.
-        model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    if stop_ids:
-        model.generation_config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
-        if model.generation_config.pad_token_id is None:
-            pad_id = tokenizer.pad_token_id
-            model.generation_config.pad_token_id = stop_ids[0] if pad_id is None else pad_id
+    model.generation_config = stopping_config(model.generation_config, tokenizer, stop_ids)
     try:
         model.save_pretrained(folder)
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
     tokenizer.save_pretrained(folder)
+
+
+def stopping_config(
+    config: GenerationConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
+) -> GenerationConfig:
+    """A copy that can be saved, and that stops at these tokens."""
+    config = copy.deepcopy(config)
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        # Some published models carry sampling settings that transformers loads but refuses to save.
+        config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    if stop_ids:
+        config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
+        if config.pad_token_id is None:
+            config.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return config
 
 
 def continue_greedily(model: PreTrainedModel, prompt: Sequence[int], stop_ids: list[int], limit: int) -> list[int]:
