@@ -7,11 +7,25 @@ if TYPE_CHECKING:
     from tinsmith import audit, ops, optim
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
+    from tinsmith.integrations.loading import from_pretrained
+    from tinsmith.integrations.merging import merge
     from tinsmith.integrations.patching import PatchReport, patch
     from tinsmith.nn.quantization import quantize
     from tinsmith.ops.attention import replace_sdpa
 
-__all__ = ["PatchReport", "audit", "device", "ops", "optim", "patch", "quantize", "replace_sdpa", "use_backend"]
+__all__ = [
+    "PatchReport",
+    "audit",
+    "device",
+    "from_pretrained",
+    "merge",
+    "ops",
+    "optim",
+    "patch",
+    "quantize",
+    "replace_sdpa",
+    "use_backend",
+]
 __version__ = "0.1.0"
 
 # Names load on first use, so that `tinsmith --help` does not wait for torch.
@@ -19,6 +33,8 @@ _SUBMODULES = ("audit", "ops", "optim")
 _FUNCTIONS = {
     "PatchReport": "integrations.patching",
     "device": "devices",
+    "from_pretrained": "integrations.loading",
+    "merge": "integrations.merging",
     "patch": "integrations.patching",
     "quantize": "nn.quantization",
     "replace_sdpa": "ops.attention",

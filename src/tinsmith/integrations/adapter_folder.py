@@ -40,7 +40,9 @@ def find_adapter(location: str) -> SavedAdapter | None:
     if version != _FORMAT or record.get("quantize") not in QUANTIZATIONS or record.get("dtype") not in (None, *_DTYPES):
         raise UsageError(f"{folder / RECORD} is damaged; restore it, or delete it to use unquantised weights")
     if not (folder / WEIGHTS).is_file():
-        raise UsageError(f"{folder} has no {WEIGHTS}; Tinsmith never loads pickles, so save the adapter again with peft")
+        raise UsageError(
+            f"{folder} has no {WEIGHTS}; Tinsmith never loads pickles, so save the adapter again with peft"
+        )
     base = _locate_base(folder, config.get("base_model_name_or_path"), record.get("relative_base"))
     method = str(config.get("peft_type")).lower()
     return SavedAdapter(folder, base, method, record["quantize"], _DTYPES.get(str(record.get("dtype"))))

@@ -70,15 +70,29 @@ def load_adapter(model: nn.Module, saved: SavedAdapter, *, trainable: bool = Fal
 
 def read_adapter(saved: SavedAdapter) -> tuple[Any, dict[str, Tensor]]:
     """peft's configuration, and the tensors under the names that they have in a bare model."""
-    try:
+    with _reading(saved):
         config = peft.PeftConfig.from_pretrained(str(saved.folder))
         stored = StoredWeights([saved.folder / WEIGHTS])
         tensors = {key.removeprefix(_WRAPPER_PREFIX): stored.read(key) for key in stored.shapes}
-    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot read the adapter in {saved.folder} ({first_line(error)}); save it again") from error
     if getattr(config, "alora_invocation_tokens", None) or config.is_prompt_learning:
         raise UsageError(f"the adapter in {saved.folder} works only inside peft's wrapper; load it with peft")
     return config, tensors
+
+
+def read_options(saved: SavedAdapter) -> AdapterOptions:
+    """What a saved adapter was made with."""
+    with _reading(saved):
+        config = peft.PeftConfig.from_pretrained(str(saved.folder)).to_dict()
+    targets = config.get("target_modules") or ()
+    return AdapterOptions(
+        saved.method,
+        config.get("r"),
+        config.get("lora_alpha") or config.get("alpha"),
+        config.get("decompose_factor"),
+        (targets,) if isinstance(targets, str) else tuple(targets),
+        config.get("lora_dropout"),
+        bool(config.get("use_dora")),
+    )
 
 
 def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors: dict[str, Tensor]) -> None:
@@ -104,9 +118,9 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
     model.train(was_training)
 
 
-def save_adapter(model: nn.Module, folder: Path, base: str, quantize: str, dtype: torch.dtype) -> None:
+def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torch.dtype) -> None:
     """Writes what `peft.PeftModel.from_pretrained` reads. The rest describes the weights under the adapter."""
-    config = copy.copy(adapter_config(model))
+    config = copy.copy(model.peft_config[ADAPTER_NAME])
     config.base_model_name_or_path, config.inference_mode = lasting_name(base), True
     if isinstance(config.target_modules, set):
         config.target_modules = sorted(config.target_modules)
@@ -121,21 +135,10 @@ def save_adapter(model: nn.Module, folder: Path, base: str, quantize: str, dtype
     write_record(folder, base, quantize, dtype)
 
 
-def adapter_config(model: Any) -> Any:
-    """peft's configuration of the model's adapter, or None."""
-    return getattr(model, "peft_config", {}).get(ADAPTER_NAME)
-
-
-def options_of(config: Any) -> AdapterOptions:
-    """What a saved adapter was made with. peft keeps its targets in a form of its own, so they are left out."""
-    return AdapterOptions(
-        config.peft_type.value.lower(),
-        config.r,
-        getattr(config, "lora_alpha", None) or getattr(config, "alpha", None),
-        getattr(config, "decompose_factor", None),
-        lora_dropout=getattr(config, "lora_dropout", None),
-        dora=getattr(config, "use_dora", False),
-    )
+def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict that the model had before `add_adapter`."""
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name.replace(".base_layer.", "."): each for name, each in model.state_dict().items() if name not in trained}
 
 
 def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -160,6 +163,14 @@ def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:
 
 def _is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, Conv1D) or getattr(layer, "was_conv1d", False)
+
+
+@contextmanager
+def _reading(saved: SavedAdapter) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot read the adapter in {saved.folder} ({first_line(error)}); save it again") from error
 
 
 @contextmanager

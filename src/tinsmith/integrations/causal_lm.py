@@ -20,6 +20,7 @@ from tinsmith.integrations.adapter_folder import SavedAdapter, find_adapter
 from tinsmith.integrations.messages import first_line
 from tinsmith.integrations.stored_weights import StoredWeights, open_weights
 from tinsmith.integrations.streaming import empty_model, stream_model
+from tinsmith.nn import quantization
 
 _HUB_TIMEOUT_SECONDS = 10
 
@@ -89,7 +90,9 @@ def open_config(location: str) -> tuple[PreTrainedConfig, bool]:
     """The configuration, and whether only the Hub's cache is to be asked for the other files."""
     with _loading(location):
         cached_only = _only_the_cache_answers(location)
-        config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False, local_files_only=cached_only)
+        config = transformers.AutoConfig.from_pretrained(
+            location, trust_remote_code=False, local_files_only=cached_only
+        )
     return config, cached_only
 
 
@@ -119,6 +122,10 @@ def _check_trainable(location: str, config: PreTrainedConfig) -> None:
             f"{location} is a {config.model_type} model, not a causal language model; "
             "give --model one such as Llama, Qwen or GPT-2"
         )
+    refuse_foreign_quantization(location, config)
+
+
+def refuse_foreign_quantization(location: str, config: PreTrainedConfig) -> None:
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{location} holds quantised weights; give --model the 16- or 32-bit original")
 
@@ -149,12 +156,13 @@ def fill_model(
 ) -> PreTrainedModel:
     """`load_weights` for a model of any kind."""
     base, recorded = (location, "none") if adapter is None else (adapter.base, adapter.quantize)
+    scheme = quantize or recorded
     if device.type == "meta":
-        model = empty.eval()
+        model = empty.eval() if scheme == "none" else quantization.quantize(empty.eval(), scheme)
     else:
         with _loading(base):
             stored = open_weights(base, empty.config, cached_only=cached_only)
-        model = stream_model(empty, stored, device, quantize or recorded, base)
+        model = stream_model(empty, stored, device, scheme, base)
     if adapter is not None:
         from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
 
@@ -196,11 +204,17 @@ def checkpoint_activations(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path) -> None:
+def save_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: list[int],
+    folder: Path,
+    tensors: dict[str, torch.Tensor] | None = None,
+) -> None:
     """Write what plain transformers needs to load the model, and to stop generating where training taught it to."""
     model.generation_config = stopping_config(model.generation_config, tokenizer, stop_ids)
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=tensors)
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
     tokenizer.save_pretrained(folder)

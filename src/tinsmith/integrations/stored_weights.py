@@ -20,11 +20,15 @@ class StoredWeights:
 
     def __init__(self, files: Iterable[str | Path]) -> None:
         self.shapes: dict[str, torch.Size] = {}
+        self.packed: set[str] = set()  # keys of bytes, which is how a quantised layer saves its weight
         self._files: dict[str, Any] = {}
         for path in files:
             file = safe_open(path, framework="pt", backend="pread")
             for key in file.offset_keys():
-                self.shapes[key], self._files[key] = torch.Size(file.get_slice(key).get_shape()), file
+                entry = file.get_slice(key)
+                self.shapes[key], self._files[key] = torch.Size(entry.get_shape()), file
+                if entry.get_dtype() == "U8" and key.endswith(".weight") and len(self.shapes[key]) == 1:
+                    self.packed.add(key)
 
     def read(self, key: str) -> Tensor:
         tensor: Tensor = self._files[key].get_tensor(key)

@@ -14,6 +14,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tinsmith.errors import UsageError
 from tinsmith.integrations.messages import some_of
 from tinsmith.integrations.stored_weights import StoredWeights, locate_keys, placeholder
+from tinsmith.nn.quantization import packable_layers, weight_of
+from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.ops.quantization import Packing, pack
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -31,7 +34,10 @@ def stream_model(
     keys = _deferred_keys(empty, stored)
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
-    state |= {key: placeholder(stored.shapes[key], expected[name].dtype) for name, key in keys.items()}
+    for name, key in keys.items():
+        state[key] = placeholder(
+            expected[name].shape if key in stored.packed else stored.shapes[key], expected[name].dtype
+        )
     loaded: Any = type(empty).from_pretrained(
         None,
         config=empty.config,
@@ -45,11 +51,47 @@ def stream_model(
     model.name_or_path = model.config.name_or_path = location
 
     aliases = names_by_tensor(model)
+    packable = packable_weights(model, quantize, location)
     # The largest go first, while the device is still empty.
     for name in sorted(keys, key=lambda name: -expected[name].numel()):
-        blank = model.get_parameter_or_buffer(name)
-        _assign(model, aliases[name], stored.read(keys[name]).to(device).to(blank.dtype))
+        if keys[name] in stored.packed:
+            adopt_packed(
+                model.get_submodule(name.removesuffix(".weight")), stored.read(keys[name]).to(device), quantize
+            )
+            packable.pop(name, None)
+            continue
+        dtype = model.get_parameter_or_buffer(name).dtype
+        _assign(model, aliases[name], stored.read(keys[name]).to(device).to(dtype))
+        if name in packable:
+            pack_layer(name, packable.pop(name), quantize, device)
+    for name, layer in packable.items():  # transformers has put these together from several tensors
+        pack_layer(name, layer, quantize, device)
     return model.to(device)  # type: ignore[arg-type]
+
+
+def packable_weights(model: nn.Module, quantize: str, location: str) -> dict[str, nn.Module]:
+    """The layers to pack, by the names of their weights."""
+    layers = {} if quantize == "none" else packable_layers(model)
+    if quantize != "none" and not layers:
+        raise UsageError(f"{location} has no linear layer to quantise; leave out --quantize")
+    return {f"{name}.weight": layer for name, layer in layers.items()}
+
+
+def pack_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:
+    try:
+        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme, device), scheme)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def adopt_packed(layer: nn.Module, packed: Tensor, quantize: str) -> None:
+    """Gives a plain layer the weight that a quantised one saved."""
+    packing = Packing.of(packed)
+    if packing[1:] != weight_of(layer).shape:
+        raise UsageError("a packed weight does not have the shape that config.json gives; restore the model's own")
+    if quantize not in ("none", packing.scheme):
+        raise UsageError(f"the model was saved as {packing.scheme}; to get {quantize}, give --model the original")
+    QuantizedLinear.convert(layer, packed, packing.scheme)
 
 
 def names_by_tensor(model: nn.Module) -> dict[str, list[str]]:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from tinsmith import devices
 from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, load_dataset
 from tinsmith.data.encoder import ChatEncoder, Encoder
-from tinsmith.data.rows import IGNORED, TokenBatch, can_pack, padded_size
+from tinsmith.data.rows import IGNORED, TokenBatch, padded_size
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm
@@ -22,23 +22,31 @@ from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, summed_loss
 from tinsmith.training.activations import should_checkpoint
 from tinsmith.training.precision import Precision, choose_precision
-from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import DEFAULT_SEQ_LEN, Settings
 from tinsmith.training.task import Batch
+from tinsmith.training.trainable import build_model, describe_start, open_files, save_trained
 
 
 class LanguageTask:
-    def __init__(self, model: PreTrainedModel, encoder: Encoder, dataset: Dataset, precision: Precision) -> None:
+    def __init__(
+        self, model: PreTrainedModel, encoder: Encoder, dataset: Dataset, precision: Precision, base: str | None = None
+    ) -> None:
+        """`base` names the model under the adapter, if there is an adapter and that model has files."""
+        self._base = base
+        self.fingerprint = dataset.fingerprint
         self.model = model
         self.encoder = encoder
         self.precision = precision
         self._dataset = dataset
         report = patch(model)
         self.notes = [*dataset.notes, *str(report).splitlines()]
-        self._packs = keeps_samples_apart(model) and can_pack()
+        self._packs = keeps_samples_apart(model)
 
     def row_count(self, *, held_out: bool = False) -> int:
         return len(self._dataset.held_out if held_out else self._dataset.train)
+
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        return "; ".join(self._dataset.train.origin(row) for row in rows)
 
     def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch:
         store = self._dataset.held_out if held_out else self._dataset.train
@@ -46,7 +54,7 @@ class LanguageTask:
         return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
 
     def save(self, folder: Path) -> None:
-        causal_lm.save_model(self.model, self.encoder.tokenizer, self.encoder.stop_ids, folder)
+        save_trained(self.model, self._base, self.encoder.tokenizer, self.encoder.stop_ids, folder)
 
     def answer(self, question: str, max_new_tokens: int) -> str:
         """The model's greedy answer, prompted exactly as in training on conversations."""
@@ -80,7 +88,7 @@ class LanguageTask:
 def load_language_task(settings: Settings, source: Source, held_out_tokens: int = HELD_OUT_TOKENS) -> LanguageTask:
     """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data."""
     precision = choose_precision(devices.device(settings.device), settings.dtype)
-    files = causal_lm.open_model(locate_model(settings.model))
+    files = open_files(settings)
     length = _row_length(settings, files.context_length)
     encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
     # MPS does not check an embedding's indices.
@@ -89,8 +97,10 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
             f"the tokenizer of {settings.model} gives token {dataset.largest_token}, but the model has only "
             f"{files.vocabulary_size} embeddings; use the model's own tokenizer, or resize its embeddings"
         )
-    model = causal_lm.load_weights(files, precision.dtype, precision.device)
-    task = LanguageTask(model, encoder, dataset, precision)
+    model = build_model(settings, files, precision.dtype, precision.device)
+    base = None if settings.from_scratch else files.base or files.location
+    task = LanguageTask(model, encoder, dataset, precision, base)
+    task.notes += describe_start(settings, files, model)
     tokens = min(settings.batch_size, len(dataset.train)) * dataset.train.longest
     if should_checkpoint(model, settings, tokens, devices.usable_memory(precision.device)):
         causal_lm.checkpoint_activations(model)

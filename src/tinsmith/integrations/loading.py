@@ -1,0 +1,45 @@
+"""`tinsmith.from_pretrained`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from tinsmith import devices
+from tinsmith.errors import UsageError
+from tinsmith.integrations import causal_lm
+from tinsmith.integrations.adapter_folder import QUANTIZATIONS, find_adapter
+from tinsmith.integrations.streaming import empty_model
+
+
+def from_pretrained(
+    location: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    model_class: Any = transformers.AutoModelForCausalLM,
+) -> PreTrainedModel:
+    """A transformers model, from the Hub or from a model's, an adapter's or a run's folder, in evaluation mode.
+
+    With `quantize`, "int8" or "nf4", each weight is packed as it is read. For an adapter, `quantize` and `dtype`
+    default to those of its training.
+    """
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise UsageError(f"from_pretrained: quantize must be 'int8', 'nf4', 'none' or None; got {quantize!r}")
+    target, path = devices.device(device), Path(location).expanduser()
+    name = next((str(each) for each in (path / "final", path) if each.is_dir()), os.fspath(location))
+    adapter = find_adapter(name)
+    base = name if adapter is None else adapter.base
+    config, cached_only = causal_lm.open_config(base)
+    causal_lm.refuse_foreign_quantization(base, config)
+    empty = empty_model(model_class, config, dtype or (adapter and adapter.dtype) or config.dtype or torch.float32)
+    model = causal_lm.fill_model(empty, name, adapter, cached_only, target, quantize)
+    for owner in (name, base) if model.can_generate() else ():
+        if (generation := causal_lm.open_generation_config(owner, cached_only=cached_only)) is not None:
+            model.generation_config = generation
+            break
+    return model

@@ -1,0 +1,103 @@
+"""`tinsmith.merge`: folds peft's adapters into the weights of any `nn.Module`."""
+
+import copy
+from typing import Any
+
+import torch
+from peft import PeftMixedModel, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tinsmith.errors import UsageError
+from tinsmith.integrations.messages import first_line
+from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
+    """A plain model with the active adapters folded in and every packed layer unpacked, in `dtype` or else its own.
+
+    Each sum is formed in fp32 and rounded once. With `in_place` no copy is made, and `model` is used up.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
+    if dtype is not None and dtype not in _DTYPES:
+        raise UsageError(f"tinsmith.merge: dtype must be torch.bfloat16, torch.float16 or torch.float32; got {dtype}")
+    if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
+        raise UsageError("this model has neither an adapter that can be merged nor a packed layer; use it as it is")
+    if isinstance(model, PeftModel | PeftMixedModel):
+        model = model.base_model.model if hasattr(model.base_model, "model") else model.base_model
+    model = _plain(model if in_place else copy.deepcopy(model), dtype)
+    for module in model.modules():
+        for name in ("peft_config", "_hf_peft_config_loaded"):
+            vars(module).pop(name, None)
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():  # buffers such as RoPE's frequencies keep their width
+                parameter.requires_grad_().data = parameter.data.to(dtype or parameter.dtype)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.dtype = dtype or module.config.dtype
+            _admit_broken_ties(module)
+    return model
+
+
+@torch.no_grad()
+def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
+    """The layer under one of peft's, with the adapters in it. It gets new weights, so a tied one stays as it was."""
+    base: nn.Module = layer.get_base_layer()
+    if isinstance(base, QuantizedLinear):
+        base.unpack()
+    own = dict(base.named_parameters(recurse=False))
+    dtypes = {name: dtype or parameter.dtype for name, parameter in own.items()}
+    for name in dtypes:
+        setattr(base, name, nn.Parameter(own.pop(name).to(torch.float32, copy=True), requires_grad=False))
+    try:
+        if set(layer.active_adapters) - set(layer.merged_adapters):
+            layer.float().merge()
+    except (NotImplementedError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" in str(error):
+            raise
+        raise UsageError(f"peft cannot merge this adapter ({first_line(error)}); use it unmerged") from error
+    for name, parameter in base.named_parameters(recurse=False):
+        parameter.data = parameter.data.to(dtypes[name])
+    return base
+
+
+def untie(config: PreTrainedConfig) -> None:
+    for each in (config, config.get_text_config(decoder=True)):
+        each.tie_word_embeddings = False
+
+
+def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:
+    if isinstance(module, AuxiliaryTrainingWrapper | BaseTunerLayer):
+        own_way = getattr(module, "unload_and_optionally_merge_module", None)
+        module = own_way(merge=True, safe_merge=False, adapter_names=None) if own_way else fold(module, dtype)
+    if isinstance(module, QuantizedLinear):
+        module.unpack()
+    if isinstance(module, UnpackedConv1D):
+        with torch.device("meta"):
+            turned = Conv1D(module.out_features, module.in_features)
+        turned.weight, turned.bias = nn.Parameter(module.weight.detach().t().contiguous()), module.bias
+        return turned.train(module.training)
+    for name in [name for name, child in module._modules.items() if child is not None]:
+        setattr(module, name, _plain(module._modules[name], dtype))
+    plain: nn.Module = module
+    return plain
+
+
+def _admit_broken_ties(model: PreTrainedModel) -> None:
+    """Otherwise saving and loading would give the head the embedding's weights again."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    find = model.get_parameter_or_buffer
+    if all(find(target) is find(source) for target, source in ties.items()):
+        return
+    for target, source in ties.items():
+        if find(target) is find(source):  # the configuration can only undo all the ties at once
+            owner, _, attribute = target.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copy.deepcopy(find(source)))
+    untie(model.config)
+    model.all_tied_weights_keys = {}

@@ -1,0 +1,96 @@
+"""The language model that a run trains: its weights, whole or packed, and its adapter."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tinsmith.data.options import flag
+from tinsmith.errors import UsageError
+from tinsmith.integrations import causal_lm, from_scratch
+from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.nn.quantization import quantize
+from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.training.run_folder import locate_model
+from tinsmith.training.settings import Settings
+
+# peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
+
+
+def open_files(settings: Settings) -> ModelFiles:
+    if settings.from_scratch:
+        return from_scratch.open_config(None if settings.is_small_llama else settings.model)
+    files = causal_lm.open_model(locate_model(settings.model))
+    if files.adapter is not None and settings.method != "full":
+        _check_continuation(settings, files)
+    return files
+
+
+def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """On the meta device it has the same layers and sizes, and no weights are read."""
+    scheme = None if settings.quantize == "none" else settings.quantize
+    if settings.from_scratch:
+        model = from_scratch.fresh_model(files, dtype, device, settings.seed)
+        model = model if scheme is None else quantize(model, scheme)
+    else:
+        model = causal_lm.load_weights(files, dtype, device, scheme, trainable=True)
+    if settings.method == "full" and (files.adapter is not None or packing_of(model) != "none"):
+        from tinsmith.integrations.merging import merge
+
+        merge(model, in_place=True)
+    elif settings.method != "full" and files.adapter is None:
+        from tinsmith.integrations.adapters import AdapterOptions, add_adapter
+
+        options = AdapterOptions(**{each.name: getattr(settings, each.name) for each in fields(AdapterOptions)})
+        add_adapter(model, options, settings.seed, task_type="CAUSAL_LM")
+    return model
+
+
+def describe_start(settings: Settings, files: ModelFiles, model: PreTrainedModel) -> list[str]:
+    """Notes on what the options alone do not tell."""
+    notes = [] if packing_of(model) == "none" else [f"the linear layers are frozen and packed as {packing_of(model)}"]
+    if files.adapter is not None and settings.method == "full":
+        notes.append(
+            f"the adapter in {settings.model} is merged into {files.base}, and every weight is trained; "
+            f"--method {files.adapter.method} would go on training the adapter"
+        )
+    elif files.adapter is not None:
+        notes.append(f"training goes on from the adapter in {settings.model}, over {files.base}")
+    return notes
+
+
+def packing_of(model: PreTrainedModel) -> str:
+    return next((module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)), "none")
+
+
+def save_trained(
+    model: PreTrainedModel, base: str | None, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
+) -> None:
+    """The model, or its adapter if it has one. Without a `base`, the weights under that go into a folder beside it."""
+    if not hasattr(model, "peft_config"):
+        return causal_lm.save_model(model, tokenizer, stop_ids, folder)
+    from tinsmith.integrations.adapters import frozen_tensors, save_adapter
+
+    if base is None:
+        base = str(folder.with_name("base"))
+        causal_lm.save_model(model, tokenizer, stop_ids, Path(base), frozen_tensors(model))
+    save_adapter(model, folder, base, packing_of(model), model.dtype)
+    causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return None
+
+
+def _check_continuation(settings: Settings, files: ModelFiles) -> None:
+    from tinsmith.integrations.adapters import AdapterOptions, read_options
+
+    assert files.adapter is not None
+    saved = read_options(files.adapter)
+    for each in fields(AdapterOptions):
+        asked, present = getattr(settings, each.name), getattr(saved, each.name)
+        if asked is not each.default and (set(asked) != set(present) if isinstance(asked, tuple) else asked != present):
+            remedy = f"give --method {present}" if each.name == "method" else f"leave out {flag(each.name)}"
+            raise UsageError(
+                f"the adapter in {settings.model} was made with another {flag(each.name)}; {remedy} to go on "
+                "training it, or `tinsmith export` it and give --model the result to start a new one"
+            )

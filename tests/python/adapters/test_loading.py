@@ -1,0 +1,89 @@
+"""Loading a tensor at a time, packed or not."""
+
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
+
+import tinsmith
+from tinsmith.errors import UsageError
+from tinsmith.integrations.stored_weights import StoredWeights
+from tinsmith.nn.quantized import QuantizedLinear
+
+from support.families import tokens_of
+from support.tiny_model import tiny_model
+
+
+def assert_same_model(found, expected, **inputs):
+    ours, theirs = found.state_dict(), expected.state_dict()
+    assert ours.keys() == theirs.keys()
+    assert all(ours[name].dtype == theirs[name].dtype and torch.equal(ours[name], theirs[name]) for name in ours)
+    assert len(list(found.parameters())) == len(list(expected.parameters()))  # the same ties
+    assert torch.equal(found(tokens_of(), **inputs).logits, expected(tokens_of(), **inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "dtype"),
+    [
+        ("llama", None, torch.float32),
+        ("llama", "nf4", torch.bfloat16),
+        ("gemma3_text", "int8", torch.float32),
+        ("gpt2", "nf4", torch.float32),
+        ("gpt_neox", "int8", torch.float32),
+        ("mixtral", "int8", torch.float32),  # its experts are joined as they load
+    ],
+)
+def test_it_gives_what_loading_and_then_quantising_gives(family, scheme, dtype, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path, max_shard_size="100KB")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
+    found = tinsmith.from_pretrained(tmp_path, quantize=scheme, dtype=dtype, device="cpu")
+    assert_same_model(found, tinsmith.quantize(expected, scheme) if scheme else expected)
+    assert found.name_or_path == str(tmp_path)
+
+
+def test_a_model_of_another_kind(tmp_path):
+    config = T5Config(vocab_size=260, d_model=32, d_kv=8, d_ff=72, num_layers=1, num_heads=4)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    found = tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu", model_class=AutoModelForSeq2SeqLM)
+    expected = tinsmith.quantize(AutoModelForSeq2SeqLM.from_pretrained(tmp_path), "int8")
+    assert_same_model(found, expected, decoder_input_ids=tokens_of())
+
+
+@pytest.mark.parametrize("head", ["equal", "different"])
+def test_files_with_no_prefix_and_with_both_tied_weights(head, tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    tensors = {name.removeprefix("transformer."): each.clone() for name, each in load_file(file).items()}
+    save_file(tensors | {"lm_head.weight": tensors["wte.weight"] + (head == "different")}, file)
+    expected = tinsmith.quantize(AutoModelForCausalLM.from_pretrained(tmp_path), "int8")
+    assert_same_model(tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu"), expected)
+
+
+def test_only_one_unpacked_weight_is_ever_in_memory(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path)
+    read, alive, counts = StoredWeights.read, weakref.WeakSet(), []
+
+    def watched(self, key):
+        tensor = read(self, key)
+        if "_proj" in key:
+            alive.add(tensor.untyped_storage())
+            counts.append(len(alive))
+        return tensor
+
+    monkeypatch.setattr(StoredWeights, "read", watched)
+    model = tinsmith.from_pretrained(tmp_path, quantize="nf4", device="cpu")
+    assert counts == [1] * 14
+    assert sum(isinstance(module, QuantizedLinear) for module in model.modules()) == 14
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
+    model = tinsmith.quantize(tiny_model(family, tie_word_embeddings=True), "nf4").eval()
+    model.save_pretrained(tmp_path)
+    assert_same_model(tinsmith.from_pretrained(tmp_path, device="cpu"), model)
+    with pytest.raises(UsageError, match="saved as nf4"):
+        tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu")
+    with pytest.raises(UsageError, match="'int8', 'nf4'"):
+        tinsmith.from_pretrained(tmp_path, quantize="fp8")
