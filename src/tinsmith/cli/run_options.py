@@ -21,6 +21,7 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "out": ("DIR", "a new or empty folder for the run (default: runs/DATA-N)"),
         "from_scratch": (None, "start from random weights: of --model's config, or else of a small Llama"),
         "resume": (None, "continue the run in --out from its last whole checkpoint"),
+        "allow_changes": (None, "let --resume take another rate, schedule, decay, clipping or --state-bits"),
     },
     "what is trained": {
         "method": (None, "every weight, or an adapter"),
@@ -56,6 +57,7 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "activation_checkpointing": (None, "recompute layers to save memory; auto does where memory is short"),
         "step_in_backward": (None, "free each gradient as soon as it is used; auto does if that changes no result"),
         "offload_dir": ("DIR", "keep the optimizer's state in files here"),
+        "memory_limit": ("SIZE", "the memory to plan for, such as 24GB (default: the device's)"),
         "parallel": (None, "under torchrun: a whole model in each process, or a shard of it"),
     },
     "checkpoints and reports": {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tinsmith.data.options import DataOptions, flag
 from tinsmith.errors import UsageError
+from tinsmith.planning.sizes import parse_size
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
     "method": ("full", "lora", "lokr"),
@@ -47,6 +48,7 @@ class Settings:
     out: Path | None = None
     from_scratch: bool = False
     resume: bool = False
+    allow_changes: bool = False
     data_options: DataOptions = field(default_factory=DataOptions)
 
     method: str = "full"
@@ -80,6 +82,7 @@ class Settings:
     step_in_backward: str = "auto"
     offload_dir: Path | None = None
     parallel: str = "ddp"
+    memory_limit: str | None = None
 
     eval_every: int = 200
     save_every: int = 0
@@ -120,6 +123,8 @@ class Settings:
         self._require("seed", 0 <= self.seed < _SEED_LIMIT, f"from 0 to {_SEED_LIMIT - 1}")
         named = self.target_layers is None or (bool(self.target_layers) and all(self.target_layers))
         self._require("target_layers", named, "names of layers, such as q_proj,v_proj")
+        if self.memory_limit is not None:
+            parse_size(self.memory_limit, flag("memory_limit"))
 
     def _check_combinations(self) -> None:
         if self.steps is not None and self.epochs is not None:
