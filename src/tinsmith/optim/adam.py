@@ -43,19 +43,9 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         **hints: Any,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "state_bits": state_bits,
-            "seed": seed,
-            "max_grad_norm": max_grad_norm,
-            "compile_backend": compile_backend,
-            "maximize": maximize,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        super().__init__(params, defaults, offload_dir, hints)
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        own["decoupled_weight_decay"] = decoupled_weight_decay
+        super().__init__(params, own, state_bits, seed, max_grad_norm, offload_dir, compile_backend, maximize, hints)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A state dict that `torch.optim.AdamW` or `Adam` loads. It takes 8 bytes of CPU memory per parameter."""

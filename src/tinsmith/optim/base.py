@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ from tinsmith.optim.sorting import Sorter
 from tinsmith.optim.state import FORMAT_VERSION, State
 from tinsmith.optim.store import Store, open_store
 
+if TYPE_CHECKING:
+    from tinsmith.optim.in_backward import InBackward
+
 Betas = tuple[float | Tensor, float | Tensor]
 Folder = str | os.PathLike[str]
 
@@ -32,10 +35,29 @@ class Optimizer(torch.optim.Optimizer):
     _algorithm: ClassVar[Algorithm]
     _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling to the step
     _last_grad_norm: float | Callable[[], float] | None = None
+    _in_backward: "InBackward | None" = None
 
-    def __init__(self, params: ParamsT, defaults: Group, offload_dir: Folder | None, hints: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        own: Group,
+        state_bits: int,
+        seed: int,
+        max_grad_norm: float | None,
+        offload_dir: Folder | None,
+        compile_backend: str | None,
+        maximize: bool,
+        hints: Mapping[str, Any],
+    ) -> None:
         options.check_keywords(hints, type(self).__name__)
-        defaults = defaults | {"format_version": FORMAT_VERSION}
+        defaults = own | {
+            "state_bits": state_bits,
+            "seed": seed,
+            "max_grad_norm": max_grad_norm,
+            "compile_backend": compile_backend,
+            "maximize": maximize,
+            "format_version": FORMAT_VERSION,
+        }
         self._algorithm.check_group(defaults)
         self._flags: dict[torch.device, non_finite.NonFiniteFlag] = {}
         self._store = open_store(offload_dir)
@@ -74,9 +96,16 @@ class Optimizer(torch.optim.Optimizer):
             self._max_grad_norm()
             sized = [each for each in added["params"] if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
             self._store.reserve([field for each in sized for field in self._keeper.local_fields(each, added)])
+            if self._in_backward is not None:
+                self._in_backward._watch(added["params"])
         except UsageError:
             self.param_groups.pop()
             raise
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._in_backward is not None:
+            self._in_backward._on_zero_grad()
+        super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -95,6 +124,10 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self) -> None:
         options.check_not_capturing()
+        if self._in_backward is not None:
+            self._in_backward._on_step()
+            if all(parameter.grad is None for group in self.param_groups for parameter in group["params"]):
+                return
         found_inf, loss_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is not None and found_inf:
             return

@@ -1,0 +1,208 @@
+"""Updates each parameter as soon as its gradient is complete, so that the gradients never exist all at once."""
+
+import functools
+import gc
+import math
+import threading
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from tinsmith.errors import UsageError
+from tinsmith.native.routing import route
+from tinsmith.optim import norm, options, shards
+from tinsmith.optim.backward_end import BackwardEnd
+from tinsmith.optim.base import Optimizer
+from tinsmith.optim.batch import Batch
+from tinsmith.optim.rules import Rule
+from tinsmith.optim.self_test import SQUARE_SUM
+from tinsmith.optim.sorting import settle
+
+_ACCUMULATION = (
+    "step_in_backward cannot accumulate gradients, since every backward() is a whole step{}. "
+    "Call backward() once for each step(), or leave step_in_backward out"
+)
+
+
+def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
+    """Make every `backward()` a step: each parameter is updated once its gradient is complete, which is then freed.
+
+    Without `max_grad_norm` the weights are bit for bit those of `backward()` followed by `step()`. With it, each tensor
+    is clipped to that norm by itself, since the global norm is known too late. `step()` and `zero_grad()` may still
+    be called. Gradient accumulation, DDP, FSDP and `GradScaler` are refused. `remove()` on the result undoes it.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"step_in_backward needs one of Tinsmith's optimizers, not {type(optimizer).__name__}")
+    if optimizer._in_backward is not None:
+        raise UsageError("this optimizer already steps in backward; call remove() on the earlier handle first")
+    return InBackward(optimizer)
+
+
+@dataclass
+class _Step:
+    """One backward pass."""
+
+    end: BackwardEnd
+    rules: list[Rule]  # of each group
+    limit: float | None
+    waiting: dict[Tensor, tuple[int, int]]  # each parameter's group and place, until it is updated
+    square_sums: list[Tensor] = field(default_factory=list)
+
+
+class InBackward:
+    """The handle of `step_in_backward`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._hooks: list[RemovableHandle] = []
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._step: _Step | None = None
+        self._passes = 0  # since step() or zero_grad()
+        self._loop_calls_step = False
+        self._searched_for_ddp = False
+        self._refuse_other_processes(search=True)
+        self._watch([parameter for group in optimizer.param_groups for parameter in group["params"]])
+        optimizer._in_backward = self
+
+    def remove(self) -> None:
+        """Gradients are kept again, and `step()` updates the weights."""
+        self._abandon()
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._optimizer._in_backward is self:
+            self._optimizer._in_backward = None
+
+    def __enter__(self) -> "InBackward":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _watch(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            if shards.is_distributed(parameter):
+                raise UsageError("step_in_backward cannot be used with FSDP or other DTensors; leave it out")
+            if torch.nn.parameter.is_lazy(parameter):
+                raise UsageError("step_in_backward needs initialised parameters; run the lazy modules once before it")
+            if parameter.requires_grad:
+                options.check_dtypes(parameter.dtype, parameter.dtype)
+                options.check_parameter(parameter)
+        for parameter in filter(Tensor.is_floating_point, parameters):
+            # A frozen parameter may be thawed later. It takes no hook, but it keeps one.
+            trainable = parameter.requires_grad
+            self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient))
+            parameter.requires_grad_(trainable)
+
+    def _on_step(self) -> None:
+        passes = self._passes
+        self._on_zero_grad()
+        if hasattr(self._optimizer, "found_inf"):
+            raise UsageError(
+                "step_in_backward cannot be used with GradScaler: the last backward() has updated the weights with "
+                "gradients that were still scaled. Train in bfloat16, or leave step_in_backward out"
+            )
+        if passes > 1:
+            raise UsageError(_ACCUMULATION.format(f": {passes} were taken before this step()"))
+        self._loop_calls_step |= passes == 1
+
+    def _on_zero_grad(self) -> None:
+        self._abandon()
+        self._passes = 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_gradient(self, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        with self._lock, torch.no_grad():
+            step = self._step if self._step is not None and self._step.end.expected else self._begin()
+            try:
+                self._update(parameter, gradient, step)
+            except BaseException:
+                self._abandon()
+                raise
+
+    def _begin(self) -> _Step:
+        self._abandon()
+        optimizer = self._optimizer
+        if self._loop_calls_step and self._passes:
+            raise UsageError(_ACCUMULATION.format(""))
+        options.check_not_capturing()
+        self._refuse_other_processes(search=not self._searched_for_ddp)
+        self._searched_for_ddp = True
+        rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))
+        members = [(number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]]
+        waiting = {parameter: (number, index) for index, (number, parameter) in enumerate(members)}
+        limit = optimizer._max_grad_norm()
+        optimizer._store.begin(list(filter(None, map(optimizer.state.get, reversed(waiting)))), backward=True)
+        self._step = _Step(BackwardEnd(self._finish), rules, limit, waiting)
+        return self._step
+
+    def _update(self, parameter: Tensor, gradient: Tensor, step: _Step) -> None:
+        if parameter not in step.waiting:
+            raise UsageError(
+                f"a parameter of shape {list(parameter.shape)} got a second gradient in one backward(), after "
+                "step_in_backward had updated it. Reentrant checkpoints do that to a weight that they share; "
+                "pass use_reentrant=False"
+            )
+        number, index = step.waiting.pop(parameter)
+        optimizer = self._optimizer
+        group = optimizer.param_groups[number]
+        variant = settle(parameter, gradient, group, index, optimizer.state, optimizer._keeper)
+        if step.limit is not None and gradient.numel():
+            gradient = _clipped(gradient, step.limit, step.square_sums)
+        batch = Batch(parameter.device, variant, [parameter], [gradient], [optimizer.state[parameter]], [index])
+        optimizer._apply(batch, step.rules[number], optimizer._route(batch, group), group["compile_backend"])
+
+    def _finish(self) -> None:
+        step, optimizer = self._step, self._optimizer
+        if step is None:
+            return
+        self._abandon()
+        self._passes += 1
+        if step.limit is not None:
+            optimizer._last_grad_norm = functools.partial(_norm_of, step.square_sums)
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that no step came before it
+        optimizer._after_step()
+
+    def _abandon(self) -> None:
+        if self._step is not None:
+            self._step = None
+            self._optimizer._store.end()
+
+    def _refuse_other_processes(self, *, search: bool) -> None:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return
+        if distributed.get_world_size() > 1 or (search and self._is_wrapped_by_ddp()):
+            raise UsageError(
+                "step_in_backward cannot be used with DistributedDataParallel (DDP) or in a group of processes: it "
+                "would update the weights before the gradients are averaged. Leave it out"
+            )
+
+    def _is_wrapped_by_ddp(self) -> bool:
+        """DDP leaves no mark on the parameters, so its instances are looked for."""
+        ours = {parameter for group in self._optimizer.param_groups for parameter in group["params"]}
+        wrappers = (
+            each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
+        )
+        return any(not ours.isdisjoint(wrapper.parameters()) for wrapper in wrappers)
+
+
+def _clipped(gradient: Tensor, limit: float, square_sums: list[Tensor]) -> Tensor:
+    """Without waiting for the device, and not in place: a branch of the graph may still be reading the same memory."""
+    (parts,) = norm.square_sums([gradient], 1.0, route(SQUARE_SUM, gradient.dtype, gradient.device))
+    square_sums.append(parts.sum())
+    length = square_sums[-1].sqrt()
+    # A factor of NaN makes every element count as zero, and brings the warning.
+    factor = (limit / (length + norm.CLIP_EPSILON)).clamp(max=1).masked_fill(length.isinf(), math.nan)
+    return gradient * factor.to(gradient.dtype)
+
+
+def _norm_of(square_sums: list[Tensor]) -> float:
+    devices = dict.fromkeys(each.device for each in square_sums)
+    return math.sqrt(
+        norm.host_sum([torch.stack([each for each in square_sums if each.device == device]) for device in devices])
+    )
