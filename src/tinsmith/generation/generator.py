@@ -1,0 +1,130 @@
+"""Answers to prompts, token by token and a batch at a time. A row's answer does not depend on the others."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from tinsmith.errors import UsageError
+from tinsmith.generation.decoder import Architecture, Decoder
+from tinsmith.generation.options import Sampling
+from tinsmith.generation.sampling import NO_TOKEN, RepetitionPenalty, choose, first_counters
+from tinsmith.generation.text import TextStream
+
+Ending = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
+_GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: Sequence[int]
+    max_new_tokens: int
+    stop_ids: Any = ()  # a number, or a list, an array or a tensor of any integer dtype
+    stops: Sequence[str] = ()
+    runs_on: bool = False  # the answer continues the prompt's text, rather than start a text of its own
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # with the one that ended it
+    ending: Ending | None = None
+
+
+class Generator:
+    def __init__(
+        self, model: Any, tokenizer: Any, sampling: Sampling = _GREEDY, *, few_shapes: bool | None = None
+    ) -> None:
+        self._architecture = Architecture(model.eval(), few_shapes)
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        self._penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1.0
+
+    def answers(self, requests: Sequence[Request], batch_size: int = 1) -> list[Answer]:
+        latest = dict(self.stream(requests, batch_size))
+        return [latest[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def stream(self, requests: Sequence[Request], batch_size: int = 1) -> Iterator[tuple[int, Answer]]:
+        """After each token, the request's index and its answer so far. The text only ever grows."""
+        context = self._architecture.context_length
+        for request in requests:
+            check_length(request, context)
+        counters = first_counters(request.tokens for request in requests)
+        rows: list[_Row] = []
+        for index, request in enumerate(requests):
+            row = _Row(index, request, counters[index], self._tokenizer, context)
+            joined = [*rows, row]
+            longest = max(len(each.prompt) for each in joined) + max(each.budget for each in joined)
+            if rows and (len(joined) > batch_size or not self._architecture.can_batch(longest)):
+                yield from self._run(rows)
+                joined = [row]
+            rows = joined
+        if rows:
+            yield from self._run(rows)
+
+    def _run(self, rows: list["_Row"]) -> Iterator[tuple[int, Answer]]:
+        """A row that has ended stays in the batch, which so keeps its shape."""
+        prompts = [row.prompt for row in rows]
+        decoder = Decoder(self._architecture, prompts)
+        logits = decoder.start()
+        penalty = RepetitionPenalty(self._penalty, prompts, logits) if self._penalty != 1 else None
+        while True:
+            counters = [row.counter + len(row.answer.tokens) for row in rows]
+            chosen = choose(penalty(logits) if penalty else logits, counters, self._sampling)
+            for row, token in zip(rows, chosen, strict=True):
+                if row.answer.ending is None:
+                    row.add(token)
+                    yield row.index, row.answer
+            if all(row.answer.ending for row in rows):
+                return
+            tokens = [row.answer.tokens[-1] for row in rows]
+            if penalty:
+                penalty.add(tokens)
+            logits = decoder.advance(tokens)
+
+
+def check_length(request: Request, context_length: int | None) -> None:
+    length = len(request.tokens)
+    if length == 0:
+        raise UsageError("a prompt is empty, and the model has no token to start a text with; give it some text")
+    if context_length is not None and 0 < context_length <= length:
+        raise UsageError(
+            f"a prompt has {length:,} tokens, which leaves no room for an answer in the model's {context_length:,} "
+            "positions; shorten it"
+        )
+
+
+class _Row:
+    def __init__(self, index: int, request: Request, counter: int, tokenizer: Any, context: int | None) -> None:
+        self.index = index
+        self.counter = counter
+        self.answer = Answer()
+        self.prompt = _integers(request.tokens)
+        room = context - len(self.prompt) if context and context > 0 else request.max_new_tokens
+        self.budget = min(request.max_new_tokens, room)
+        self._when_spent: Ending = "context_length" if room < request.max_new_tokens else "max_new_tokens"
+        # Tokens are on the host by now, so no device has to compare one integer dtype with another.
+        self._stop_ids = frozenset(_integers(request.stop_ids))
+        self._text = TextStream(tokenizer, request.stops, self.prompt if request.runs_on else ())
+
+    def add(self, token: int) -> None:
+        if token == NO_TOKEN:
+            raise UsageError(
+                "the model's logits are all NaN, so its weights are damaged or its numbers overflow; "
+                "try --dtype fp32, or another --model"
+            )
+        answer = self.answer
+        answer.tokens.append(token)
+        is_stop = token in self._stop_ids
+        if not is_stop:
+            answer.text += self._text.add(token)
+        if is_stop or self._text.stopped or len(answer.tokens) >= self.budget:
+            answer.text += self._text.finish()
+            answer.ending = "stop_string" if self._text.stopped else "stop_token" if is_stop else self._when_spent
+
+
+def _integers(values: Any) -> list[int]:
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    return [listed] if isinstance(listed, int) else [int(each) for each in listed]
