@@ -26,7 +26,12 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
 
     Only this instance changes, and its weights do not. What is not known to be the same maths is left and reported.
     In training, a call with `labels` returns no logits, unless `keep_logits` is set.
+    It takes the UNets, VAEs, Flux transformers and whole pipelines of diffusers too.
     """
+    if _is_from_diffusers(model):
+        from tinsmith.integrations.diffusion.patching import patch_diffusion
+
+        return patch_diffusion(model)
     if not isinstance(model, nn.Module):
         raise UsageError(f"tinsmith.patch takes a model, not a {type(model).__name__}; of a pipeline, give its .model")
     modules = list(_owned_modules(model))
@@ -54,6 +59,14 @@ def keeps_samples_apart(model: PreTrainedModel) -> bool:
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         return False
     return config.model_type in (*FAMILIES, "gemma3_text") and config._attn_implementation == attention.IMPLEMENTATION
+
+
+def _is_from_diffusers(model: object) -> bool:
+    """By the names of classes, since diffusers need not be installed."""
+    if isinstance(model, PreTrainedModel) or not (isinstance(model, nn.Module) or hasattr(model, "components")):
+        return False
+    kinds = {type(each) for each in model.modules()} if isinstance(model, nn.Module) else {type(model)}
+    return any(base.__module__.startswith("diffusers.") for kind in kinds for base in kind.__mro__)
 
 
 def _owned_modules(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:

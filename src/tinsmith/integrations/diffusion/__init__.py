@@ -1,0 +1,1 @@
+"""Pipelines of diffusers: their files, their components and their adapters."""

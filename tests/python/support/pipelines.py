@@ -1,0 +1,121 @@
+"""Small diffusion pipelines of the real classes, with random weights, and pictures to train them on."""
+
+import string
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+FAMILIES = ("sd", "sd-v", "sdxl", "flux")
+SIZE = 32  # pixels; the VAEs halve that
+TEXT_WIDTH = 16
+_LETTERS = string.ascii_lowercase
+_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+
+
+def clip_tokenizer(length=16):
+    words = [*_LETTERS, *(f"{letter}</w>" for letter in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=length)
+
+
+def clip(kind=transformers.CLIPTextModel, width=TEXT_WIDTH, length=16):
+    end = 2 * len(_LETTERS) + 1
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "projection_dim": width, "vocab_size": end + 1}
+    tokens = {"bos_token_id": end - 1, "eos_token_id": end, "pad_token_id": end, "max_position_embeddings": length}
+    return kind(transformers.CLIPTextConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **tokens))
+
+
+def _t5():
+    pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((letter, -1.0) for letter in "▁" + _LETTERS)]
+    tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=24)
+    config = transformers.T5Config(
+        vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=2, feed_forward_proj="gated-gelu"
+    )
+    return {"tokenizer_2": tokenizer, "text_encoder_2": transformers.T5EncoderModel(config)}
+
+
+def vae(**options):
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=2, sample_size=SIZE, **blocks, **options)
+
+
+def denoiser(family):
+    if family == "flux":
+        widths = {"joint_attention_dim": 32, "pooled_projection_dim": TEXT_WIDTH, "axes_dims_rope": (4, 6, 6)}
+        layers = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16}
+        return diffusers.FluxTransformer2DModel(in_channels=16, guidance_embeds=True, **layers, **widths)
+    options = {"cross_attention_dim": TEXT_WIDTH, "use_linear_projection": family != "sd"}
+    if family == "sdxl":
+        options |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 8}
+        options |= {"projection_class_embeddings_input_dim": 6 * 8 + TEXT_WIDTH, "cross_attention_dim": 2 * TEXT_WIDTH}
+    return diffusers.UNet2DConditionModel(
+        sample_size=SIZE // 2,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=2,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        **options,
+    )
+
+
+def pipeline(family):
+    torch.manual_seed(0)
+    text = {"tokenizer": clip_tokenizer(), "text_encoder": clip()}
+    if family == "flux":
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift=3.0)
+        coder = vae(scaling_factor=0.36, shift_factor=0.12, use_quant_conv=False, use_post_quant_conv=False)
+        made = diffusers.FluxPipeline(scheduler=scheduler, vae=coder, transformer=denoiser(family), **text, **_t5())
+    elif family == "sdxl":
+        text |= {"tokenizer_2": clip_tokenizer(), "text_encoder_2": clip(transformers.CLIPTextModelWithProjection)}
+        scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **_BETAS)
+        made = diffusers.StableDiffusionXLPipeline(vae=vae(), unet=denoiser(family), scheduler=scheduler, **text)
+    else:
+        scheduler = diffusers.PNDMScheduler(skip_prk_steps=True, **_BETAS)
+        if family == "sd-v":
+            scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **_BETAS)
+        extras = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+        made = diffusers.StableDiffusionPipeline(
+            vae=vae(), unet=denoiser(family), scheduler=scheduler, **text, **extras
+        )
+    for model in made.components.values():
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+def denoiser_inputs(family, device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    if family == "flux":
+        grid = torch.cartesian_prod(torch.zeros(1), torch.arange(3.0) * 60, torch.arange(4.0)).to(device)
+        inputs = {"hidden_states": normal(2, 12, 16), "encoder_hidden_states": normal(2, 5, 32)}
+        inputs |= {"pooled_projections": normal(2, TEXT_WIDTH), "img_ids": grid, "txt_ids": grid.new_zeros(5, 3)}
+        return inputs | {"timestep": grid.new_tensor([0.2, 0.9]), "guidance": grid.new_ones(2)}
+    width = 2 * TEXT_WIDTH if family == "sdxl" else TEXT_WIDTH
+    inputs = {"sample": normal(2, 4, 8, 6), "timestep": 500, "encoder_hidden_states": normal(2, 5, width)}
+    if family == "sdxl":
+        inputs["added_cond_kwargs"] = {"text_embeds": normal(2, TEXT_WIDTH), "time_ids": normal(2, 6)}
+    return inputs
+
+
+def picture(seed, size=(40, 40)):
+    """Smooth patches of colour."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_pictures(folder, sizes):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, size in enumerate(sizes):
+        picture(index, size).save(folder / f"{index}.png")
+        (folder / f"{index}.txt").write_text(f"picture {_LETTERS[index]}\n")
+    return folder
