@@ -20,7 +20,8 @@ import torch
 from tinsmith.data.sources import read_source
 from tinsmith.integrations.causal_lm import quieten
 from tinsmith.training.language import load_language_task
-from tinsmith.training.loop import OptimizerFactory, held_out_loss, make_optimizer, train, trainable_parameters
+from tinsmith.training.loop import held_out_loss, train, trainable_parameters
+from tinsmith.training.optimizers import OptimizerFactory, make_optimizer
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings
 
@@ -67,7 +68,7 @@ def measure(name: str, common: Settings, held_out_tokens: int) -> dict[str, Any]
     settings = replace(common, dtype=variant.dtype, state_bits=variant.state_bits)
     started = time.perf_counter()
     task = load_language_task(settings, read_source(settings.data), held_out_tokens)
-    parameters = trainable_parameters(task)
+    parameters = list(trainable_parameters(task).values())
     optimizer = variant.factory(parameters, settings)
     before = held_out_loss(task, settings.batch_size)
     print(f"{name}: held-out loss before {before}", file=sys.stderr)

@@ -1,19 +1,17 @@
 """`tinsmith demo`: a small model learns, from a few dozen model-written conversations, to answer as a tinsmith."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
+from tinsmith.cli.finetune import load_or_fall_back
+from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, with_defaults
 from tinsmith.data.sources import read_source
-from tinsmith.training.run_folder import claim_run_folder
-from tinsmith.training.settings import Settings
+from tinsmith.training.resume import open_run
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FALLBACK_MODEL = "distilbert/distilgpt2"
-SAMPLE = Path(__file__).with_name("demo_sample.jsonl")
+MODEL = DEFAULT_MODEL
 # Not in the sample, so the answer shows a manner that was learned rather than a line that was memorised.
 QUESTION = "What is the capital of France?"
-_SETTINGS = Settings(MODEL, SAMPLE, epochs=2, lr=2e-4, batch_size=4)
+_OPTIONS = {"epochs": 2, "lr": 2e-4, "batch_size": 4, "keep_checkpoints": 0}
 _ANSWER_TOKENS = 40
 
 
@@ -23,24 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = replace(_SETTINGS, model=MODEL, out=arguments.out, device=arguments.device)
+    given = _OPTIONS | {"model": MODEL, "out": arguments.out, "device": arguments.device}
     source = read_source(SAMPLE)
-    with claim_run_folder(settings.out, "demo") as folder:
-        from tinsmith.integrations.causal_lm import ModelUnavailableError, quieten
+    with open_run(given, with_defaults, name="demo") as opened:
+        from tinsmith.integrations.causal_lm import quieten
         from tinsmith.training.language import load_language_task
-        from tinsmith.training.progress import note
         from tinsmith.training.run import explain_out_of_memory, run_training
 
         quieten()
         with explain_out_of_memory():
-            try:
-                task = load_language_task(settings, source)
-            except ModelUnavailableError as error:
-                note(f"{MODEL} is not available ({type(error.__cause__).__name__}); trying {FALLBACK_MODEL}")
-                settings = replace(settings, model=FALLBACK_MODEL)
-                task = load_language_task(settings, source)
+            opened, task = load_or_fall_back(opened, FALLBACK_MODEL, lambda chosen: load_language_task(chosen, source))
             before = task.answer(QUESTION, _ANSWER_TOKENS)
-            outcome = run_training(task, settings, folder)
+            outcome = run_training(task, opened)
             after = task.answer(QUESTION, _ANSWER_TOKENS)
     print(f"\n{outcome}\n\nQuestion: {QUESTION}\nBefore:   {_one_line(before)}\nAfter:    {_one_line(after)}")
     return outcome.exit_status

@@ -1,10 +1,32 @@
 """`tinsmith finetune`."""
 
 import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
-from tinsmith.cli.run_options import add_run_options, given_options, with_defaults
+from tinsmith.cli.run_options import (
+    DEFAULT_MODEL,
+    FALLBACK_MODEL,
+    SAMPLE,
+    add_run_options,
+    given_options,
+    with_defaults,
+)
 from tinsmith.data.sources import read_source
-from tinsmith.training.run_folder import claim_run_folder, locate_model
+from tinsmith.errors import UsageError
+from tinsmith.training.awake import stay_awake
+from tinsmith.training.log import require_tensorboard
+from tinsmith.training.notes import note
+from tinsmith.training.processes import join_processes
+from tinsmith.training.resume import Run, open_run
+from tinsmith.training.run_folder import locate_model
+from tinsmith.training.settings import Settings
+
+if TYPE_CHECKING:
+    from tinsmith.training.task import Task
+
+Loaded = TypeVar("Loaded")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,17 +34,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = with_defaults(given_options(arguments))
+    given = given_options(arguments)
+    with join_processes() as processes, open_run(given, with_defaults, processes) as opened, stay_awake():
+        if opened.settings.tensorboard:
+            require_tensorboard()
+        load = _loader(opened.settings)
+        if "data" not in given and opened.settings.data == SAMPLE:
+            note("no --data was given, so the run takes the demo's sample")
+
+        from tinsmith.training.run import explain_out_of_memory, run_training
+
+        if opened.settings.resume and "device" not in given:
+            opened = _on_a_device_of_this_machine(opened)
+        with explain_out_of_memory():
+            if "model" not in given and opened.settings.model == DEFAULT_MODEL and not opened.checkpoint:
+                note(f"no --model was given, so the run takes {DEFAULT_MODEL}")
+                opened, task = load_or_fall_back(opened, FALLBACK_MODEL, load)
+            else:
+                task = load(_for_this_process(opened))
+            outcome = run_training(task, opened)
+    if processes.is_main:
+        print(outcome)
+    return outcome.exit_status
+
+
+def _loader(settings: Settings) -> Callable[[Settings], "Task"]:
+    """Checks what can be checked without torch, and returns what loads the rest."""
     if not settings.from_scratch:
         locate_model(settings.model)
     source = read_source(settings.data, settings.data_options)
-    with claim_run_folder(settings.out, settings.data.stem) as folder:
-        from tinsmith.integrations.causal_lm import quieten
-        from tinsmith.training.language import load_language_task
-        from tinsmith.training.run import explain_out_of_memory, run_training
 
-        quieten()
-        with explain_out_of_memory():
-            outcome = run_training(load_language_task(settings, source), settings, folder)
-    print(outcome)
-    return outcome.exit_status
+    from tinsmith.integrations.causal_lm import quieten
+    from tinsmith.training.language import load_language_task
+
+    quieten()
+    return lambda chosen: load_language_task(chosen, source)
+
+
+def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loaded]) -> tuple[Run, Loaded]:
+    """For a model that the user did not choose."""
+    from tinsmith.integrations.causal_lm import ModelUnavailableError
+
+    try:
+        return opened, load(_for_this_process(opened))
+    except ModelUnavailableError as error:
+        note(f"{opened.settings.model} is not available ({type(error.__cause__).__name__}); trying {fallback}")
+        opened = replace(opened, settings=replace(opened.settings, model=fallback))
+        return opened, load(_for_this_process(opened))
+
+
+def _on_a_device_of_this_machine(opened: Run) -> Run:
+    from tinsmith import devices
+
+    try:
+        devices.device(opened.settings.device)
+    except UsageError:
+        note(f"the run began on {opened.settings.device}, which this machine lacks; it goes on on {devices.device()}")
+        return replace(opened, settings=replace(opened.settings, device=None))
+    return opened
+
+
+def _for_this_process(opened: Run) -> Settings:
+    from tinsmith.training.parallel import take_device
+
+    settings, processes = opened.settings, opened.processes
+    return replace(settings, device=str(take_device(settings, processes))) if processes.joined else settings

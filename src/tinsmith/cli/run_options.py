@@ -11,6 +11,7 @@ from tinsmith.training.config import KINDS, Options, as_names, as_path, overlay,
 from tinsmith.training.settings import CHOICES, DEFAULT_MAX_GRAD_NORM, DEFAULT_SEQ_LEN, SMALL_LLAMA, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FALLBACK_MODEL = "distilbert/distilgpt2"
 SAMPLE = Path(__file__).with_name("demo_sample.jsonl")
 
 # For each group of `--help`, its options' placeholders and meanings. Kinds, choices and defaults are in `Settings`.
@@ -25,7 +26,10 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
     },
     "what is trained": {
         "method": (None, "every weight, or an adapter"),
-        "quantize": (None, "how an adapter's frozen base is stored (default: none, or as --model's adapter was trained)"),
+        "quantize": (
+            None,
+            "how an adapter's frozen base is stored (default: none, or as --model's adapter was trained)",
+        ),
         "rank": ("N", "the adapter's rank (default: 16)"),
         "alpha": ("X", "the adapter's output is scaled by alpha / rank (default: twice the rank)"),
         "factor": ("N", "the size of LoKr's small Kronecker factor (default: 8)"),

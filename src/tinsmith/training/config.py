@@ -82,6 +82,11 @@ def read_config(path: Path) -> Options:
         raise UsageError(f"cannot read {path} ({error.strerror}); give --config a TOML file") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f'{path} is not TOML: {error}. Save it as UTF-8, in lines such as method = "lora"') from None
+    return typed_options(table, path)
+
+
+def typed_options(table: Mapping[str, Any], path: Path | str) -> Options:
+    """Check what a file holds, and give each value the type of its option."""
     options: Options = {}
     for key, value in table.items():
         name = key.replace("-", "_")

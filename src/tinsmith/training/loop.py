@@ -2,21 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from tinsmith import devices
-from tinsmith.optim import AdamW
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 from tinsmith.training.task import Batch, Task
 
-# The optimizer does the clipping. If it has a `last_grad_norm` that is not finite, it has skipped its step.
-OptimizerFactory = Callable[[list[nn.Parameter], Settings], Optimizer]
+_NAMED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -32,39 +31,38 @@ class StepRecord:
     tokens: int
     tokens_per_second: float
     memory_bytes: int
+    swap_bytes: int
     seconds: float
+    skipped_rows: str | None = None
+    held_out_loss: float | None = None
 
 
-def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
-    return AdamW(
-        parameters,
-        lr=settings.lr,
-        weight_decay=0.0,
-        state_bits=settings.state_bits,
-        seed=settings.seed,
-        max_grad_norm=settings.clipping_norm,
-    )
+def trainable_parameters(task: Task) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in task.model.named_parameters() if parameter.requires_grad}
 
 
-def trainable_parameters(task: Task) -> list[nn.Parameter]:
-    return [parameter for parameter in task.model.parameters() if parameter.requires_grad]
+def train(
+    task: Task, optimizer: Optimizer, schedule: Schedule, *, after: int = 0, rank: int = 0, in_backward: bool = False
+) -> Iterator[StepRecord]:
+    """Take the schedule's steps from `after` on. At each yield the caller may evaluate, save or stop.
 
-
-def train(task: Task, optimizer: Optimizer, schedule: Schedule) -> Iterator[StepRecord]:
-    """Take the schedule's steps. At each yield the weights are whole, so the caller may evaluate, save or stop."""
+    `in_backward` says that the optimizer steps by itself during each backward pass.
+    """
     device = task.precision.device
-    torch.manual_seed(schedule.settings.seed)  # for dropout
-    for step in range(1, schedule.steps + 1):
+    for step in range(after + 1, schedule.steps + 1):
         started = time.perf_counter()
+        torch.manual_seed(schedule.seed(step, rank))
         rate = schedule.learning_rate(step)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        batches = [task.batch(rows) for rows in schedule.batches(step)]
-        loss = _accumulate_gradients(task, batches)
+        rows = schedule.batches(step)
+        batches = [task.batch(each) for each in rows]
+        loss = _accumulate_gradients(task, batches, in_backward)
         norm = None
         if math.isfinite(loss):
             optimizer.step()
             norm = getattr(optimizer, "last_grad_norm", None)
+        skipped = not math.isfinite(loss if norm is None or in_backward else norm)
         devices.synchronize(device)
         memory = devices.memory_in_use(device)
         optimizer.zero_grad()
@@ -76,15 +74,17 @@ def train(task: Task, optimizer: Optimizer, schedule: Schedule) -> Iterator[Step
             epoch=schedule.epoch(step),
             lr=rate,
             grad_norm=_if_finite(norm),
-            skipped=not math.isfinite(loss if norm is None else norm),
+            skipped=skipped,
             tokens=tokens,
             tokens_per_second=tokens / seconds,
             memory_bytes=memory,
+            swap_bytes=_swap_in_use(),
             seconds=seconds,
+            skipped_rows=_blamed_rows(task, [row for each in rows for row in each]) if skipped else None,
         )
 
 
-def _accumulate_gradients(task: Task, batches: list[Batch]) -> float:
+def _accumulate_gradients(task: Task, batches: list[Batch], in_backward: bool) -> float:
     """Every target of the step weighs the same, however the rows fall into batches."""
     task.model.train()
     targets = sum(batch.target_count for batch in batches)
@@ -92,9 +92,20 @@ def _accumulate_gradients(task: Task, batches: list[Batch]) -> float:
     with task.precision.computing():
         for batch in batches:
             loss = batch.summed_loss() / targets
-            loss.backward()
+            # Asking makes the host wait, which is worth it only where the backward pass cannot be undone.
+            if not in_backward or math.isfinite(loss.item()):
+                loss.backward()
             total += loss.detach()
     return total.item()
+
+
+@torch.no_grad()
+def _blamed_rows(task: Task, rows: list[int]) -> str:
+    """The rows whose loss is not finite by itself, or else all of the step's."""
+    with task.precision.computing():
+        blamed = [row for row in rows if not math.isfinite(task.batch([row]).summed_loss().item())] or rows
+    more = len(blamed) - _NAMED_ROWS
+    return task.describe_rows(sorted(blamed)[:_NAMED_ROWS]) + (f"; and {more} more" if more > 0 else "")
 
 
 @torch.no_grad()
@@ -109,6 +120,13 @@ def held_out_loss(task: Task, batch_size: int) -> float | None:
             total += batch.summed_loss().item()
             targets += batch.target_count
     return _if_finite(total / targets) if targets else None
+
+
+def _swap_in_use() -> int:
+    """By the whole machine: a run suffers whichever program's pages are being moved."""
+    # In some containers psutil warns that it cannot count the pages moved, which is not what is asked here.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return int(psutil.swap_memory().used)
 
 
 def _if_finite(value: float | None) -> float | None:

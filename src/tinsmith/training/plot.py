@@ -1,7 +1,7 @@
 """The picture of a run's loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +15,13 @@ _TRAINING_COLOUR = "#2a6fb0"
 _HELD_OUT_COLOUR = "#c8501e"
 
 
-def plot_loss(
-    path: Path, title: str, losses: Sequence[float | None], before: float | None, after: float | None
-) -> None:
-    """Draw each step's loss (None leaves a gap), and the held-out loss at both ends."""
+def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores: Mapping[int, float | None]) -> None:
+    """Draw each step's loss (None leaves a gap), and the held-out loss wherever it was measured."""
     # A bare Figure, since pyplot would pick a window system and keep global state.
     figure = Figure(figsize=_SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained")
     axes = figure.subplots()
-    steps = np.arange(1, len(losses) + 1)
-    values = np.array([math.nan if loss is None else loss for loss in losses])
+    steps = np.array(list(losses))
+    values = np.array([math.nan if loss is None else loss for loss in losses.values()])
     window = len(losses) // _STEPS_PER_SMOOTHED_STEP
     if window > 1:
         axes.plot(steps, values, color=_TRAINING_COLOUR, alpha=0.3, linewidth=1, label="training")
@@ -33,10 +31,11 @@ def plot_loss(
     else:
         axes.plot(steps, values, color=_TRAINING_COLOUR, marker=".", label="training")
 
-    held_out = {step: loss for step, loss in ((0, before), (len(losses), after)) if loss is not None}
+    held_out = {step: loss for step, loss in sorted(scores.items()) if loss is not None}
     if held_out:
         axes.plot(list(held_out), list(held_out.values()), "o", color=_HELD_OUT_COLOUR, label="held-out")
-    for step, loss in held_out.items():
+    for step in {min(held_out), max(held_out)} if held_out else ():
+        loss = held_out[step]
         axes.annotate(
             f"{loss:.3f}", (step, loss), (0, 7), textcoords="offset points", ha="center", color=_HELD_OUT_COLOUR
         )

@@ -34,10 +34,14 @@ class Precision:
         """The context for forward and backward passes."""
         return _WidenedProducts() if self.widens_products else nullcontext()  # type: ignore[no-untyped-call]
 
+    @property
+    def name(self) -> str:
+        """As `--dtype` spells it."""
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
     def __str__(self) -> str:
-        name = "bf16" if self.dtype == torch.bfloat16 else "fp32"
         remark = " (with products in fp32: bf16 ones are slow here)" if self.widens_products else ""
-        return f"{name}{remark} on {self.device} ({devices.device_name(self.device)})"
+        return f"{self.name}{remark} on {self.device} ({devices.device_name(self.device)})"
 
 
 def choose_precision(device: torch.device, dtype_name: str) -> Precision:

@@ -1,10 +1,8 @@
 """Progress on stderr: a live bar on a terminal, and a plain line now and then anywhere else."""
 
 import math
-import sys
 import time
 from collections import deque
-from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -14,17 +12,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from tinsmith.training.loop import StepRecord
+from tinsmith.training.notes import note
+from tinsmith.training.processes import launched
+from tinsmith.training.slowdown import SlowdownWatch
 
 _SECONDS_BETWEEN_LINES = 10.0
 _AVERAGED_STEPS = 20
 _BAR_WIDTH = 16
 _GIBIBYTE = 2**30
-
-
-def note(text: str) -> None:
-    # Ctrl-C also ends the `tee` that a run writes to, and the model must be saved all the same.
-    with suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
 
 
 class ProgressReport:
@@ -33,7 +28,8 @@ class ProgressReport:
         self._recent: deque[StepRecord] = deque(maxlen=_AVERAGED_STEPS)
         self._last_line_time = -math.inf
         console = Console(stderr=True)
-        self._live = console.is_interactive
+        self._live = console.is_interactive and launched().is_main
+        self._slowdown = SlowdownWatch()
         # Redrawn once a step: a thread that redraws by the clock would compete with the training for the GIL.
         self._bar = Progress(
             TextColumn("{task.description}", table_column=Column(no_wrap=True)),
@@ -42,7 +38,7 @@ class ProgressReport:
             auto_refresh=False,
             redirect_stdout=False,
         )
-        self._line = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._line = self._bar.add_task("starting", total=steps)
 
     def __enter__(self) -> Self:
         if self._live:
@@ -57,7 +53,11 @@ class ProgressReport:
         self._recent.append(record)
         if record.skipped:
             cause = "loss" if record.loss is None else "gradient"
-            note(f"warning: step {record.step} was skipped, because its {cause} was not finite")
+            note(f"warning: step {record.step} was skipped, because its {cause} was not finite: {record.skipped_rows}")
+        if warning := self._slowdown.warning(record):
+            note(warning)
+        if record.held_out_loss is not None:
+            note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}")
         if self._live:
             self._bar.update(self._line, completed=record.step, description=self._describe(record), refresh=True)
         elif record.step == self._steps or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES:

@@ -1,21 +1,30 @@
-"""A whole run: the loop, with its progress, its held-out loss and its folder."""
+"""A whole run: the loop, with its progress, its held-out loss, its checkpoints and its folder."""
 
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
+from torch.optim import Optimizer
 
 import tinsmith
+from tinsmith import optim
 from tinsmith.errors import UsageError
-from tinsmith.training.loop import OptimizerFactory, held_out_loss, make_optimizer, train, trainable_parameters
+from tinsmith.training.identity import fingerprints_of
+from tinsmith.training.log import Log
+from tinsmith.training.loop import held_out_loss, train, trainable_parameters
+from tinsmith.training.notes import disk_size, note
+from tinsmith.training.optimizers import make_optimizer
+from tinsmith.training.parallel import SpreadTask, save_model
 from tinsmith.training.plot import plot_loss
-from tinsmith.training.progress import ProgressReport, note
-from tinsmith.training.run_folder import RunFolder
+from tinsmith.training.progress import ProgressReport
+from tinsmith.training.resume import Run, portable_options, refuse_other_inputs, save_settings
+from tinsmith.training.saving import Position, Saver, restore
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 from tinsmith.training.signals import StopRequest, stop_on_signal
+from tinsmith.training.space import check_space
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -40,44 +49,167 @@ class Outcome:
         return "\n".join(lines)
 
 
-def run_training(
-    task: Task, settings: Settings, folder: RunFolder, optimizer_factory: OptimizerFactory = make_optimizer
-) -> Outcome:
+def run_training(task: Task, run: Run) -> Outcome:
     """Train and fill the folder. A run that is told to stop ends early, but otherwise like any other."""
-    schedule = Schedule(settings, task.row_count())
-    parameters = trainable_parameters(task)
-    folder.require_space(sum(parameter.nbytes for parameter in parameters))
-    _announce(task, schedule, folder)
-    optimizer = optimizer_factory(parameters, settings)
-    before = held_out_loss(task, settings.batch_size)
-    if before is not None:
-        note(f"held-out loss at the start: {before:.4f}")
+    return _Training(task, run).complete()
 
-    with stop_on_signal() as stop:
-        losses, skips_in_a_row = _take_steps(task, optimizer, schedule, folder, stop)
-        del optimizer  # saving copies the weights to the host, which on a Mac is the same memory
-        diverged = skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, len(losses))
-        if not diverged:
-            note("saving the model")
-            folder.save_final(task.save)
 
-    status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
-    outcome = Outcome(len(losses), schedule.steps, before, None, folder.final, status)
-    try:
-        if not diverged:
-            outcome = replace(outcome, held_out_loss_after=held_out_loss(task, settings.batch_size))
-    finally:  # someone who will not wait for the last score still gets the rest
-        _write_reports(task, settings, folder, outcome, losses)
-    if diverged:
-        raise UsageError(
-            f"the loss or its gradient was not finite in each of the last {skips_in_a_row} steps, so no model was "
-            f"saved; lower --lr from {settings.lr:g}, or check that the weights of {settings.model} are sound"
+class _Training:
+    def __init__(self, task: Task, run: Run) -> None:
+        """Everything that can be refused is, before anything in the folder changes."""
+        self.settings = replace(run.settings, dtype=task.precision.name)
+        self.run = run = replace(run, settings=self.settings)
+        self.schedule = Schedule(self.settings, task.row_count())
+        self.in_backward = self.settings.step_in_backward == "on"
+        fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
+        run.processes.each(lambda: refuse_other_inputs(run, fingerprints))
+        if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
+            raise UsageError(f"--data {self.settings.data} differs between the machines; give each the same")
+        self.position = Position(run.checkpoint.manifest.step if run.checkpoint else 0)
+        if self.position.step > self.schedule.steps:
+            raise UsageError(
+                f"{run.folder.path} has taken {self.position.step:,} steps already, more than the "
+                f"{self.schedule.steps:,} asked for; raise --steps or --epochs"
+            )
+        self.task: Task = SpreadTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
+        self.parameters = trainable_parameters(self.task)
+        self.saver = Saver(run, self.parameters, fingerprints)
+
+    def complete(self) -> Outcome:
+        run, settings = self.run, self.settings
+        with ExitStack() as until_the_end:
+            with self._optimizer() as optimizer:
+                self._begin(optimizer)
+                log = until_the_end.enter_context(closing(Log(run, self.position.step)))
+                log.add_held_out(0, before := self.position.held_out_loss_before)
+                stop = until_the_end.enter_context(stop_on_signal())
+                self._take_steps(optimizer, log, stop)
+                if not self._diverged:
+                    self.saver.save(optimizer, self.position)
+            del optimizer  # saving copies the weights to the host, which on a Mac is the same memory
+            if not self._diverged:
+                note("saving the model")
+                save_model(self.task, run.processes, run.folder.save_final)
+            status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
+            outcome = Outcome(self.position.step, self.schedule.steps, before, None, run.folder.final, status)
+            stop.allow_interrupt()
+            try:
+                if not self._diverged:
+                    outcome = replace(outcome, held_out_loss_after=held_out_loss(self.task, settings.batch_size))
+                    log.add_held_out(outcome.steps, outcome.held_out_loss_after)
+            finally:  # someone who will not wait for the last score still gets the rest
+                if run.processes.is_main:
+                    self._write_reports(outcome, log)
+        self._judge(outcome)
+        return outcome
+
+    @contextmanager
+    def _optimizer(self) -> Iterator[Optimizer]:
+        optimizer = make_optimizer(list(self.parameters.values()), self.settings)
+        with ExitStack() as stack:
+            if offload := getattr(optimizer, "offload", None):
+                stack.callback(offload.close)
+            if self.in_backward:
+                stack.callback(optim.step_in_backward(optimizer).remove)
+            yield optimizer
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        run, settings = self.run, self.settings
+        steps = range(self.position.step, self.schedule.steps)
+        # After the optimizer was made, since its files may be on the same disk.
+        run.processes.on_main(lambda: check_space(run, self.parameters.values(), steps))
+        self._announce(optimizer, len(steps))
+        if run.checkpoint:
+            self.position = restore(run.checkpoint, self.parameters, optimizer)
+            note(f"resuming after step {self.position.step:,}, from {run.checkpoint.path}")
+        else:
+            self.position.held_out_loss_before = before = held_out_loss(self.task, settings.batch_size)
+            if before is not None:
+                note(f"held-out loss at the start: {before:.4f}")
+        run.processes.on_main(lambda: save_settings(run.folder, settings))
+
+    def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
+        task, settings = self.task, self.settings
+        count = sum(parameter.numel() for parameter in self.parameters.values())
+        for line in task.notes:
+            note(line)
+        note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
+        if self.in_backward and (norm := settings.clipping_norm):
+            note(
+                f"stepping in the backward pass, each tensor's gradient is clipped to {norm:g} by itself, "
+                "not all of them together; --max-grad-norm 0 turns that off"
+            )
+        if offload := getattr(optimizer, "offload", None):
+            total = disk_size(steps_left * offload.bytes_per_step)
+            note(f"each step writes {disk_size(offload.bytes_per_step)} to {settings.offload_dir}: {total} in all")
+        rows = settings.batch_size * settings.grad_accum
+        note(f"steps: {self.schedule.steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
+
+    def _take_steps(self, optimizer: Optimizer, log: Log, stop: StopRequest) -> None:
+        task, settings, position, processes = self.task, self.settings, self.position, self.run.processes
+        records = train(
+            task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
         )
-    after = outcome.held_out_loss_after
-    if before is not None and (after is None or after > before):
-        change = "is no longer finite" if after is None else "rose"
-        note(f"warning: the held-out loss {change}; try a lower --lr than {settings.lr:g}, fewer steps or more data")
-    return outcome
+        is_due = False
+        with ProgressReport(self.schedule.steps) as progress:
+            for record in records:
+                if settings.eval_every and record.step % settings.eval_every == 0:
+                    record = replace(record, held_out_loss=held_out_loss(task, settings.batch_size))
+                log.add(record)
+                progress.update(record)
+                position.step = record.step
+                position.skips_in_a_row = position.skips_in_a_row + 1 if record.skipped else 0
+                # Signals and clocks differ between processes, which must all do the same.
+                stops, saves = processes.total(stop.signal_number is not None, self.saver.is_due(record.step))
+                if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+                    break
+                # While steps fail, a new checkpoint could only push out a good one.
+                is_due = is_due or bool(saves)
+                if is_due and not record.skipped:
+                    self.saver.save(optimizer, position)
+                    is_due = False
+
+    @property
+    def _diverged(self) -> bool:
+        return self.position.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.position.step)
+
+    def _judge(self, outcome: Outcome) -> None:
+        settings, saved = self.settings, self.saver.saved_step
+        if self._diverged:
+            way_back = f". Step {saved:,} is saved: go on from it with --resume --allow-changes" if saved else ""
+            raise UsageError(
+                f"the loss or its gradient was not finite in each of the last {self.position.skips_in_a_row} steps, "
+                f"so no model was saved; lower --lr from {settings.lr:g}, or check that the weights of "
+                f"{settings.model} are sound{way_back}"
+            )
+        before, after = outcome.held_out_loss_before, outcome.held_out_loss_after
+        if before is not None and (after is None or after > before):
+            change = "is no longer finite" if after is None else "rose"
+            note(
+                f"warning: the held-out loss {change}; try a lower --lr than {settings.lr:g}, fewer steps or more data"
+            )
+        if saved and outcome.steps < outcome.planned_steps:
+            note(f"to go on: tinsmith finetune --resume --out {shlex.quote(str(self.run.folder.path))}")
+
+    def _write_reports(self, outcome: Outcome, log: Log) -> None:
+        task, settings, folder = self.task, self.settings, self.run.folder
+        folder.write_summary(
+            {
+                "steps": outcome.steps,
+                "planned_steps": outcome.planned_steps,
+                "held_out_loss_before": outcome.held_out_loss_before,
+                "held_out_loss_after": outcome.held_out_loss_after,
+                "device": str(task.precision.device),
+                "dtype": str(task.precision.dtype).removeprefix("torch."),
+                "base": None if settings.from_scratch else portable_options(settings)["model"],
+                "notes": list(task.notes),
+                "settings": asdict(replace(settings, max_grad_norm=settings.clipping_norm or 0.0)),
+                "versions": {"tinsmith": tinsmith.__version__, "torch": torch.__version__},
+            }
+        )
+        title = f"{Path(settings.model).name} on {settings.data.name}"
+        with folder.writing():
+            plot_loss(folder.plot, title, log.losses, log.held_out_losses)
 
 
 @contextmanager
@@ -93,49 +225,3 @@ def explain_out_of_memory() -> Iterator[None]:
             "out of memory; lower --batch-size (and raise --grad-accum to match) or --seq-len, "
             "or use --activation-checkpointing on, --state-bits 4, --dtype bf16 or a smaller model"
         ) from None
-
-
-def _announce(task: Task, schedule: Schedule, folder: RunFolder) -> None:
-    settings = schedule.settings
-    count = sum(parameter.numel() for parameter in trainable_parameters(task))
-    for line in task.notes:
-        note(line)
-    note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
-    note(f"steps: {schedule.steps:,}, rows a step: {settings.batch_size * settings.grad_accum}, folder: {folder.path}")
-
-
-def _take_steps(
-    task: Task, optimizer: torch.optim.Optimizer, schedule: Schedule, folder: RunFolder, stop: StopRequest
-) -> tuple[list[float | None], int]:
-    """Return each step's loss, and how many steps in a row were skipped at the end."""
-    losses = []
-    skips_in_a_row = 0
-    with ProgressReport(schedule.steps) as progress:
-        for record in train(task, optimizer, schedule):
-            folder.append_metrics(asdict(record))
-            progress.update(record)
-            losses.append(record.loss)
-            skips_in_a_row = skips_in_a_row + 1 if record.skipped else 0
-            if stop.signal_number is not None or skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
-                break
-    return losses, skips_in_a_row
-
-
-def _write_reports(
-    task: Task, settings: Settings, folder: RunFolder, outcome: Outcome, losses: list[float | None]
-) -> None:
-    before, after = outcome.held_out_loss_before, outcome.held_out_loss_after
-    folder.write_summary(
-        {
-            "steps": outcome.steps,
-            "planned_steps": outcome.planned_steps,
-            "held_out_loss_before": before,
-            "held_out_loss_after": after,
-            "device": str(task.precision.device),
-            "dtype": str(task.precision.dtype).removeprefix("torch."),
-            "notes": list(task.notes),
-            "settings": asdict(settings),
-            "versions": {"tinsmith": tinsmith.__version__, "torch": torch.__version__},
-        }
-    )
-    plot_loss(folder.plot, f"{Path(settings.model).name} on {settings.data.name}", losses, before, after)

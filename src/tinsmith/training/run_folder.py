@@ -1,7 +1,9 @@
-"""The folder that a run writes: claimed before anything heavy happens, and never one that holds anything already."""
+"""The folder that a run writes: claimed before anything heavy happens, and locked for as long as the run lives."""
 
+import fcntl
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,89 +11,137 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.errors import UsageError
+from tinsmith.training import durable
+from tinsmith.training.notes import disk_size
 
 RUNS = Path("runs")
-_METRICS = "metrics.jsonl"
-_FINAL = "final"
+_MODEL_FILES = ("config.json", "adapter_config.json", "model_index.json")
 _FINDER_FILE = ".DS_Store"  # macOS leaves it in any folder that was once looked at
-_MEGABYTE = 10**6
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.final = path / _FINAL
+        self.settings = path / "settings.toml"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.final = path / "final"
         self.plot = path / "loss.png"
+        self.tensorboard = path / "tensorboard"
 
-    def require_space(self, size: int) -> None:
-        free = shutil.disk_usage(self.path).free
-        if free < size:
+    def free_space(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def require_space(self, size: int, purpose: str, remedy: str) -> None:
+        if (free := self.free_space()) < size:
             raise UsageError(
-                f"the trained model needs {size / _MEGABYTE:,.0f} MB, but {self.path} has {free / _MEGABYTE:,.0f} MB "
-                "free; make room, or give --out a folder on another disk"
+                f"{self.path} has {disk_size(free)} free, short of {disk_size(size)} for {purpose}; make room, {remedy}"
             )
 
     def append_metrics(self, record: Mapping[str, Any]) -> None:
-        with self._writing(), (self.path / _METRICS).open("a", encoding="utf-8") as file:
+        with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record, allow_nan=False) + "\n")
 
+    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
+        """Drop the lines after `step`, which will be written again, and a torn one. Return the rest."""
+        records = []
+        with self.writing(), self.metrics.open("r+b") as file:
+            length = 0
+            with suppress(ValueError, LookupError, TypeError):
+                for line in file:
+                    if not line.endswith(b"\n") or (record := json.loads(line))["step"] > step:
+                        break
+                    records.append(record)
+                    length += len(line)
+            file.truncate(length)  # in place, since the lock is on this file
+        return records
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        text = json.dumps(summary, indent=2, allow_nan=False, default=str)
-        with self._writing():
-            (self.path / "summary.json").write_text(text + "\n", encoding="utf-8")
+        with self.writing():
+            text = json.dumps(summary, indent=2, allow_nan=False, default=str)
+            durable.write_text(self.path / "summary.json", text + "\n")
 
     def save_final(self, save: Callable[[Path], None]) -> None:
         """Written aside and renamed, so that a `final/` that exists is whole."""
-        partial = self.path / f"{_FINAL}.partial"
-        with self._writing():
-            partial.mkdir()
-            save(partial)
-            partial.rename(self.final)
+        with self.writing(partial=durable.aside(self.final)):
+            durable.begin_folder(self.final)
+            save(durable.aside(self.final))
+            durable.finish_folder(self.final)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self, partial: Path | None = None) -> Iterator[None]:
+        """After a failure `partial` is removed: it is of no use, and the disk may be full."""
         try:
             yield
         except OSError as error:
+            if partial is not None:
+                shutil.rmtree(partial, ignore_errors=True)
             cause = error.strerror or error
-            raise UsageError(f"cannot write to {self.path} ({cause}); make room there, or change --out") from None
+            raise UsageError(f"cannot write to {self.path} ({cause}); make room there, then add --resume") from None
 
 
 @contextmanager
-def claim_run_folder(out: Path | None, name: str) -> Iterator[RunFolder]:
-    """Take `out`, or else the first free runs/NAME-1, runs/NAME-2 and so on.
+def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterator[RunFolder]:
+    """Take `out`, or else the first free runs/NAME-1, runs/NAME-2 and so on. Only `resume` takes a run's folder.
 
-    A run that ends before its first step gives the folder back, so that the corrected command can use it.
+    A new run that ends before its first step gives the folder back, so that the corrected command can use it.
     """
     candidates = (RUNS / f"{name}-{number}" for number in itertools.count(1)) if out is None else (out,)
     for path in candidates:
+        folder = RunFolder(path)
         try:
-            created = [folder for folder in (path, *path.parents) if not folder.exists()]
-            if _claim(path):
+            created = [each for each in (path, *path.parents) if not each.exists()]
+            is_new = _claim(folder)
+            is_run = not is_new and any(each.exists() for each in (folder.metrics, folder.checkpoints))
+            if is_new or (is_run and resume and out is not None):
+                log = folder.metrics.open("ab")
                 break
         except OSError as error:
             raise UsageError(f"cannot write to {path} ({error.strerror}); give --out a folder you can write") from None
     else:
-        raise UsageError(f"{out} already exists and is not an empty folder; a run never overwrites, so change --out")
-    try:
-        yield RunFolder(path)
-    finally:
-        with suppress(OSError):
-            if (path / _METRICS).stat().st_size == 0:
-                (path / _METRICS).unlink()
-                for folder in created:
-                    folder.rmdir()
+        remedy = "add --resume to continue that run, or change --out" if is_run else "change --out"
+        raise UsageError(f"{out} already exists and is not an empty folder; a run never overwrites, so {remedy}")
+    with log:
+        _lock(log.fileno(), path)
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                if is_new and folder.metrics.stat().st_size == 0:
+                    folder.settings.unlink(missing_ok=True)
+                    shutil.rmtree(folder.tensorboard, ignore_errors=True)
+                    folder.metrics.unlink()
+                    for each in created:
+                        each.rmdir()
 
 
-def _claim(path: Path) -> bool:
+def _claim(folder: RunFolder) -> bool:
+    path = folder.path
     if path.exists() and (not path.is_dir() or any(entry.name != _FINDER_FILE for entry in path.iterdir())):
         return False
     path.mkdir(parents=True, exist_ok=True)
     try:
-        (path / _METRICS).touch(exist_ok=False)  # of two runs that start together, only one can create it
+        folder.metrics.touch(exist_ok=False)  # of two runs that start together, only one can create it
     except FileExistsError:
         return False
     return True
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    """The system lifts the lock when the process ends, so a killed run leaves none behind."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"{path} is in use by a run that is still going; stop that one, or change --out") from None
+    except OSError:
+        return  # a network file system with no locks
+
+
+def latest_run(name: str) -> Path | None:
+    """The folder that `claim_run_folder` last chose for this name."""
+    matches = (re.fullmatch(rf"{re.escape(name)}-([1-9][0-9]*)", path.name) for path in RUNS.glob("*"))
+    numbers = [int(match[1]) for match in matches if match]
+    return RUNS / f"{name}-{max(numbers)}" if numbers else None
 
 
 def locate_model(name: str) -> str:
@@ -103,12 +153,13 @@ def locate_model(name: str) -> str:
 
 
 def _locate(name: str, path: Path) -> str:
-    if (path / "config.json").is_file():
+    if any((path / file).is_file() for file in _MODEL_FILES):
         return str(path)
-    if (path / _FINAL).is_dir():
-        return str(path / _FINAL)
-    if (path / _METRICS).is_file():
-        raise UsageError(f"the run in {name} has saved no {_FINAL}/ model; give --model a run that has ended")
+    run = RunFolder(path)
+    if run.final.is_dir():
+        return str(run.final)
+    if run.metrics.is_file():
+        raise UsageError(f"the run in {name} has saved no final/ model; give --model a run that has ended")
     if path.exists():
         raise UsageError(f"{name} is not a folder with a config.json; give --model a model's or a run's folder")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:  # no name on the Hub looks like this

@@ -1,4 +1,4 @@
-"""Which rows and which learning rate each step gets. Both follow from the step's number alone."""
+"""Which rows, learning rate and random numbers each step gets. All follow from the step's number alone."""
 
 import functools
 import math
@@ -36,12 +36,21 @@ class Schedule:
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def learning_rate(self, step: int) -> float:
-        """A straight rise to the full rate, then half a cosine down to a tenth of it."""
-        warm_up = math.ceil(_WARM_UP_SHARE * self.steps)
+        """A straight rise to the full rate, and then a fall along half a cosine or a line, or none."""
+        settings = self.settings
+        warm_up = math.ceil(_WARM_UP_SHARE * self.steps) if settings.warmup_steps is None else settings.warmup_steps
         if step <= warm_up:
-            return self.settings.lr * step / warm_up
-        remaining = (1 + math.cos(math.pi * (step - warm_up) / (self.steps - warm_up))) / 2
-        return self.settings.lr * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * remaining)
+            return settings.lr * step / warm_up
+        if settings.schedule == "constant":
+            return settings.lr
+        done = (step - warm_up) / (self.steps - warm_up)
+        remaining = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        floor = _FINAL_RATE_SHARE if settings.min_lr is None else settings.min_lr / settings.lr
+        return settings.lr * (floor + (1 - floor) * remaining)
+
+    def seed(self, step: int, rank: int) -> int:
+        """For the step's dropout and noise in one process. Devices' generators have no state in common to save."""
+        return int(np.random.SeedSequence([self.settings.seed, step, rank, 1]).generate_state(1)[0])
 
     @property
     def _rows_per_step(self) -> int:

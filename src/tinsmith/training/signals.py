@@ -10,12 +10,17 @@ from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STDERR = 2
-_NOTICE = b"\nstopping after this step to save the model; Ctrl-C again quits without saving\n"
+_NOTICE = b"\nstopping after this step to save the run; Ctrl-C again quits without saving\n"
 
 
 @dataclass
 class StopRequest:
     signal_number: int | None = None
+    is_needed: bool = True
+
+    def allow_interrupt(self) -> None:
+        """All is saved, so from now on even a first Ctrl-C quits."""
+        self.is_needed = False
 
 
 @contextmanager
@@ -24,7 +29,7 @@ def stop_on_signal() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def handle(number: int, _frame: FrameType | None) -> None:
-        if request.signal_number is None:
+        if request.signal_number is None and request.is_needed:
             request.signal_number = number
             # Not print: the signal may have arrived inside one, and a buffered stream cannot be entered twice.
             with suppress(OSError):

@@ -57,7 +57,8 @@ def test_a_run_on_text(finetune):
     assert re.search(r"step 12/12 +loss [\d.]+ +[\d,]+ tokens/s +memory [\d.]+ GiB +0:00:00 left", stderr)
     assert [record["step"] for record in metrics(folder)] == list(range(1, 13))
     assert all(math.isfinite(record["loss"] + record["grad_norm"]) for record in metrics(folder))
-    assert {entry.name for entry in folder.iterdir()} == {"final", "loss.png", "metrics.jsonl", "summary.json"}
+    entries = {"checkpoints", "final", "loss.png", "metrics.jsonl", "settings.toml", "summary.json"}
+    assert {entry.name for entry in folder.iterdir()} == entries
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((folder / "summary.json").read_text())["held_out_loss_after"] == pytest.approx(after, abs=1e-4)
 

@@ -18,7 +18,8 @@ from tinsmith.errors import UsageError
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.training.activations import should_checkpoint
 from tinsmith.training.language import LanguageTask
-from tinsmith.training.loop import held_out_loss, make_optimizer, train
+from tinsmith.training.loop import held_out_loss, train
+from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings

@@ -1,0 +1,67 @@
+"""Where each step's record goes: metrics.jsonl, TensorBoard if asked, and the picture at the end."""
+
+import importlib.util
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from tinsmith.errors import missing_extra
+from tinsmith.training.resume import Run
+
+if TYPE_CHECKING:
+    from tinsmith.training.loop import StepRecord
+
+_ONLY_WHERE_KNOWN = ("held_out_loss", "skipped_rows")
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise missing_extra("--tensorboard", "tensorboard", "tensorboard")
+
+
+class Log:
+    """Goes on from `step`, forgetting whatever a killed run logged after it. Only the main process writes."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self.losses: dict[int, float | None] = {}
+        self.held_out_losses: dict[int, float | None] = {}
+        self._folder = run.folder if run.processes.is_main else None
+        self._board: Any = None
+        if self._folder is None:
+            return
+        for values in self._folder.rewind_metrics(step):
+            self._remember(values)
+        if run.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with self._folder.writing():
+                self._board = SummaryWriter(str(self._folder.tensorboard), purge_step=step + 1)
+
+    def add(self, record: "StepRecord") -> None:
+        values = {
+            name: each for name, each in asdict(record).items() if each is not None or name not in _ONLY_WHERE_KNOWN
+        }
+        self._remember(values)
+        if self._folder is not None:
+            self._folder.append_metrics(values)
+        for name, value in values.items():
+            if name != "step" and isinstance(value, int | float):
+                self.show(name, value, record.step)
+
+    def add_held_out(self, step: int, loss: float | None) -> None:
+        """For the two ends of the run, which metrics.jsonl leaves to summary.json."""
+        self.held_out_losses[step] = loss
+        if loss is not None:
+            self.show("held_out_loss", loss, step)
+
+    def show(self, name: str, value: float, step: int) -> None:
+        if self._board is not None:
+            self._board.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+    def _remember(self, values: dict[str, Any]) -> None:
+        self.losses[values["step"]] = values.get("loss")
+        if "held_out_loss" in values:
+            self.held_out_losses[values["step"]] = values["held_out_loss"]

@@ -1,0 +1,46 @@
+"""The optimizer that a run's settings ask for."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from tinsmith import optim
+from tinsmith.training.settings import Settings
+
+# The optimizer does the clipping. If it has a `last_grad_norm` that is not finite, it has skipped its step.
+OptimizerFactory = Callable[[list[nn.Parameter], Settings], Optimizer]
+
+_RULES: dict[str, tuple[str, dict[str, float]]] = {
+    "adamw": ("AdamW", {}),
+    "lion": ("Lion", {}),
+    "sgd": ("SGD", {"momentum": 0.9}),
+}
+
+
+def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+    groups: list[dict[str, Any]] = [{"params": parameters}]
+    if settings.weight_decay:
+        groups = [
+            {"params": [each for each in parameters if each.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [each for each in parameters if each.ndim <= 1]},
+        ]
+    name, own_options = _RULES[settings.optimizer]
+    optimizer: Optimizer = getattr(optim, name)(
+        [group for group in groups if group["params"]],
+        lr=settings.lr,
+        weight_decay=0.0,
+        state_bits=settings.state_bits,
+        seed=settings.seed,
+        max_grad_norm=settings.clipping_norm,
+        offload_dir=settings.offload_dir,
+        **own_options,
+    )
+    return optimizer
+
+
+def state_size(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
+    """Bytes, a little too many rather than too few: a block's header takes under one bit for each of its elements."""
+    moments = 2 if settings.optimizer == "adamw" else 1
+    return sum(each.numel() for each in parameters) * (moments * settings.state_bits + 1) // 8

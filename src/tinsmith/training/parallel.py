@@ -1,0 +1,185 @@
+"""A task spread over processes. Each takes its share of every batch, so a run is the same whatever their number."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from tinsmith import devices
+from tinsmith.errors import UsageError
+from tinsmith.training.processes import Processes
+from tinsmith.training.settings import Settings
+from tinsmith.training.task import Batch, Task
+
+_HAS_COLLECTIVES = ("cpu", "cuda")
+_STAGED_ELEMENTS = 16 << 20
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """FSDP2's tensors are cut along their first axis, as `torch.chunk` cuts. Their module is slow to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def own_rows(whole: Tensor, like: Any) -> Tensor:
+    """The part of `whole` that this process holds of `like`."""
+    if not is_sharded(like):
+        return whole
+    rows = -(-len(whole) // like.device_mesh.size())
+    return whole[like.device_mesh.get_local_rank() * rows :][:rows]
+
+
+def take_device(settings: Settings, processes: Processes) -> torch.device:
+    """This process's device: among CUDA cards, its own."""
+    device = devices.device(settings.device)
+    _refuse_what_cannot_spread(settings, device, processes)
+    if device.type == "cuda":
+        device = devices.device(f"cuda:{processes.local_rank}") if device.index is None else device
+        torch.cuda.set_device(device)
+    return device
+
+
+def _refuse_what_cannot_spread(settings: Settings, device: torch.device, processes: Processes) -> None:
+    if settings.step_in_backward == "on":
+        raise UsageError("--step-in-backward on would step before the processes have shared gradients; leave it out")
+    if settings.parallel == "fsdp" and device.type not in _HAS_COLLECTIVES:
+        raise UsageError(f"torch's FSDP2 cannot run on {device.type}; give --parallel ddp")
+    if settings.parallel == "fsdp" and settings.quantize not in (None, "none"):
+        raise UsageError("FSDP2 cannot shard quantised weights; give --parallel ddp, or leave out --quantize")
+    if settings.batch_size < processes.count:
+        raise UsageError(
+            f"each batch is shared out, and --batch-size {settings.batch_size} leaves some of the {processes.count} "
+            f"processes no row; raise it to {processes.count} or more"
+        )
+
+
+class _Root(nn.Module):
+    """DDP and FSDP2 hook into one module's `forward`, while a task calls whichever parts of its model it likes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, summed_loss: Callable[[], Tensor]) -> Tensor:
+        return summed_loss()
+
+
+class SpreadTask:
+    """Its batches give the loss, the counts and the gradients of all the rows, alike in every process."""
+
+    def __init__(self, task: Task, processes: Processes, mode: str) -> None:
+        self.model, self.precision, self.fingerprint = task.model, task.precision, task.fingerprint
+        self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
+        self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
+        self._task, self._processes = task, processes
+        self._root: Any = _Root(task.model)
+        self._batch_count = 0
+        self._shards = mode == "fsdp"
+        self._staged = self.precision.device.type not in _HAS_COLLECTIVES
+        # New weights are drawn by each device's own generator, and those of unlike devices differ.
+        for parameter in self._trainable():
+            _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
+        if self._shards:
+            self._shard()
+        elif not self._staged:
+            # Looking for unused parameters also keeps the buckets fixed, and so the order in which sums are formed.
+            self._root = nn.parallel.DistributedDataParallel(
+                self._root,
+                init_sync=False,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+            )
+
+    def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch:
+        """Replicas exchange gradients in the backward pass of the batch that was made last."""
+        processes = self._processes
+        own = rows[processes.rank :: processes.count]
+        # With no row left for it, a process still takes part in every exchange, and its loss counts for nothing.
+        batch, weight = self._task.batch(own or rows[:1], held_out=held_out), int(len(own) > 0)
+        targets, tokens = processes.total(weight * batch.target_count, weight * batch.token_count)
+        self._batch_count = number = self._batch_count + 1
+
+        def summed_loss() -> Tensor:
+            is_last = number == self._batch_count
+            with nullcontext() if is_last or self._shards or self._staged else self._root.no_sync():
+                loss: Tensor = self._root(batch.summed_loss) * weight
+            if self._shards and not loss.requires_grad:
+                self._root.reshard()  # which is otherwise left to the backward pass
+            if self._staged and is_last and loss.requires_grad:
+                loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(self._average))
+            (total,) = processes.total(loss.item())
+            # The value is everyone's. The gradient is this process's, scaled since gradients are averaged.
+            return (loss - loss.detach()) * processes.count + total
+
+        return Batch(summed_loss, int(targets), int(tokens))
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """For this long, the main process's model has whole weights, on the host."""
+        wholes: dict[Tensor, nn.Parameter] = {}
+        for parameter in filter(is_sharded, self.model.parameters()):
+            whole = parameter.detach().full_tensor()  # type: ignore[attr-defined]
+            if self._processes.is_main:
+                wholes[parameter] = nn.Parameter(whole.cpu(), parameter.requires_grad)
+        places = [
+            (module, name, parameter)
+            for module in self.model.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter in wholes
+        ]
+        for module, name, parameter in places:
+            setattr(module, name, wholes[parameter])
+        try:
+            yield
+        finally:
+            for module, name, parameter in places:
+                setattr(module, name, parameter)
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _shard(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.precision.device.type, (self._processes.count,))
+        for module in (*_blocks(self.model), self._root):
+            fully_shard(module, mesh=mesh)
+
+    def _average(self) -> None:
+        """What DDP does, for a device that has no collectives."""
+        parameters = self._trainable()
+        users = self._processes.total(*(parameter.grad is not None for parameter in parameters))
+        for parameter in (parameter for parameter, used in zip(parameters, users, strict=True) if used):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            _through_host(parameter.grad, lambda values: distributed.all_reduce(values.div_(self._processes.count)))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules: a model's layers."""
+    for child in module.children():
+        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        yield from (child,) if is_block else _blocks(child)
+
+
+def _through_host(tensor: Tensor, collective: Callable[[Tensor], object]) -> None:
+    rows = torch.atleast_1d(tensor)
+    for part in rows.split(max(1, _STAGED_ELEMENTS * len(rows) // max(1, rows.numel()))):
+        staged = part.cpu().contiguous()
+        collective(staged)
+        part.copy_(staged)
+
+
+def save_model(task: Task, processes: Processes, save: Callable[[Callable[[Path], None]], None]) -> None:
+    """Have the main process call `save` with the task's own way to write its model."""
+    with task.gathered() if isinstance(task, SpreadTask) else nullcontext():
+        processes.on_main(lambda: save(task.save))

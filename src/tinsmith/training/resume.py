@@ -1,0 +1,154 @@
+"""Opening a run: new, or from where it was saved, and then only with options that keep it the same run."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tinsmith.data.options import DataOptions, flag
+from tinsmith.errors import UsageError
+from tinsmith.training import durable
+from tinsmith.training.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
+from tinsmith.training.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
+from tinsmith.training.notes import note
+from tinsmith.training.processes import ALONE, Processes
+from tinsmith.training.run_folder import RunFolder, claim_run_folder, latest_run
+from tinsmith.training.settings import Settings
+
+# With any of these changed, the saved tensors would mean something else, or rows would be repeated or skipped.
+_FIXED = (
+    *("from_scratch", "method", "quantize", "rank", "alpha", "factor", "target_layers", "lora_dropout", "dora"),
+    *("optimizer", "seed", "seq_len"),
+)
+# These make it another run, but a sound one.
+_TUNABLE = ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "state_bits")
+_PATHS = ("model", "data", "offload_dir")
+_OF_ONE_COMMAND = ("out", "resume", "allow_changes")
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    folder: RunFolder
+    checkpoint: Checkpoint | None = None
+    processes: Processes = ALONE
+
+
+@contextmanager
+def open_run(
+    given: Options, complete: Callable[[Options], Settings], processes: Processes = ALONE, name: str | None = None
+) -> Iterator[Run]:
+    """`complete` fills in what neither the user nor a saved run says; `name` is for a folder that is not given."""
+    with ExitStack() as held:
+
+        def open_on_main() -> tuple[Options, str, str | None]:
+            settings = None if given.get("resume") and "out" in given else complete(given)
+            stem = name or (settings.data.stem if settings else "")
+            out = given.get("out") or (latest_run(stem) if given.get("resume") else None)
+            folder = held.enter_context(claim_run_folder(out, stem, resume=bool(given.get("resume"))))
+            checkpoint = None
+            if settings is None or settings.resume:
+                settings, checkpoint = _reopen(folder, given, complete)
+            if not folder.settings.exists():
+                save_settings(folder, settings)
+            return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None
+
+        options, path, saved = processes.on_main(open_on_main)
+        processes.each(lambda: _require_visible(saved))
+        checkpoint = read_checkpoint(Path(saved)) if saved else None
+        yield Run(settings_of(typed_options(options, "the run")), RunFolder(Path(path)), checkpoint, processes)
+
+
+def _require_visible(checkpoint: str | None) -> None:
+    if checkpoint and not Path(checkpoint).is_dir():
+        raise UsageError(f"not every machine has {checkpoint}; put --out on a shared disk, or copy that folder to each")
+
+
+def _reopen(
+    folder: RunFolder, given: Options, complete: Callable[[Options], Settings]
+) -> tuple[Settings, Checkpoint | None]:
+    checkpoint = last_whole_checkpoint(folder.checkpoints)
+    has_settings = folder.settings.exists()
+    if checkpoint is None:
+        if folder.final.exists() or (folder.metrics.stat().st_size and not has_settings):
+            raise UsageError(
+                f"the run in {folder.path} has no checkpoint to resume; "
+                f"start from its weights with --model {folder.path} and another --out"
+            )
+        if not has_settings and not given.keys() & {"model", "data", "from_scratch"}:
+            raise UsageError(f"{folder.path} holds no run to resume; check --out, or give --model and --data too")
+        note(f"{folder.path} has no checkpoint, so the run starts at its first step")
+        return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
+    # The file comes first, since it knows of a new length as soon as that is asked for.
+    began = typed_options(checkpoint.manifest.options, checkpoint.path)
+    settings = complete(overlay(read_config(folder.settings) if has_settings else began, given))
+    if settings.dtype == "auto":  # which may mean another dtype on this device
+        settings = replace(settings, dtype=began["dtype"])
+    _refuse_changes(settings_of(began), settings, folder)
+    return settings, checkpoint
+
+
+def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
+    def changes(*names: str) -> list[str]:
+        return _changes(_meaning(old), _meaning(new), names)
+
+    fixed, tunable = changes(*_FIXED, "dtype"), changes(*_TUNABLE)
+    if old.batch_size * old.grad_accum != new.batch_size * new.grad_accum:
+        fixed += changes("batch_size", "grad_accum")
+    if new.clipping_norm and (old.step_in_backward == "on") != (new.step_in_backward == "on"):
+        tunable += changes("step_in_backward")  # which clips each tensor by itself
+    if fixed or (tunable and not new.allow_changes):
+        remedy = f"start a new run from its weights with --model {folder.path}" if fixed else "add --allow-changes"
+        raise UsageError(f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}. Leave that out, or {remedy}")
+    for change in tunable:
+        note(change)
+
+
+def _meaning(settings: Settings) -> Options:
+    """The options, alike whether a default was spelt out or not."""
+    return {"quantize": "none"} | options_of(settings) | {"max_grad_norm": settings.clipping_norm or 0.0}
+
+
+def _changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
+    return [
+        f"{flag(name)} was {old.get(name, 'not given')} and is now {new.get(name, 'not given')}"
+        for name in names
+        if old.get(name) != new.get(name)
+    ]
+
+
+def refuse_other_inputs(run: Run, fingerprints: Mapping[str, str]) -> None:
+    """Paths may differ, as on another machine. What they hold may not."""
+    if run.checkpoint is None:
+        return
+    manifest, settings = run.checkpoint.manifest, run.settings
+    differing = {name for name, digest in fingerprints.items() if manifest.fingerprints.get(name, digest) != digest}
+    if differing - {"data"}:
+        raise UsageError(
+            f"cannot resume {run.folder.path}: --model {settings.model} is not what the run began with, which was "
+            f"{manifest.options['model']} as it stood then; give that model"
+        )
+    if differing:
+        changes = _changes(manifest.options, options_of(settings), tuple(vars(DataOptions())))
+        cause = "; ".join(changes) or "the data or the tokenizer has changed"
+        raise UsageError(
+            f"cannot resume {run.folder.path}: --data {settings.data} does not give the rows that "
+            f"{manifest.options['data']} gave ({cause}). Restore that, "
+            f"or start a new run from its weights with --model {run.folder.path}"
+        )
+
+
+def portable_options(settings: Settings) -> Options:
+    """What repeats the run from any directory, into any folder."""
+    options = {name: value for name, value in options_of(settings).items() if name not in _OF_ONE_COMMAND}
+    for name in _PATHS:
+        # Anything else is a name on the Hub. Unlike pathlib's, this check never raises.
+        if name in options and (name == "offload_dir" or os.path.exists(options[name])):  # noqa: PTH110
+            options[name] = str(Path(options[name]).absolute())
+    return options
+
+
+def save_settings(folder: RunFolder, settings: Settings) -> None:
+    with folder.writing():
+        durable.write_text(folder.settings, to_toml(portable_options(settings)))

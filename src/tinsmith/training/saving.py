@@ -1,0 +1,133 @@
+"""A run's weights and optimizer state, to a checkpoint and back. Neither way holds a second copy of them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tinsmith.errors import UsageError
+from tinsmith.training import durable
+from tinsmith.training.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
+from tinsmith.training.notes import note
+from tinsmith.training.parallel import is_sharded, own_part, own_rows
+from tinsmith.training.resume import Run, portable_options
+from tinsmith.training.tensor_files import write_tensors
+
+_SECONDS_A_MINUTE = 60
+
+
+@dataclass
+class Position:
+    """All that a run needs besides its tensors: rows, rates and dropout follow from the step's number."""
+
+    step: int = 0
+    skips_in_a_row: int = 0
+    held_out_loss_before: float | None = None
+
+
+class Saver:
+    def __init__(self, run: Run, parameters: Mapping[str, nn.Parameter], fingerprints: dict[str, str]) -> None:
+        self._run = run
+        self._parameters = parameters
+        self._fingerprints = fingerprints
+        self._saved_at = time.monotonic()
+        self.saved_step = run.checkpoint.manifest.step if run.checkpoint else None
+
+    def is_due(self, step: int) -> bool:
+        """By this process's own clock."""
+        steps, minutes = self._run.settings.save_every, self._run.settings.save_minutes
+        return bool(steps and step % steps == 0) or 0 < minutes * _SECONDS_A_MINUTE <= time.monotonic() - self._saved_at
+
+    def save(self, optimizer: Optimizer, position: Position) -> None:
+        run, folder, processes = self._run, self._run.folder, self._run.processes
+        if not run.settings.keep_checkpoints or position.step == self.saved_step:
+            return
+        path = checkpoint_path(folder.checkpoints, position.step)
+        partial = durable.aside(path)
+        tensors, numbers = self._contents(optimizer)
+        own = {name: own_part(tensor) for name, tensor in tensors.items() if processes.is_main or is_sharded(tensor)}
+
+        def begin() -> None:
+            with folder.writing():
+                durable.sync(folder.metrics)  # the log must never end before the checkpoint
+                durable.begin_folder(path)
+                size = sum(tensor.nbytes for tensor in tensors.values())
+                folder.require_space(size, "a checkpoint", "then add --resume")
+
+        def write() -> tuple[dict[str, str], dict[str, str]]:
+            with folder.writing(partial):
+                written = write_tensors(partial, f"rank-{processes.rank}", own)
+                for file in written[1]:
+                    durable.sync(partial / file)
+                return written
+
+        def finish() -> None:
+            pieces = {name: [files[name] for files, _ in written if name in files] for name in tensors}
+            options = portable_options(run.settings)
+            manifest = Manifest(
+                **vars(position), options=options, fingerprints=self._fingerprints, tensors=pieces, state=numbers
+            )
+            with folder.writing(partial):
+                finish_checkpoint(path, manifest, {file: each for _, sums in written for file, each in sums.items()})
+                prune_checkpoints(folder.checkpoints, position.step, run.settings.keep_checkpoints)
+
+        processes.on_main(begin)
+        written = processes.each(write)
+        processes.on_main(finish)
+        self.saved_step, self._saved_at = position.step, time.monotonic()
+        note(f"saved {path}")
+
+    def _contents(self, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, dict[str, int]]]:
+        optimizer.state_dict()  # copies nothing, but brings state that is kept on disk up to date
+        tensors: dict[str, Tensor] = {}
+        numbers: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, parameter in self._parameters.items():
+            tensors[f"weight/{name}"] = parameter
+            for field, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    tensors[f"state/{name}/{field}"] = value
+                else:
+                    numbers[name][field] = value
+        return tensors, dict(numbers)
+
+
+@torch.no_grad()
+def restore(checkpoint: Checkpoint, parameters: Mapping[str, nn.Parameter], optimizer: Any) -> Position:
+    """One parameter at a time, from files that are mapped only for that long."""
+    manifest = checkpoint.manifest
+    saved = {name.removeprefix("weight/") for name in manifest.tensors if name.startswith("weight/")}
+    if strangers := saved ^ parameters.keys():
+        raise _other_model(checkpoint, f"only one of them trains {min(strangers)}")
+    fields = defaultdict(list)
+    for key in manifest.tensors:
+        owner, _, field = key.rpartition("/")
+        fields[owner].append(field)
+    for name, parameter in parameters.items():
+        weight = _read(checkpoint, f"weight/{name}")
+        if weight.shape != parameter.shape:
+            raise _other_model(checkpoint, f"{name} was {list(weight.shape)} and is {list(parameter.shape)}")
+        own_part(parameter).copy_(own_rows(weight, parameter))
+        del weight
+        if name in manifest.state:
+            state = {field: _read(checkpoint, f"state/{name}/{field}") for field in fields[f"state/{name}"]}
+            optimizer._load_parameter_state(parameter, manifest.state[name] | state)
+            del state
+    return Position(manifest.step, manifest.skips_in_a_row, manifest.held_out_loss_before)
+
+
+def _read(checkpoint: Checkpoint, name: str) -> Tensor:
+    pieces: list[Tensor] = []
+    for file in checkpoint.manifest.tensors[name]:
+        with safe_open(checkpoint.path / file, "pt") as opened:
+            pieces.append(opened.get_tensor(name))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _other_model(checkpoint: Checkpoint, difference: str) -> UsageError:
+    return UsageError(f"--model is not that of {checkpoint.path}: {difference}; give the one that the run began with")
