@@ -1,0 +1,55 @@
+#include "disk/itinerary.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace tinsmith::disk {
+namespace {
+
+constexpr std::size_t kNowhere = std::numeric_limits<std::size_t>::max();
+
+std::uint64_t name_of(const Piece& piece) { return piece.front().offset; }
+
+}  // namespace
+
+void Itinerary::begin(std::vector<Piece> pieces, Order order) {
+  end();
+  pieces_ = std::move(pieces);
+  order_ = order;
+  if (order == Order::kGuessed) {
+    std::ranges::stable_sort(pieces_, {}, [this](const Piece& piece) {
+      const auto found = learned_.find(name_of(piece));
+      return found == learned_.end() ? kNowhere : found->second;
+    });
+  }
+  for (std::size_t place = 0; place < pieces_.size(); ++place) expected_.emplace(name_of(pieces_[place]), place);
+}
+
+void Itinerary::end() {
+  if (order_ == Order::kGuessed && !visited_.empty()) learned_.swap(visited_);
+  pieces_.clear();
+  expected_.clear();
+  visited_.clear();
+  next_ = 0;
+}
+
+void Itinerary::visit(const Piece& piece) {
+  visited_.emplace(name_of(piece), visited_.size());
+  if (const auto found = expected_.find(name_of(piece)); found != expected_.end()) next_ = found->second + 1;
+}
+
+std::vector<const Piece*> Itinerary::upcoming(std::size_t count) const {
+  std::vector<const Piece*> found;
+  for (std::size_t place = next_; place < pieces_.size() && found.size() < count; ++place) {
+    if (!visited_.contains(name_of(pieces_[place]))) found.push_back(&pieces_[place]);
+  }
+  return found;
+}
+
+std::size_t Itinerary::distance(const Piece& piece) const {
+  const auto found = expected_.find(name_of(piece));
+  return found == expected_.end() ? kNowhere : std::max(found->second, next_) - std::min(found->second, next_);
+}
+
+}  // namespace tinsmith::disk
