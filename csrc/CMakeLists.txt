@@ -7,7 +7,7 @@ endfunction()
 
 # The CPU core, which needs neither Python nor torch.
 find_package(Threads REQUIRED)
-tinsmith_sources(core_sources core/*.cpp cpu/*.cpp api/*.cpp)
+tinsmith_sources(core_sources core/*.cpp cpu/*.cpp disk/*.cpp api/*.cpp)
 add_library(tinsmith STATIC ${core_sources})
 add_library(tinsmith::tinsmith ALIAS tinsmith)
 target_include_directories(tinsmith

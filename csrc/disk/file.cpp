@@ -4,6 +4,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#endif
+
 #include <algorithm>
 #include <cerrno>
 #include <iomanip>
@@ -73,6 +78,15 @@ File::File(Descriptor descriptor, std::filesystem::path path)
 }
 
 void File::set_direct(bool wanted) { direct_ = bypass_cache(descriptor(), wanted) && wanted; }
+
+bool File::is_in_memory() const {
+#ifdef __linux__
+  struct statfs system{};
+  return fstatfs(descriptor(), &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+#else
+  return false;
+#endif
+}
 
 std::uint64_t File::grow(std::uint64_t bytes) {
   struct stat status{};

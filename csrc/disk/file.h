@@ -44,6 +44,9 @@ class File {
   [[nodiscard]] bool is_direct() const { return direct_; }
   void set_direct(bool wanted);
 
+  // As on tmpfs.
+  [[nodiscard]] bool is_in_memory() const;
+
   // Appends zeros that have their place on the disk, and returns their offset. On an error the file stays as it was.
   std::uint64_t grow(std::uint64_t bytes);
 

@@ -142,12 +142,14 @@ void release(Handle handle) { store_of(handle)->streaming().release(); }
 
 void end(Handle handle) { store_of(handle)->streaming().end(); }
 
-// Bytes read, bytes written, pieces that were not foreseen, and whether transfers are direct.
-Integers traffic(Handle handle) {
+// Bytes read, bytes written, pieces that were not foreseen, whether transfers are direct, and whether the disk is
+// memory.
+Integers report(Handle handle) {
   const auto store = store_of(handle);
+  const disk::File& file = *store->claim.file();
   const disk::Traffic all = store->stream ? store->stream->traffic() : disk::Traffic{};
   return {static_cast<std::int64_t>(all.bytes_read), static_cast<std::int64_t>(all.bytes_written),
-          static_cast<std::int64_t>(all.surprises), store->claim.file()->is_direct() ? 1 : 0};
+          static_cast<std::int64_t>(all.surprises), file.is_direct() ? 1 : 0, file.is_in_memory() ? 1 : 0};
 }
 
 }  // namespace
@@ -165,7 +167,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
   library.def("_offload_acquire(int store, Tensor[] parts) -> int[]");
   library.def("_offload_release(int store) -> ()");
   library.def("_offload_end(int store) -> ()");
-  library.def("_offload_traffic(int store) -> int[]");
+  library.def("_offload_report(int store) -> int[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
@@ -181,7 +183,7 @@ STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
   library.impl("_offload_acquire", TORCH_BOX(&acquire));
   library.impl("_offload_release", TORCH_BOX(&release));
   library.impl("_offload_end", TORCH_BOX(&end));
-  library.impl("_offload_traffic", TORCH_BOX(&traffic));
+  library.impl("_offload_report", TORCH_BOX(&report));
 }
 
 }  // namespace tinsmith::binding

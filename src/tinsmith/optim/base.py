@@ -17,12 +17,13 @@ from tinsmith.optim import checkpoint, fused, non_finite, norm, options, portabl
 from tinsmith.optim.algorithms import Algorithm
 from tinsmith.optim.batch import Batch
 from tinsmith.optim.keeper import Keeper
+from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
 from tinsmith.optim.rules import Rule
 from tinsmith.optim.self_test import SQUARE_SUM, UPDATES
 from tinsmith.optim.sorting import Sorter
 from tinsmith.optim.state import FORMAT_VERSION, State
-from tinsmith.optim.store import Store, open_store
+from tinsmith.optim.store import Store
 
 if TYPE_CHECKING:
     from tinsmith.optim.in_backward import InBackward
@@ -60,9 +61,13 @@ class Optimizer(torch.optim.Optimizer):
         }
         self._algorithm.check_group(defaults)
         self._flags: dict[torch.device, non_finite.NonFiniteFlag] = {}
-        self._store = open_store(offload_dir)
+        self._store = Store() if offload_dir is None else Offload(offload_dir)
         self._sorter = Sorter(self._keeper)
-        super().__init__(params, defaults)
+        try:
+            super().__init__(params, defaults)
+        except BaseException:
+            self._store.close()  # or the traceback would keep the folder locked
+            raise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -73,6 +78,11 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _keeper(self) -> Keeper:
         return Keeper(self._algorithm, self._store)
+
+    @property
+    def offload(self) -> Offload | None:
+        """With `offload_dir`, the file of the state: its `path`, `bytes_per_step` and `close()`."""
+        return self._store if isinstance(self._store, Offload) else None
 
     @property
     def last_grad_norm(self) -> float | None:

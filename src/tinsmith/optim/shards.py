@@ -36,7 +36,8 @@ def local(tensor: Any) -> Any:
 
 
 def whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_distributed(tensor) else tensor
+    # Offloaded shards are on the CPU, which the mesh's back end may not take.
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_distributed(tensor) else tensor
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,6 @@ def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     """The tensor of that shape of which this process holds `part`."""
     if not is_distributed(parameter):
         return part
-    if part.device != parameter.device:
-        raise UsageError("sharded parameters keep their state on their own device; leave out offload_dir")
     strides = torch.empty(shape, device="meta").stride()
     tensor_type: type[DTensor] = sys.modules["torch.distributed.tensor"].DTensor
     mesh, placements = parameter.device_mesh, parameter.placements

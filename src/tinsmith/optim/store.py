@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tinsmith.errors import UsageError
 from tinsmith.optim.batch import Batch, Update
 from tinsmith.optim.state import Field, State
 
@@ -34,8 +33,5 @@ class Store:
     def end(self) -> None:
         """The step is over, or has failed."""
 
-
-def open_store(offload_dir: object) -> Store:
-    if offload_dir is not None:
-        raise UsageError(f"Tinsmith's optimizers do not support offload_dir={offload_dir!r}; leave it out")
-    return Store()
+    def close(self) -> None:
+        """Give up whatever it holds outside the process."""
