@@ -5,6 +5,7 @@
 #include "core/column_sum_call.h"
 #include "core/cross_entropy_call.h"
 #include "core/glu_call.h"
+#include "core/quantize_call.h"
 #include "core/rms_norm_call.h"
 #include "core/rope_call.h"
 #include "core/square_sum_arguments.h"
@@ -34,6 +35,10 @@ struct KernelTable {
   void (*rms_norm)(const RmsNormCall& call, u64 begin, u64 end);
   void (*cross_entropy)(const CrossEntropyCall& call, u64 begin, u64 end);
   void (*column_sum)(const ColumnSumCall& call, u64 begin, u64 end);
+  // Likewise: of groups, of the output's elements, and of the weight's rows.
+  void (*quantize)(const QuantizeCall& call, u64 begin, u64 end);
+  void (*dequantize)(const DequantizeCall& call, u64 begin, u64 end);
+  void (*quantized_product)(const QuantizedProductCall& call, u64 begin, u64 end);
 };
 
 // That of the instruction set in use.

@@ -46,4 +46,17 @@ void column_sum(const ColumnSumCall& call, const ParallelFor& parallel_for) {
   share("column_sum", kernels().column_sum, call, call.shared.width, call.shared.rows, parallel_for);
 }
 
+void quantize(const QuantizeCall& call, const ParallelFor& parallel_for) {
+  constexpr u64 kGroupWeights = u64{kGroupBlocks} * kWeightBlock;
+  share("quantize", kernels().quantize, call, divide_up(call.values.count, kGroupWeights), kGroupWeights, parallel_for);
+}
+
+void dequantize(const DequantizeCall& call, const ParallelFor& parallel_for) {
+  share("dequantize", kernels().dequantize, call, call.output.count, 1, parallel_for);
+}
+
+void quantized_product(const QuantizedProductCall& call, const ParallelFor& parallel_for) {
+  share("quantized_product", kernels().quantized_product, call, call.weight.shape.rows, call.input.count, parallel_for);
+}
+
 }  // namespace tinsmith::cpu

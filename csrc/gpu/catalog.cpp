@@ -8,6 +8,7 @@
 #include "gpu/column_sum.h"
 #include "gpu/cross_entropy.h"
 #include "gpu/glu.h"
+#include "gpu/quantize.h"
 #include "gpu/rms_norm.h"
 #include "gpu/rope.h"
 #include "gpu/square_sum.h"
@@ -25,6 +26,7 @@ std::vector<Kernel> all_kernels(Dialect dialect) {
   add(glu_kernels());
   add(cross_entropy_kernels());
   add(column_sum_kernels());
+  add(quantize_kernels());
   return kernels;
 }
 

@@ -12,10 +12,11 @@ from tinsmith import devices
 from tinsmith.backends import current_backend
 from tinsmith.native import library, routing
 from tinsmith.ops.attention.self_test import ATTENTION
+from tinsmith.ops.quantization.self_test import QUANTIZATION_OPS
 from tinsmith.ops.row_self_tests import ROW_OPS
 from tinsmith.optim.self_test import ADAM, SQUARE_SUM
 
-OPS = (ADAM, SQUARE_SUM, ATTENTION, *ROW_OPS)
+OPS = (ADAM, SQUARE_SUM, ATTENTION, *ROW_OPS, *QUANTIZATION_OPS)
 
 _PACKAGES = ("torch", "transformers", "accelerate", "numpy")
 _SETTINGS = ("TINSMITH_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")
@@ -82,8 +83,8 @@ def _op(op: routing.Op, place: routing.Place, backend: str) -> dict[str, Any]:
         verdicts = {"all": str(error)}
     failures = {variant: verdict for variant, verdict in verdicts.items() if verdict is not None}
     kernel = "emulator" if place.emulate else {"mps": "metal"}.get(place.device.type, place.device.type)
-    if op is ATTENTION and place == routing.CPU:
-        kernel = "torch"  # its fused kernel, or else the portable path
+    if place == routing.CPU and not op.has_cpu_kernel:
+        kernel = "torch"
     return {
         "backend": "portable" if failures or backend == "torch" else kernel,
         "passed": 0 if place == routing.CPU else len(verdicts) - len(failures),

@@ -10,6 +10,9 @@ const cpu::KernelTable kKernels = {
     .rms_norm = rms_norm,
     .cross_entropy = cross_entropy,
     .column_sum = column_sum,
+    .quantize = quantize,
+    .dequantize = dequantize,
+    .quantized_product = quantized_product,
 };
 
 }  // namespace tinsmith::TS_LANES

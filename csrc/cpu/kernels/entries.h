@@ -12,6 +12,9 @@ void glu(const GluCall& call, u64 begin, u64 end);
 void rms_norm(const RmsNormCall& call, u64 begin, u64 end);
 void cross_entropy(const CrossEntropyCall& call, u64 begin, u64 end);
 void column_sum(const ColumnSumCall& call, u64 begin, u64 end);
+void quantize(const QuantizeCall& call, u64 begin, u64 end);
+void dequantize(const DequantizeCall& call, u64 begin, u64 end);
+void quantized_product(const QuantizedProductCall& call, u64 begin, u64 end);
 
 extern const cpu::KernelTable kKernels;
 

@@ -33,6 +33,13 @@ TS_FUNCTION F32 maximum(F32 left, F32 right) { return _mm256_max_ps(left, right)
 TS_FUNCTION F32 square_root(F32 value) { return _mm256_sqrt_ps(value); }
 TS_FUNCTION F32 inverse_root_estimate(F32 value) { return _mm256_rsqrt_ps(value); }
 
+// Of a table of 16.
+TS_FUNCTION F32 look_up(const float* table, U32 index) {
+  const __m256 low = _mm256_permutevar8x32_ps(read<__m256>(table), cast<__m256i>(index));
+  const __m256 high = _mm256_permutevar8x32_ps(read<__m256>(table + kWidth), cast<__m256i>(index));
+  return _mm256_blendv_ps(low, high, as_float(index << 28));
+}
+
 TS_FUNCTION bool any_lane(U32 value) { return _mm256_testz_si256(cast<__m256i>(value), cast<__m256i>(value)) == 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {

@@ -25,6 +25,11 @@ TS_FUNCTION F32 maximum(F32 left, F32 right) { return _mm512_max_ps(left, right)
 TS_FUNCTION F32 square_root(F32 value) { return _mm512_sqrt_ps(value); }
 TS_FUNCTION F32 inverse_root_estimate(F32 value) { return _mm512_rsqrt14_ps(value); }
 
+// Of a table of 16.
+TS_FUNCTION F32 look_up(const float* table, U32 index) {
+  return _mm512_permutexvar_ps(cast<__m512i>(index), read<__m512>(table));
+}
+
 TS_FUNCTION bool any_lane(U32 value) { return _mm512_test_epi32_mask(cast<__m512i>(value), cast<__m512i>(value)) != 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {

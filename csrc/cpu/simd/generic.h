@@ -25,6 +25,11 @@ TS_FUNCTION F32 square_root(F32 value) {
 
 TS_FUNCTION F32 inverse_root_estimate(F32 value) { return 1.0F / square_root(value); }
 
+// Of a table of 16.
+TS_FUNCTION F32 look_up(const float* table, U32 index) {
+  return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+}
+
 TS_FUNCTION bool any_lane(U32 value) { return (value[0] | value[1] | value[2] | value[3]) != 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {

@@ -31,6 +31,12 @@ TS_FUNCTION F32 inverse_root_estimate(F32 value) {
   return estimate * vrsqrtsq_f32(value * estimate, estimate);
 }
 
+// Of a table of 16.
+TS_FUNCTION F32 look_up(const float* table, U32 index) {
+  const U32 bytes = index * 0x04040404U + 0x03020100U;
+  return cast<F32>(vqtbl4q_u8(read<uint8x16x4_t>(table), cast<uint8x16_t>(bytes)));
+}
+
 TS_FUNCTION bool any_lane(U32 value) { return vmaxvq_u32(value) != 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {

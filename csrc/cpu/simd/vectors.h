@@ -38,7 +38,7 @@ TS_FUNCTION U32 as_bits(F32 value) { return cast<U32>(value); }
 TS_FUNCTION U32 splat(u32 value) { return U32{} + value; }
 TS_FUNCTION F32 splat(float value) { return value - F32{}; }
 
-// Both for values below 2^31.
+// Both take the integer as signed.
 TS_FUNCTION F32 to_float(U32 value) { return __builtin_convertvector(cast<I32>(value), F32); }
 TS_FUNCTION U32 to_integer(F32 value) { return cast<U32>(__builtin_convertvector(value, I32)); }
 

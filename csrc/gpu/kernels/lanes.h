@@ -14,7 +14,7 @@ TS_CONSTEXPR int kSimdWidth = 32;
 TS_FUNCTION U32 splat(u32 value) { return value; }
 TS_FUNCTION F32 splat(float value) { return value; }
 
-// Both for values below 2^31.
+// Both take the integer as signed.
 TS_FUNCTION F32 to_float(U32 value) { return float(int(value)); }
 TS_FUNCTION U32 to_integer(F32 value) { return u32(int(value)); }
 

@@ -98,4 +98,9 @@ def _test(place: Place, variant: Variant) -> None:
     _compare(place, variant, _masked_call(1, 200, variant), backward=False)
 
 
-ATTENTION = Op("attention", tuple(Variant(dtype, width) for dtype in KERNEL_DTYPES for width in kernel.WIDTHS), _test)
+ATTENTION = Op(
+    "attention",
+    tuple(Variant(dtype, width) for dtype in KERNEL_DTYPES for width in kernel.WIDTHS),
+    _test,
+    has_cpu_kernel=False,
+)

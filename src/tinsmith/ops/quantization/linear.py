@@ -7,11 +7,15 @@ from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
+from tinsmith.native import library
+from tinsmith.native.routing import Route
 from tinsmith.ops.quantization.format import Packing
+from tinsmith.ops.quantization.self_test import QUANTIZED_PRODUCT
 from tinsmith.ops.quantization.weights import unpack_into
 from tinsmith.ops.registration import register
-from tinsmith.ops.rows import as_rows, check_floats
+from tinsmith.ops.rows import as_rows, check_floats, route_rows
 
+_MOST_FUSED_TOKENS = 4  # for more, unpacking a tile for a matrix product is the quicker
 _LEAST_TILE_BYTES = 1 << 23
 _MOST_TILE_BYTES = 1 << 27
 _TILE_MULTIPLE = 128  # of rows or columns, as matrix products like them
@@ -50,6 +54,12 @@ def multiply(
     output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
     if output.numel() == 0:
         return output
+    if not transposed and add_to is None and x.numel() <= _MOST_FUSED_TOKENS * depth:
+        way = route_rows(QUANTIZED_PRODUCT, (x.dtype, packing.bits), x, backend)
+        if way is not Route.PORTABLE:
+            tensors = x.contiguous(), packed, None if bias is None else bias.contiguous(), output
+            library.ops().quantized_product_kernel.default(*tensors, *packing, way is Route.EMULATED)
+            return output
     inputs, outputs = as_rows(x), as_rows(output)
     step = _tile_width(len(inputs), depth, width, x.element_size())
     tile = x.new_empty((depth, step) if transposed else (step, depth))

@@ -17,7 +17,7 @@ NF4_LEVELS = (
     *(-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
     *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
 )
-INFINITY_BITS = 0x7F800000
+UNPACKABLE_BITS = 0x7B800000  # 2^120: a grid that is not below this marks a weight too large, or no number
 
 _UNIT_BITS = 14  # a weight over its scale is rounded to this many binary places
 _LEVELS = [int(level * (1 << _UNIT_BITS)) for level in NF4_LEVELS]
@@ -36,8 +36,8 @@ def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int)
     """Packs a stretch of the flattened weight."""
     values = functional.pad(values.float(), (0, -len(values) % GROUP)).view(-1, GROUP_BLOCKS, BLOCK)
     magnitudes = values.view(torch.int32) & 0x7FFFFFFF
-    values = torch.where(magnitudes < INFINITY_BITS, values, 0.0)
-    peaks = (magnitudes.amax(2, keepdim=True).clamp(max=INFINITY_BITS) + (1 << _DROPPED) - 1) >> _DROPPED
+    values = torch.where(magnitudes < UNPACKABLE_BITS, values, 0.0)
+    peaks = (magnitudes.amax(2, keepdim=True).clamp(max=UNPACKABLE_BITS) + (1 << _DROPPED) - 1) >> _DROPPED
     top = peaks.amax(1, keepdim=True).clamp(min=_LEAST_PATTERN)
     bottom = torch.where(peaks > 0, peaks, top).amin(1, keepdim=True) + min(_SHIFTS)
     gap = ((top - bottom + _LAST_STEP - 1) // _LAST_STEP).clamp(max=_WIDEST_GAP)
@@ -80,7 +80,7 @@ def _ratios(values: Tensor, patterns: Tensor) -> Tensor:
     mantissas = patterns % _OCTAVE + _OCTAVE
     inverses = (torch.full_like(mantissas, 1 << 30) // mantissas).float()
     # The product of these two is 2^_UNIT_BITS over the scale.
-    octaves = (127 + _UNIT_BITS - 19 - (patterns // _OCTAVE - 127)).clamp(min=1)
+    octaves = 127 + _UNIT_BITS - 19 - (patterns // _OCTAVE - 127)
     return (values * (inverses * _as_float(octaves * _OCTAVE))).to(torch.int32)
 
 

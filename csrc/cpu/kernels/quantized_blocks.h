@@ -1,0 +1,73 @@
+// Reads a packed weight, a block at a time.
+#pragma once
+
+#include "cpu/kernels/rows.h"
+
+#include "core/quantize.h"
+#include "core/quantize_call.h"
+
+namespace tinsmith::TS_LANES {
+
+inline constexpr u64 kBlockVectors = kWeightBlock / kWidth;
+
+TS_FUNCTION U32 load_nibbles(const u8* source) {
+  const U32 lanes = lane_indices();
+  U32 words = splat(kWidth == 4 ? u32{read<u16>(source)} : read<u32>(source));
+  if constexpr (kWidth == 16) words = lanes < 8U ? words : splat(read<u32>(source + sizeof(u32)));
+  return words >> (lanes % 8U * 4U) & 15U;
+}
+
+template <int Bits>
+class PackedBlocks {
+ public:
+  explicit PackedBlocks(const PackedWeight& weight)
+      : codes_(static_cast<const u8*>(weight.handle) + kCodesOffset),
+        grids_(static_cast<const u8*>(weight.handle) + weight.shape.grids_offset),
+        scales_(static_cast<const u8*>(weight.handle) + weight.shape.scales_offset) {}
+
+  [[nodiscard]] TS_FUNCTION F32 factor(u64 block) const {
+    return block_factor<Bits>(splat(read<u32>(grids_ + block / kGroupBlocks * sizeof(u32))),
+                              splat(u32{scales_[block]}));
+  }
+
+  [[nodiscard]] TS_FUNCTION F32 levels(u64 block, u64 vector) const {
+    const u8* const codes = codes_ + block * (kWeightBlock * Bits / 8) + vector * (kWidth * Bits / 8);
+    if constexpr (Bits == kInt8Bits) return int8_level(load(codes));
+    return look_up(kNf4Levels, load_nibbles(codes));
+  }
+
+ private:
+  const u8* codes_;
+  const u8* grids_;
+  const u8* scales_;
+};
+
+// Calls `work(block, skipped, length, done)` on each block that has some of `count` weights from `first` on. `skipped`
+// of its weights come before those, and `done` of those came in earlier blocks.
+template <class Work>
+TS_FUNCTION void each_block(u64 first, u64 count, const Work& work) {
+  constexpr u64 kWhole = kWeightBlock;
+  const u64 skipped = first % kWhole;
+  u64 block = first / kWhole;
+  u64 done = 0;
+  if (skipped != 0 && count != 0) {
+    done = kWhole - skipped < count ? kWhole - skipped : count;
+    work(block++, skipped, done, u64{0});
+  }
+  for (; done + kWhole <= count; done += kWhole) work(block++, u64{0}, kWhole, done);
+  if (done < count) work(block, u64{0}, count - done, done);
+}
+
+// Calls `work.operator()<Type, Bits>()`.
+template <class Work>
+TS_FUNCTION void with_type_and_bits(int type, int bits, const Work& work) {
+  with_type(type, [&]<int Type>() {
+    if (bits == kInt8Bits) {
+      work.template operator()<Type, kInt8Bits>();
+    } else {
+      work.template operator()<Type, kNf4Bits>();
+    }
+  });
+}
+
+}  // namespace tinsmith::TS_LANES
