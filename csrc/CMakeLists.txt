@@ -1,4 +1,5 @@
 # Three layers, each a target that links only the one before it: tinsmith (core, cpu, api), tinsmith_gpu, tinsmith_torch.
+# tinsmith_data stands apart from them.
 
 function(tinsmith_sources variable)
   file(GLOB found CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
@@ -63,7 +64,18 @@ add_library(tinsmith_gpu STATIC EXCLUDE_FROM_ALL ${gpu_sources} "${CMAKE_CURRENT
 target_include_directories(tinsmith_gpu PUBLIC .)
 target_link_libraries(tinsmith_gpu PUBLIC tinsmith ${CMAKE_DL_LIBS})
 
+# Reading files, and the token store. Python loads this without torch, so a mistake in the data is reported at once.
+tinsmith_sources(data_sources data/*.cpp)
+list(REMOVE_ITEM data_sources data/c_api.cpp)
+add_library(tinsmith_data_core STATIC EXCLUDE_FROM_ALL ${data_sources})
+target_include_directories(tinsmith_data_core PUBLIC .)
+# GCC 12 warns of overlapping copies inside its own std::string.
+target_compile_options(tinsmith_data_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
 if(TINSMITH_TORCH)
+  add_library(tinsmith_data SHARED data/c_api.cpp)
+  target_link_libraries(tinsmith_data PRIVATE tinsmith_data_core)
+
   tinsmith_sources(torch_sources torch/*.cpp)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
@@ -74,5 +86,6 @@ if(TINSMITH_TORCH)
   if(APPLE)
     set_target_properties(tinsmith_torch PROPERTIES INSTALL_RPATH "@loader_path/../torch/lib")
   endif()
-  install(TARGETS tinsmith_torch LIBRARY DESTINATION tinsmith COMPONENT python)
+  add_dependencies(tinsmith_torch tinsmith_data)
+  install(TARGETS tinsmith_torch tinsmith_data LIBRARY DESTINATION tinsmith COMPONENT python)
 endif()

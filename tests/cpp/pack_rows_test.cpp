@@ -1,4 +1,4 @@
-#include "cpu/pack_rows.h"
+#include "data/pack_rows.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 #include <stdexcept>
 
-namespace tinsmith::cpu {
+namespace tinsmith::data {
 namespace {
 
 using Values = std::vector<std::int64_t>;
@@ -18,11 +18,11 @@ class Samples {
  public:
   explicit Samples(const std::vector<std::size_t>& lengths) {
     std::iota(tokens_.begin(), tokens_.end(), 1);
-    std::ranges::transform(tokens_, trained_.begin(), [](std::int32_t token) { return token % 3 != 0; });
+    std::ranges::transform(tokens_, tokens_.begin(),
+                           [](std::int32_t token) { return token % 3 != 0 ? token : untrained(token); });
     std::size_t start = 0;
     for (const std::size_t length : lengths) {
-      samples_.push_back(
-          {std::span(tokens_).subspan(start, length + 1), std::span(trained_).subspan(start, length + 1)});
+      samples_.push_back({std::span(tokens_).subspan(start, length + 1)});
       start += length + 1;
     }
   }
@@ -32,7 +32,6 @@ class Samples {
  private:
   static constexpr std::size_t kCapacity = 2048;
   std::array<std::int32_t, kCapacity> tokens_{};
-  std::array<bool, kCapacity> trained_{};
   std::vector<Sample> samples_;
 };
 
@@ -68,6 +67,13 @@ TEST(PackRows, LeavesFullRowsApartAndInOrder) {
   EXPECT_EQ(plan.starts, (std::vector<std::size_t>{0, 8, 16, 24}));
 }
 
+TEST(PackRows, PadsEachSampleToTheNarrowestWidthThatHoldsThemAll) {
+  const RowPlan plan = plan_padded_rows(Samples({3, 17, 5}).all(), row_widths(40));
+  EXPECT_EQ(plan.starts, (std::vector<std::size_t>{0, 32, 64}));
+  EXPECT_EQ(row_widths(40), (Values{16, 32, 40}));
+  EXPECT_EQ(row_widths(7), Values{7});
+}
+
 TEST(PackRows, GivesNoRowsForNoSamples) { EXPECT_TRUE(pack(Samples({}), {4}).inputs.empty()); }
 
 TEST(PackRows, RefusesWhatItWouldHaveToCutOrDrop) {
@@ -79,7 +85,7 @@ TEST(PackRows, RefusesWhatItWouldHaveToCutOrDrop) {
 void expect_each_sample_whole(const Samples& samples, const Packed& packed) {
   std::size_t inputs = 0;
   for (const Sample& sample : samples.all()) {
-    const auto found = std::ranges::search(packed.inputs, sample.tokens.first(sample.length()));
+    const auto found = std::ranges::search(packed.inputs, sample.tokens.first(sample.length()), {}, {}, token_of);
     ASSERT_FALSE(found.empty());
     const auto start = static_cast<std::size_t>(found.begin() - packed.inputs.begin());
     EXPECT_LE(start % packed.plan.width + sample.length(), packed.plan.width);
@@ -104,4 +110,4 @@ TEST(PackRows, KeepsEverySampleWholeAndWastesUnderHalfOfAllRowsButOne) {
 }
 
 }  // namespace
-}  // namespace tinsmith::cpu
+}  // namespace tinsmith::data

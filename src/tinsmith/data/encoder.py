@@ -1,14 +1,17 @@
 """Text and conversations to tokens. Training and generation share this, so a prompt means the same to both."""
 
-from collections.abc import Iterable
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from datetime import date
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinsmith.data.conversations import Conversation, Message, RecordError
+from tinsmith.data.scanning import pieces_of
 from tinsmith.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,7 +20,10 @@ if TYPE_CHECKING:
 Tokens = NDArray[np.int32]
 
 # A tokenizer holds hundreds of bytes per token while it works, so long text goes through it in pieces.
-_PIECE_CHARACTERS = 1 << 20
+_BATCH_CHARACTERS = 1 << 20
+# Some templates write today's date, yet a run that is resumed tomorrow must find the same tokens.
+_TRAINING_DAY = date(2025, 1, 1)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Stands in for an answer, to find where a template puts answers. No real text starts with a private-use character.
 _PLACEHOLDER = "\ue000"
 _SHOWN_EDGE = 40  # characters
@@ -47,13 +53,30 @@ class Encoder:
         adds_bos = tokenizer.encode("a", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
         self.bos_id: int | None = tokenizer.bos_token_id if adds_bos else None
 
-    def document(self, text: str) -> Tokens:
-        """A whole text and its EOS. BOS is left to whoever cuts it into rows, since each row needs one."""
-        cuts = [0]
-        while (cut := text.find("\n", cuts[-1] + _PIECE_CHARACTERS)) >= 0:
-            cuts.append(cut)
-        pieces = [self._tokens(text[start:end]) for start, end in pairwise([*cuts, len(text)])]
-        return np.concatenate([*pieces, np.array([] if self.eos_id is None else [self.eos_id], np.int32)])
+    def digest(self) -> str:
+        """Of everything that decides which tokens a record becomes."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # Each call sets its own truncation and padding, so those left by the last one do not count.
+            backend.no_truncation()
+            backend.no_padding()
+        rules = backend.to_str() if backend else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs)
+        special = (tokenizer.special_tokens_map, tokenizer.split_special_tokens, self.bos_id, self.stop_ids)
+        parts = (type(self).__name__, type(tokenizer).__name__, rules, special, tokenizer.chat_template)
+        return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()
+
+    def continuations(self, texts: list[tuple[str, str]]) -> list[Tokens]:
+        """Each text's tokens, given the character before it: some tokenizers open every text with a space."""
+        flat = [(before, piece, owner) for owner, text in enumerate(texts) for before, piece in _in_pieces(*text)]
+        found: list[list[Tokens]] = [[np.empty(0, np.int32)] for _ in texts]
+        for start, end in _batches([len(piece) for _, piece, _ in flat]):
+            joined = [before + piece for before, piece, _ in flat[start:end]]
+            batch = self.tokenizer(joined, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            for (before, piece, owner), tokens in zip(flat[start:end], batch["input_ids"], strict=True):
+                known = self._encode(before) if before else []
+                own = tokens[len(known) :] if tokens[: len(known)] == known else self._encode(piece)
+                found[owner].append(np.array(own, np.int32))
+        return [np.concatenate(pieces) for pieces in found]
 
     def plain_prompt(self, text: str) -> Tokens:
         """What a model with no chat template is given in order to continue `text`."""
@@ -62,8 +85,34 @@ class Encoder:
             tokens if self.bos_id is None or tokens[:1].tolist() == [self.bos_id] else np.insert(tokens, 0, self.bos_id)
         )
 
+    def plain_example(self, prompt: str, completion: str) -> Example:
+        """The completion follows the very tokens that generation is given, even where the two would merge."""
+        given, tokens = self.plain_prompt(prompt), self.plain_prompt(prompt + completion)
+        if _shared_length(given, tokens) < len(given):
+            tokens = np.concatenate([given, self._tokens(completion)])
+        if self.stop_ids and not np.isin(tokens[-1:], self.stop_ids).any():
+            tokens = np.append(tokens, np.int32(self.stop_ids[0] if self.eos_id is None else self.eos_id))
+        return Example(tokens, np.arange(len(tokens)) >= len(given))
+
+    def show(self, example: Example, *, whole: bool = False) -> str:
+        """On one line, with [[ ]] around what is trained on. Unless `whole`, long stretches lose their middle."""
+        cuts = np.flatnonzero(np.diff(example.trained)) + 1
+        shown = []
+        for tokens, trained in zip(np.split(example.tokens, cuts), np.split(example.trained, cuts), strict=True):
+            text = str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
+            if len(text) > 3 * _SHOWN_EDGE and not whole:
+                text = f"{text[:_SHOWN_EDGE]} ... {text[-_SHOWN_EDGE:]}"
+            text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+            shown.append(f"[[{text}]]" if trained[0] else text)
+        return "".join(shown)
+
     def _tokens(self, text: str) -> Tokens:
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+        if len(text) > _BATCH_CHARACTERS:
+            return self.continuations([("", text)])[0]
+        return np.array(self._encode(text), np.int32)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 class ChatEncoder(Encoder):
@@ -83,30 +132,22 @@ class ChatEncoder(Encoder):
 
     def prompt(self, messages: list[Message]) -> Tokens:
         """What the model is given in order to write the next answer."""
-        return self._tokens(self._render(messages, None, ask=True))
+        return self._tokens(self._render(messages, None, ask=True, today=True))
 
-    def examples(self, conversation: Conversation) -> list[Example]:
+    def examples(self, conversation: Conversation, max_length: int | None = None) -> list[Example]:
         """One example, or several where the template rewrites earlier turns, as those that drop old reasoning do."""
         examples: list[Example] = []
-        for position in conversation.answer_positions():
+        positions = conversation.answer_positions()
+        for position in positions:
+            # Past the limit only the whole length is of interest, and every turn costs as much as all before it.
+            if max_length and examples and len(examples[-1].tokens) > max_length and position != positions[-1]:
+                continue
             example = self._turn(conversation.messages[:position], conversation.messages[position], conversation.tools)
             if examples and _shared_length(examples[-1].tokens, example.tokens) == len(examples[-1].tokens):
                 earlier = examples.pop()
                 example.trained[: len(earlier.trained)] |= earlier.trained
             examples.append(example)
         return examples
-
-    def show(self, example: Example) -> str:
-        """An example on one line, with [[ ]] around what is trained on, and the middle of long stretches left out."""
-        cuts = np.flatnonzero(np.diff(example.trained)) + 1
-        shown = []
-        for tokens, trained in zip(np.split(example.tokens, cuts), np.split(example.trained, cuts), strict=True):
-            text = str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
-            if len(text) > 3 * _SHOWN_EDGE:
-                text = f"{text[:_SHOWN_EDGE]} ... {text[-_SHOWN_EDGE:]}"
-            text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-            shown.append(f"[[{text}]]" if trained[0] else text)
-        return "".join(shown)
 
     def _turn(self, history: list[Message], answer: Message, tools: list[Any] | None) -> Example:
         if answer.get("tool_calls") and "tool_calls" not in self.tokenizer.get_chat_template(tools=tools):
@@ -145,12 +186,34 @@ class ChatEncoder(Encoder):
             raise UsageError("the tokenizer has no token that could end an answer; set its eos_token, or train on text")
         return int((candidates or self.stop_ids)[0])
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, *, ask: bool = False) -> str:
+    def _render(
+        self, messages: list[Message], tools: list[Any] | None, *, ask: bool = False, today: bool = False
+    ) -> str:
         try:
-            text = self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=ask, tokenize=False)
+            template = self.tokenizer.get_chat_template(tools=tools)
+            if not today:
+                template = _DATE_CALL.sub(lambda call: repr(_TRAINING_DAY.strftime(call[2])), template)
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, add_generation_prompt=ask, tokenize=False
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RecordError(f"the model's chat template refuses this conversation: {error}") from None
         return cast(str, text)
+
+
+def _in_pieces(before: str, text: str) -> Iterator[tuple[str, str]]:
+    for piece in pieces_of(text):
+        yield before, piece
+        before = piece[-1]
+
+
+def _batches(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= _BATCH_CHARACTERS or end == len(sizes):
+            yield start, end
+            start, total = end, 0
 
 
 def _characters(text: str) -> Tokens:

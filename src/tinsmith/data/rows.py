@@ -1,20 +1,18 @@
-"""Rows of tokens, and the padded or packed batches that are made of them."""
+"""The rows of a token store, and the padded or packed batches that are made of them."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import IO
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from tinsmith.data import library
 from tinsmith.data.encoder import Example
-from tinsmith.errors import KernelUnavailableError
-from tinsmith.native import library
+from tinsmith.data.tally import Origins
 
 IGNORED = -100  # a target that carries no loss; torch's default `ignore_index`
-_SMALLEST_STEP = 16
-_SIZES_PER_DOUBLING = 4
 
 
 @dataclass(frozen=True)
@@ -31,76 +29,63 @@ class TokenBatch:
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-class Rows(Protocol):
-    """All that training asks of a store of tokens."""
+class Store(library.Handle):
+    """A checked, mapped and split token store. It needs `file` no longer."""
 
-    def __len__(self) -> int: ...
+    def __init__(self, file: IO[bytes], held_out_tokens: int) -> None:
+        self.facts = library.StoreFacts()
+        super().__init__("store", file.fileno(), held_out_tokens, self.facts)
+
+
+class Rows:
+    """The rows to train on, or those held out. Each has at most the store's limit of inputs, and one token more."""
+
+    def __init__(self, store: Store, origins: Origins, *, held_out: bool) -> None:
+        self._store = store
+        self._origins = origins
+        self._part = int(held_out)
+
+    def __len__(self) -> int:
+        return int(self._store.facts.sizes[self._part])
 
     @property
     def longest(self) -> int:
         """The most inputs in a row."""
+        return int(self._store.facts.longest[self._part])
 
     def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
         """If `packed`, short rows are laid end to end, for a model that keeps them apart by their positions."""
+        facts = library.BatchFacts()
+        self._store.call("batch", self._part, np.array(indices, np.int64).tobytes(), len(indices), packed, facts)
+        values = np.frombuffer(bytearray(facts.values.copy()), np.int64)
+        inputs, targets, positions = values.reshape(3, facts.rows, facts.width)
+        return TokenBatch(inputs, targets, facts.inputs, positions if facts.rows < len(indices) else None)
 
     def origin(self, index: int) -> str:
-        """Where a row comes from, for a message."""
+        """Where a row comes from, as "FILE, line N"."""
+        origin, _ = self._row(index)
+        return self._origins.name((origin.file, origin.line))
 
+    def example(self, index: int) -> Example:
+        _, marked = self._row(index)
+        return Example(np.maximum(marked, ~marked), marked >= 0)
 
-class MemoryRows:
-    """Rows held in memory. Each has at most `max_length` inputs, so one token more than that."""
-
-    def __init__(self, examples: Sequence[Example], max_length: int) -> None:
-        self._tokens = np.concatenate([np.empty(0, np.int32), *(each.tokens for each in examples)], dtype=np.int32)
-        self._trained = np.concatenate([np.empty(0, np.bool_), *(each.trained for each in examples)])
-        self._bounds = np.cumsum([0, *(len(each.tokens) for each in examples)], dtype=np.int64)
-        self._lengths = np.diff(self._bounds) - 1
-        self._widths = [min(padded_size(1), max_length)]
-        while self._widths[-1] < max_length:
-            self._widths.append(min(padded_size(self._widths[-1] + 1), max_length))
-
-    def __len__(self) -> int:
-        return len(self._lengths)
-
-    @property
-    def longest(self) -> int:
-        return int(self._lengths.max(initial=0))
-
-    def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
-        chosen = list(indices)
-        return self._packed(chosen) if packed else self._padded(chosen)
-
-    def origin(self, index: int) -> str:
-        return f"row {index + 1}"
-
-    def _packed(self, chosen: list[int]) -> TokenBatch:
-        store = map(torch.from_numpy, (self._tokens, self._trained, self._bounds))
-        inputs, targets, positions = library.ops().pack_rows(*store, chosen, self._widths).cpu().numpy()
-        shares_rows = len(inputs) < len(chosen)
-        return TokenBatch(inputs, targets, int(self._lengths[chosen].sum()), positions if shares_rows else None)
-
-    def _padded(self, chosen: list[int]) -> TokenBatch:
-        lengths = self._lengths[chosen]
-        shape = (len(chosen), min(padded_size(int(lengths.max())), self._widths[-1]))
-        inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-        for row, (start, length) in enumerate(zip(self._bounds[chosen], lengths, strict=True)):
-            following = slice(start + 1, start + length + 1)
-            inputs[row, :length] = self._tokens[start : start + length]
-            targets[row, :length] = np.where(self._trained[following], self._tokens[following], IGNORED)
-        return TokenBatch(inputs, targets, int(lengths.sum()))
-
-
-def can_pack() -> bool:
-    """Packing needs the C++ library. Without it, rows are padded, which gives the same loss."""
-    try:
-        library.ops()
-    except KernelUnavailableError:
-        return False
-    return True
+    def _row(self, index: int) -> tuple[library.Origin, NDArray[np.int32]]:
+        origin, marked = library.Origin(), library.View()
+        self._store.call("row", self._part, int(index), origin, marked)
+        return origin, np.frombuffer(marked.copy(), np.int32)
 
 
 def padded_size(size: int) -> int:
     """Round up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...): MPS keeps a compiled graph per shape."""
-    power_below = 1 << max((size - 1).bit_length() - 1, 0)
-    step = max(_SMALLEST_STEP, power_below // _SIZES_PER_DOUBLING)
-    return -(-size // step) * step
+    return library.call("padded_size", int(size))
+
+
+def MemoryRows(examples: Sequence[Example], max_length: int) -> Rows:
+    """Rows made straight from tokens."""
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
+        writer = library.Handle("writer", file.fileno(), scratch.fileno(), max_length, -1)
+        for line, each in enumerate(examples, 1):
+            writer.call("add_example", each.tokens.tobytes(), each.trained.tobytes(), len(each.tokens), 0, line, True)
+        writer.call("finish", b"")
+        return Rows(Store(file, 0), Origins(["examples"], ["line"]), held_out=False)

@@ -1,50 +1,137 @@
-"""Telling what kind of data a file holds, and reading it."""
+"""A file, a folder or a Hub data set, as one stream of records that can be read again and again."""
 
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tinsmith.data.conversations import RECORD_EXAMPLE, Conversation, parse_conversations
-from tinsmith.data.decoding import read_text
-from tinsmith.data.options import DataOptions
+from tinsmith.data import arrow
+from tinsmith.data.conversations import RecordError
+from tinsmith.data.files import ACCEPTED, DataFile
+from tinsmith.data.folders import files_in
+from tinsmith.data.json_files import Events, json_events
+from tinsmith.data.layouts import likely_names
+from tinsmith.data.library import InputError
+from tinsmith.data.options import DataOptions, flag
+from tinsmith.data.records import Passage, Record, choose_layout, fields_of, read_record
+from tinsmith.data.scanning import Event, Format, scan
+from tinsmith.data.survey import Survey
+from tinsmith.data.tally import Origins, Place
 from tinsmith.errors import UsageError
 
-_TEXT_SUFFIXES = ("", ".txt", ".text", ".md")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_ACCEPTED = f"plain text (.txt, .md), or JSON Lines (.jsonl) with one conversation a line: {RECORD_EXAMPLE}"
+Entries = Iterator[tuple[Place, Record]]
 
 
-@dataclass(frozen=True)
-class TextSource:
-    """Running text, all of which is trained on."""
+class Source:
+    """Holds no records: only where they are, and an account of them."""
 
-    path: Path
-    text: str
+    def __init__(self, path: Path, options: DataOptions) -> None:
+        self.path = path
+        self.options = options
+        self._hub_data: Any = None
+        paths, self._folder_notes = files_in(path, options) if os.path.isdir(path) else ([path], [])  # noqa: PTH112
+        self._files = [DataFile(each, options) for each in paths]
+        if arrow.names_hub_data(path):
+            self._hub_data = arrow.open_hub_data(path.as_posix(), options)
+        self._formats = [self._format_of(file) for file in self._files]
+        units = ["row" if form in ("parquet", "hub") else "line" for form in self._formats]
+        self.origins = Origins([str(each) for each in paths], units)
+        self._check_options()
+        self.survey = Survey()
+        for _ in self._entries(self.survey):
+            pass
 
+    def entries(self) -> Entries:
+        again = Survey()
+        yield from self._entries(again)
+        if again.digest != self.survey.digest:
+            raise UsageError(f"{self.path} changed while it was read; let whatever writes it finish, and start again")
 
-@dataclass(frozen=True)
-class ChatSource:
-    """Conversations, of which the answers are trained on."""
+    def notes(self, *figures: str) -> list[str]:
+        """For the user: what was found, and what was passed over."""
+        files = [f"{len(self._files):,} files"] * (len(self._files) > 1)
+        heading = f"{self.path}: {', '.join([*files, self.survey.contents(), *figures])}"
+        return [heading, *self._folder_notes, *self.survey.notes(self.origins)]
 
-    path: Path
-    conversations: list[Conversation]
+    def _format_of(self, file: DataFile) -> str:
+        try:
+            return file.format() if self._hub_data is None else "hub"
+        except InputError as error:
+            raise UsageError(f"{file.path}, line {error.line}: {error}") from None
 
+    def _check_options(self) -> None:
+        """An option that would do nothing shows that the data is not what the user takes it for."""
+        formats = set(self._formats)
+        applies = {
+            **dict.fromkeys(("text_field", "prompt_field", "messages_field"), formats != {"text"}),
+            "delimiter": "csv" in formats,
+            "data_subset": "hub" in formats,
+            "data_split": bool(formats & {"hub", "json"}) or self._files[0].path != self.path,
+        }
+        for name, fits in applies.items():
+            if getattr(self.options, name) and not fits:
+                raise UsageError(
+                    f"{flag(name)} does not apply to {self.path}, which is read as {' and '.join(sorted(formats))}; "
+                    "leave it out, or name the right format with --data-format"
+                )
 
-Source = TextSource | ChatSource
+    def _entries(self, survey: Survey) -> Entries:
+        for index, form in enumerate(self._formats):
+            is_empty = True
+            try:
+                for place, record in self._passages(index) if form == "text" else self._records(index, survey):
+                    is_empty = False
+                    survey.add(place, record)
+                    yield place, record
+            except InputError as error:
+                raise UsageError(f"{self.origins.name((index, error.line))}: {error}") from None
+            if is_empty and len(self._files) > 1:
+                survey.skipped.add("found nothing to train on in # of the files", (index, 1))
+
+    def _passages(self, index: int) -> Entries:
+        chunks = self._files[index].chunks
+        if any(not piece.isspace() for _, _, piece in scan(chunks(), Format.TEXT)):
+            for count, (line, _, piece) in enumerate(scan(chunks(), Format.TEXT)):
+                yield (index, line), Passage(piece, opens_file=count == 0)
+
+    def _records(self, index: int, survey: Survey) -> Entries:
+        for line, event, value in self._events(index):
+            place = index, line
+            if event == Event.SKIPPED:
+                survey.skipped.add(f"passed over # of the lines: {value}", place)
+                continue
+            if event == Event.MEMBER:
+                survey.add_unused([value])
+                continue
+            try:
+                fields = fields_of(value)
+                layout = choose_layout(fields, self.options)
+                record = read_record(fields, layout, line)
+            except RecordError as error:
+                raise InputError(line, str(error)) from None
+            if isinstance(record, str):
+                survey.skipped.add(f"skipped # {record}", place)
+            else:
+                survey.add_layout(place, layout, fields)
+                yield place, record
+
+    def _events(self, index: int) -> Events:
+        file, form = self._files[index], self._formats[index]
+        if form == "json":
+            return json_events(file)
+        if form == "csv":
+            return scan(file.chunks(), Format.TABLE, likely_names(self.options), self.options.separator)
+        rows = arrow.hub_rows(self._hub_data) if form == "hub" else arrow.parquet_rows(file)
+        return ((number, Event.RECORD, row) for number, row in rows)
 
 
 def read_source(path: Path, options: DataOptions | None = None) -> Source:
-    """Read a data file. Any other kind is refused: as text, a table would teach the model its commas and quotes."""
-    suffix = path.suffix.lower()
-    # Unlike pathlib's, this check does not raise on a path that cannot be searched; reading it then tells why.
-    if suffix not in _TEXT_SUFFIXES + _JSON_SUFFIXES and os.path.isfile(path):  # noqa: PTH113
-        raise UsageError(f"{path}: cannot train on a {suffix} file. Convert or rename it to {_ACCEPTED}")
-    text = read_text(path)
-    if not text or text.isspace():
-        raise UsageError(f"{path} is empty; --data takes {_ACCEPTED}")
-    # The content has a say because some editors add ".txt" to any name.
-    if suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(text):
-        return ChatSource(path, parse_conversations(path, text))
-    return TextSource(path, text)
+    """Read all of the data once, so that any mistake in it is found before a model is loaded."""
+    source = Source(path, options or DataOptions())
+    if source.survey.counts:
+        return source
+    skipped = source.survey.skipped
+    if not any(what.startswith("skipped") for what in skipped.counts):
+        raise UsageError(f"{path} is empty, or has nothing but a header; --data takes {ACCEPTED}")
+    remedy = 'Add messages with the role "assistant"' if "assistant" in str(skipped.counts) else "Fill that field"
+    raise UsageError(f"{path}: nothing is left to train on: {', '.join(skipped.notes(source.origins))}. {remedy}")

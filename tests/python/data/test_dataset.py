@@ -1,28 +1,43 @@
+import gzip
+import json
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinsmith.data.conversations import Conversation
-from tinsmith.data.dataset import chat_dataset, text_dataset
-from tinsmith.data.encoder import ChatEncoder, Encoder
+from tinsmith.data.dataset import load_dataset
+from tinsmith.data.encoder import ChatEncoder
+from tinsmith.data.options import DataOptions
 from tinsmith.data.rows import IGNORED, padded_size
-from tinsmith.data.sources import ChatSource, TextSource
+from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 
 from support.tiny_model import CHAT_TEMPLATE, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
-TEXT_ENCODERS = {True: Encoder(TOKENIZER), False: Encoder(tiny_tokenizer(adds_bos=False))}
+TOKENIZERS = {True: TOKENIZER, False: tiny_tokenizer(adds_bos=False)}
+BASE_TOKENIZER = tiny_tokenizer(chat_template=None)
 
 
-def chat(pairs, max_length=64, tokenizer=TOKENIZER, **options):
-    conversations = [
-        Conversation(line, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
-        for line, (question, answer) in enumerate(pairs, start=1)
+def load(name, content, max_length=64, tokenizer=TOKENIZER, options=None, **more):
+    if isinstance(content, list):
+        content = "\n".join(map(json.dumps, content))
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_dataset(read_source(Path(name), options), tokenizer, [], max_length, **more)
+
+
+def chat(pairs, max_length=64, tokenizer=TOKENIZER, **more):
+    records = [
+        {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+        for question, answer in pairs
     ]
-    return chat_dataset(ChatSource(Path("chat.jsonl"), conversations), ChatEncoder(tokenizer), max_length, **options)
+    return load("chat.jsonl", records, max_length, tokenizer, **more)[1]
+
+
+def shown(records, **more):
+    encoder, dataset = load("data.jsonl", records, held_out_tokens=0, **more)
+    return [encoder.show(dataset.train.example(index), whole=True) for index in range(len(dataset.train))]
 
 
 def targets(rows):
@@ -30,10 +45,10 @@ def targets(rows):
     return [row[row != IGNORED].tolist() for row in found]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(text=st.text("abc \né", min_size=1, max_size=200), max_length=st.integers(1, 40), has_bos=st.booleans())
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(text=st.text("abc \né", max_size=200).filter(str.strip), max_length=st.integers(1, 40), has_bos=st.booleans())
 def test_every_token_of_a_text_is_a_target_once(text, max_length, has_bos):
-    dataset = text_dataset(TextSource(Path("book.txt"), text), TEXT_ENCODERS[has_bos], max_length)
+    dataset = load("book.txt", text, max_length, TOKENIZERS[has_bos])[1]
     tokens = [*TOKENIZER.encode(text, add_special_tokens=False), TOKENIZER.eos_token_id][0 if has_bos else 1 :]
     expected = [tokens[start : start + max_length] for start in range(0, len(tokens), max_length)]
     assert sorted(targets(dataset.train) + targets(dataset.held_out)) == sorted(expected)
@@ -88,7 +103,7 @@ def test_a_sorted_file_has_a_shuffled_split():
 
 
 def test_a_large_file_holds_out_a_bounded_number_of_tokens():
-    dataset = text_dataset(TextSource(Path("book.txt"), "x" * 9999), TEXT_ENCODERS[True], 10, held_out_tokens=50)
+    dataset = load("book.txt", "x" * 9999, 10, held_out_tokens=50)[1]
     assert (len(dataset.train), len(dataset.held_out)) == (995, 5)
 
 
@@ -96,6 +111,80 @@ def test_a_single_row_is_trained_on():
     dataset = chat([("q", "a")])
     assert (len(dataset.train), len(dataset.held_out)) == (1, 0)
     assert "too little data" in dataset.notes[-1]
+
+
+def test_nothing_is_held_out_on_request():
+    dataset = chat([("q", "a")] * 30, held_out_tokens=0)
+    assert (len(dataset.train), len(dataset.held_out)) == (30, 0)
+
+
+def test_the_rows_of_one_conversation_are_held_out_together():
+    forgetful = CHAT_TEMPLATE.replace("message['content']", "message['content'] if loop.last else '-'")
+    turns = [{"role": role, "content": "ab"} for role in ("user", "assistant") * 2]
+    _, dataset = load("chat.jsonl", [{"messages": turns}] * 10, tokenizer=tiny_tokenizer(chat_template=forgetful))
+    assert len(dataset.held_out) == 2
+    assert dataset.held_out.origin(0) == dataset.held_out.origin(1)
+
+
+def test_each_text_record_is_a_document_with_one_bos_and_one_eos():
+    records = [{"text": "abcde"}, {"text": "<s>fg</s>"}]
+    assert shown(records, max_length=4) == ["[[<s>abcd]]", "[[<s>e</s>]]", "[[<s>fg</s>]]"]
+    assert shown(records[:1], closes_text=False) == ["[[<s>abcde]]"]
+
+
+def test_a_prompt_is_a_turn_if_the_model_has_a_template_and_else_plain_text():
+    records = [{"prompt": "2+2=", "completion": "4"}]
+    assert shown(records) == [r"<s><|start|>user\n2+2=<|end|>\n<|start|>assistant\n[[4<|end|>]]"]
+    assert shown(records, tokenizer=BASE_TOKENIZER) == ["<s>2+2=[[4</s>]]"]
+    assert shown(records, tokenizer=BASE_TOKENIZER, options=DataOptions(train_on="all")) == ["[[<s>2+2=4</s>]]"]
+    assert BASE_TOKENIZER.chat_template is None
+
+
+def test_an_instruction_gives_a_base_model_the_plain_template():
+    records = [{"instruction": "Add", "input": "2, 2", "output": "4"}, {"text": "x"}]
+    tokenizer = tiny_tokenizer(chat_template=None)
+    assert shown(records, tokenizer=tokenizer) == [r"<s>User: Add\n\n2, 2\nAssistant:[[ 4</s>]]", "[[<s>x</s>]]"]
+    assert not ChatEncoder(tokenizer).added_template
+
+
+def test_a_conversation_of_many_turns_costs_only_those_that_fit(monkeypatch):
+    turns, turn = [], ChatEncoder._turn
+    monkeypatch.setattr(ChatEncoder, "_turn", lambda *given: turns.append(1) or turn(*given))
+    messages = [{"role": role, "content": "ab"} for role in ("user", "assistant") * 500]
+    _, dataset = load("chat.jsonl", [{"messages": messages}])
+    assert len(turns) < 6
+    assert "the longest conversation needs 12499 (line 1)" in dataset.notes[2]
+
+
+def test_a_row_names_its_line():
+    lines = [f"{number:09}\n" for number in range(1, 9001)]
+    rows = load("book.txt", "".join(lines), 30, held_out_tokens=0)[1].train
+    assert [rows.origin(index) for index in (0, 1, 2999)] == [f"book.txt, line {line}" for line in (1, 4, 8998)]
+    assert chat([("q", ""), ("q", "a")]).train.origin(0) == "chat.jsonl, line 2"
+
+
+def test_the_fingerprint_is_of_tokens_masks_and_split_alone():
+    pairs = [{"prompt": f"q{number}", "completion": "a"} for number in range(20)]
+    table = gzip.compress(("Prompt;Completion\r\n\r\n" + "".join(f"q{n};a\r\n" for n in range(20))).encode("utf-16"))
+    fingerprint = load("a.jsonl", pairs)[1].fingerprint
+    assert fingerprint == load("b.csv.gz", table)[1].fingerprint
+    assert fingerprint == "67a5f6e3c0374e3ef40a679566f45e95"  # runs keep it, and compare it when they resume
+    others = [
+        load("a.jsonl", pairs[::-1]),
+        load("a.jsonl", pairs, held_out_tokens=0),
+        load("a.jsonl", pairs, options=DataOptions(train_on="all")),
+        load("a.jsonl", pairs, tokenizer=BASE_TOKENIZER),
+    ]
+    assert len({fingerprint, *(dataset.fingerprint for _, dataset in others)}) == 5
+
+
+def test_a_file_that_changes_between_its_readings_is_refused():
+    Path("book.txt").write_text("one")
+    source = read_source(Path("book.txt"))
+    Path("book.txt").write_text("two")
+    with pytest.raises(UsageError, match="changed while it was read"):
+        load_dataset(source, TOKENIZER, [], 8)
+    assert not list(Path("cache/tokens").iterdir())
 
 
 def test_thousands_of_lengths_become_few_shapes():

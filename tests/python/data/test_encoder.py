@@ -3,10 +3,12 @@ from itertools import groupby
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
-from tinsmith.data import encoder as encoder_module
 from tinsmith.data.conversations import Conversation, RecordError
 from tinsmith.data.encoder import ChatEncoder, Encoder
+from tinsmith.data.scanning import pieces_of
 from tinsmith.errors import UsageError
 
 from support.tiny_model import CHAT_TEMPLATE, END_OF_TURN, tiny_tokenizer
@@ -125,10 +127,29 @@ def test_the_user_sees_what_is_trained_on():
     assert encoder.show(example) == rf"<s>User: \x1b\nAssistant:[[ {'a' * 39} ... {'a' * 36}</s>]]"
 
 
-def test_text_in_pieces_equals_text_whole(monkeypatch):
-    monkeypatch.setattr(encoder_module, "_PIECE_CHARACTERS", 5)
-    tokenizer, text = tiny_tokenizer(), "one line\n\nand é\nthe last"
-    assert tokenizer.decode(Encoder(tokenizer).document(text).tolist()) == text + "</s>"
+@pytest.mark.parametrize("line", ["one line,  and é then\n\nthe last ", "青銅は銅と錫の合金。\n"])
+def test_text_in_pieces_equals_text_whole(line):
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("_"), normalizers.Replace(" ", "_")])
+    backend.pre_tokenizer = pre_tokenizers.Split("_", "merged_with_next")
+    backend.train_from_iterator([line * 3], trainers.BpeTrainer(vocab_size=30, show_progress=False))
+    tokenizer, text = PreTrainedTokenizerFast(tokenizer_object=backend), line * 6000
+    (tokens,) = Encoder(tokenizer).continuations([("", text)])
+    assert len(pieces_of(text)) > 2
+    assert tokens.tolist() == tokenizer.encode(text)
+
+
+def test_a_completion_follows_the_tokens_that_generation_is_given():
+    backend = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2, "</s>": 3}, [("a", "b")]))
+    encoder = Encoder(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"))
+    example = encoder.plain_example("aba", "bab")
+    assert example.tokens[~example.trained].tolist() == encoder.plain_prompt("aba").tolist() == [2, 0]
+    assert example.tokens[example.trained].tolist() == [1, 2, 3]
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
+    encoder = ChatEncoder(tiny_tokenizer(chat_template="{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE))
+    assert marked(encoder, dialogue("q", "a"))[0].startswith("2025-01-01")
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tinsmith.data.encoder import Example
-from tinsmith.data.rows import IGNORED, MemoryRows
-from tinsmith.native import library
+from tinsmith.data.rows import IGNORED
+
+from support.token_rows import rows_of
 
 LIMIT = 100
 
@@ -14,7 +14,7 @@ LIMIT = 100
 def examples_of(lengths):
     """All tokens differ, and none is 0."""
     tokens = np.split(np.arange(1, sum(lengths) + len(lengths) + 1, dtype=np.int32), np.cumsum(np.add(lengths, 1))[:-1])
-    return [Example(each, each % 3 > 0) for each in tokens]
+    return [Example(each, (each % 3 > 0) | (len(each) == 2)) for each in tokens]
 
 
 def samples_in(batch):
@@ -28,10 +28,13 @@ def samples_in(batch):
 @given(lengths=st.lists(st.integers(1, LIMIT), min_size=1, max_size=12))
 def test_packing_keeps_every_sample_and_never_takes_more_room(lengths):
     examples = examples_of([7, *lengths])
-    rows, chosen = MemoryRows(examples, LIMIT), range(len(lengths), 0, -1)
+    rows, chosen = rows_of(examples, LIMIT), range(len(lengths), 0, -1)
     packed, padded = rows.batch(chosen, packed=True), rows.batch(chosen)
     expected = [
-        [[token, token + 1 if (token + 1) % 3 else IGNORED, place] for place, token in enumerate(each.tokens[:-1])]
+        [
+            [token, token + 1 if each.trained[place + 1] else IGNORED, place]
+            for place, token in enumerate(each.tokens[:-1])
+        ]
         for each in examples[1:]
     ]
     assert samples_in(packed) == samples_in(padded) == expected
@@ -41,24 +44,13 @@ def test_packing_keeps_every_sample_and_never_takes_more_room(lengths):
 
 def test_hundreds_of_lengths_give_few_shapes():
     random = np.random.default_rng(0)
-    rows = MemoryRows(examples_of(list(range(1, 513))), 512)
+    rows = rows_of(examples_of(list(range(1, 513))), 512)
     batches = [rows.batch(random.choice(512, 4, replace=False).tolist(), packed=True) for _ in range(500)]
     assert {batch.inputs.shape[1] for batch in batches} <= {*range(16, 129, 16), 160, 192, 224, 256, 320, 384, 448, 512}
     assert len({batch.inputs.shape for batch in batches}) <= 24
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"chosen": [2]}, "names no sample"),
-        ({"chosen": [-1]}, "names no sample"),
-        ({"bounds": torch.tensor([0, 9, 6])}, "leave the tokens"),
-        ({"tokens": torch.arange(6)}, "wrong dtype"),
-        ({"trained": torch.ones(5, dtype=torch.bool)}, "as many as the tokens"),
-        ({"widths": [1]}, "longer than the widest row"),
-    ],
-)
-def test_the_op_checks_its_arguments(changes, message):
-    store = {"tokens": torch.arange(6).int(), "trained": torch.ones(6).bool(), "bounds": torch.tensor([0, 3, 6])}
-    with pytest.raises((ValueError, RuntimeError), match=message):
-        library.ops().pack_rows(**store | {"chosen": [0], "widths": [4]} | changes)
+@pytest.mark.parametrize("index", [2, -1])
+def test_an_index_is_checked(index):
+    with pytest.raises(IndexError, match="names no row"):
+        rows_of(examples_of([3, 4]), LIMIT).batch([0, index])

@@ -1,11 +1,14 @@
 import codecs
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinsmith.data.sources import ChatSource, TextSource, read_source
+from tinsmith.data.conversations import Conversation
+from tinsmith.data.records import Passage
+from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 
 MESSAGES = [{"role": "user", "content": "Un café\u2028ou 茶?"}, {"role": "assistant", "content": "Thé\x85 🍵"}]
@@ -16,7 +19,7 @@ TEXT = "First line, café\n\n  indented\u2028茶\n"
 def read(folder, content, name="data.jsonl"):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_source(path)
+    return [record for _, record in read_source(path).entries()]
 
 
 def record(*messages, **fields):
@@ -40,13 +43,13 @@ def test_encodings_and_line_endings_give_the_clean_result(tmp_path, mark, encodi
     def saved(text):
         return mark + text.replace("\n", ending).encode(encoding)
 
-    assert read(tmp_path, saved(TEXT), "book.txt").text == TEXT
-    conversations = read(tmp_path, saved(f"{RECORD}\n\n  \n{RECORD}")).conversations
+    assert read(tmp_path, saved(TEXT), "book.txt")[0].text == TEXT
+    conversations = read(tmp_path, saved(f"{RECORD}\n\n  \n{RECORD}"))
     assert [(each.line, each.messages) for each in conversations] == [(1, MESSAGES), (4, MESSAGES)]
 
 
 def test_files_joined_with_their_marks(tmp_path):
-    assert len(read(tmp_path, f"\ufeff{RECORD}\n" * 2).conversations) == 2
+    assert len(read(tmp_path, f"\ufeff{RECORD}\n" * 2)) == 2
 
 
 @pytest.mark.parametrize(
@@ -62,26 +65,26 @@ def test_files_joined_with_their_marks(tmp_path):
     ids=["letter case", "parts", "one part", "number", "null columns", "very long"],
 )
 def test_messages_come_out_in_one_form(tmp_path, message, content):
-    assert read(tmp_path, record(message)).conversations[0].messages == [{"role": "assistant", "content": content}]
+    assert read(tmp_path, record(MESSAGES[0], message))[0].messages[1:] == [{"role": "assistant", "content": content}]
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         (RECORD[:-1], "not valid JSON .*column"),
-        ("[", "one array of all the records"),
-        (f"[{RECORD}]", "this is an array"),
-        ("{", "spread over several lines"),
-        ("```json", "code fence"),
-        ("// exported today", "a comment"),
+        ("[", "never closed"),
+        (json.dumps(MESSAGES), "a single message"),
         (str({"messages": MESSAGES}), "quotes"),
-        (RECORD + ",", "comma after its last item"),
-        (RECORD[:-1] + ",}", "comma after its last item"),
+        ('{"text": "a\\qb"}', "no known escape"),
+        ('{"text": "a', "string is not closed"),
+        ('{"text": None}', "None is Python"),
+        ('{"text": "a "b" c"}', "a quote inside a string"),
+        ('{"text": ["a"]}', "not text"),
         ("7", "must be an object"),
-        ('{"prompt": "a", "completion": "b"}', r'\["prompt", "completion"\] but no "messages"'),
+        ('{"prompt": "a", "reply": "b"}', r'\["prompt", "reply"\], with no .*--completion-field'),
         ('{"messages": "hello"}', "must be a list"),
         (record("hello"), "message 1 must be an object"),
-        (record(MESSAGES[0], {"role": "gpt", "content": "a"}), 'message 2 has the "role" "gpt"'),
+        (record(MESSAGES[0], {"role": "Ann", "content": "a"}), 'message 2 has the "role" "Ann"'),
         (record({"role": "user", "content": None}), 'no "content"'),
         (record({"role": "user", "content": [{"type": "image", "url": "a.png"}]}), "not text"),
         (record({"role": "assistant", "content": "a", "weight": 0.5}), '"weight" 0.5'),
@@ -101,14 +104,14 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
 @pytest.mark.parametrize(
     ("name", "content", "kind"),
     [
-        ("chat.JSONL", RECORD, ChatSource),
-        ("chat.jsonl.txt", RECORD, ChatSource),
-        ("notes", "{braces} open this text", TextSource),
-        ("play.md", "[Enter the tinsmith]", TextSource),
+        ("chat.JSONL", RECORD, Conversation),
+        ("chat.jsonl.txt", RECORD, Conversation),
+        ("notes", "{braces} open this text", Passage),
+        ("play.md", "[Enter the tinsmith]", Passage),
     ],
 )
 def test_kind_of_file(tmp_path, name, content, kind):
-    assert isinstance(read(tmp_path, content, name), kind)
+    assert isinstance(read(tmp_path, content, name)[0], kind)
 
 
 def test_unusable_paths_are_refused(tmp_path):
@@ -120,16 +123,16 @@ def test_unusable_paths_are_refused(tmp_path):
         read_source(tmp_path / ("long" * 100 + ".csv"))
     with pytest.raises(UsageError, match="is empty"):
         read(tmp_path, "\ufeff \n", "blank.txt")
-    with pytest.raises(UsageError, match=r"cannot train on a \.csv file"):
-        read(tmp_path, "a,b\n1,2\n", "table.csv")
+    with pytest.raises(UsageError, match=r"cannot train on a \.html file"):
+        read(tmp_path, "<p>a</p>", "page.html")
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(content=st.text(), escaped=st.booleans())
 def test_any_content_is_read_back_unchanged(tmp_path_factory, content, escaped):
-    messages = [{"role": "user", "content": content}]
+    messages = [{"role": "user", "content": content}, MESSAGES[1]]
     source = read(tmp_path_factory.getbasetemp(), json.dumps({"messages": messages}, ensure_ascii=escaped))
-    assert source.conversations[0].messages == messages
+    assert source[0].messages == messages
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -140,4 +143,4 @@ def test_a_damaged_record_is_read_or_refused_by_line(tmp_path_factory, start, le
         outcome = read(tmp_path_factory.getbasetemp(), whole[:start] + damage + whole[start + length :])
     except UsageError as error:
         outcome = error
-    assert ", line " in str(outcome) if isinstance(outcome, UsageError) else len(outcome.conversations) == 1
+    assert re.search(r"\bline \d|is empty|gzip", str(outcome)) if isinstance(outcome, UsageError) else len(outcome) == 1

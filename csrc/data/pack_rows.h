@@ -6,14 +6,18 @@
 #include <span>
 #include <vector>
 
-namespace tinsmith::cpu {
+namespace tinsmith::data {
 
 inline constexpr std::int64_t kIgnoredTarget = -100;
 
+// A token is marked by its sign: one whose prediction carries no loss is stored as its complement.
+constexpr std::int32_t untrained(std::int32_t token) { return ~token; }
+constexpr bool is_trained(std::int32_t marked) { return marked >= 0; }
+constexpr std::int32_t token_of(std::int32_t marked) { return is_trained(marked) ? marked : ~marked; }
+
 // Its inputs are all its tokens but the last, and its targets all but the first.
 struct Sample {
-  std::span<const std::int32_t> tokens;
-  std::span<const bool> trained;  // for each token, whether predicting it counts
+  std::span<const std::int32_t> tokens;  // marked
 
   [[nodiscard]] std::size_t length() const { return tokens.size() - 1; }
 };
@@ -26,9 +30,17 @@ struct RowPlan {
   [[nodiscard]] std::size_t places() const { return rows * width; }
 };
 
+// Rounds up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...): MPS keeps a compiled graph for each shape.
+std::int64_t padded_size(std::int64_t size);
+// Those sizes below `max_length`, and `max_length` itself.
+std::vector<std::int64_t> row_widths(std::int64_t max_length);
+
 // First fit, longest first, at whichever of `widths` leaves the least padding; among equals, at the narrowest.
 // Throws std::invalid_argument if a sample has under two tokens, or fits none of the widths.
 RowPlan plan_rows(std::span<const Sample> samples, std::span<const std::int64_t> widths);
+
+// A row for each sample, in order, at the narrowest width that holds them. Throws likewise.
+RowPlan plan_padded_rows(std::span<const Sample> samples, std::span<const std::int64_t> widths);
 
 // Each holds plan.places() values.
 struct PackedRows {
@@ -40,4 +52,4 @@ struct PackedRows {
 // Positions start again at each sample. Padding counts on from the last sample, which cannot see it.
 void fill_rows(std::span<const Sample> samples, const RowPlan& plan, const PackedRows& rows);
 
-}  // namespace tinsmith::cpu
+}  // namespace tinsmith::data

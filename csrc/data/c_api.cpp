@@ -1,0 +1,208 @@
+// What Python calls, through ctypes: data is read before torch is loaded, so this library links no part of it.
+// Each function fills its Outcome rather than throw. src/tinsmith/data/library.py mirrors the structs.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "data/errors.h"
+#include "data/json_reader.h"
+#include "data/split.h"
+#include "data/store_writer.h"
+#include "data/table_reader.h"
+#include "data/text_reader.h"
+
+#define TINSMITH_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace tinsmith::data {
+
+enum class Failure : std::int64_t { kNone, kInput, kTooLarge, kSystem, kStore, kMemory, kIndex, kArgument };
+enum class Format : std::int64_t { kText, kJson, kWrappedJson, kTable };
+
+struct Outcome {
+  Failure failure;
+  std::int64_t detail;  // a line, or errno
+  std::array<char, 1024> message;
+};
+
+// Into memory that belongs to a handle, valid until the handle's next call.
+struct View {
+  const void* data;
+  std::size_t bytes;
+};
+
+struct StoreFacts {
+  std::array<std::uint64_t, 2> sizes, longest, fingerprint;
+  std::uint64_t targets;
+  std::int64_t largest_token;
+  View summary;
+};
+
+struct BatchFacts {
+  std::size_t rows, width, inputs;
+  View values;  // [3, rows, width]: the inputs, the targets and the positions
+};
+
+struct OpenStore {
+  OpenStore(int file, std::uint64_t held_out_tokens) : store(file), split(store, held_out_tokens) {}
+
+  Store store;
+  Split split;
+  std::vector<std::int64_t> batch;
+};
+
+namespace {
+
+template <typename Call>
+auto guarded(Outcome* outcome, Call call) -> decltype(call()) {
+  const auto report = [&](Failure failure, const std::exception& error, std::int64_t detail = 0) {
+    *outcome = {failure, detail, {}};
+    std::string_view(error.what()).copy(outcome->message.data(), outcome->message.size() - 1);
+  };
+  try {
+    return call();
+  } catch (const RecordTooLarge& error) {
+    report(Failure::kTooLarge, error, error.line());
+  } catch (const InputError& error) {
+    report(Failure::kInput, error, error.line());
+  } catch (const std::system_error& error) {
+    report(Failure::kSystem, error, error.code().value());
+  } catch (const UnusableStore& error) {
+    report(Failure::kStore, error);
+  } catch (const std::bad_alloc& error) {
+    report(Failure::kMemory, error);
+  } catch (const std::out_of_range& error) {
+    report(Failure::kIndex, error);
+  } catch (const std::exception& error) {
+    report(Failure::kArgument, error);
+  }
+  return decltype(call())();
+}
+
+std::vector<std::string> lines_of(const char* text) {
+  std::vector<std::string> lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(plain_name(line));
+  return lines;
+}
+
+}  // namespace
+
+// `known` has a name on each line. It and `delimiter` are for tables.
+TINSMITH_EXPORT Reader* tinsmith_reader_open(Outcome* outcome, Format format, const char* known,
+                                             std::int64_t delimiter) {
+  return guarded(outcome, [&]() -> Reader* {
+    if (format == Format::kText) return new TextReader;
+    if (format == Format::kTable) return new TableReader(lines_of(known), static_cast<char>(delimiter));
+    return new JsonReader(format == Format::kWrappedJson);
+  });
+}
+
+// No bytes mean the end of the file.
+TINSMITH_EXPORT void tinsmith_reader_feed(Outcome* outcome, Reader* reader, const char* bytes, std::size_t size,
+                                          View* events) {
+  guarded(outcome, [&] {
+    const std::string_view json = reader->feed({bytes, size}, size == 0);
+    *events = {json.data(), json.size()};
+  });
+}
+
+TINSMITH_EXPORT void tinsmith_reader_close(Outcome* /*outcome*/, Reader* reader) { delete reader; }
+
+// Where the piece that begins at `start` ends.
+TINSMITH_EXPORT std::size_t tinsmith_piece_end(Outcome* outcome, const char* text, std::size_t size,
+                                               std::size_t start) {
+  return guarded(outcome, [&] { return start + piece_end(std::string_view(text, size).substr(start)); });
+}
+
+// A negative `bos` means none.
+TINSMITH_EXPORT StoreWriter* tinsmith_writer_open(Outcome* outcome, std::int64_t file, std::int64_t scratch,
+                                                  std::size_t max_length, std::int64_t bos) {
+  return guarded(outcome, [&] {
+    const auto opening = bos < 0 ? std::nullopt : std::optional(static_cast<std::int32_t>(bos));
+    return new StoreWriter(static_cast<int>(file), static_cast<int>(scratch), max_length, opening);
+  });
+}
+
+TINSMITH_EXPORT std::int64_t tinsmith_writer_add_example(Outcome* outcome, StoreWriter* writer,
+                                                         const std::int32_t* tokens, const bool* trained,
+                                                         std::size_t count, std::int64_t file, std::int64_t line,
+                                                         std::int64_t opens_group) {
+  return guarded(
+      outcome, [&] { return writer->add_example({tokens, count}, {trained, count}, {file, line}, opens_group != 0); });
+}
+
+// `line_breaks` may be null.
+TINSMITH_EXPORT void tinsmith_writer_add_text(Outcome* outcome, StoreWriter* writer, const std::int32_t* tokens,
+                                              const std::uint8_t* line_breaks, std::size_t count, std::int64_t file,
+                                              std::int64_t line) {
+  guarded(outcome,
+          [&] { writer->add_text({tokens, count}, {line_breaks, line_breaks == nullptr ? 0 : count}, {file, line}); });
+}
+
+TINSMITH_EXPORT std::int64_t tinsmith_writer_end_text(Outcome* outcome, StoreWriter* writer) {
+  return guarded(outcome, [&] { return writer->end_text(); });
+}
+
+TINSMITH_EXPORT void tinsmith_writer_finish(Outcome* outcome, StoreWriter* writer, const char* summary) {
+  guarded(outcome, [&] { writer->finish(summary); });
+}
+
+TINSMITH_EXPORT void tinsmith_writer_close(Outcome* /*outcome*/, StoreWriter* writer) { delete writer; }
+
+TINSMITH_EXPORT OpenStore* tinsmith_store_open(Outcome* outcome, std::int64_t file, std::uint64_t held_out_tokens,
+                                               StoreFacts* facts) {
+  return guarded(outcome, [&] {
+    auto open = std::make_unique<OpenStore>(static_cast<int>(file), held_out_tokens);
+    const Split& split = open->split;
+    const Store& store = open->store;
+    *facts = {{split.size(Part::kTrain), split.size(Part::kHeldOut)},
+              {split.longest(Part::kTrain), split.longest(Part::kHeldOut)},
+              split.fingerprint().halves,
+              store.header().targets,
+              store.header().largest_token,
+              {store.summary().data(), store.summary().size()}};
+    return open.release();
+  });
+}
+
+TINSMITH_EXPORT void tinsmith_store_row(Outcome* outcome, const OpenStore* open, std::int64_t part, std::size_t index,
+                                        Origin* origin, View* marked_tokens) {
+  guarded(outcome, [&] {
+    const std::size_t row = open->split.row(static_cast<Part>(part), index);
+    const Sample sample = open->store.sample(row);
+    *origin = open->store.rows()[row].origin;
+    *marked_tokens = {sample.tokens.data(), sample.tokens.size_bytes()};
+  });
+}
+
+TINSMITH_EXPORT void tinsmith_store_batch(Outcome* outcome, OpenStore* open, std::int64_t part,
+                                          const std::size_t* indices, std::size_t count, std::int64_t packed,
+                                          BatchFacts* facts) {
+  guarded(outcome, [&] {
+    std::vector<Sample> samples;
+    std::size_t inputs = 0;
+    for (const std::size_t index : std::span(indices, count)) {
+      inputs += samples.emplace_back(open->store.sample(open->split.row(static_cast<Part>(part), index))).length();
+    }
+    const std::vector<std::int64_t> widths = row_widths(static_cast<std::int64_t>(open->store.header().max_length));
+    const RowPlan plan = packed != 0 ? plan_rows(samples, widths) : plan_padded_rows(samples, widths);
+    const std::size_t places = plan.places();
+    open->batch.resize(3 * places);
+    const std::span values(open->batch);
+    fill_rows(samples, plan, {values.first(places), values.subspan(places, places), values.last(places)});
+    open->store.release_pages();
+    *facts = {plan.rows, plan.width, inputs, {values.data(), values.size_bytes()}};
+  });
+}
+
+TINSMITH_EXPORT void tinsmith_store_close(Outcome* /*outcome*/, OpenStore* open) { delete open; }
+
+TINSMITH_EXPORT std::int64_t tinsmith_padded_size(Outcome* /*outcome*/, std::int64_t size) { return padded_size(size); }
+
+}  // namespace tinsmith::data

@@ -1,0 +1,70 @@
+#include "data/json_reader.h"
+
+#include <string>
+
+#include "data/errors.h"
+#include "data/json_value.h"
+
+namespace tinsmith::data {
+
+void JsonReader::step(Cursor& cursor) {
+  if (skip_between_records(cursor)) return;
+  const std::int64_t line = cursor.start().line;
+  if (open_array_ != 0) {
+    if (cursor.accept("]")) {
+      open_array_ = 0;
+      return;
+    }
+  } else if (open_wrapper_ != 0) {
+    take_member(cursor);
+    return;
+  } else if (cursor.accept("[")) {
+    open_array_ = line;
+    return;
+  } else if (wrapped_ && cursor.accept("{")) {
+    open_wrapper_ = line;
+    return;
+  }
+  emit(line, Event::kRecord, take_json_value(cursor));
+}
+
+// A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
+bool JsonReader::skip_between_records(Cursor& cursor) {
+  if (cursor.skip_any_of(" \t\n,") || cursor.accept(kByteOrderMark) || cursor.accept("\u00A0")) return true;
+  if (skip_json_comment(cursor)) {
+    emit(cursor.start().line, Event::kSkipped, json_string("comment"));
+    return true;
+  }
+  if (!cursor.accept("```")) return false;
+  cursor.take_while([](char next) { return (next >= 'a' && next <= 'z') || (next >= 'A' && next <= 'Z'); });
+  emit(cursor.start().line, Event::kSkipped, json_string("code fence"));
+  return true;
+}
+
+void JsonReader::take_member(Cursor& cursor) {
+  if (cursor.accept("}")) {
+    open_wrapper_ = 0;
+    return;
+  }
+  const std::string name = take_json_name(cursor);
+  if (Cursor inside = cursor; inside.accept("[")) {
+    skip_json_blanks(inside);
+    if (inside.peek() == '{') {
+      open_array_ = cursor.place().line;
+      cursor = inside;
+      emit(open_array_, Event::kList, name);
+      return;
+    }
+  }
+  take_json_value(cursor);
+  emit(cursor.start().line, Event::kMember, name);
+}
+
+void JsonReader::finish(Place /*end*/) {
+  if (open_array_ == 0 && open_wrapper_ == 0) return;
+  throw InputError(open_array_ != 0 ? open_array_ : open_wrapper_,
+                   "not valid JSON: the bracket that opens here is never closed, so the file may be cut short; "
+                   "fetch it again, or add the bracket");
+}
+
+}  // namespace tinsmith::data

@@ -1,0 +1,49 @@
+// Cuts tokens into rows as they arrive, and writes them to a token store.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "data/file.h"
+#include "data/store_format.h"
+
+namespace tinsmith::data {
+
+using Tokens = std::span<const std::int32_t>;
+
+class StoreWriter {
+ public:
+  // Both files must be empty; `scratch` holds the table of rows until the end.
+  StoreWriter(int file, int scratch, std::size_t max_length, std::optional<std::int32_t> bos);
+
+  // One row, cut at the limit. Returns false, and adds nothing, if no target is left in it.
+  bool add_example(Tokens tokens, std::span<const bool> trained, Origin origin, bool opens_group);
+
+  // More of a running text. Its rows are opened by BOS or else by the token before, so each token is a target once.
+  // `origin` is that of the first token; `line_breaks` counts those in each token, or is empty.
+  void add_text(Tokens tokens, std::span<const std::uint8_t> line_breaks, Origin origin);
+  // Returns false if the text was too short to have a target.
+  bool end_text();
+
+  void finish(std::string_view summary);
+
+ private:
+  void write_row(Origin origin, bool opens_group);
+
+  Appender body_;
+  Appender rows_;
+  StoreHeader header_;
+  std::optional<std::int32_t> bos_;
+  std::vector<std::int32_t> row_;
+  Origin text_origin_;
+  bool text_has_rows_ = false;
+};
+
+// What the header's checksum must be, given the rest of the file.
+Digest checksum_of(int file, const StoreHeader& header);
+
+}  // namespace tinsmith::data

@@ -1,0 +1,87 @@
+#include "data/table_reader.h"
+
+#include <algorithm>
+#include <set>
+
+#include "data/errors.h"
+
+namespace tinsmith::data {
+namespace {
+
+constexpr std::size_t kSniffedBytes = std::size_t{1} << 18U;
+
+// The cells up to the last that holds something.
+std::size_t filled_width(const Cells& cells) {
+  const auto filled = [](const std::string& cell) { return cell.find_first_not_of(" \t") != std::string::npos; };
+  return static_cast<std::size_t>(cells.rend() - std::find_if(cells.rbegin(), cells.rend(), filled));
+}
+
+}  // namespace
+
+void TableReader::step(Cursor& cursor) {
+  if (header_.empty()) {
+    take_header(cursor);
+    return;
+  }
+  if (cursor.skip_any_of("\n")) return;
+  const std::int64_t line = cursor.start().line;
+  const Cells cells = take_row(cursor, delimiter_);
+  if (filled_width(cells) == 0) return;
+  if (cells == header_) {
+    emit(line, Event::kSkipped, json_string("repeated header"));
+  } else if (cells == Cells{"```"}) {
+    emit(line, Event::kSkipped, json_string("code fence"));
+  } else {
+    check_width(cells, line);
+    emit(line, Event::kRecord, as_object(cells));
+  }
+}
+
+void TableReader::take_header(Cursor& cursor) {
+  const Header header = find_header(cursor.look(kSniffedBytes), known_, delimiter_);
+  std::vector<std::int64_t> titles;
+  for (std::size_t index = 0; index < header.lines_above; ++index) {
+    const std::int64_t line = cursor.place().line;
+    if (cursor.take_line().find_first_not_of(" \t,;") != std::string_view::npos) titles.push_back(line);
+  }
+  const std::int64_t line = cursor.place().line;
+  header_ = take_row(cursor, header.delimiter);
+  delimiter_ = header.delimiter;
+  named_ = filled_width(header_);
+  for (const std::int64_t title : titles) emit(title, Event::kSkipped, json_string("above the header"));
+
+  std::set<std::string> seen;
+  for (const std::string& name : header_) {
+    const std::string plain = plain_name(name);
+    const bool repeated = !seen.insert(plain).second;
+    if (repeated && std::ranges::count(known_, plain) > 0) {
+      throw InputError(line, "two columns are named " + json_string(name) + "; rename one of them");
+    }
+    keys_.push_back(json_string(plain.empty() || repeated ? "column " + std::to_string(keys_.size() + 1) : name));
+  }
+}
+
+void TableReader::check_width(const Cells& cells, std::int64_t line) const {
+  // A delimiter at the end of the header opens no column: a cell there has slipped out of its own.
+  const bool too_many = filled_width(cells) > named_;
+  if (!too_many && cells.size() >= named_) return;
+  const std::size_t count = too_many ? filled_width(cells) : cells.size();
+  const std::string name = delimiter_ == '\t' ? "a tab" : json_string({&delimiter_, 1});
+  throw InputError(
+      line, "the row has " + std::to_string(count) + (count == 1 ? " cell" : " cells") + ", but the header names " +
+                std::to_string(named_) + "; " +
+                (too_many ? "put a cell that holds " + name + " in double quotes, and name every column"
+                          : "put " + name + " between cells, and a cell with a line break in double quotes"));
+}
+
+std::string TableReader::as_object(const Cells& cells) const {
+  std::string json = "{";
+  for (std::size_t column = 0; column < named_; ++column) {
+    if (column > 0) json += ',';
+    json.append(keys_[column]).append(":").append(json_string(cells[column]));
+  }
+  json += '}';
+  return json;
+}
+
+}  // namespace tinsmith::data

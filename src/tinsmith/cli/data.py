@@ -1,0 +1,91 @@
+"""`tinsmith data`."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.data.records import Pair, Passage, Record, Text
+from tinsmith.data.sources import Source, read_source
+from tinsmith.errors import UsageError
+from tinsmith.training.run_folder import locate_model
+from tinsmith.training.settings import DEFAULT_SEQ_LEN
+
+# JSON allows these inside a string, but many programs take them for the end of a line.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_CLOSED_PIPE_STATUS = 141
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME")
+    parser.add_argument("--model", metavar="ID|DIR", help="also count this model's tokens, and show those trained on")
+    parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
+    parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
+    parser.add_argument("--dump", action="store_true", help="print every record, as one JSON object a line")
+    add_data_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for option, value in (("--seq-len", arguments.seq_len), ("--show", arguments.show)):
+        if value is not None and not (arguments.model and 0 < value < 2**31):
+            raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
+    location = arguments.model and locate_model(arguments.model)
+    source = read_source(Path(os.path.expanduser(arguments.path)), data_options(arguments))  # noqa: PTH111
+    notes = _token_notes(source, location, arguments) if location else source.notes()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        print("\n".join(notes), file=sys.stderr if arguments.dump else sys.stdout)
+        if arguments.dump:
+            sys.stdout.writelines(_dump(source))
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE_STATUS
+    return 0
+
+
+def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -> list[str]:
+    from tinsmith.data.dataset import load_dataset
+    from tinsmith.integrations import causal_lm
+
+    causal_lm.quieten()
+    files = causal_lm.open_model(location)
+    length = arguments.seq_len or min(DEFAULT_SEQ_LEN, files.context_length or DEFAULT_SEQ_LEN)
+    encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length)
+    rows = dataset.train
+    shown = range(min(arguments.show or 0, len(rows)))
+    return dataset.notes + [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
+
+
+def _dump(source: Source) -> Iterator[str]:
+    """A text file is one record, written piece by piece."""
+    closing = ""
+    for _, record in source.entries():
+        if not isinstance(record, Passage):
+            yield f"{closing}{_json(_fields(record))}\n"
+            closing = ""
+            continue
+        if record.opens_file:
+            yield closing + '{"text": "'
+            closing = '"}\n'
+        yield _json(record.text)[1:-1]
+    yield closing
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    if isinstance(record, Text | Passage):
+        return {"text": record.text}
+    if isinstance(record, Pair):
+        return {"prompt": record.prompt, "completion": record.completion}
+    messages = [{"role": None, "content": None} | dict(sorted(message.items())) for message in record.messages]
+    return {"messages": messages, **({"tools": record.tools} if record.tools else {})}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str).translate(_LINE_BREAKS)

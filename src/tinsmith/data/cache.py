@@ -1,0 +1,69 @@
+"""Keeps token stores between runs. A store is whole or absent, so any number of processes may share the folder."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from tinsmith.data.rows import Store
+from tinsmith.errors import UsageError
+
+_DAY = 24 * 3600
+# A draft that nothing has written to for so long is that of a process which was killed.
+_KEPT_SECONDS = {".tokens": 30 * _DAY, ".draft": _DAY // 24}
+
+Write = Callable[[IO[bytes], IO[bytes]], None]
+
+
+def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
+    """The store kept under `key`, or else the one that `write` makes, given its file and a scratch file."""
+    with suppress(OSError, RuntimeError):  # the latter if the user has no home
+        path = _folder() / f"{key}.tokens"
+        with suppress(OSError), path.open("rb") as file:
+            store = Store(file, held_out_tokens)
+            with suppress(OSError):
+                os.utime(path)
+            return store
+        return _add(path, write, held_out_tokens)
+    try:
+        with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
+            write(file, scratch)
+            return Store(file, held_out_tokens)
+    except OSError as error:
+        raise UsageError(
+            f"cannot store the tokens, in the cache or in the temporary folder ({error.strerror or error}); "
+            "make room, or set TINSMITH_CACHE_DIR to a folder with 4 bytes free for each token"
+        ) from None
+
+
+def _folder() -> Path:
+    if own := os.environ.get("TINSMITH_CACHE_DIR"):
+        return Path(own, "tokens")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith", "tokens")
+
+
+def _add(path: Path, write: Write, held_out_tokens: int) -> Store:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_unused(path.parent)
+    descriptor, name = tempfile.mkstemp(".draft", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "r+b") as file, tempfile.TemporaryFile(dir=path.parent) as scratch:
+            write(file, scratch)
+            # No sync: a store that a power cut tears fails its checksum, and is made again.
+            with suppress(OSError):
+                Path(name).replace(path)
+            return Store(file, held_out_tokens)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _remove_unused(folder: Path) -> None:
+    """A process that has a store open keeps it, whatever becomes of its name."""
+    for suffix, seconds in _KEPT_SECONDS.items():
+        for path in folder.glob(f"*{suffix}"):
+            with suppress(OSError):
+                if path.stat().st_mtime < time.time() - seconds:
+                    path.unlink()

@@ -1,0 +1,61 @@
+"""Which files of a folder are data."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from tinsmith.data.files import ACCEPTED, FORMATS, suffix_of
+from tinsmith.data.options import DataOptions
+from tinsmith.errors import UsageError
+
+_OTHER_SPLITS = {"test", "valid", "validation", "val", "dev", "eval"}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\..*)?", re.IGNORECASE)
+_LISTED_FILES = 5
+
+
+def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]:
+    """The files to read, in an order that is the same on every system, and notes on the others."""
+    # macOS may store an accent as a character of its own.
+    found = sorted(_walk(folder), key=lambda path: unicodedata.normalize("NFC", path.as_posix()))
+    notes: list[str] = []
+
+    def without(paths: list[Path], unwanted: list[Path], why: str) -> list[Path]:
+        if unwanted:
+            names = [path.relative_to(folder).as_posix() for path in unwanted[:_LISTED_FILES]]
+            more = ", ..." * (len(unwanted) > _LISTED_FILES)
+            notes.append(f"left out {len(unwanted):,} of the folder's files, {why}: {', '.join(names)}{more}")
+        dropped = set(unwanted)
+        return [path for path in paths if path not in dropped]
+
+    def words(path: Path) -> set[str]:
+        return set(re.split(r"[^a-z]+", path.relative_to(folder).as_posix().lower()))
+
+    # Unlike pathlib's, this check does not raise on a path that cannot be searched; reading it then tells why.
+    files = without(found, [path for path in found if os.path.isdir(path)], "as links to folders")  # noqa: PTH112
+    if not options.data_format:
+        unknown = [path for path in files if suffix_of(path) not in FORMATS]
+        files = without(files, unknown, "as of no known kind (see --data-format)")
+    about = [path for path in files if _ABOUT_THE_DATA.fullmatch(path.name)]
+    if len(about) < len(files):
+        files = without(files, about, "as being about the data")
+    if options.data_split:
+        wanted = set(re.split(r"[^a-z]+", options.data_split.lower())) - {""}
+        files = without(files, [path for path in files if not wanted <= words(path)], "as not named for --data-split")
+    elif any("train" in words(path) for path in files):
+        others = [path for path in files if "train" not in words(path) and words(path) & _OTHER_SPLITS]
+        files = without(files, others, "as named for other splits than train (see --data-split)")
+    if not files:
+        raise UsageError("; ".join([f"{folder} is a folder with no data", *notes]) + f". Put into it {ACCEPTED}")
+    return files, notes
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    try:
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "~$", "__MACOSX"))]
+    except OSError as error:
+        raise UsageError(f"cannot read {folder} ({error.strerror}); check its permissions") from None
+    for entry in entries:
+        # A link to a folder could lead in a circle.
+        yield from _walk(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else [Path(entry.path)]

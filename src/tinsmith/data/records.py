@@ -1,0 +1,116 @@
+"""The few forms that every record is brought to, whatever file it came from."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tinsmith.data.conversations import Conversation, Message, RecordError, messages_of, show, tools_of
+from tinsmith.data.layouts import Layout, layouts_of
+from tinsmith.data.library import InputError
+from tinsmith.data.options import DataOptions
+from tinsmith.data.scanning import parse_json
+
+_BETWEEN_PROMPTS = "\n\n"
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a text file."""
+
+    text: str
+    opens_file: bool
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    completion: str
+    continues_prompt: bool
+
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.completion}]
+
+
+Record = Text | Passage | Pair | Conversation
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A bare string is a text, and a bare list a conversation."""
+    if not isinstance(value, dict | str | list):
+        raise RecordError(f'the record must be an object such as {{"text": "..."}}, not {show(value)}')
+    return value if isinstance(value, dict) else {"text" if isinstance(value, str) else "messages": value}
+
+
+def choose_layout(fields: dict[str, Any], options: DataOptions) -> Layout:
+    # A table that mixes kinds of record leaves the others' fields empty.
+    layouts = layouts_of(tuple(fields), options)
+    return next((layout for layout in layouts if fields[layout.answer] not in (None, "")), layouts[0])
+
+
+def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | str:
+    """The record, or else why it has nothing to train on."""
+    answer = fields[layout.answer]
+    if _is_blank(answer):
+        return f"whose {show(layout.answer)} is empty"
+    if layout.kind == "text":
+        return Text(_text(fields, layout.answer))
+
+    tools = tools_of(_unpacked(fields[layout.tools], layout.tools)) if layout.tools else None
+    system = _text(fields, layout.system) if layout.system else ""
+    if layout.kind == "messages":
+        messages = messages_of(_unpacked(answer, layout.answer), layout.answer)
+    elif isinstance(first := fields[layout.prompts[0]], list) and len(layout.prompts) == 1:
+        messages = [message | {"weight": 0} for message in messages_of(first, layout.prompts[0])]
+        messages += messages_of(answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}], "")
+    elif all(_is_missing(fields[key]) for key in layout.prompts):
+        return f"whose {show(layout.prompts[0])} is null"
+    else:
+        prompt = _BETWEEN_PROMPTS.join(_text(fields, key) for key in layout.prompts if not _is_blank(fields[key]))
+        pair = Pair(prompt, _text(fields, layout.answer), layout.continues_prompt)
+        if not system.strip() and not tools:
+            return pair
+        messages = pair.messages()
+
+    opening = {"role": "system", "content": system}
+    if system.strip() and opening not in messages[:1]:
+        messages.insert(0, opening)
+    conversation = Conversation(line, messages, tools)
+    return conversation if conversation.answer_positions() else "with no answer from the assistant"
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _is_blank(value: Any) -> bool:
+    return _is_missing(value) or (isinstance(value, str) and (not value or value.isspace()))
+
+
+def _text(fields: dict[str, Any], key: str) -> str:
+    value = fields[key]
+    if isinstance(value, list | dict):
+        raise RecordError(
+            f"{show(key)} holds {show(value)}, which is not text; make it a string, or name other fields with "
+            "--text-field, --prompt-field with --completion-field, or --messages-field"
+        )
+    try:
+        text = value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise RecordError(f"{show(key)} holds bytes that are not UTF-8 text; name another field") from None
+    return "" if _is_missing(text) else json.dumps(text) if isinstance(text, bool) else str(text)
+
+
+def _unpacked(value: Any, key: str) -> Any:
+    """A table's cell can hold a list only as JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+        return value
+    try:
+        return parse_json(value)
+    except InputError as error:
+        raise RecordError(f"inside {show(key)}: {error}") from None
