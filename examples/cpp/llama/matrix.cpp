@@ -1,5 +1,7 @@
 #include "matrix.h"
 
+#include <tinsmith/quantize.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -69,7 +71,11 @@ Floats linear(std::span<const float> x, const Weight& weight) {
   const std::size_t out = weight.rows;
   const std::size_t tokens = x.size() / in;
   Floats y(tokens * out);
-  add_product({false, true, tokens, out, in, x.data(), in, weight.values.data(), in, y.data(), out});
+  if (weight.packed.empty()) {
+    add_product({false, true, tokens, out, in, x.data(), in, weight.values.data(), in, y.data(), out});
+  } else {
+    tinsmith::quantized_linear(x, weight.packed, y);
+  }
   return y;
 }
 

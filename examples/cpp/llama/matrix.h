@@ -27,6 +27,7 @@ struct Weight {
   std::size_t columns;
   Floats values;
   Floats gradient;
+  std::vector<std::byte> packed;  // once quantised; linear() then reads these instead of the values
 };
 
 // x weight^T
