@@ -45,15 +45,15 @@ class Log:
             self._folder.append_metrics(values)
         for name, value in values.items():
             if name != "step" and isinstance(value, int | float):
-                self.show(name, value, record.step)
+                self._show(name, value, record.step)
 
     def add_held_out(self, step: int, loss: float | None) -> None:
         """For the two ends of the run, which metrics.jsonl leaves to summary.json."""
+        if loss is not None and step not in self.held_out_losses and (step or not self.losses):
+            self._show("held_out_loss", loss, step)
         self.held_out_losses[step] = loss
-        if loss is not None:
-            self.show("held_out_loss", loss, step)
 
-    def show(self, name: str, value: float, step: int) -> None:
+    def _show(self, name: str, value: float, step: int) -> None:
         if self._board is not None:
             self._board.add_scalar(name, value, step)
 

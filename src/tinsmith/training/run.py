@@ -161,6 +161,8 @@ class _Training:
                 position.skips_in_a_row = position.skips_in_a_row + 1 if record.skipped else 0
                 # Signals and clocks differ between processes, which must all do the same.
                 stops, saves = processes.total(stop.signal_number is not None, self.saver.is_due(record.step))
+                if stops:
+                    stop.signal_number = max(processes.each(lambda: stop.signal_number or 0))
                 if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
                     break
                 # While steps fail, a new checkpoint could only push out a good one.

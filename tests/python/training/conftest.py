@@ -1,3 +1,4 @@
+import functools
 import json
 
 import huggingface_hub.constants
@@ -32,13 +33,24 @@ def chat_file(tmp_path_factory):
 
 
 @pytest.fixture
-def finetune(model_folder, chat_file, capsys):
-    """Runs the command in this process, and returns its status, stdout and stderr. Later options win."""
+def finetune(model_folder, chat_file, command):
+    """The same on a tiny model and its data. Later options win."""
+    return functools.partial(command, "--model", model_folder, "--data", chat_file, "--device", "cpu", "--out", "run")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tinsmith finetune` in this process, and returns its status, stdout and stderr."""
 
     def run(*options):
-        words = ["finetune", "--model", model_folder, "--data", chat_file, "--device", "cpu", "--out", "run", *options]
         capsys.readouterr()
-        status = main([str(word) for word in words])
+        status = main(["finetune", *map(str, options)])
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes longer than a tiny run does."""
+    monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)

@@ -10,26 +10,17 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tinsmith.cli import demo, main
-from tinsmith.training.run_folder import RunFolder
 
 from support.runners import CPU
+from support.runs import after_step, metrics, saved_steps, weights
 from support.tiny_model import save_tiny_model, tiny_tokenizer
-
-
-def metrics(folder="run"):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def held_out_losses(stdout):
     return [float(loss) for loss in re.findall(r"held-out loss \w+: +([\d.]+)", stdout)]
-
-
-def weights(folder):
-    return load_file(Path(folder, "final", "model.safetensors"))
 
 
 def test_a_whole_run_through_the_gpu_source_gives_the_cpus_losses(finetune, gpu_runner):
@@ -111,25 +102,19 @@ def test_a_run_that_does_harm_says_so(finetune):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_run_with_its_model_saved(finetune, monkeypatch, number):
-    append = RunFolder.append_metrics
-
-    def append_and_signal(folder, record):
-        append(folder, record)
-        if record["step"] == 2:
-            signal.raise_signal(number)
-
-    monkeypatch.setattr(RunFolder, "append_metrics", append_and_signal)
+def test_a_signal_ends_the_run_with_its_model_saved(finetune, number):
     # A shell's background job inherits SIGINT as ignored.
     previous = signal.signal(number, signal.default_int_handler)
     try:
-        status, stdout, _ = finetune("--steps", 100)
+        with after_step(2, lambda: signal.raise_signal(number)):
+            status, stdout, _ = finetune("--steps", 100)
     finally:
         left_behind = signal.signal(number, previous)
     assert left_behind is signal.default_int_handler
     assert status == 128 + number
     assert "stopped after step 2 of 100" in stdout
     assert weights("run")
+    assert saved_steps() == [2]
 
 
 def test_the_demo_falls_back_and_shows_a_changed_answer(monkeypatch, capsys):

@@ -14,14 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from tinsmith.training.language import LanguageTask
 
+from support.runs import assert_refused
 from support.tiny_model import save_tiny_model, tiny_model
-
-
-def assert_refused(result, words):
-    status, stdout, stderr = result
-    assert (status, stdout) == (2, "")
-    assert stderr.splitlines()[-1].startswith("tinsmith: error: ")
-    assert words in stderr.splitlines()[-1]
 
 
 @pytest.fixture

@@ -1,0 +1,195 @@
+"""The last whole checkpoint survives whatever happens to the next one."""
+
+import errno
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from tinsmith.audit import mps_audit
+from tinsmith.training import durable, tensor_files
+from tinsmith.training.checkpoint import last_whole_checkpoint
+from tinsmith.training.optimizers import make_optimizer
+from tinsmith.training.resume import Run
+from tinsmith.training.run_folder import RunFolder
+from tinsmith.training.saving import Position, Saver, restore
+from tinsmith.training.settings import Settings
+
+from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+FORMAT_1 = Path(__file__).with_name("fixtures") / "run_format_1"
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ("", [5]),
+        ("--save-every 2", [4, 5]),
+        ("--save-every 2 --keep-checkpoints 9", [2, 4, 5]),
+        ("--save-minutes 1e-9 --keep-checkpoints 3", [3, 4, 5]),
+    ],
+)
+def test_checkpoints_by_steps_and_by_time(finetune, options, steps):
+    finetune(*options.split())
+    assert saved_steps() == steps
+
+
+def test_a_checkpoint_is_plain_safetensors_and_json_with_checksums(finetune):
+    finetune("--steps", 1)
+    (folder,) = checkpoints()
+    listed = dict(reversed(line.split("  ")) for line in (folder / "SHA256SUMS").read_text().splitlines())
+    assert listed == {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in listed}
+    assert {path.name for path in folder.iterdir()} == {"SHA256SUMS", *listed}
+    assert list(listed) == ["checkpoint.json", "rank-0-0000.safetensors"]
+    saved = load_file(folder / "rank-0-0000.safetensors")
+    for name, weight in load_file("run/final/model.safetensors").items():
+        assert torch.equal(saved[f"weight/{name}"], weight)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rank-0-0000.safetensors", flip_a_bit),
+        ("rank-0-0000.safetensors", Path.unlink),
+        ("checkpoint.json", lambda path: path.write_text(path.read_text().replace('"step": 2', '"step": 3', 1))),
+        ("checkpoint.json", lambda path: path.write_text("[]")),
+        ("SHA256SUMS", lambda path: path.write_text("")),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(finetune, name, damage):
+    finetune("--steps", 2, "--save-every", 1)
+    expected = losses()
+    damage(checkpoints()[-1] / name)
+    _, _, stderr = finetune("--resume")
+    assert "step-00000002 is damaged" in stderr
+    assert "resuming after step 1" in stderr
+    assert (losses(), saved_steps()) == (expected, [1, 2])
+    for folder in checkpoints():
+        flip_a_bit(folder / "rank-0-0000.safetensors")
+    assert_refused(finetune("--resume"), "every checkpoint")
+
+
+def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
+    def chunks(tensor):
+        yield b"half"
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full, after_step(3, lambda: full.setattr(tensor_files, "_chunks", chunks)):
+        assert_refused(finetune("--save-every", 2, "--keep-checkpoints", 1), "No space left")
+    assert saved_steps() == [2]
+    assert "resuming after step 2" in finetune("--resume")[2]
+
+
+def test_room_for_the_checkpoints_is_checked_beforehand(finetune, model_folder, monkeypatch):
+    size = (model_folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=3 * size))
+    assert_refused(finetune("--dtype", "fp32", "--save-every", 1), "lower --keep-checkpoints")
+    assert "if the run outlasts --save-minutes" in finetune("--dtype", "fp32", "--steps", 1)[2]
+
+
+def test_everything_is_synced_before_it_gets_its_name(finetune, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(durable, "sync", synced.add)
+    finetune("--steps", 1)
+    for folder in (*checkpoints(), Path("run/final")):
+        partial = durable.aside(folder)
+        assert {partial, folder.parent, *(partial / file.name for file in folder.iterdir())} <= synced
+    assert Path("run/metrics.jsonl") in synced
+
+
+def test_on_a_mac_syncing_reaches_the_medium(monkeypatch):
+    system = mock.Mock(F_FULLFSYNC=51)
+    monkeypatch.setattr(durable, "fcntl", system)
+    durable.sync(Path())
+    system.fcntl.assert_called_once_with(mock.ANY, 51)
+
+
+def test_two_runs_cannot_share_a_folder(finetune):
+    answers = []
+    with after_step(1, lambda: answers.extend([finetune("--resume"), finetune()])):
+        assert finetune("--steps", 2)[0] == 0
+    assert_refused(answers[0], "in use by a run that is still going")
+    assert_refused(answers[1], "never overwrites")
+    assert len(metrics()) == 2
+
+
+def test_a_row_whose_loss_is_not_finite_is_named(finetune, monkeypatch):
+    spoil_rows(monkeypatch, lambda rows: 0 in rows)
+    status, _, stderr = finetune()
+    (skipped,) = (record for record in metrics() if record["skipped"])
+    assert status == 0
+    assert skipped["skipped_rows"].endswith("chat.jsonl, line 1")
+    assert ";" not in skipped["skipped_rows"]
+    assert f"because its loss was not finite: {skipped['skipped_rows']}" in stderr
+
+
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(finetune, monkeypatch):
+    with monkeypatch.context() as faults, after_step(2, lambda: spoil_rows(faults, lambda rows: True)):
+        assert_refused(finetune("--steps", 14, "--save-every", 1, "--keep-checkpoints", 1), "Step 2 is saved")
+    assert (len(metrics()), saved_steps()) == (12, [2])
+    assert finetune("--resume", "--steps", 3, "--lr", 1e-5, "--allow-changes")[0] == 0
+    assert [record["skipped"] for record in metrics()] == [False] * 3
+
+
+def test_run_format_1_still_resumes(command):
+    """The fixture was stopped after step 4, and `losses.json` is what the same command gave unbroken."""
+    shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
+    status, _, stderr = command("--resume", "--out", "run", "--device", "cpu")
+    assert status == 0
+    assert "resuming after step 4" in stderr
+    assert losses() == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+
+
+def test_a_newer_format_is_refused(command):
+    shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
+    manifest = checkpoints()[-1] / "checkpoint.json"
+    manifest.write_text(json.dumps({"format_version": 2}))
+    assert_refused(command("--resume", "--out", "run"), "run format version 2")
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from(list(tensor_files._DTYPE_NAMES)), st.lists(st.integers(0, 7), max_size=3))))
+def test_safetensors_reads_what_is_written_in_pieces(kinds):
+    tensors = {}
+    for index, (dtype, shape) in enumerate(kinds):
+        values = torch.arange(math.prod(shape)).view(shape).to(dtype)
+        tensors[f"é/{index}"] = values.transpose(0, -1) if index % 2 else values
+    with tempfile.TemporaryDirectory() as name, mock.patch.multiple(tensor_files, _CHUNK_BYTES=24, _FILE_BYTES=200):
+        files, _ = tensor_files.write_tensors(Path(name), "part", tensors)
+        read = {key: load_file(Path(name, file))[key] for key, file in files.items()}
+        torch.testing.assert_close(read, tensors, rtol=0, atol=0)
+
+
+def test_saving_and_restoring_are_valid_on_mps():
+    run = Run(Settings("model", Path("data")), RunFolder(Path()))
+    run.folder.metrics.touch()
+    with mps_audit() as report:
+        weight, restored = (torch.nn.Parameter(torch.randn(65, 65).bfloat16().to("mps")) for _ in range(2))
+        optimizer = make_optimizer([weight], run.settings)
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        Saver(run, {"weight": weight}, {}).save(optimizer, Position(1))
+        restore(
+            last_whole_checkpoint(run.folder.checkpoints),
+            {"weight": restored},
+            make_optimizer([restored], run.settings),
+        )
+        assert tensor_files.fingerprint({"weight": restored}) == tensor_files.fingerprint({"weight": weight})
+    assert not report.findings, report

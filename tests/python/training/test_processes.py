@@ -1,0 +1,111 @@
+"""Runs in real processes: killed, and shared by two over gloo."""
+
+import random
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from support import forks
+from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights
+from support.tiny_model import save_tiny_model
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+@pytest.fixture
+def options(chat_file):
+    """Odd sizes, so that shards are uneven and cut blocks of state. Step 4 has one row, so one process has none."""
+    sizes = {"vocab_size": 261, "intermediate_size": 131, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    data = Path("chat.jsonl")
+    data.write_text("".join(chat_file.read_text().splitlines(keepends=True)[:14]))
+    return [
+        *("--model", save_tiny_model("base", **sizes), "--data", data, "--device", "cpu", "--dtype", "fp32"),
+        *("--steps", 7, "--lr", 2e-3, "--batch-size", 2, "--grad-accum", 2, "--eval-every", 2, "--out", "run"),
+    ]
+
+
+def assert_follows(run, expected):
+    for got, wanted in zip(metrics(run), metrics(expected), strict=True):
+        for name in ("loss", "grad_norm", "held_out_loss", "tokens"):
+            assert got.get(name) == pytest.approx(wanted.get(name), rel=1e-3)
+
+
+def test_killed_again_and_again_in_mid_save_a_run_ends_as_the_unbroken_one(command, options):
+    options += ["--model", save_tiny_model("dropout", "gpt2"), "--save-every", 1, "--steps", 5]
+    command(*options, "--out", "unbroken")
+    draws, statuses = random.Random(0), []
+    for moment in (3, *(draws.randrange(10, 60) for _ in range(4))):
+        process = forks.start([*options, "--resume"], partial(forks.kill_at_file_operation, moment))
+        statuses.append(forks.status_of(process))
+    assert statuses == [-signal.SIGKILL] * 5
+    assert "resuming after step" in command(*options, "--resume")[2]
+    assert_same_run("run", "unbroken")
+    assert saved_steps() == [4, 5]
+
+
+@pytest.mark.parametrize("through_host", [False, True], ids=["torch's DDP", "as on MPS"])
+def test_replicas_stay_identical_and_follow_one_process(command, options, through_host):
+    command(*options, "--out", "alone")
+    statuses, outputs = forks.as_torchrun(2, options, partial(forks.keep_each_replica, through_host=through_host))
+    assert statuses == [0, 0], outputs
+    assert "held-out loss after" in outputs[0]
+    assert outputs[1] == ""
+    assert Path("replica-0.safetensors").read_bytes() == Path("replica-1.safetensors").read_bytes()
+    assert_follows("run", "alone")
+
+
+def test_uneven_shards_follow_one_process_and_resume_at_another_count(command, options):
+    command(*options, "--out", "alone")
+    options += ["--parallel", "fsdp"]
+    statuses, outputs = forks.as_torchrun(2, options, partial(forks.keep_each_replica, terminate_rank="1"))
+    assert statuses == [143, 143], outputs
+    shards = [load_file(f"replica-{rank}.safetensors")["model.embed_tokens.weight"] for rank in (0, 1)]
+    assert [len(shard) for shard in shards] == [131, 130]
+    assert torch.equal(AutoModelForCausalLM.from_pretrained("run/final").lm_head.weight, torch.cat(shards))
+    assert len(list(checkpoints()[-1].glob("*.safetensors"))) == 2
+
+    assert command("--resume", "--out", "run", "--save-every", 5)[0] == 0
+    assert_follows("run", "alone")
+    shutil.rmtree(checkpoints()[-1])
+    statuses, outputs = forks.as_torchrun(2, ["--resume", "--out", "run"])
+    assert statuses == [0, 0], outputs
+    assert "resuming after step 5" in outputs[0]
+    assert_follows("run", "alone")
+
+
+@pytest.mark.parametrize("more", ["--parallel fsdp --method lora --dtype bf16", "--method lokr --quantize int8"])
+def test_adapters_on_two_processes(command, options, more):
+    options += [*more.split(), "--steps", 3]
+    command(*options, "--out", "alone")
+    statuses, outputs = forks.as_torchrun(2, options)
+    assert statuses == [0, 0], outputs
+    assert losses() == pytest.approx(losses("alone"), rel=1e-2)
+    assert {name: each.shape for name, each in weights().items()} == {
+        name: each.shape for name, each in weights("alone").items()
+    }
+
+
+def test_a_mistake_that_the_main_process_finds_stops_all(options):
+    Path("run").mkdir()
+    Path("run/mine").touch()
+    statuses, outputs = forks.as_torchrun(2, options)
+    assert statuses == [2, 2]
+    assert all("never overwrites" in output for output in outputs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_over_nccl(command, options, parallel):
+    options += ["--device", "cuda", "--parallel", parallel]
+    command(*options, "--out", "alone")
+    statuses, outputs = forks.as_torchrun(1, options, partial(forks.keep_each_replica, terminate_rank="0"))
+    assert statuses == [143], outputs
+    statuses, outputs = forks.as_torchrun(1, [*options, "--resume"])
+    assert statuses == [0], outputs
+    assert_follows("run", "alone")
