@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training import durable
 from tinsmith.training.notes import note
 
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tinsmith import durable
 from tinsmith.data.options import DataOptions, flag
 from tinsmith.errors import UsageError
-from tinsmith.training import durable
 from tinsmith.training.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
 from tinsmith.training.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
 from tinsmith.training.notes import note

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training import durable
 from tinsmith.training.notes import disk_size
 
 RUNS = Path("runs")

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training import durable
 from tinsmith.training.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
 from tinsmith.training.notes import note
 from tinsmith.training.parallel import is_sharded, own_part, own_rows

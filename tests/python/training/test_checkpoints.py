@@ -16,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from tinsmith import durable
 from tinsmith.audit import mps_audit
-from tinsmith.training import durable, tensor_files
+from tinsmith.training import tensor_files
 from tinsmith.training.checkpoint import last_whole_checkpoint
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.resume import Run

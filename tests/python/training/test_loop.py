@@ -13,7 +13,6 @@ from tinsmith.audit import mps_audit
 from tinsmith.data.conversations import Conversation
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.encoder import ChatEncoder
-from tinsmith.data.rows import MemoryRows
 from tinsmith.errors import UsageError
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.training.activations import should_checkpoint
@@ -25,6 +24,7 @@ from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings
 
 from support.tiny_model import tiny_model, tiny_tokenizer
+from support.token_rows import rows_of
 
 CPU = torch.device("cpu")
 FP32 = Precision(CPU, torch.float32)
@@ -43,7 +43,7 @@ def schedule_of(row_count=4, **options):
 
 
 def task_of(model, precision=FP32):
-    rows = MemoryRows(EXAMPLES, 128)
+    rows = rows_of(EXAMPLES, 128)
     return LanguageTask(model, ENCODER, Dataset(rows, rows, 0, []), precision)
 
 
