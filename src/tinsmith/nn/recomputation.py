@@ -75,6 +75,12 @@ def pinned(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., 
     return run
 
 
+def is_recomputed() -> bool:
+    """Whether this code runs under a checkpoint: torch's usual kind takes what is saved, and its older kind runs it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return hooks is not None or torch._C._current_graph_task_id() >= 0
+
+
 def checkpointed(function: Callable[..., Tensor], *inputs: Tensor, random: bool = True) -> Tensor:
     """`function(*inputs)`, saving only the inputs. `random` says whether it may draw random numbers."""
     if not torch.is_grad_enabled():

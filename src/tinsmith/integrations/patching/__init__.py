@@ -11,6 +11,7 @@ from tinsmith.errors import UsageError
 from tinsmith.integrations.patching import attention, loss, mlp, norm, rotary, upkeep
 from tinsmith.integrations.patching.recognition import FAMILIES
 from tinsmith.integrations.patching.report import Part, PatchReport
+from tinsmith.nn import adapter_layers
 
 __all__ = ["PatchReport", "keeps_samples_apart", "patch"]
 
@@ -22,7 +23,7 @@ _ROUNDED_FREQUENCIES = (
 
 
 def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
-    """Fuse the attention, RoPE, RMSNorm, gated MLPs and loss of a transformers model, bare or wrapped, in place.
+    """Fuse the attention, RoPE, RMSNorm, gated MLPs, loss and adapters of a transformers model, bare or wrapped, in place.
 
     Only this instance changes, and its weights do not. What is not known to be the same maths is left and reported.
     In training, a call with `labels` returns no logits, unless `keep_logits` is set.
@@ -43,6 +44,9 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
             parts.append(Part("rms_norm", name, norm.fuse_norm(module) or ""))
         if mlp.is_gated_mlp(module):
             parts.append(Part("glu", name, mlp.fuse_mlp(module) or ""))
+        adapter_layers.invite(module)
+        if adapter_layers.make_lean(module):
+            parts.append(Part("adapter", name))
         if module is owner and loss.has_language_head(module):
             parts.append(Part("loss", name, loss.fuse_loss(module, keep_logits=keep_logits) or ""))
     fused = tuple(part for part in parts if not part.reason)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tinsmith import ops
-from tinsmith.integrations.patching.instances import apply_change, has_change, is_unobserved
+from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
 from tinsmith.nn.recomputation import checkpointed, pinned
 

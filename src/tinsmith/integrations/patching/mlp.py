@@ -9,9 +9,12 @@ from torch.nn import functional
 from transformers import activations
 
 from tinsmith import ops
-from tinsmith.integrations.patching.instances import apply_change, has_change, is_unobserved
+from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.integrations.patching.recognition import WITH_ROPE, runs_like, unknown
-from tinsmith.nn.recomputation import pinned, without_saving
+from tinsmith.nn import projection
+from tinsmith.nn.adapter_layers import as_projection
+from tinsmith.nn.chunked_mlp import ChunkedMLP, chunk_tokens
+from tinsmith.nn.recomputation import is_recomputed, pinned, without_saving
 
 _SEPARATE_FAMILIES = tuple(family for family in WITH_ROPE if family != "phi3")
 _ACTIVATIONS = {
@@ -51,6 +54,8 @@ def _separate(base: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Any:
         if (activation := _name_of(self.act_fn)) is None:
             return base.forward(self, x)
+        if chunked := _chunked((self.gate_proj, self.up_proj), self.down_proj, activation, x):
+            return projection.run(chunked, x)
         return _project(self.down_proj, self.gate_proj(x), self.up_proj(x), activation)
 
     return {"forward": forward}
@@ -60,10 +65,23 @@ def _joined(base: Any) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor) -> Any:
         if (activation := _name_of(self.activation_fn)) is None:
             return base.forward(self, hidden_states)
+        if chunked := _chunked((self.gate_up_proj,), self.down_proj, activation, hidden_states):
+            return projection.run(chunked, hidden_states)
         gate, up = self.gate_up_proj(hidden_states).chunk(2, dim=-1)
         return _project(self.down_proj, gate, up, activation)
 
     return {"forward": forward}
+
+
+def _chunked(widening: tuple[Any, ...], down: Any, activation: str, x: Tensor) -> ChunkedMLP | None:
+    """For many tokens, where the wide activations would not be kept for the backward pass anyway."""
+    width = getattr(down, "in_features", None)
+    if torch.compiler.is_compiling() or not isinstance(width, int) or (torch.is_grad_enabled() and not is_recomputed()):
+        return None
+    if x.shape[:-1].numel() <= chunk_tokens(width, x.dtype):
+        return None
+    layers = [step for each in (*widening, down) if is_unobserved(each) and (step := as_projection(each, x))]
+    return ChunkedMLP(tuple(layers[:-1]), layers[-1], activation) if len(layers) > len(widening) else None
 
 
 def _project(down: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
@@ -75,6 +93,8 @@ def _project(down: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
     if type(down) is nn.Linear and is_unobserved(down):
         linear = functools.partial(functional.linear, weight=down.weight, bias=down.bias)
         return without_saving(linear, gated, glu, gate, up, random=False)
+    if is_unobserved(down) and (step := as_projection(down, gated)):
+        return without_saving(functools.partial(projection.run, step), gated, glu, gate, up, random=False)
     if adapters := _plain_lora_adapters(down):
         # The frozen product stays outside, or the backward pass would repeat it to reach the adapters.
         output = total = down.base_layer(gated)

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from tinsmith.integrations.patching.instances import runs_its_class_forward
+from tinsmith.nn.instances import runs_its_class_forward
 
 # The folder of each family in transformers, and how its classes' names begin.
 FAMILIES = {

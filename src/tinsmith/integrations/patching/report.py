@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-KINDS = ("attention", "rope", "rms_norm", "glu", "loss")
+KINDS = ("attention", "rope", "rms_norm", "glu", "loss", "adapter")
 
 
 @dataclass(frozen=True)

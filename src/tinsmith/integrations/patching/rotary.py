@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import ops
-from tinsmith.integrations.patching.instances import apply_change, has_change
+from tinsmith.nn.instances import apply_change, has_change
 from tinsmith.integrations.patching.recognition import WITH_ROPE, code_of, runs_like, unknown
 
 _FUNCTION = "apply_rotary_pos_emb"

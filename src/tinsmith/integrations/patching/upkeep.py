@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tinsmith.integrations.patching.attention import IMPLEMENTATION
-from tinsmith.integrations.patching.instances import apply_change
+from tinsmith.nn.instances import apply_change
 from tinsmith.nn.recomputation import repeatable
 
 _CHECKPOINT = "_gradient_checkpointing_func"
