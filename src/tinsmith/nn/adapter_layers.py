@@ -18,6 +18,7 @@ from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
 _CONV1D = ("transformers.pytorch_utils", "Conv1D")
+_MOST_DECODED_TOKENS = 16
 _INVITED = "_tinsmith_lean_adapters"
 
 
@@ -120,7 +121,9 @@ def _lokr_factors(layer: Any, name: str) -> Factors:
 
 def _lora(base: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        step = None if args or kwargs else as_projection(self, x)
+        # A packed layer has a kernel of its own for the few tokens of decoding.
+        decodes = not torch.is_grad_enabled() and x.numel() <= _MOST_DECODED_TOKENS * self.in_features
+        step = None if args or kwargs or decodes else as_projection(self, x)
         if step is None or x.shape[-1:] != (self.in_features,):
             return base.forward(self, x, *args, **kwargs)
         return projection.run(step, x)

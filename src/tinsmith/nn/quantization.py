@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from tinsmith.errors import UsageError
+from tinsmith.nn.adapter_layers import make_lean_over_packed
 from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
 from tinsmith.ops.quantization import check_scheme, pack
 
@@ -33,6 +34,7 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
         except UsageError as error:
             raise UsageError(f"{name or 'the layer'}: {error}") from None
         QuantizedLinear.convert(layer, packed, scheme)
+    make_lean_over_packed(model)
     return model
 
 

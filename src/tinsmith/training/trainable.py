@@ -29,12 +29,11 @@ def open_files(settings: Settings) -> ModelFiles:
 
 def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     """On the meta device it has the same layers and sizes, and no weights are read."""
-    scheme = None if settings.quantize == "none" else settings.quantize
     if settings.from_scratch:
         model = from_scratch.fresh_model(files, dtype, device, settings.seed)
-        model = model if scheme is None else quantize(model, scheme)
+        model = quantize(model, settings.quantize) if settings.quantize and settings.quantize != "none" else model
     else:
-        model = causal_lm.load_weights(files, dtype, device, scheme, trainable=True)
+        model = causal_lm.load_weights(files, dtype, device, settings.quantize, trainable=True)
     if settings.method == "full" and (files.adapter is not None or packing_of(model) != "none"):
         from tinsmith.integrations.merging import merge
 

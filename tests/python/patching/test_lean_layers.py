@@ -149,6 +149,6 @@ def test_training_passes_the_mps_audit(name, small_chunks):
     model = eager_model().to(torch.bfloat16)
     model = adapted(patched_copy(tinsmith.quantize(model, "nf4")), CONFIGS[name])
     checkpoint_activations(model)
-    with mps_audit() as report:
-        loss_and_gradients(model, padded_batch())
+    with tinsmith.use_backend("torch"), mps_audit() as report:
+        assert loss_and_gradients(model.to("mps"), padded_batch(), "mps")["loss"].isfinite()
     assert not report.findings, str(report)
