@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +54,14 @@ class ModelFiles:
     @property
     def vocabulary_size(self) -> int:
         return int(self.config.get_text_config().vocab_size)
+
+    def check_token(self, largest: int) -> None:
+        """MPS does not check an embedding's indices."""
+        if largest >= self.vocabulary_size:
+            raise UsageError(
+                f"the tokenizer of {self.location} gives token {largest}, but the model has only "
+                f"{self.vocabulary_size} embeddings; use the model's own tokenizer, or resize its embeddings"
+            )
 
 
 def quieten() -> None:
@@ -235,18 +243,3 @@ def stopping_config(
         if config.pad_token_id is None:
             config.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     return config
-
-
-def continue_greedily(model: PreTrainedModel, prompt: Sequence[int], stop_ids: list[int], limit: int) -> list[int]:
-    """The likeliest next token, again and again, up to a stop token or `limit` tokens."""
-    inputs = torch.tensor([prompt], device=model.device)
-    generator: Any = model.eval()
-    output = generator.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        do_sample=False,
-        max_new_tokens=limit,
-        eos_token_id=stop_ids,
-        pad_token_id=stop_ids[0],
-    )
-    return list(output[0, len(prompt) :].tolist())

@@ -61,7 +61,7 @@ def stream_model(
             packable.pop(name, None)
             continue
         dtype = model.get_parameter_or_buffer(name).dtype
-        _assign(model, aliases[name], stored.read(keys[name]).to(device).to(dtype))
+        assign(model, aliases[name], stored.read(keys[name]).to(device).to(dtype))
         if name in packable:
             pack_layer(name, packable.pop(name), quantize, device)
     for name, layer in packable.items():  # transformers has put these together from several tensors
@@ -124,7 +124,7 @@ def _check_complete(report: dict[str, Any], location: str) -> None:
         )
 
 
-def _assign(model: PreTrainedModel, names: list[str], value: Tensor) -> None:
+def assign(model: PreTrainedModel, names: list[str], value: Tensor) -> None:
     if isinstance(old := model.get_parameter_or_buffer(names[0]), nn.Parameter):
         value = nn.Parameter(value, requires_grad=old.requires_grad)
     for name in names:

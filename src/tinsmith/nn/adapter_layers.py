@@ -17,6 +17,7 @@ from tinsmith.nn.projection import Projection
 from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
+_TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
 _CONV1D = ("transformers.pytorch_utils", "Conv1D")
 _MOST_DECODED_TOKENS = 16
 _INVITED = "_tinsmith_lean_adapters"
@@ -45,6 +46,10 @@ def invite(layer: nn.Module) -> None:
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "base_layer" and (isinstance(child, QuantizedLinear) or hasattr(child, _INVITED)):
         make_lean(parent)
+    elif name == "original_module" and child is not None and _kind(parent) == _TRAINED_COPY:
+        for layer in child.modules():
+            if isinstance(layer, QuantizedLinear):  # peft is about to train a copy, and would find no weight in it
+                layer.unpack()
 
 
 # peft offers no way for a layer to learn that it is being wrapped. Other modules pass through this untouched.

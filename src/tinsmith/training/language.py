@@ -16,6 +16,7 @@ from tinsmith.data.encoder import ChatEncoder, Encoder
 from tinsmith.data.rows import IGNORED, TokenBatch, padded_size
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
+from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.integrations.patching import keeps_samples_apart, patch
@@ -60,10 +61,10 @@ class LanguageTask:
         """The model's greedy answer, prompted exactly as in training on conversations."""
         encoder = ChatEncoder(self.encoder.tokenizer, self.encoder.stop_ids)
         prompt = encoder.prompt([{"role": "user", "content": question}])
+        request = Request(prompt.tolist(), max_new_tokens, encoder.stop_ids)
         with self.precision.computing():
-            tokens = causal_lm.continue_greedily(self.model, prompt.tolist(), encoder.stop_ids, max_new_tokens)
-        text = str(encoder.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
-        return text if tokens[-1] in encoder.stop_ids else f"{text} [...]"
+            (answer,) = Generator(self.model, encoder.tokenizer).answers([request])
+        return answer.text.strip() + ("" if answer.ending == "stop_token" else " [...]")
 
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
         targets = batch.targets.ravel()
@@ -91,12 +92,7 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
     files = open_files(settings)
     length = _row_length(settings, files.context_length)
     encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
-    # MPS does not check an embedding's indices.
-    if dataset.largest_token >= files.vocabulary_size:
-        raise UsageError(
-            f"the tokenizer of {settings.model} gives token {dataset.largest_token}, but the model has only "
-            f"{files.vocabulary_size} embeddings; use the model's own tokenizer, or resize its embeddings"
-        )
+    files.check_token(dataset.largest_token)
     model = build_model(settings, files, precision.dtype, precision.device)
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)

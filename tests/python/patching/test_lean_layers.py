@@ -73,7 +73,9 @@ def test_other_families_and_the_older_checkpoint(family, reentrant, small_chunks
     assert_same(loss_and_gradients(ours, padded_batch()), loss_and_gradients(theirs, padded_batch()))
 
 
-@pytest.mark.parametrize("config", [lora(use_dora=True), lora(lora_dropout=0.2), lokr(rank_dropout=0.3)])
+@pytest.mark.parametrize(
+    "config", [lora(use_dora=True), lora(modules_to_save=["o_proj"]), lora(lora_dropout=0.2), lokr(rank_dropout=0.3)]
+)
 def test_what_is_left_to_peft(config, small_chunks):
     results = []
     for model in pair(config):

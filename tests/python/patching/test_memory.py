@@ -45,7 +45,7 @@ class Tensors(TorchDispatchMode):
         return len({id(storage()) for _, shape, storage in self.made if shape in rows and storage() is not None})
 
     def products(self):
-        return sum(func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) for func, _, _ in self.made)
+        return sum(func.overloadpacket.__name__ in ("mm", "addmm", "addmm_") for func, _, _ in self.made)
 
 
 @pytest.mark.parametrize("layout", ["left", "packed", "static cache", "with vision"])

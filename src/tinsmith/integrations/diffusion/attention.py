@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tinsmith import ops
-from tinsmith.integrations.patching.instances import apply_change, has_change, runs_its_class_forward
+from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 from tinsmith.integrations.patching.recognition import unknown
 
 _MODULES = (attention_processor.Attention, transformer_flux.FluxAttention)

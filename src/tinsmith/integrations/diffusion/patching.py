@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from tinsmith import ops
 from tinsmith.integrations.diffusion import attention
 from tinsmith.integrations.patching import patch, upkeep
-from tinsmith.integrations.patching.instances import apply_change, has_change, runs_its_class_forward
+from tinsmith.nn import adapter_layers
+from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 from tinsmith.integrations.patching.norm import is_norm
 from tinsmith.integrations.patching.recognition import unknown
 from tinsmith.integrations.patching.report import Part, PatchReport
@@ -44,6 +45,9 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
         yield Part("rms_norm", name, _fuse_norm(module) or "")
     if type(module).forward is FluxPosEmbed.forward:
         apply_change(module, _narrow_angles)
+    adapter_layers.invite(module)
+    if adapter_layers.make_lean(module):
+        yield Part("adapter", name)
     for child_name, child in module.named_children():
         yield from _fuse(child, _joined(name, child_name))
 
