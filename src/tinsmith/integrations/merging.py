@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from peft import PeftMixedModel, PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -30,7 +30,9 @@ def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool 
     if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
         raise UsageError("this model has neither an adapter that can be merged nor a packed layer; use it as it is")
     if isinstance(model, PeftModel | PeftMixedModel):
-        model = model.base_model.model if hasattr(model.base_model, "model") else model.base_model
+        if not isinstance(model.base_model, BaseTuner):
+            raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
+        model = model.base_model.model
     model = _plain(model if in_place else copy.deepcopy(model), dtype)
     for module in model.modules():
         for name in ("peft_config", "_hf_peft_config_loaded"):
