@@ -227,7 +227,8 @@ def test_an_export_is_whole_or_absent_and_overwrites_nothing(export, model_folde
         assert [path.name for path in Path().iterdir()] == ["huge"]
 
 
-def test_loading_and_exporting_pass_the_mps_audit(export):
+def test_loading_and_exporting_pass_the_mps_audit(export, monkeypatch):
+    monkeypatch.setattr("tinsmith.devices.device", torch.device)
     peft_adapter(lora(), "gpt2", "nf4")
     with tinsmith.use_backend("torch"), mps_audit() as report:
         model = tinsmith.from_pretrained("adapter", dtype=torch.bfloat16, device="mps")

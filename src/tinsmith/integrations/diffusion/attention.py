@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tinsmith import ops
-from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 from tinsmith.integrations.patching.recognition import unknown
+from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 
 _MODULES = (attention_processor.Attention, transformer_flux.FluxAttention)
 _STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.SlicedAttnProcessor)

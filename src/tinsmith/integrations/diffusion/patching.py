@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 from tinsmith import ops
 from tinsmith.integrations.diffusion import attention
 from tinsmith.integrations.patching import patch, upkeep
-from tinsmith.nn import adapter_layers
-from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 from tinsmith.integrations.patching.norm import is_norm
 from tinsmith.integrations.patching.recognition import unknown
 from tinsmith.integrations.patching.report import Part, PatchReport
+from tinsmith.nn import adapter_layers
+from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
 
 
 def patch_diffusion(model: Any) -> PatchReport:

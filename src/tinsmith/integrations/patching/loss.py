@@ -10,8 +10,8 @@ from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tinsmith import ops
-from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
+from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.nn.recomputation import checkpointed, pinned
 
 IGNORED = -100

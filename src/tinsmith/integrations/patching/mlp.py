@@ -9,11 +9,11 @@ from torch.nn import functional
 from transformers import activations
 
 from tinsmith import ops
-from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.integrations.patching.recognition import WITH_ROPE, runs_like, unknown
 from tinsmith.nn import projection
 from tinsmith.nn.adapter_layers import as_projection
 from tinsmith.nn.chunked_mlp import ChunkedMLP, chunk_tokens
+from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.nn.recomputation import is_recomputed, pinned, without_saving
 
 _SEPARATE_FAMILIES = tuple(family for family in WITH_ROPE if family != "phi3")

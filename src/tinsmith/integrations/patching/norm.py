@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import ops
-from tinsmith.nn.instances import apply_change, has_change
 from tinsmith.integrations.patching.recognition import GEMMAS, WITH_ROPE, runs_like, unknown
+from tinsmith.nn.instances import apply_change, has_change
 
 _PLAIN_FAMILIES = tuple(family for family in WITH_ROPE if family not in GEMMAS)
 

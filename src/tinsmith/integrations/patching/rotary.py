@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import ops
-from tinsmith.nn.instances import apply_change, has_change
 from tinsmith.integrations.patching.recognition import WITH_ROPE, code_of, runs_like, unknown
+from tinsmith.nn.instances import apply_change, has_change
 
 _FUNCTION = "apply_rotary_pos_emb"
 _PROBE_SHAPE = (2, 3, 5, 8)
