@@ -6,8 +6,7 @@ The pass runs the code that training runs, so it follows any model, adapter or c
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +18,11 @@ from tinsmith.ops.attention import replace_sdpa
 from tinsmith.ops.cross_entropy_chunks import logit_bytes
 
 
-@dataclass(frozen=True)
-class Peaks:
+class Peaks(NamedTuple):
     """The most bytes that a pass holds at once, beside the weights and the optimizer's state."""
 
     releasing: int  # if each gradient is freed once it is complete
     keeping: int  # if all are kept for the step
-    rehearsed: bool = True  # or else guessed
 
 
 def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) -> Peaks:
@@ -33,6 +30,7 @@ def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) 
     ledger = _Ledger(device_type)
     with ExitStack() as stack:
         stack.enter_context(use_backend("auto"))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
         if device_type != "mps":  # there, as on the meta device, torch's attention stores its scores
             stack.callback(replace_sdpa().remove)
         for parameter in model.parameters():

@@ -1,0 +1,67 @@
+"""What a run holds at its peak, by kind."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from tinsmith.optim.offload import buffer_bytes
+from tinsmith.optim.state import state_bytes
+from tinsmith.planning.rehearsal import Peaks
+
+
+class Updating(NamedTuple):
+    """How the weights are updated, as far as memory goes."""
+
+    state_bits: int
+    moments: int
+    in_backward: bool = False
+    accumulates: bool = False
+    offloads: bool = False
+    shards: int = 1
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes in one process. The first four add up to the peak."""
+
+    weights: int
+    state: int
+    gradients: int
+    activations: int  # what they add to the peak: gradients are made as activations are freed
+    state_on_disk: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.state + self.gradients + self.activations
+
+
+def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs:
+    """Without `peaks`, activations are left out."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    gradients = sum(parameter.nbytes for parameter in trained)
+    state = sum(state_bytes(each.numel(), updating.state_bits, updating.moments) for each in trained) // updating.shards
+    releasing, keeping = peaks or (0, 0)
+    if updating.shards > 1:
+        whole = _gathered(model, weights)
+        weights, gradients = (size // updating.shards + whole * size // weights for size in (weights, gradients))
+    if updating.in_backward:
+        gradients, passing = max((parameter.nbytes for parameter in trained), default=0), releasing
+    elif updating.accumulates or updating.shards > 1:
+        passing = gradients + releasing
+    else:
+        passing = keeping
+    activations = max(0, passing - gradients)
+    if updating.offloads:
+        return Needs(weights, min(state, buffer_bytes()), gradients, activations, state)
+    return Needs(weights, state, gradients, activations, 0)
+
+
+def _gathered(model: nn.Module, weights: int) -> int:
+    """FSDP holds whole what is in no block, the block that runs, and the one that it fetches meanwhile."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    inner = {id(part) for each in lists for block in each for part in block.modules()}
+    blocks = [block for each in lists if id(each) not in inner for block in each]
+    sizes = sorted(sum(tensor.nbytes for tensor in (*block.parameters(), *block.buffers())) for block in blocks)
+    return max(0, weights - sum(sizes[:-2]))

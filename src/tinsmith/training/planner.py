@@ -1,0 +1,138 @@
+"""Turns a run's settings into the memory that it needs, and makes the choices that were left open."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from tinsmith import devices
+from tinsmith.planning.budget import Budget, device_budget
+from tinsmith.planning.needs import Needs, Updating, needs_of
+from tinsmith.planning.rehearsal import Peaks, rehearse
+from tinsmith.planning.sizes import parse_size
+from tinsmith.training.precision import choose_precision
+from tinsmith.training.settings import Settings
+
+Changes = dict[str, Any]  # to the fields of `Settings`
+
+_MOMENTS = {"adamw": 2, "lion": 1, "sgd": 1}
+# The rest is for the allocator's slack, the process itself and other programs.
+_COMFORTABLE_SHARE = 0.75
+# Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
+_WORTHWHILE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A model on the meta device, set up as for training, and its loss on a batch of the largest size."""
+
+    model: nn.Module
+    loss: Callable[[], Tensor]
+
+
+class Subject(Protocol):
+    """What planning needs from a kind of model."""
+
+    @property
+    def can_checkpoint(self) -> bool: ...
+
+    def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn: ...
+
+    def smaller_rows(self) -> Iterator[Changes]:
+        """Ever smaller ones: fewer tokens, or fewer pixels."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    checkpoints: bool
+    steps_in_backward: bool
+    needs: Needs
+    knows_activations: bool
+
+
+class Planner:
+    def __init__(self, subject: Subject, budget: Budget, device: torch.device) -> None:
+        """`device` need not exist: only its kind is asked for."""
+        self.subject, self.budget, self.device = subject, budget, device
+        self.processes = int(os.environ.get("WORLD_SIZE", "1"))
+        self._stand_in = functools.cache(subject.stand_in)
+        self._peaks = functools.cache(self._rehearse)
+
+    def choose(self, settings: Settings) -> Choice:
+        """The fastest way that leaves room to spare, or else the leanest. None of them changes a result."""
+        comfortable = _COMFORTABLE_SHARE * self.budget.size
+        for checkpoints in self._checkpointing(settings):
+            choice = self.estimate(settings, checkpoints, settings.step_in_backward == "on")
+            if self._may_step_in_backward(settings):
+                leaner = self.estimate(settings, checkpoints, True)
+                saves = leaner.needs.peak <= _WORTHWHILE_SHARE * choice.needs.peak
+                if saves or comfortable < choice.needs.peak > leaner.needs.peak:
+                    choice = leaner
+            if choice.knows_activations and choice.needs.peak <= comfortable:
+                break
+        return choice
+
+    def fits(self, settings: Settings, size: int) -> int | None:
+        """The least that the settings can do with, if that is within `size`."""
+        in_backward = settings.step_in_backward == "on" or self._may_step_in_backward(settings)
+        way = (settings, self._checkpointing(settings)[-1], in_backward)
+        if self.estimate(*way, rehearsed=False).needs.peak > size:
+            return None
+        peak = self.estimate(*way).needs.peak
+        return peak if peak <= size else None
+
+    def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
+        updating = Updating(
+            settings.state_bits,
+            _MOMENTS[settings.optimizer],
+            in_backward,
+            accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
+            offloads=settings.offload_dir is not None,
+            shards=self.processes if settings.parallel == "fsdp" else 1,
+        )
+        # Settings that differ only in the update share a rehearsal.
+        plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
+        stand_in = self._stand_in(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
+        peaks = self._peaks(stand_in) if rehearsed else None
+        return Choice(checkpoints, in_backward, needs_of(stand_in.model, peaks, updating), peaks is not None)
+
+    def dtype(self, settings: Settings) -> torch.dtype:
+        return choose_precision(self.device, settings.dtype).dtype
+
+    def obstacle_to_stepping_in_backward(self, settings: Settings) -> str | None:
+        if self.processes > 1:
+            return "several processes must add up their gradients"
+        if settings.grad_accum > 1:
+            return "--grad-accum adds them up"
+        if settings.step_in_backward == "off":
+            return "--step-in-backward is off"
+        return None if settings.clipping_norm is None else "clipping needs the norm of them all"
+
+    def _may_step_in_backward(self, settings: Settings) -> bool:
+        return settings.step_in_backward == "auto" and self.obstacle_to_stepping_in_backward(settings) is None
+
+    def _checkpointing(self, settings: Settings) -> tuple[bool, ...]:
+        if settings.activation_checkpointing == "auto" and self.subject.can_checkpoint:
+            return (False, True)
+        return (settings.activation_checkpointing == "on",)
+
+    def _rehearse(self, stand_in: StandIn) -> Peaks | None:
+        try:
+            return rehearse(stand_in.model, stand_in.loss, self.device.type)
+        # A model whose sizes depend on its values cannot run without any, and fails in its own way.
+        except Exception:
+            return None
+
+
+def planner_here(subject: Subject, settings: Settings, device: torch.device | None = None) -> Planner:
+    """For a device of this machine."""
+    device = device or devices.device(settings.device)
+    if settings.memory_limit is not None:
+        budget = Budget(parse_size(settings.memory_limit, "--memory-limit"), "of --memory-limit")
+    else:
+        budget = device_budget(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return Planner(subject, budget, device)

@@ -1,0 +1,101 @@
+"""Searches for the options that would make a run fit, starting with those that change least of what is learned."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tinsmith.data.options import flag
+from tinsmith.errors import UsageError
+from tinsmith.training.planner import Changes, Planner
+from tinsmith.training.settings import CHOICES, Settings
+
+_MOST_REMEDIES = 5
+_LEAST_STATE_BITS = 4
+
+
+class Remedy(NamedTuple):
+    options: str  # as typed
+    peak: int
+
+
+def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
+    """Each fits in `size` if it is added to the settings, and none has an option more than it needs."""
+    ways = list(_ways(planner, settings))
+    found: list[tuple[Changes, int]] = []
+    for way in ways:
+        tries = (way | more for more in _economies(planner, settings, way))
+        if (fitting := _first_that_fits(planner, settings, size, tries)) is None:
+            continue
+        if not any(earlier.items() <= fitting[0].items() for earlier, _ in found):
+            found.append(fitting)
+    if not found:
+        leanest = ways[-1] | list(_economies(planner, settings, ways[-1]))[-1]
+        tries = (leanest | smaller for smaller in planner.subject.smaller_rows())
+        found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
+    return [Remedy(_as_typed(changes), peak) for changes, peak in _one_list(found)]
+
+
+def _one_list(found: list[tuple[Changes, int]]) -> list[tuple[Changes, int]]:
+    """The last is the surest, so it stays on a list that is cut short."""
+    return found if len(found) <= _MOST_REMEDIES else [*found[: _MOST_REMEDIES - 1], found[-1]]
+
+
+def _first_that_fits(
+    planner: Planner, settings: Settings, size: int, tries: Iterator[Changes]
+) -> tuple[Changes, int] | None:
+    for changes in tries:
+        try:
+            peak = planner.fits(replace(settings, **changes), size) if changes else None
+        except UsageError:  # these options do not go with the others, or with this model
+            continue
+        if peak is not None:
+            return changes, peak
+    return None
+
+
+def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
+    yield {}
+    if settings.method == "full":
+        releases: Changes = {"step_in_backward": "on"} | ({"grad_accum": 1} if settings.grad_accum > 1 else {})
+        if planner.processes > 1:
+            releases = {"parallel": "fsdp"}
+        states: list[Changes] = [{}]
+        if settings.offload_dir is None:
+            states += [{"state_bits": bits} for bits in (8, _LEAST_STATE_BITS) if bits < settings.state_bits]
+            states.append({"offload_dir": Path("DIR")})
+        is_released = all(getattr(settings, name) == value for name, value in releases.items())
+        for state in states:
+            if state:
+                yield state
+            if not is_released:
+                yield releases | state
+        if settings.from_scratch:
+            return
+        yield {"method": "lora"}
+    adapter = {"method": "lora"} if settings.method == "full" else {}
+    schemes = CHOICES["quantize"]
+    yield from (adapter | {"quantize": scheme} for scheme in schemes[schemes.index(settings.quantize) + 1 :])
+
+
+def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
+    """Nothing, and then more and more."""
+    changes: Changes = {}
+    yield changes
+    if settings.activation_checkpointing == "off" and planner.subject.can_checkpoint:
+        yield (changes := changes | {"activation_checkpointing": "on"})
+    if planner.dtype(settings) == torch.float32:
+        yield (changes := changes | {"dtype": "bf16"})
+    accumulates = way.get("step_in_backward", settings.step_in_backward) != "on"
+    rows = settings.batch_size
+    while rows > planner.processes:
+        # A divisor, so that the step keeps its rows.
+        rows = next(size for size in range(rows // 2, 0, -1) if settings.batch_size % size == 0)
+        passes = {"grad_accum": settings.grad_accum * settings.batch_size // rows} if accumulates else {}
+        yield changes | {"batch_size": rows} | passes
+
+
+def _as_typed(changes: Changes) -> str:
+    return " ".join(f"{flag(name)} {value}" for name, value in changes.items())
