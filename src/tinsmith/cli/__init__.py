@@ -6,6 +6,7 @@ import torch inside `run`, so that `--help` answers at once.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from tinsmith import __version__
 from tinsmith.errors import KernelUnavailableError, UsageError
 
 _COMMANDS = {
-    "finetune": "fine-tune a model on a file of text or conversations",
+    "finetune": "fine-tune a model on text, conversations or images",
     "plan": "say how much memory a run needs, and what to change if it will not fit",
     "data": "show what a data file would be trained on",
     "generate": "continue a prompt, or chat with a model",
@@ -26,6 +27,7 @@ _COMMANDS = {
 }
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130
+_BROKEN_PIPE_STATUS = 141
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -47,10 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser(words[0] if words else None).parse_args(words)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
     except (UsageError, KernelUnavailableError) as error:
         print(f"tinsmith: error: {error}", file=sys.stderr)
         return _USAGE_STATUS
     except KeyboardInterrupt:
         print("tinsmith: interrupted", file=sys.stderr)
         return _INTERRUPTED_STATUS
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        return _BROKEN_PIPE_STATUS
     return status

@@ -25,8 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     source = read_source(SAMPLE)
     with open_run(given, with_defaults, name="demo") as opened:
         from tinsmith.integrations.causal_lm import quieten
+        from tinsmith.training.fitting import explain_out_of_memory
         from tinsmith.training.language import load_language_task
-        from tinsmith.training.run import explain_out_of_memory, run_training
+        from tinsmith.training.run import run_training
 
         quieten()
         with explain_out_of_memory():

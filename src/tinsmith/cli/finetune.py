@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
-        from tinsmith.training.run import explain_out_of_memory, run_training
+        from tinsmith.training.fitting import explain_out_of_memory
+        from tinsmith.training.run import run_training
 
         if opened.settings.resume and "device" not in given:
             opened = _on_a_device_of_this_machine(opened)

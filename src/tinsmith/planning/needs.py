@@ -19,6 +19,7 @@ class Updating(NamedTuple):
     accumulates: bool = False
     offloads: bool = False
     shards: int = 1
+    shares_host_memory: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs
         passing = keeping
     activations = max(0, passing - gradients)
     if updating.offloads:
-        return Needs(weights, min(state, buffer_bytes()), gradients, activations, state)
+        return Needs(weights, buffer_bytes(state, host=updating.shares_host_memory), gradients, activations, state)
     return Needs(weights, state, gradients, activations, 0)
 
 

@@ -21,4 +21,6 @@ def parse_size(text: str, option: str) -> int:
 
 
 def show_size(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / _MIB:,.0f} MiB"
+    if size >= GIB:
+        return f"{size / GIB:,.1f} GiB"
+    return f"{size / _MIB:,.0f} MiB" if size >= 10 * _MIB else f"{size / _MIB:.2f} MiB"

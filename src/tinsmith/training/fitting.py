@@ -60,7 +60,8 @@ class Plan:
             notes.append("step-in-backward is on: each gradient is used and freed as soon as it is complete")
         elif obstacle := self.planner.obstacle_to_stepping_in_backward(self.settings):
             cost = self.choice.needs.peak - self.planner.estimate(self.settings, self.checkpoints, True).needs.peak
-            notes.append(f"gradients are kept until the step, since {obstacle}; that adds {show_size(cost)}")
+            added = show_size(cost) if cost > 0 else "nothing"
+            notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
         if not self.choice.knows_activations:
             notes.append("this model cannot run without its weights, so its activations are not counted")
         return notes

@@ -21,14 +21,18 @@ from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, summed_loss
-from tinsmith.training.activations import should_checkpoint
+from tinsmith.training.fitting import Plan, fit
+from tinsmith.training.language_stand_in import LanguageSubject
+from tinsmith.training.planner import planner_here
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import DEFAULT_SEQ_LEN, Settings
 from tinsmith.training.task import Batch
-from tinsmith.training.trainable import build_model, describe_start, open_files, save_trained
+from tinsmith.training.trainable import build_model, describe_start, open_configuration, open_files, save_trained
 
 
 class LanguageTask:
+    plan: Plan
+
     def __init__(
         self, model: PreTrainedModel, encoder: Encoder, dataset: Dataset, precision: Precision, base: str | None = None
     ) -> None:
@@ -93,15 +97,29 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
     length = _row_length(settings, files.context_length)
     encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
     files.check_token(dataset.largest_token)
-    model = build_model(settings, files, precision.dtype, precision.device)
+    plan = fit(planner_here(_subject(files, length, dataset), settings, precision.device), settings)
+    with plan.explaining_out_of_memory():
+        model = build_model(settings, files, precision.dtype, precision.device)
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)
-    task.notes += describe_start(settings, files, model)
-    tokens = min(settings.batch_size, len(dataset.train)) * dataset.train.longest
-    if should_checkpoint(model, settings, tokens, devices.usable_memory(precision.device)):
+    task.plan = plan
+    task.notes += [*describe_start(settings, files, model), plan.verdict, *plan.notes]
+    if plan.checkpoints:
         causal_lm.checkpoint_activations(model)
-        task.notes.append("activation checkpointing is on: each layer runs again in the backward pass")
     return task
+
+
+def language_subject(settings: Settings, source: Source | None) -> LanguageSubject:
+    """Without data, every row is as long as it may be, and the model's configuration is enough."""
+    files = open_files(settings) if source else open_configuration(settings)
+    length = _row_length(settings, files.context_length)
+    if source is None:
+        return LanguageSubject(files, length)
+    return _subject(files, length, load_dataset(source, files.tokenizer, files.stop_ids, length)[1])
+
+
+def _subject(files: causal_lm.ModelFiles, length: int, dataset: Dataset) -> LanguageSubject:
+    return LanguageSubject(files, min(padded_size(dataset.train.longest), length), len(dataset.train))
 
 
 def _row_length(settings: Settings, context_length: int | None) -> int:

@@ -78,6 +78,7 @@ class SpreadTask:
         self.model, self.precision, self.fingerprint = task.model, task.precision, task.fingerprint
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
         self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
+        self.plan = task.plan
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)
         self._batch_count = 0

@@ -42,6 +42,8 @@ class Subject(Protocol):
 
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn: ...
 
+    def describe_batch(self, settings: Settings) -> str: ...
+
     def smaller_rows(self) -> Iterator[Changes]:
         """Ever smaller ones: fewer tokens, or fewer pixels."""
 
@@ -93,6 +95,7 @@ class Planner:
             accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
             offloads=settings.offload_dir is not None,
             shards=self.processes if settings.parallel == "fsdp" else 1,
+            shares_host_memory=self.device.type in ("cpu", "mps"),
         )
         # Settings that differ only in the update share a rehearsal.
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)

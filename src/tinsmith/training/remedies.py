@@ -77,7 +77,7 @@ def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
         yield {"method": "lora"}
     adapter = {"method": "lora"} if settings.method == "full" else {}
     schemes = CHOICES["quantize"]
-    yield from (adapter | {"quantize": scheme} for scheme in schemes[schemes.index(settings.quantize) + 1 :])
+    yield from (adapter | {"quantize": scheme} for scheme in schemes[schemes.index(settings.quantize or "none") + 1 :])
 
 
 def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:

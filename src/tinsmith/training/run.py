@@ -51,7 +51,8 @@ class Outcome:
 
 def run_training(task: Task, run: Run) -> Outcome:
     """Train and fill the folder. A run that is told to stop ends early, but otherwise like any other."""
-    return _Training(task, run).complete()
+    with task.plan.explaining_out_of_memory():
+        return _Training(task, run).complete()
 
 
 class _Training:
@@ -60,7 +61,7 @@ class _Training:
         self.settings = replace(run.settings, dtype=task.precision.name)
         self.run = run = replace(run, settings=self.settings)
         self.schedule = Schedule(self.settings, task.row_count())
-        self.in_backward = self.settings.step_in_backward == "on"
+        self.in_backward = task.plan.steps_in_backward
         fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
         run.processes.each(lambda: refuse_other_inputs(run, fingerprints))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
@@ -212,18 +213,3 @@ class _Training:
         title = f"{Path(settings.model).name} on {settings.data.name}"
         with folder.writing():
             plot_loss(folder.plot, title, log.losses, log.held_out_losses)
-
-
-@contextmanager
-def explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # Only CUDA has an exception of its own for this; MPS and the CPU's allocator say it in words.
-        in_words = "out of memory" in str(error) or "can't allocate memory" in str(error)
-        if not (in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)):
-            raise
-        raise UsageError(
-            "out of memory; lower --batch-size (and raise --grad-accum to match) or --seq-len, "
-            "or use --activation-checkpointing on, --state-bits 4, --dtype bf16 or a smaller model"
-        ) from None

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
+from tinsmith.training.fitting import Plan
 from tinsmith.training.precision import Precision
 
 
@@ -25,6 +26,9 @@ class Task(Protocol):
 
     @property
     def precision(self) -> Precision: ...
+
+    @property
+    def plan(self) -> Plan: ...
 
     @property
     def notes(self) -> Sequence[str]:

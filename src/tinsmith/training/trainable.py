@@ -1,5 +1,6 @@
 """The language model that a run trains: its weights, whole or packed, and its adapter."""
 
+import os
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm, from_scratch
+from tinsmith.integrations.adapter_folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.nn.quantization import quantize
 from tinsmith.nn.quantized import QuantizedLinear
@@ -25,6 +27,16 @@ def open_files(settings: Settings) -> ModelFiles:
     if files.adapter is not None and settings.method != "full":
         _check_continuation(settings, files)
     return files
+
+
+def open_configuration(settings: Settings) -> ModelFiles:
+    """Enough to build the model on the meta device. It may be a bare config.json, with no tokenizer."""
+    location = settings.model
+    if not settings.from_scratch and not os.path.isfile(location):  # noqa: PTH113 (pathlib's raises on a long name)
+        location = locate_model(location)
+    if settings.from_scratch or Path(location, ADAPTER_CONFIG).is_file():
+        return open_files(settings)
+    return from_scratch.open_config(location)
 
 
 def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:

@@ -13,9 +13,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.data.conversations import Conversation
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.encoder import ChatEncoder
-from tinsmith.errors import UsageError
 from tinsmith.integrations.logits import PositionLogits
-from tinsmith.training.activations import should_checkpoint
 from tinsmith.training.language import LanguageTask
 from tinsmith.training.loop import held_out_loss, train
 from tinsmith.training.optimizers import make_optimizer
@@ -79,22 +77,6 @@ def test_rows_are_packed_for_a_model_that_keeps_them_apart(model_type, packed):
     task.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     task.batch(range(len(EXAMPLES))).summed_loss()
     assert (shapes[-1][0] < len(EXAMPLES)) == packed
-
-
-@pytest.mark.parametrize(
-    ("asked", "tokens", "expected"), [("auto", 64, False), ("auto", 4096, True), ("on", 1, True), ("off", 10**9, False)]
-)
-def test_activations_are_checkpointed_where_memory_is_short(asked, tokens, expected):
-    settings = Settings("model", Path("data"), activation_checkpointing=asked)
-    assert should_checkpoint(tiny_model(), settings, tokens, memory=16 << 20) == expected
-
-
-def test_a_model_that_cannot_checkpoint_says_so_only_if_asked():
-    model = tiny_model()
-    model.supports_gradient_checkpointing = False
-    assert not should_checkpoint(model, Settings("model", Path("data")), 4096, memory=0)
-    with pytest.raises(UsageError, match="--activation-checkpointing"):
-        should_checkpoint(model, Settings("model", Path("data"), activation_checkpointing="on"), 1, memory=0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,91 @@
+"""`tinsmith plan`."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from tinsmith.cli.run_options import add_run_options, given_options, with_defaults
+from tinsmith.data.sources import read_source
+from tinsmith.errors import UsageError
+from tinsmith.planning.sizes import parse_size, show_size
+
+if TYPE_CHECKING:
+    from tinsmith.training.fitting import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mac", metavar="SIZE", help="plan for a Mac with this much memory, such as 32GB")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+    add_run_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = given_options(arguments)
+    settings = with_defaults(given)
+    mac = None if arguments.mac is None else parse_size(arguments.mac, "--mac")
+    if mac and settings.memory_limit:
+        raise UsageError("--mac and --memory-limit both say how much memory there is; give only one")
+    if settings.resume:
+        raise UsageError("a plan is not resumed; for a run that has begun, give --config the config.toml in its folder")
+    source = read_source(settings.data, settings.data_options) if "data" in given else None
+
+    import torch
+
+    from tinsmith.integrations.causal_lm import quieten
+    from tinsmith.planning.budget import mac_budget
+    from tinsmith.training.fitting import make_plan
+    from tinsmith.training.language import language_subject
+    from tinsmith.training.planner import Planner, planner_here
+
+    quieten()
+    subject = language_subject(settings, source)
+    planner = Planner(subject, mac_budget(mac), torch.device("mps")) if mac else planner_here(subject, settings)
+    plan = make_plan(planner, settings)
+    print(json.dumps(_as_data(plan), indent=2) if arguments.json else _as_text(plan))
+    return 0
+
+
+def _as_data(plan: "Plan") -> dict[str, Any]:
+    needs = plan.choice.needs
+    return {
+        "model": plan.settings.model,
+        "device": plan.planner.device.type,
+        "dtype": str(plan.planner.dtype(plan.settings)).removeprefix("torch."),
+        **{f"{name}_bytes": size for name, size in asdict(needs).items()},
+        "peak_bytes": needs.peak,
+        "available_bytes": plan.planner.budget.size,
+        "fits": plan.fits,
+        "activation_checkpointing": plan.checkpoints,
+        "step_in_backward": plan.steps_in_backward,
+        "notes": plan.notes,
+        "remedies": [{"options": options, "peak_bytes": peak} for options, peak in _remedies(plan)],
+    }
+
+
+def _as_text(plan: "Plan") -> str:
+    from tinsmith.training.fitting import list_remedies
+
+    needs, settings = plan.choice.needs, plan.settings
+    dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
+    sizes = {
+        "weights": needs.weights,
+        "optimizer state": needs.state,
+        "gradients": needs.gradients,
+        "activations": needs.activations,
+        "peak": needs.peak,
+    }
+    batch = plan.planner.subject.describe_batch(settings)
+    lines = [f"{settings.model}, --method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
+    lines += [f"  {name:<16}{show_size(size):>12}" for name, size in sizes.items()]
+    if needs.state_on_disk:
+        lines.append(f"the state takes {show_size(needs.state_on_disk)} of disk, and each step writes all of it")
+    lines += [*plan.notes, plan.verdict]
+    if not plan.fits:
+        remedies = plan.remedies()
+        lines.append(f"add one of these:{list_remedies(remedies)}" if remedies else "no option makes this model fit")
+    return "\n".join(lines)
+
+
+def _remedies(plan: "Plan") -> list[tuple[str, int]]:
+    return [] if plan.fits else list(plan.remedies())
