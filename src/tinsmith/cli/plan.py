@@ -48,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _as_data(plan: "Plan") -> dict[str, Any]:
     needs = plan.choice.needs
+    remedies = [] if plan.fits else plan.remedies()
     return {
         "model": plan.settings.model,
         "device": plan.planner.device.type,
@@ -59,12 +60,12 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "activation_checkpointing": plan.checkpoints,
         "step_in_backward": plan.steps_in_backward,
         "notes": plan.notes,
-        "remedies": [{"options": options, "peak_bytes": peak} for options, peak in _remedies(plan)],
+        "remedies": [{"options": options, "peak_bytes": peak} for options, peak in remedies],
     }
 
 
 def _as_text(plan: "Plan") -> str:
-    from tinsmith.training.fitting import list_remedies
+    from tinsmith.training.fitting import NO_REMEDY
 
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
@@ -82,10 +83,6 @@ def _as_text(plan: "Plan") -> str:
         lines.append(f"the state takes {show_size(needs.state_on_disk)} of disk, and each step writes all of it")
     lines += [*plan.notes, plan.verdict]
     if not plan.fits:
-        remedies = plan.remedies()
-        lines.append(f"add one of these:{list_remedies(remedies)}" if remedies else "no option makes this model fit")
+        remedies = [f"  {remedy}" for remedy in plan.remedies()]
+        lines += ["add one of these:", *remedies] if remedies else [NO_REMEDY]
     return "\n".join(lines)
-
-
-def _remedies(plan: "Plan") -> list[tuple[str, int]]:
-    return [] if plan.fits else list(plan.remedies())

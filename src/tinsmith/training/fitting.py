@@ -12,6 +12,8 @@ from tinsmith.training.planner import Choice, Planner
 from tinsmith.training.remedies import Remedy, find_remedies
 from tinsmith.training.settings import Settings
 
+NO_REMEDY = "no option makes this model fit"
+
 _TIGHT_SHARE = 0.9
 # After running out of memory, options are only worth trying if they need clearly less.
 _CLEARLY_LESS = 0.8
@@ -76,7 +78,7 @@ class Plan:
             if not remedies:
                 return _ANY_REMEDY
             planned = show_size(self.choice.needs.peak)
-            return f"the plan was {planned}. Close other programs, or add one of these:{list_remedies(remedies)}"
+            return f"the plan was {planned}. Close other programs, or add {_either(remedies)}"
 
         return explain_out_of_memory(advice)
 
@@ -93,12 +95,12 @@ def fit(planner: Planner, settings: Settings) -> Plan:
     if plan.fits:
         return plan
     remedies = plan.remedies()
-    advice = f"add one of these:{list_remedies(remedies)}\n" if remedies else "no option makes this model fit. "
-    raise UsageError(f"{plan.verdict}; {advice}To try all the same, raise --memory-limit")
+    advice = f"add {_either(remedies)}" if remedies else NO_REMEDY
+    raise UsageError(f"{plan.verdict}; {advice}. To try all the same, raise --memory-limit")
 
 
-def list_remedies(remedies: list[Remedy]) -> str:
-    return "".join(f"\n  {remedy.options}  ({show_size(remedy.peak)})" for remedy in remedies)
+def _either(remedies: list[Remedy]) -> str:
+    return ", or ".join(map(str, remedies))
 
 
 @contextmanager

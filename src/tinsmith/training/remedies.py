@@ -9,6 +9,7 @@ import torch
 
 from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
+from tinsmith.planning.sizes import show_size
 from tinsmith.training.planner import Changes, Planner
 from tinsmith.training.settings import CHOICES, Settings
 
@@ -19,6 +20,9 @@ _LEAST_STATE_BITS = 4
 class Remedy(NamedTuple):
     options: str  # as typed
     peak: int
+
+    def __str__(self) -> str:
+        return f"{self.options} ({show_size(self.peak)})"
 
 
 def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
@@ -35,12 +39,8 @@ def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remed
         leanest = ways[-1] | list(_economies(planner, settings, ways[-1]))[-1]
         tries = (leanest | smaller for smaller in planner.subject.smaller_rows())
         found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
-    return [Remedy(_as_typed(changes), peak) for changes, peak in _one_list(found)]
-
-
-def _one_list(found: list[tuple[Changes, int]]) -> list[tuple[Changes, int]]:
-    """The last is the surest, so it stays on a list that is cut short."""
-    return found if len(found) <= _MOST_REMEDIES else [*found[: _MOST_REMEDIES - 1], found[-1]]
+    del found[_MOST_REMEDIES - 1 : -1]  # the last is the surest
+    return [Remedy(_as_typed(changes), peak) for changes, peak in found]
 
 
 def _first_that_fits(

@@ -1,0 +1,154 @@
+"""`tinsmith plan`, and what `finetune` does with the plan."""
+
+import json
+import shlex
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from tinsmith.cli import main
+from tinsmith.planning.sizes import GIB, parse_size
+
+from support.tiny_model import save_tiny_model
+
+MISTRAL_7B = {"model_type": "mistral"}  # transformers' defaults are that model's
+PARTS = ("weights", "state", "gradients", "activations")
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*options):
+        capsys.readouterr()
+        assert main(["plan", "--json", *map(str, options)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def measurable(tmp_path_factory):
+    """Options for a model in which every part of the plan is of some size, and rows that are all full."""
+    folder = tmp_path_factory.mktemp("measurable")
+    save_tiny_model(folder / "model", hidden_size=128, intermediate_size=384, head_dim=32, num_hidden_layers=6)
+    (folder / "book.txt").write_text("tin and copper. " * 100)
+    return ["--model", folder / "model", "--data", folder / "book.txt", "--device", "cpu", "--dtype", "fp32"]
+
+
+def config_file(values):
+    Path("config.json").write_text(json.dumps(values))
+    return "config.json"
+
+
+def peak_of(work):
+    """The most bytes that torch's CPU allocator has handed out at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--batch-size 2",
+        "--batch-size 1 --grad-accum 2 --optimizer lion --state-bits 32",
+        "--batch-size 2 --activation-checkpointing on --step-in-backward on --state-bits 4",
+        "--batch-size 2 --method lora --quantize nf4",
+    ],
+)
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(plan, finetune, measurable, options):
+    options = [*measurable, *options.split(), "--steps", 2, "--keep-checkpoints", 0]
+    planned = plan(*options)
+    assert sum(planned[f"{part}_bytes"] for part in PARTS) == planned["peak_bytes"]
+    assert planned["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
+    assert Path("run/final").is_dir()
+
+
+def test_a_configuration_alone_is_enough_to_plan_for_a_mac(plan):
+    options = ["--model", config_file(MISTRAL_7B), "--seq-len", 2048, "--batch-size", 1, "--max-grad-norm", 0]
+    planned = plan(*options, "--mac", "36GB", "--state-bits", 4)
+    assert planned["weights_bytes"] == pytest.approx(2 * 7_241_732_096, abs=1000)
+    assert planned["state_bytes"] == pytest.approx(1.094 * 7_241_732_096, rel=1e-3)
+    assert planned["available_bytes"] == 27 * GIB
+    assert (planned["device"], planned["dtype"]) == ("mps", "bfloat16")
+    assert all(planned[name] for name in ("fits", "step_in_backward", "activation_checkpointing"))
+
+
+def test_every_remedy_fits_and_finetune_names_the_same(plan, finetune, measurable):
+    options = [*measurable, "--memory-limit", "11MB"]
+    planned = plan(*options)
+    assert not planned["fits"]
+    assert len(planned["remedies"]) > 1
+    status, _, stderr = finetune(*options)
+    assert status == 2
+    assert not Path("run").exists()
+    for remedy in planned["remedies"]:
+        assert remedy["options"] in stderr
+        assert plan(*options, *shlex.split(remedy["options"]))["fits"]
+
+
+def test_a_model_that_nothing_makes_fit_is_called_so(measurable, capsys):
+    assert main(["plan", *map(str, measurable), "--memory-limit", "0.1MB"]) == 0
+    assert capsys.readouterr().out.endswith("no option makes this model fit\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [("", "clipping"), ("--max-grad-norm 0 --grad-accum 2", "--grad-accum"), ("--step-in-backward off", "is off")],
+)
+def test_gradients_are_kept_where_freeing_them_would_change_the_maths(plan, measurable, options, reason):
+    planned = plan(*measurable, "--memory-limit", "17MB", "--batch-size", 1, *options.split())
+    assert planned["fits"]
+    assert not planned["step_in_backward"]
+    assert any(reason in note and "that adds" in note for note in planned["notes"])
+
+
+def test_what_is_picked_is_said_and_changes_no_weight(finetune, measurable):
+    options = [*measurable, "--steps", 2, "--max-grad-norm", 0, "--batch-size", 1]
+    *_, roomy = finetune(*options, "--step-in-backward", "off", "--out", "roomy")
+    *_, short = finetune(*options, "--memory-limit", "12MB", "--out", "short")
+    for pick in ("activation checkpointing is on", "step-in-backward is on"):
+        assert pick in short
+        assert pick not in roomy
+    expected, found = (load_file(f"{run}/final/model.safetensors") for run in ("roomy", "short"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_processes_share_a_sharded_model(plan, monkeypatch):
+    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 12}), "--mac", "512GB"]
+    alone = plan(*options)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    sharded = plan(*options, "--parallel", "fsdp")
+    assert sharded["state_bytes"] == alone["state_bytes"] // 4
+    assert alone["weights_bytes"] / 4 < sharded["weights_bytes"] < alone["weights_bytes"] * 0.6
+
+
+def test_a_model_that_cannot_be_rehearsed_is_checkpointed_and_says_so(plan, model_folder, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.embedding", lambda tokens, *_: tokens.nonzero().tolist())
+    planned = plan("--model", model_folder)
+    assert planned["activation_checkpointing"]
+    assert any("not counted" in note for note in planned["notes"])
+
+
+def test_a_model_that_cannot_checkpoint_says_so_only_if_asked(plan, finetune, model_folder, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM.supports_gradient_checkpointing", False)
+    assert not plan("--model", model_folder, "--memory-limit", "0.1MB")["activation_checkpointing"]
+    status, _, stderr = finetune("--activation-checkpointing", "on")
+    assert status == 2
+    assert "leave out --activation-checkpointing" in stderr
+
+
+@pytest.mark.parametrize("options", ["--mac lots", "--mac 0GB", "--mac 8 --memory-limit 4GB", "--resume --out run"])
+def test_mistakes_are_named(model_folder, capsys, options):
+    assert main(["plan", "--model", str(model_folder), *options.split()]) == 2
+    assert capsys.readouterr().err.startswith("tinsmith: error: ")
+
+
+@given(st.integers(1, 1024), st.sampled_from(["", "G", "GB", " gb", "GiB"]))
+def test_a_size_is_read_however_it_is_spelt(number, unit):
+    assert parse_size(f"{number}{unit}", "--mac") == number * GIB
