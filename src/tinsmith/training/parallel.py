@@ -1,5 +1,6 @@
 """A task spread over processes. Each takes its share of every batch, so a run is the same whatever their number."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -90,14 +91,7 @@ class SpreadTask:
         if self._shards:
             self._shard()
         elif not self._staged:
-            # Looking for unused parameters also keeps the buckets fixed, and so the order in which sums are formed.
-            self._root = nn.parallel.DistributedDataParallel(
-                self._root,
-                init_sync=False,
-                broadcast_buffers=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-            )
+            self._replicate()
 
     def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch:
         """Replicas exchange gradients in the backward pass of the batch that was made last."""
@@ -146,6 +140,17 @@ class SpreadTask:
 
     def _trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _replicate(self) -> None:
+        # Later versions of torch warn of `broadcast_buffers`, and earlier ones do not know its successor.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            self._root = nn.parallel.DistributedDataParallel(
+                self._root,
+                init_sync=False,
+                broadcast_buffers=False,
+                find_unused_parameters=True,  # which also fixes the buckets, and so the order in which sums are formed
+                gradient_as_bucket_view=True,
+            )
 
     def _shard(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh

@@ -87,7 +87,6 @@ class _Training:
                 self._take_steps(optimizer, log, stop)
                 if not self._diverged:
                     self.saver.save(optimizer, self.position)
-            del optimizer  # saving copies the weights to the host, which on a Mac is the same memory
             if not self._diverged:
                 note("saving the model")
                 save_model(self.task, run.processes, run.folder.save_final)
@@ -110,9 +109,15 @@ class _Training:
         with ExitStack() as stack:
             if offload := getattr(optimizer, "offload", None):
                 stack.callback(offload.close)
+            stack.callback(optimizer.state.clear)  # saving the model copies weights to the host: on a Mac, one memory
             if self.in_backward:
                 stack.callback(optim.step_in_backward(optimizer).remove)
-            yield optimizer
+            try:
+                yield optimizer
+            except OSError as error:
+                if offload is None:
+                    raise
+                raise UsageError(f"{error}; mend that, then add --resume") from None
 
     def _begin(self, optimizer: Optimizer) -> None:
         run, settings = self.run, self.settings
@@ -141,8 +146,8 @@ class _Training:
                 "not all of them together; --max-grad-norm 0 turns that off"
             )
         if offload := getattr(optimizer, "offload", None):
-            total = disk_size(steps_left * offload.bytes_per_step)
-            note(f"each step writes {disk_size(offload.bytes_per_step)} to {settings.offload_dir}: {total} in all")
+            size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
+            note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
         rows = settings.batch_size * settings.grad_accum
         note(f"steps: {self.schedule.steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
 

@@ -11,6 +11,7 @@ from support.tiny_model import save_tiny_model
 
 @pytest.fixture(autouse=True)
 def offline_in_a_scratch_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("TINSMITH_CACHE_DIR", str(tmp_path.parent / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ def test_each_rule_learns_and_gives_the_same_in_backward_on_disk_and_resumed(fin
     _, _, stderr = finetune(*options, "--resume")
     assert_same_run("run", "plain")
     assert losses()[-1] < losses()[0] - 0.5
-    assert "each step writes 0." in stderr
+    assert re.search(r"at 0.[12] MB a step, the run will write 0.[3-7] MB to my state", stderr)
     assert not list(Path("my state").iterdir())
 
 

@@ -33,7 +33,7 @@ def options(chat_file):
 def assert_follows(run, expected):
     for got, wanted in zip(metrics(run), metrics(expected), strict=True):
         for name in ("loss", "grad_norm", "held_out_loss", "tokens"):
-            assert got.get(name) == pytest.approx(wanted.get(name), rel=1e-3)
+            assert got.get(name, 0) == pytest.approx(wanted.get(name, 0), rel=1e-3)
 
 
 def test_killed_again_and_again_in_mid_save_a_run_ends_as_the_unbroken_one(command, options):
