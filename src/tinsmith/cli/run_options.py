@@ -17,8 +17,11 @@ SAMPLE = Path(__file__).with_name("demo_sample.jsonl")
 # For each group of `--help`, its options' placeholders and meanings. Kinds, choices and defaults are in `Settings`.
 _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
     "the run": {
-        "model": ("ID|DIR", f"a causal language model: its Hub name, folder, or a run's (default: {DEFAULT_MODEL})"),
-        "data": ("PATH", "a file, a folder or a Hub data set (default: the demo's sample)"),
+        "model": (
+            "ID|DIR",
+            f"a language model or a diffusion pipeline: a Hub name or a folder (default: {DEFAULT_MODEL})",
+        ),
+        "data": ("PATH", "a file, a folder (of text or of images) or a Hub data set (default: the demo's sample)"),
         "out": ("DIR", "a new or empty folder for the run (default: runs/DATA-N)"),
         "from_scratch": (None, "start from random weights: of --model's config, or else of a small Llama"),
         "resume": (None, "continue the run in --out from its last whole checkpoint"),
@@ -71,6 +74,19 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "eval_every": ("N", "steps between held-out losses; 0 for only the first and the last"),
         "tensorboard": (None, "also log for TensorBoard, in the run's folder"),
     },
+    "diffusion models": {
+        "resolution": ("N", "images are scaled to about N x N pixels (default: the model's own size)"),
+        "caption": ("TEXT", "for images that have none"),
+        "held_out_images": ("N", "images that are scored and not trained on (default: a twentieth, from 5 images on)"),
+        "train_text_encoder": (None, "also train the CLIP text encoders"),
+        "vae_dtype": (None, "of the VAE; auto is as --dtype"),
+        "text_encoder_dtype": (None, "of the text encoders; auto is as --dtype"),
+        "cache_dir": ("DIR", "where latents and text embeddings are kept (default: in the user's cache)"),
+        "sample_prompt": ("TEXT", "of the sample grids (default: the first captions)"),
+        "sample_count": ("N", "images in each grid; 0 draws none"),
+        "sample_every": ("N", "steps between grids; 0 for only the first and the last"),
+        "sample_steps": ("N", "denoising steps for each of a grid's images"),
+    },
 }
 _PARSERS: dict[type, Callable[[str], object]] = {Path: as_path, tuple: as_names}
 
@@ -85,6 +101,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
             how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if kind is not bool:
                 how = {"type": _PARSERS.get(kind, kind), "metavar": metavar, "choices": CHOICES.get(name)}
+            if name == "dtype":  # fp16 gets through, to be refused with the reason
+                how |= {"choices": (*CHOICES[name], "fp16"), "metavar": "{auto,bf16,fp32}"}
             stated = default is None or kind is bool or "(default" in meaning
             group.add_argument(flag(name), help=meaning if stated else f"{meaning} (default: {default})", **how)
     add_data_options(parser)

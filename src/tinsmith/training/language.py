@@ -32,6 +32,7 @@ from tinsmith.training.trainable import build_model, describe_start, open_config
 
 class LanguageTask:
     plan: Plan
+    row_groups = None
 
     def __init__(
         self, model: PreTrainedModel, encoder: Encoder, dataset: Dataset, precision: Precision, base: str | None = None
@@ -53,10 +54,13 @@ class LanguageTask:
     def describe_rows(self, rows: Sequence[int]) -> str:
         return "; ".join(self._dataset.train.origin(row) for row in rows)
 
-    def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch:
+    def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
         store = self._dataset.held_out if held_out else self._dataset.train
         batch = store.batch(rows, packed=self._packs and has_fused_loss(self.model))
         return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
+
+    def observe(self, folder: Path, step: int, *, last: bool) -> None:
+        """The held-out loss says enough."""
 
     def save(self, folder: Path) -> None:
         save_trained(self.model, self._base, self.encoder.tokenizer, self.encoder.stop_ids, folder)

@@ -56,7 +56,7 @@ def train(
         for group in optimizer.param_groups:
             group["lr"] = rate
         rows = schedule.batches(step)
-        batches = [task.batch(each) for each in rows]
+        batches = [task.batch(each, step=step) for each in rows]
         loss = _accumulate_gradients(task, batches, in_backward)
         norm = None
         if math.isfinite(loss):
@@ -80,7 +80,7 @@ def train(
             memory_bytes=memory,
             swap_bytes=_swap_in_use(),
             seconds=seconds,
-            skipped_rows=_blamed_rows(task, [row for each in rows for row in each]) if skipped else None,
+            skipped_rows=_blamed_rows(task, step, [row for each in rows for row in each]) if skipped else None,
         )
 
 
@@ -100,10 +100,11 @@ def _accumulate_gradients(task: Task, batches: list[Batch], in_backward: bool) -
 
 
 @torch.no_grad()
-def _blamed_rows(task: Task, rows: list[int]) -> str:
+def _blamed_rows(task: Task, step: int, rows: list[int]) -> str:
     """The rows whose loss is not finite by itself, or else all of the step's."""
     with task.precision.computing():
-        blamed = [row for row in rows if not math.isfinite(task.batch([row]).summed_loss().item())] or rows
+        losses = {row: task.batch([row], step=step).summed_loss().item() for row in rows}
+    blamed = [row for row in rows if not math.isfinite(losses[row])] or rows
     more = len(blamed) - _NAMED_ROWS
     return task.describe_rows(sorted(blamed)[:_NAMED_ROWS]) + (f"; and {more} more" if more > 0 else "")
 

@@ -80,6 +80,7 @@ class SpreadTask:
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
         self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
         self.plan = task.plan
+        self.row_groups, self.observe = task.row_groups, task.observe
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)
         self._batch_count = 0
@@ -93,12 +94,12 @@ class SpreadTask:
         elif not self._staged:
             self._replicate()
 
-    def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch:
+    def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
         """Replicas exchange gradients in the backward pass of the batch that was made last."""
         processes = self._processes
         own = rows[processes.rank :: processes.count]
         # With no row left for it, a process still takes part in every exchange, and its loss counts for nothing.
-        batch, weight = self._task.batch(own or rows[:1], held_out=held_out), int(len(own) > 0)
+        batch, weight = self._task.batch(own or rows[:1], step=step, held_out=held_out), int(len(own) > 0)
         targets, tokens = processes.total(weight * batch.target_count, weight * batch.token_count)
         self._batch_count = number = self._batch_count + 1
 

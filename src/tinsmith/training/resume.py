@@ -20,10 +20,11 @@ from tinsmith.training.settings import Settings
 _FIXED = (
     *("from_scratch", "method", "quantize", "rank", "alpha", "factor", "target_layers", "lora_dropout", "dora"),
     *("optimizer", "seed", "seq_len"),
+    *("resolution", "caption", "held_out_images", "train_text_encoder", "vae_dtype", "text_encoder_dtype"),
 )
 # These make it another run, but a sound one.
 _TUNABLE = ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "state_bits")
-_PATHS = ("model", "data", "offload_dir")
+_PATHS = ("model", "data", "offload_dir", "cache_dir")
 _OF_ONE_COMMAND = ("out", "resume", "allow_changes")
 
 
@@ -144,7 +145,7 @@ def portable_options(settings: Settings) -> Options:
     options = {name: value for name, value in options_of(settings).items() if name not in _OF_ONE_COMMAND}
     for name in _PATHS:
         # Anything else is a name on the Hub. Unlike pathlib's, this check never raises.
-        if name in options and (name == "offload_dir" or os.path.exists(options[name])):  # noqa: PTH110
+        if name in options and (name.endswith("_dir") or os.path.exists(options[name])):  # noqa: PTH110
             options[name] = str(Path(options[name]).absolute())
     return options
 

@@ -60,8 +60,8 @@ class _Training:
         """Everything that can be refused is, before anything in the folder changes."""
         self.settings = replace(run.settings, dtype=task.precision.name)
         self.run = run = replace(run, settings=self.settings)
-        self.schedule = Schedule(self.settings, task.row_count())
         self.in_backward = task.plan.steps_in_backward
+        self.schedule = Schedule(self.settings, task.row_count(), task.row_groups)
         fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
         run.processes.each(lambda: refuse_other_inputs(run, fingerprints))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
@@ -84,6 +84,8 @@ class _Training:
                 log = until_the_end.enter_context(closing(Log(run, self.position.step)))
                 log.add_held_out(0, before := self.position.held_out_loss_before)
                 stop = until_the_end.enter_context(stop_on_signal())
+                if self.position.step == 0:
+                    self._observe()
                 self._take_steps(optimizer, log, stop)
                 if not self._diverged:
                     self.saver.save(optimizer, self.position)
@@ -97,6 +99,8 @@ class _Training:
                 if not self._diverged:
                     outcome = replace(outcome, held_out_loss_after=held_out_loss(self.task, settings.batch_size))
                     log.add_held_out(outcome.steps, outcome.held_out_loss_after)
+                    if outcome.steps == outcome.planned_steps:
+                        self._observe(last=True)
             finally:  # someone who will not wait for the last score still gets the rest
                 if run.processes.is_main:
                     self._write_reports(outcome, log)
@@ -133,6 +137,11 @@ class _Training:
             if before is not None:
                 note(f"held-out loss at the start: {before:.4f}")
         run.processes.on_main(lambda: save_settings(run.folder, settings))
+
+    def _observe(self, *, last: bool = False) -> None:
+        if self.run.processes.is_main:
+            with self.run.folder.writing():
+                self.task.observe(self.run.folder.path, self.position.step, last=last)
 
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
         task, settings = self.task, self.settings
@@ -176,6 +185,8 @@ class _Training:
                 if is_due and not record.skipped:
                     self.saver.save(optimizer, position)
                     is_due = False
+                if record.step < self.schedule.steps:
+                    self._observe()
 
     @property
     def _diverged(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class Schedule:
 
     settings: Settings
     row_count: int
+    groups: tuple[int, ...] | None = None  # of each row; then no step mixes groups, and each has a last step
 
     @property
     def steps(self) -> int:
@@ -29,9 +31,12 @@ class Schedule:
 
     def batches(self, step: int) -> list[list[int]]:
         """The rows of each batch whose gradients the step adds up."""
-        order = _shuffled(self.row_count, self.settings.seed, self.epoch(step))
-        first = (step - 1) % self._steps_per_epoch * self._rows_per_step
-        rows: list[int] = order[first : first + self._rows_per_step].tolist()
+        seed, epoch, place = self.settings.seed, self.epoch(step), (step - 1) % self._steps_per_epoch
+        if self.groups is None:
+            first = place * self._rows_per_step
+            rows: list[int] = _shuffled(self.row_count, seed, epoch)[first : first + self._rows_per_step].tolist()
+        else:
+            rows = _grouped_steps(self.groups, self._rows_per_step, seed, epoch)[place]
         size = self.settings.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
@@ -56,11 +61,22 @@ class Schedule:
     def _rows_per_step(self) -> int:
         return self.settings.batch_size * self.settings.grad_accum
 
-    @property
+    @functools.cached_property
     def _steps_per_epoch(self) -> int:
-        return -(-self.row_count // self._rows_per_step)
+        sizes = [self.row_count] if self.groups is None else list(Counter(self.groups).values())
+        return sum(-(-size // self._rows_per_step) for size in sizes)
 
 
 @functools.lru_cache(maxsize=1)
 def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+@functools.lru_cache(maxsize=1)
+def _grouped_steps(groups: tuple[int, ...], rows_per_step: int, seed: int, epoch: int) -> list[list[int]]:
+    generator = np.random.default_rng([seed, epoch])
+    members: dict[int, list[int]] = {}
+    for row in generator.permutation(len(groups)).tolist():
+        members.setdefault(groups[row], []).append(row)
+    steps = [rows[at : at + rows_per_step] for rows in members.values() for at in range(0, len(rows), rows_per_step)]
+    return [steps[index] for index in generator.permutation(len(steps))]

@@ -15,13 +15,24 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
     "state_bits": (4, 8, 16, 32),
     "schedule": ("cosine", "linear", "constant"),
     "dtype": ("auto", "bf16", "fp32"),
+    "vae_dtype": ("auto", "bf16", "fp16", "fp32"),
+    "text_encoder_dtype": ("auto", "bf16", "fp16", "fp32"),
     "activation_checkpointing": ("auto", "on", "off"),
     "step_in_backward": ("auto", "on", "off"),
     "parallel": ("ddp", "fsdp"),
 }
 DEFAULT_SEQ_LEN = 512
 DEFAULT_MAX_GRAD_NORM = 1.0
+MOST_SAMPLE_STEPS = 500
 SMALL_LLAMA = "small-llama"  # the model of --from-scratch where none is given
+IMAGE_OPTIONS = (
+    *("resolution", "caption", "held_out_images", "train_text_encoder", "vae_dtype", "text_encoder_dtype"),
+    *("cache_dir", "sample_prompt", "sample_count", "sample_every", "sample_steps"),
+)
+NO_FP16 = (
+    "fp16 weights cannot be trained: in so narrow a range small gradients vanish and activations overflow; "
+    "give bf16, which takes the same memory"
+)
 
 _SEED_LIMIT = 2**32
 _METHODS_OF_OPTION = {
@@ -90,7 +101,22 @@ class Settings:
     keep_checkpoints: int = 2
     tensorboard: bool = False
 
+    resolution: int | None = None
+    caption: str | None = None
+    held_out_images: int | None = None
+    train_text_encoder: bool = False
+    vae_dtype: str = "auto"
+    text_encoder_dtype: str = "auto"
+    cache_dir: Path | None = None
+    sample_prompt: str | None = None
+    sample_count: int = 4
+    sample_every: int = 250
+    sample_steps: int = 20
+
     def __post_init__(self) -> None:
+        for name in ("dtype", "text_encoder_dtype") if self.train_text_encoder else ("dtype",):
+            if getattr(self, name) == "fp16":
+                raise UsageError(f"{flag(name)}: {NO_FP16}")
         for name, choices in CHOICES.items():
             allowed = (*choices, getattr(Settings, name))
             self._require(name, getattr(self, name) in allowed, f"one of {', '.join(map(str, choices))}")
@@ -110,10 +136,13 @@ class Settings:
         return self.from_scratch and self.model == SMALL_LLAMA
 
     def _check_ranges(self) -> None:
-        for name in ("steps", "epochs", "batch_size", "grad_accum", "seq_len", "rank", "factor"):
+        for name in ("steps", "epochs", "batch_size", "grad_accum", "seq_len", "rank", "factor", "resolution"):
             self._require(name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
         for name in ("max_grad_norm", "weight_decay", "warmup_steps", "eval_every", "save_every", "save_minutes"):
             self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "a finite number above 0, or 0 for none")
+        for name in ("held_out_images", "sample_count", "sample_every"):
+            self._require(name, (getattr(self, name) or 0) >= 0, "at least 0")
+        self._require("sample_steps", 1 <= self.sample_steps <= MOST_SAMPLE_STEPS, f"from 1 to {MOST_SAMPLE_STEPS}")
         self._require("keep_checkpoints", self.keep_checkpoints >= 0, "at least 1, or 0 to write none")
         self._require("model", bool(self.model.strip()), "a folder or the name of a model on the Hugging Face Hub")
         self._require("lr", 0 < self.lr <= 1, "above 0 and at most 1, such as 2e-5")

@@ -38,12 +38,20 @@ class Task(Protocol):
     def fingerprint(self) -> str:
         """Equal for two tasks only if their rows are, so that a run is never resumed on other data."""
 
+    @property
+    def row_groups(self) -> tuple[int, ...] | None:
+        """A number for each training row, if only rows with the same may share a step."""
+
     def describe_rows(self, rows: Sequence[int]) -> str:
         """Where the user finds these training rows, such as "chat.jsonl, line 3; chat.jsonl, line 17"."""
 
     def row_count(self, *, held_out: bool = False) -> int: ...
 
-    def batch(self, rows: Sequence[int], *, held_out: bool = False) -> Batch: ...
+    def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
+        """Whatever is random in it follows from the seed, the step and the row alone."""
+
+    def observe(self, folder: Path, step: int, *, last: bool) -> None:
+        """Add to the run's folder what shows how the model does. The main process calls it at step 0 and after each."""
 
     def save(self, folder: Path) -> None:
         """Write the trained model in the format of the library that it came from."""
