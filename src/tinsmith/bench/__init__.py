@@ -1,3 +1,3 @@
 """Private: the benchmarks behind `tinsmith bench`. Each is a module with `run(device) -> Iterator[Table]`."""
 
-NAMES = ("optimizer", "attention", "rope", "rms_norm", "glu", "loss")
+NAMES = ("optimizer", "attention", "rope", "rms_norm", "glu", "loss", "quantized")

@@ -1,0 +1,80 @@
+"""The gate projection of Llama-3-8B's MLP, packed."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tinsmith.bench import passes
+from tinsmith.bench.timing import Row, Table, contend, copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.ops.quantization import SCHEMES
+
+_SHAPE = (14336, 4096)
+_QUEUED_CALLS = 20  # as in a model, the host runs ahead of a GPU
+_MOST_ERROR = 0.12  # against the 16-bit layer; NF4's own is 0.09
+
+_Contender = tuple[Callable[[], Tensor], int]  # with the bytes that it must move
+
+
+def run(device: torch.device) -> Iterator[Table]:
+    bandwidth = copy_bytes_per_millisecond(device)
+    weight = torch.randn(_SHAPE, dtype=torch.bfloat16, device=device)
+    layers = {f"tinsmith {scheme}": QuantizedLinear.from_weight(weight, None, scheme) for scheme in SCHEMES}
+    peer = functools.cache(lambda: _peer(weight))
+    calls = 1 if device.type == "cpu" else _QUEUED_CALLS
+
+    def table(title: str, contenders: dict[str, _Contender]) -> Table:
+        expected = next(iter(contenders.values()))[0]().float()
+
+        def measure(name: str, action: Callable[[], Tensor], moved: int) -> Row:
+            if not (action().float() - expected).norm() <= _MOST_ERROR * expected.norm():
+                return Row(name, note="wrong")
+            milliseconds = median_milliseconds(lambda: [action().shape for _ in range(calls)], device)
+            return Row(name, milliseconds / calls, moved / bandwidth)
+
+        rows = [contend(name, functools.partial(measure, name, *each), device) for name, each in contenders.items()]
+        return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", rows)
+
+    nf4_bytes = layers["tinsmith nf4"].packed.nbytes
+    yield table(
+        "Dequantising",
+        {
+            "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
+            **{name: (layer.dequantized, weight.nbytes + layer.packed.nbytes) for name, layer in layers.items()},
+            "bitsandbytes nf4": (lambda: _peer_dequantized(peer()), weight.nbytes + nf4_bytes),
+        },
+    )
+
+    def products(step: Callable[[passes.Function], Tensor], floor: bool) -> dict[str, _Contender]:
+        functions: dict[str, tuple[passes.Function, int]] = {
+            "16-bit torch": (lambda x: functional.linear(x, weight), weight.nbytes),
+            **{name: (layer, layer.packed.nbytes) for name, layer in layers.items()},
+            "bitsandbytes nf4": (lambda x: peer()(x), nf4_bytes),
+        }
+        return {name: (functools.partial(step, each), size * floor) for name, (each, size) in functions.items()}
+
+    token = weight.new_empty(1, 1, _SHAPE[1]).normal_()
+    yield table("Decoding one token", products(torch.no_grad()(lambda layer: layer(token)), floor=True))
+
+    tokens = 256 if device.type == "cpu" else 2048
+    x = weight.new_empty(tokens, _SHAPE[1]).normal_().requires_grad_()
+    upstream = weight.new_empty(tokens, _SHAPE[0]).normal_()
+    training = products(lambda layer: torch.autograd.grad(layer(x), x, upstream)[0], floor=False)
+    yield table(f"Forward and backward, {tokens:,} tokens", training)
+
+
+def _peer(weight: Tensor) -> Any:
+    layers = importlib.import_module("bitsandbytes.nn")
+    options = {"compress_statistics": True, "quant_type": "nf4"}
+    layer = layers.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta", **options)
+    layer.weight = layers.Params4bit(weight.cpu(), requires_grad=False, module=layer, **options)
+    return layer.to(weight.device)
+
+
+def _peer_dequantized(layer: Any) -> Any:
+    return importlib.import_module("bitsandbytes.functional").dequantize_4bit(layer.weight, layer.weight.quant_state)
