@@ -29,8 +29,8 @@ TS_CONSTEXPR u32 kNegativeScale = 128;
 
 // From a block's peak to the scales that NF4 tries. It tries both signs too, since its levels are not symmetric.
 TS_CONSTEXPR u32 kShiftCount = 4;
-TS_CONSTEXPR int kScaleShifts[kShiftCount] = {0, -96, -192, 96};
-TS_CONSTEXPR u32 kDeepestShift = 192;
+TS_CONSTEXPR int kScaleShifts[kShiftCount] = {0, -96, 80, 160};
+TS_CONSTEXPR u32 kDeepestShift = 96;
 
 // A weight over its scale is a fixed-point number, with kRatioZero added to keep it positive.
 TS_CONSTEXPR int kRatioBits = 14;
@@ -97,7 +97,9 @@ TS_FUNCTION u32 nf4_ratio(int code) { return u32(int(kNf4Levels[code] * float(1 
 
 TS_FUNCTION u32 nf4_bound_below(int code) { return (nf4_ratio(code - 1) + nf4_ratio(code)) >> 1; }
 
-TS_FUNCTION U32 nf4_squared_error(const TS_THREAD F32* values, F32 inverse) {
+// Each squared error counts by the square of its weight, plus 1/16. Plain squared errors would favour scales that clip
+// the largest weights, which matter most: the perplexity is then worse than without any search.
+TS_FUNCTION U32 nf4_error(const TS_THREAD F32* values, F32 inverse) {
   U32 sum = splat(0U);
   TS_ROLLED
   for (u32 k = 0; k < kWeightBlock; ++k) {
@@ -105,7 +107,8 @@ TS_FUNCTION U32 nf4_squared_error(const TS_THREAD F32* values, F32 inverse) {
     U32 level = splat(nf4_ratio(0));
     TS_UNROLL
     for (int code = 1; code < kNf4Count; ++code) level = ratio > nf4_bound_below(code) ? splat(nf4_ratio(code)) : level;
-    sum += (ratio - level) * (ratio - level);
+    const U32 importance = ((ratio - kRatioZero) * (ratio - kRatioZero) >> (2 * kRatioBits - 8)) + 16U;
+    sum += ((ratio - level) * (ratio - level) >> 8) * importance;
   }
   return sum;
 }
@@ -114,14 +117,15 @@ TS_FUNCTION U32 nf4_squared_error(const TS_THREAD F32* values, F32 inverse) {
 TS_FUNCTION U32 choose_scale(const TS_THREAD F32* values, U32 peak, U32 grid, u32 bits) {
   U32 best = step_to(grid, peak);
   if (bits == u32(kInt8Bits)) return best;
-  // Errors are in units of their own scales, and are compared in those of one octave.
+  // An error is in units of its own scale to the fourth power. They are compared in those of one octave.
   const U32 rebase = kPatternOfOne - (scale_pattern(grid, best) & ~(kPatternOctave - 1U));
   U32 least = splat(kInfinityBits);
   TS_ROLLED
   for (u32 trial = 0; trial < 2U * kShiftCount; ++trial) {
     const U32 scale = step_to(grid, peak + u32(kScaleShifts[trial / 2U])) + trial % 2U * kNegativeScale;
     const F32 size = pattern_value(scale_pattern(grid, scale) + rebase);
-    const U32 error = as_bits(to_float(nf4_squared_error(values, inverse_scale(grid, scale))) * (size * size));
+    const F32 square = size * size;
+    const U32 error = as_bits(to_float(nf4_error(values, inverse_scale(grid, scale))) * (square * square));
     best = error < least ? scale : best;
     least = min_signed(least, error);
   }

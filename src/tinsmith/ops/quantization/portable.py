@@ -29,7 +29,7 @@ _OCTAVE = 1 << 11
 _LEAST_PATTERN = 27 * _OCTAVE  # 2^-100: nothing that matters is then subnormal, which Metal would flush
 _LAST_STEP = 127
 _WIDEST_GAP = _OCTAVE // 4
-_SHIFTS = (0, -96, -192, 96)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
+_SHIFTS = (0, -96, 80, 160)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
 
 
 def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int) -> None:
@@ -59,7 +59,9 @@ def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int)
             ratios = _ratios(values, top - steps * gap) * (1 - 2 * sign)
             nearest = torch.bucketize(ratios, bounds, out_int32=True)
             size = _as_float(top - steps * gap - octave + 127 * _OCTAVE)
-            error = (ratios - levels[nearest]).square().sum(2, keepdim=True, dtype=torch.int32).float() * (size * size)
+            misses, square = ratios - levels[nearest], size * size
+            errors = (misses * misses >> 8) * ((ratios * ratios >> 2 * _UNIT_BITS - 8) + 16)  # large weights count more
+            error = errors.sum(2, keepdim=True, dtype=torch.int32).float() * (square * square)
             better = error < least
             least = torch.where(better, error, least)
             scales, codes = torch.where(better, steps + 128 * sign, scales), torch.where(better, nearest, codes)

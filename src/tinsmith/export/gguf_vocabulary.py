@@ -1,0 +1,151 @@
+"""A tokenizer as llama.cpp knows it. It is told by what it does, since a fine-tune's name says nothing."""
+
+import contextlib
+import json
+import re
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+
+from tinsmith.export.gguf_architecture import refusal
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA_3 = rf"{_CONTRACTIONS}|{_WORD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_TEKKEN = rf"{_WORD}{_UPPER}*{_LOWER}+|{_WORD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+# llama.cpp's names for the ways to split text, and for whether a word that is a token is taken whole.
+_SPLITTERS = {
+    (("gpt-2",), False): "gpt-2",
+    (("digits", "gpt-2"), False): "smollm",
+    ((_LLAMA_3,), True): "llama-bpe",
+    ((_LLAMA_3,), False): "smaug-bpe",
+    ((_LLAMA_3.replace("{1,3}", ""),), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_IDLE_MERGE = "\u2400 \u2400"  # llama.cpp wants at least one, and byte-level text never has this character
+_SPACE = "\u2581"
+
+
+class Vocabulary:
+    """Raises UsageError if llama.cpp would split text differently."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise refusal(f"its tokenizer, a {type(tokenizer).__name__}, has no tokenizer.json")
+        self._tokenizer, self._size = tokenizer, size
+        description = json.loads(tokenizer.backend_tokenizer.to_str())
+        self._model, self._added = description["model"], description["added_tokens"]
+        if self._model["type"] != "BPE":
+            raise refusal(f"its tokenizer is of the kind {self._model['type']}, and only BPE is supported")
+        self._words = {index: word for word, index in self._model["vocab"].items()}
+        self._words |= {token["id"]: token["content"] for token in self._added}
+        if max(self._words) >= size:
+            raise refusal(f"its tokenizer has {max(self._words) + 1:,} tokens, and its embedding only {size:,}")
+        self._splitter = _splitter(description)
+
+    def add_to(self, writer: "GGUFWriter", stop_ids: Iterable[int]) -> None:
+        words = [self._words.get(index, f"[PAD{index}]") for index in range(self._size)]
+        writer.add_tokenizer_model("llama" if self._splitter is None else "gpt2")
+        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_token_list(words)
+        writer.add_token_types(self._types(words))
+        merges = self._model["merges"]
+        if self._splitter is None:
+            # llama.cpp joins the neighbours whose union scores best, so the order of the merges gives the scores.
+            scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+            writer.add_token_scores([scores.get(word, -float(len(merges))) for word in words])
+            writer.add_add_space_prefix(self._tokenizer.tokenize("a")[0].startswith(_SPACE))
+        else:
+            writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
+        self._add_roles(writer, stop_ids)
+        if self._tokenizer.chat_template:
+            writer.add_chat_template(self._tokenizer.get_chat_template())
+
+    def _types(self, words: list[str]) -> list[int]:
+        from gguf import TokenType
+
+        types = [TokenType.NORMAL if index in self._words else TokenType.UNUSED for index in range(self._size)]
+        for token in self._added:
+            types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        if self._splitter is None:
+            types = [
+                TokenType.BYTE if _BYTE_TOKEN.fullmatch(word) else kind for word, kind in zip(words, types, strict=True)
+            ]
+        return [int(kind) for kind in types]
+
+    def _add_roles(self, writer: "GGUFWriter", stop_ids: Iterable[int]) -> None:
+        tokenizer = self._tokenizer
+        # The tokenizer's own comes first, because a chat template may ask for it by name.
+        stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None]
+        if not stops:
+            raise refusal("it has no token that ends an answer")
+        slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        if len(stops) > len(slots):
+            left = tokenizer.convert_ids_to_tokens(stops[len(slots) :])
+            warnings.warn(
+                f"GGUF holds three stop tokens; give these to llama.cpp as stop strings: {left}", stacklevel=2
+            )
+        roles = {
+            **dict(zip(slots, stops, strict=False)),
+            writer.add_bos_token_id: tokenizer.bos_token_id,
+            writer.add_unk_token_id: tokenizer.unk_token_id,
+            writer.add_pad_token_id: tokenizer.pad_token_id,
+        }
+        for add, index in roles.items():
+            if index is not None:
+                add(index)
+        writer.add_add_bos_token(self._begins_with_bos())
+        writer.add_add_eos_token(False)  # it would end every prompt
+
+    def _begins_with_bos(self) -> bool:
+        """llama.cpp would add one to a conversation too, where in training the template alone decided."""
+        tokenizer = self._tokenizer
+        adds: bool = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+        if adds and tokenizer.chat_template:
+            with contextlib.suppress(TemplateError):  # it may insist on another kind of conversation
+                text = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+                adds = text.startswith(tokenizer.bos_token)
+        return adds
+
+
+def _splitter(description: dict[str, Any]) -> str | None:
+    """llama.cpp's name for a byte-level tokenizer's way to split text, or None for one in SentencePiece's style."""
+    model = description["model"]
+    normalizers = _steps(description["normalizer"], "normalizers")
+    splitters = _steps(description["pre_tokenizer"], "pretokenizers")
+    kinds = {step["type"] for step in (*normalizers, *splitters)}
+    if model["byte_fallback"] and "ByteLevel" not in kinds:
+        has_bytes = sum(_BYTE_TOKEN.fullmatch(word) is not None for word in model["vocab"]) == 256
+        if has_bytes and kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "Prepend"}:
+            return None
+    elif "ByteLevel" in kinds and all(step["type"] == "NFC" for step in normalizers):
+        rules = tuple(rule for step in splitters if (rule := _rule(step)) is not None)
+        if name := _SPLITTERS.get((rules, model["ignore_merges"])):
+            return name
+    raise refusal(f"llama.cpp is not known to split text as its tokenizer does ({', '.join(sorted(kinds))})")
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
+
+
+def _rule(step: dict[str, Any]) -> str | None:
+    """None if the step splits nothing."""
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
+            return "gpt-2" if splits else None
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+    return "unknown"
