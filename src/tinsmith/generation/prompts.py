@@ -34,12 +34,7 @@ class Prompter:
         tokens = self._encode(text, history).tolist()
         if not tokens and self._files.tokenizer.bos_token_id is not None:
             tokens = [self._files.tokenizer.bos_token_id]
-        # MPS does not check an embedding's indices.
-        if max(tokens, default=0) >= self._files.vocabulary_size:
-            raise UsageError(
-                f"the prompt holds token {max(tokens)}, but {self._files.location} has only "
-                f"{self._files.vocabulary_size} embeddings; use the model's own tokenizer"
-            )
+        self._files.check_token(max(tokens, default=0))
         runs_on = not isinstance(self._encoder, ChatEncoder)
         request = Request(tokens, self._max_new_tokens, self._stop_ids, self._stops, runs_on)
         check_length(request, self._files.context_length)

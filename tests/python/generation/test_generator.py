@@ -8,7 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tinsmith
-from tinsmith.audit import mps_audit
 from tinsmith.errors import KernelUnavailableError, UsageError
 from tinsmith.generation import cache
 from tinsmith.generation.decoder import Architecture, Decoder
@@ -168,7 +167,7 @@ def test_a_model_that_gives_only_nan_is_named(temperature):
         written(model, sampling=Sampling(temperature))
 
 
-def test_greedy_answers_need_no_compiled_library(monkeypatch):
+def test_greedy_answers_need_no_kernel_library(monkeypatch):
     def missing():
         raise KernelUnavailableError
 
@@ -195,13 +194,3 @@ def test_longer_answers_and_other_prompts_bring_no_new_shapes():
         written(model, 20, prompts=[prompt + [7] * 4 for prompt in PROMPTS], few_shapes=True)
     assert many.seen == few.seen
     assert len({cache.room_for(length) for length in range(1, 32768)}) <= 25
-
-
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.8, 20, 0.9, repetition_penalty=1.2)])
-def test_generation_passes_the_mps_audit(sampling):
-    model = model_of("qwen2").bfloat16()
-    with mps_audit() as report:
-        answers = written(model.to("mps"), 3, sampling=sampling)
-        assert Architecture(model).few_shapes
-    assert not report.findings, report
-    assert [len(answer) for answer in answers] == [3, 3, 3]

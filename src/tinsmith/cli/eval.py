@@ -1,0 +1,130 @@
+"""`tinsmith eval`."""
+
+import argparse
+import gc
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.data.sources import read_source
+from tinsmith.errors import UsageError
+from tinsmith.evaluation.table import table
+from tinsmith.training.config import as_path
+from tinsmith.training.run_folder import locate_model
+
+if TYPE_CHECKING:
+    from tinsmith.evaluation.tasks import Tasks
+    from tinsmith.integrations.causal_lm import ModelFiles
+
+_DEFAULT_SEQ_LEN = 1024
+_DEFAULT_ROWS = 4
+_TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    option = parser.add_argument_group("scores").add_argument
+    option("--data", type=as_path, metavar="PATH", help="give the perplexity on this file, folder or Hub data set")
+    option("--tasks", nargs="+", metavar="NAMES", help="lm-eval's tasks, task files or folders, with commas between")
+    option("--seq-len", type=at_least(1), metavar="N", help="tokens in a window (default: 1024, or the model's limit)")
+    option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
+    option("--json", action="store_true", help="print one JSON object in place of the table")
+    option = parser.add_mutually_exclusive_group().add_argument
+    option("--base", metavar="ID|DIR", help="the model to compare with (default: the one that a run began from)")
+    option("--no-base", action="store_true", help="score a run alone")
+    option = parser.add_argument_group("tasks").add_argument
+    option("--include-path", type=as_path, metavar="DIR", help="a folder of task files, whose names --tasks may use")
+    option("--num-fewshot", type=at_least(0), metavar="N", help="examples in each prompt (default: the task's)")
+    option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
+    option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")
+    add_data_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    source = None if arguments.data is None else read_source(arguments.data, data_options(arguments))
+
+    from tinsmith.evaluation.perplexity import Perplexity
+
+    files = open_named(arguments.model)
+    models = [*_base(files, arguments), (arguments.model, files)]
+    # The same for both, so that what differs is what training changed.
+    precision = precision_for(files, arguments)
+    quantize = arguments.quantize or (files.adapter.quantize if files.adapter else "none")
+    held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
+    seq_len = arguments.seq_len or min(_DEFAULT_SEQ_LEN, *(each.context_length or sys.maxsize for _, each in models))
+    perplexities = [None if source is None else Perplexity(source, each, seq_len) for _, each in models]
+    for line in perplexities[-1].notes if perplexities[-1] else ():
+        print(line, file=sys.stderr)
+    tasks = _tasks(arguments, [each for _, each in models])
+
+    results = []
+    for (name, each), perplexity in zip(models, perplexities, strict=True):
+        print(f"scoring {name} in {held_as} on {precision.device}", file=sys.stderr)
+        scores: dict[str, Any] = {"model": name}
+        with running(each, precision, quantize) as model:
+            if tasks:  # first, on the model as transformers runs it
+                with precision.computing():
+                    scores["tasks"] = tasks.of(model, each.tokenizer, arguments.batch_size or 1)
+            if perplexity:
+                scores |= perplexity.of(model, precision, arguments.batch_size or _DEFAULT_ROWS)
+        results.append(scores)
+        if each is not files:
+            del model  # so that the two need not fit at once
+            gc.collect()
+    if arguments.json:
+        print(json.dumps(results[-1] | {"base": results[0] if len(results) > 1 else None}, indent=2))
+    else:
+        print(table(arguments.data.name if arguments.data else "", results))
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.data is None and not _task_names(arguments):
+        raise UsageError("there is nothing to score; give --data PATH or --tasks NAMES")
+    for name, needed in (("seq_len", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
+        if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
+            raise UsageError(f"--{name.replace('_', '-')} is for --{needed}; leave it out")
+    if arguments.include_path and not arguments.include_path.is_dir():
+        raise UsageError(f"{arguments.include_path} is not a folder; check --include-path")
+    locate_model(arguments.model)
+
+
+def _task_names(arguments: argparse.Namespace) -> list[str]:
+    return [name.strip() for names in arguments.tasks or () for name in names.split(",") if name.strip()]
+
+
+def _tasks(arguments: argparse.Namespace, models: list["ModelFiles"]) -> "Tasks | None":
+    if not (names := _task_names(arguments)):
+        return None
+
+    from tinsmith.data.encoder import ChatEncoder
+    from tinsmith.evaluation.tasks import TaskOptions, Tasks
+
+    for files in models if arguments.apply_chat_template else ():
+        ChatEncoder(files.tokenizer, files.stop_ids)  # gives a tokenizer with no template the one that training would
+    given = {name: value for name in _TASK_OPTIONS if (value := getattr(arguments, name)) is not None}
+    return Tasks(names, TaskOptions(**given))
+
+
+def _base(files: "ModelFiles", arguments: argparse.Namespace) -> list[tuple[str, "ModelFiles"]]:
+    name = None if arguments.no_base else arguments.base or files.base or _start_of_run(Path(files.location))
+    try:
+        return [(name, open_named(name))] if name else []
+    except UsageError as error:
+        if arguments.base:
+            raise UsageError(str(error).replace("--model", "--base")) from None
+        print(f"the run's base, {name}, cannot be opened; to compare with it, give --base", file=sys.stderr)
+        return []
+
+
+def _start_of_run(final: Path) -> str | None:
+    try:
+        summary = json.loads((final.parent / "summary.json").read_bytes())
+        base = summary["base"] if "base" in summary else summary["settings"]["model"]  # as earlier runs have it
+        return base if final.name == "final" and isinstance(base, str) else None
+    except (OSError, ValueError, LookupError, TypeError):  # not a run's folder
+        return None

@@ -1,0 +1,94 @@
+"""`tinsmith generate`."""
+
+import argparse
+import secrets
+from pathlib import Path
+
+from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.data.decoding import read_text
+from tinsmith.errors import UsageError
+from tinsmith.generation.options import SEED_LIMIT, Sampling
+from tinsmith.training.config import as_path
+from tinsmith.training.run_folder import locate_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    option = parser.add_argument_group("prompts").add_argument
+    several = {"action": "append", "default": []}
+    option("--prompt", metavar="TEXT", help="a question, or a text to continue; repeat it for several", **several)
+    option("--prompt-file", type=as_path, metavar="PATH", help="a file with a prompt on each line")
+    option("--chat", action="store_true", help="hold a conversation on the terminal")
+    option("--system", metavar="TEXT", help="a system message")
+    option("--raw", action="store_true", help="continue the prompt as it stands, without the model's chat template")
+    option = parser.add_argument_group("answers").add_argument
+    option("--max-new-tokens", type=at_least(1), default=256, metavar="N", help="in each answer (default: 256)")
+    option("--stop", metavar="TEXT", help="end an answer before this text; repeat it for several", **several)
+    option("--temperature", type=float, metavar="X", help="0 is greedy (default: 0, or 1 with --top-k or --top-p)")
+    option("--top-k", type=int, default=0, metavar="N", help="draw among the N likeliest tokens (default: all)")
+    option("--top-p", type=float, default=1.0, metavar="X", help="draw among the likeliest that hold this share")
+    option("--repetition-penalty", type=float, metavar="X", help="1 for none (default: the model's own)")
+    option("--seed", type=int, metavar="N", help="makes the draws repeatable (default: a new one, which is shown)")
+    option("--batch-size", type=at_least(1), default=8, metavar="N", help="prompts answered together (default: 8)")
+    option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    sampling = _sampling(arguments)
+    prompts = _prompts(arguments)
+    locate_model(arguments.model)
+
+    import torch
+
+    from tinsmith.generation import console
+    from tinsmith.generation.generator import Generator
+    from tinsmith.generation.prompts import Prompter
+
+    files = open_named(arguments.model)
+    wants_turns = arguments.chat or arguments.system is not None
+    templated = wants_turns or (bool(files.tokenizer.chat_template) and not arguments.raw)
+    prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, templated=templated, system=arguments.system)
+    requests = [prompter.request(prompt) for prompt in prompts]
+    if prompter.added_template:
+        console.note("the model has no chat template, so it gets a plain one (User: ... Assistant: ...)")
+    if sampling.temperature > 0 and arguments.seed is None:
+        console.note(f"drawing with --seed {sampling.seed}")
+    with running(files, precision_for(files, arguments), arguments.quantize) as model, torch.inference_mode():
+        console.note_unapplied(model.generation_config)
+        generator = Generator(model, files.tokenizer, sampling)
+        if arguments.chat:
+            console.chat(generator, prompter, prompts)
+        else:
+            console.print_answers(generator, requests, arguments.batch_size, prompts if arguments.json else None)
+    return 0
+
+
+def _sampling(arguments: argparse.Namespace) -> Sampling:
+    temperature = arguments.temperature
+    if temperature is None:
+        temperature = 1.0 if arguments.top_k != 0 or arguments.top_p != 1 else 0.0
+    seed = secrets.randbelow(SEED_LIMIT) if arguments.seed is None else arguments.seed
+    return Sampling(temperature, arguments.top_k, arguments.top_p, seed, arguments.repetition_penalty)
+
+
+def _prompts(arguments: argparse.Namespace) -> list[str]:
+    if arguments.raw and (arguments.chat or arguments.system is not None):
+        raise UsageError("--raw leaves out the chat template, which --chat and --system need; give one or the other")
+    if arguments.chat and arguments.json:
+        raise UsageError("--json is for given prompts; leave it out with --chat")
+    if "" in arguments.stop:
+        raise UsageError("--stop is empty, which would end every answer at once; give it some text")
+    try:
+        "".join([*arguments.prompt, *arguments.stop, arguments.system or ""]).encode()
+    except UnicodeEncodeError:
+        raise UsageError("--prompt, --system or --stop holds bytes that are not UTF-8; convert the text") from None
+    prompts = [*arguments.prompt, *(_lines(arguments.prompt_file) if arguments.prompt_file else ())]
+    if not prompts and not arguments.chat:
+        raise UsageError("there is nothing to answer; give --prompt TEXT, --prompt-file PATH or --chat")
+    return prompts
+
+
+def _lines(path: Path) -> list[str]:
+    if lines := [line for line in read_text(path).split("\n") if line.strip()]:
+        return lines
+    raise UsageError(f"{path} is empty; write a prompt on each line")

@@ -1,0 +1,71 @@
+"""The options that name a model and say how to run it, which `generate` and `eval` share."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tinsmith.training.run_folder import locate_model
+from tinsmith.training.settings import CHOICES
+
+if TYPE_CHECKING:
+    from tinsmith.integrations.causal_lm import ModelFiles
+    from tinsmith.training.precision import Precision
+
+_DTYPES = ("auto", "bf16", "fp16", "fp32")
+_LESS_MEMORY = "lower --batch-size, or use --dtype bf16, --quantize nf4, shorter texts or a smaller model"
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument_group("the model").add_argument
+    option("--model", required=True, metavar="ID|DIR", help="a Hub name, or a model's, an adapter's or a run's folder")
+    option("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first of these that there is)")
+    option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
+    option("--quantize", choices=CHOICES["quantize"], help="pack the weights (default: as an adapter was trained)")
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return number
+
+
+def open_named(name: str) -> "ModelFiles":
+    location = locate_model(name)
+
+    from tinsmith.integrations import causal_lm
+
+    causal_lm.quieten()
+    return causal_lm.open_model(location)
+
+
+def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precision":
+    """Unasked, weights are narrowed nowhere, and on a CPU nothing is computed in 16 bits."""
+    import torch
+
+    from tinsmith import devices
+    from tinsmith.training.precision import Precision, choose_precision
+
+    device = devices.device(arguments.device)
+    if arguments.dtype == "fp16":
+        return Precision(device, torch.float16)
+    is_narrow = ((files.adapter and files.adapter.dtype) or files.config.dtype) in (torch.bfloat16, torch.float16)
+    stays_wide = arguments.dtype == "auto" and (device.type == "cpu" or not is_narrow)
+    return choose_precision(device, "fp32" if stays_wide else arguments.dtype)
+
+
+@contextmanager
+def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -> Iterator[Any]:
+    """The model, with its weights."""
+    from tinsmith.integrations.causal_lm import load_weights
+    from tinsmith.integrations.patching import patch
+    from tinsmith.training.fitting import explain_out_of_memory
+
+    with explain_out_of_memory(lambda: _LESS_MEMORY):
+        model = load_weights(files, precision.dtype, precision.device, quantize)
+        if precision.device.type == "mps":  # where torch's attention may store all of a long prompt's scores
+            patch(model)
+        yield model

@@ -1,0 +1,51 @@
+"""Perplexity: e to the mean loss over a file's tokens, in the rows and with the loss that training uses."""
+
+import math
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from tinsmith.data.dataset import load_dataset
+from tinsmith.data.sources import Source
+from tinsmith.errors import UsageError
+from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.training.language import LanguageTask
+from tinsmith.training.precision import Precision
+
+_LARGEST_LOSS = 700  # whose exponential is still a number
+
+
+class Perplexity:
+    """Made before the weights are read, so that nobody waits for gigabytes to be told of a mistake in the data."""
+
+    def __init__(self, source: Source, files: ModelFiles, seq_len: int) -> None:
+        if seq_len > (files.context_length or seq_len):
+            raise UsageError(
+                f"--seq-len {seq_len} is more than the {files.context_length} positions of {files.location}; lower it"
+            )
+        self._seq_len = seq_len
+        self._encoder, self._dataset = load_dataset(
+            source, files.tokenizer, files.stop_ids, seq_len, held_out_tokens=0, closes_text=False
+        )
+        self.notes = [note for note in self._dataset.notes if not note.startswith("rows:")]  # about training's split
+        files.check_token(self._dataset.largest_token)
+
+    @torch.no_grad()
+    def of(self, model: Any, precision: Precision, batch_size: int) -> dict[str, Any]:
+        """This patches the model, so that it holds no logits."""
+        task = LanguageTask(model.eval(), self._encoder, self._dataset, precision)
+        rows = range(task.row_count())
+        total, count = 0.0, 0
+        for start in tqdm(rows[::batch_size], desc="perplexity", unit="batch", leave=False, disable=None):
+            batch = task.batch(rows[start : start + batch_size])
+            with precision.computing():
+                total += float(batch.summed_loss())
+            count += batch.target_count
+        loss = total / count
+        if not loss < _LARGEST_LOSS:
+            raise UsageError(
+                f"the model's loss is {loss}, so its weights are damaged or its numbers overflow; "
+                "try --dtype fp32, or another --model"
+            )
+        return {"perplexity": math.exp(loss), "loss": loss, "tokens": count, "seq_len": self._seq_len}

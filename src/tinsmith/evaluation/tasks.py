@@ -1,0 +1,143 @@
+"""Tasks of EleutherAI's lm-eval, which builds the prompts and computes the scores. Tinsmith only loads the model."""
+
+import copy
+import difflib
+import logging
+import math
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from tinsmith.data.rows import padded_size
+from tinsmith.errors import UsageError, missing_extra
+
+try:
+    import lm_eval
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+except ImportError as error:
+    raise missing_extra("--tasks", error.name or "lm-eval", "eval") from None
+
+_TASK_SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    include_path: Path | None = None
+    num_fewshot: int | None = None
+    limit: int | None = None
+    apply_chat_template: bool = False
+
+
+class Tasks:
+    """Names, patterns, task files and folders of them. Their data is fetched here, before any weights are read."""
+
+    def __init__(self, names: Sequence[str], options: TaskOptions) -> None:
+        self._options = options
+        # It warns of every model that it did not load itself.
+        logging.getLogger(HFLM.__module__).setLevel(logging.ERROR)
+        with _explained("cannot load the tasks", "check the task's file, the path of its data, and the network"):
+            manager, specs = _resolve(names, options.include_path)
+            transformers.set_seed(DEFAULT_OTHER_SEED)
+            random.seed(DEFAULT_RANDOM_SEED)
+            self._loaded = manager.load(specs)
+        # Some tasks shuffle their choices as they go. Each model gets those that lm-eval's own command would give it.
+        self._shuffling = random.getstate()
+        for name, task in self._loaded["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise UsageError(
+                    f"{name} runs code that the model writes, which Tinsmith never does; use lm-eval itself"
+                )
+            own = task.get_config("num_fewshot")  # a task that says 0 means it
+            task.set_config(
+                "num_fewshot", (own or 0) if own == 0 or options.num_fewshot is None else options.num_fewshot
+            )
+
+    def of(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, Any]]:
+        """For each task and group, its metrics under lm-eval's names."""
+        transformers.set_seed(DEFAULT_OTHER_SEED)
+        random.setstate(self._shuffling)
+        for task in self._loaded["tasks"].values():
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+        with _explained("lm-eval cannot score the tasks", "check the task's file and --num-fewshot"):
+            outcome = lm_eval.evaluate(
+                # It may add a padding token to the tokenizer.
+                _FewShapes(model, tokenizer=copy.deepcopy(tokenizer), backend="causal", batch_size=batch_size),
+                self._loaded,
+                limit=self._options.limit,
+                apply_chat_template=self._options.apply_chat_template,
+                fewshot_as_multiturn=True,
+                log_samples=False,
+            )
+        return {name: metrics for name, found in outcome["results"].items() if (metrics := _metrics(found))}
+
+
+class _FewShapes(HFLM):  # type: ignore[misc]
+    def _model_call(self, inps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """MPS keeps a compiled graph per shape. A causal model cannot see what is added on the right."""
+        length = inps.shape[1]
+        width = min(padded_size(length), self.max_length) if self.device.type == "mps" else length
+        logits: Tensor = super()._model_call(functional.pad(inps, (0, max(width - length, 0))), *args, **kwargs)
+        return logits[:, :length]
+
+
+def _resolve(names: Sequence[str], include_path: Path | None) -> tuple[Any, list[str]]:
+    """Indexing lm-eval's own thousands of tasks is slow, so it is done only if one may be meant."""
+    folders = [include_path] if include_path else []
+    specs: list[str] = []
+    plain: list[str] = []
+    has_group = False
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir() and (found := TaskManager(include_path=path, include_defaults=False).all_subtasks):
+            folders.append(path)
+            specs += found
+        elif path.is_file() and path.suffix.lower() in _TASK_SUFFIXES:
+            specs.append(str(path))
+            if any(line.startswith("group:") for line in path.read_text(encoding="utf-8-sig").splitlines()):
+                folders.append(path.parent)
+                has_group = True
+        elif "/" in name or path.suffix.lower() in _TASK_SUFFIXES:
+            raise UsageError(f"{name} is neither a task's YAML file nor a folder with any; check --tasks")
+        else:
+            plain.append(name)
+    manager = TaskManager(include_path=folders, include_defaults=False)
+    if has_group or not set(plain) <= set(manager.all_subtasks):
+        manager = TaskManager(include_path=folders)
+    for name in plain:
+        if not (found := manager.match_tasks([name])):
+            near = difflib.get_close_matches(name, manager.all_tasks)
+            remedy = f"did you mean {', '.join(near)}?" if near else "`lm-eval ls tasks` lists them"
+            raise UsageError(f"lm-eval has no task {name!r}; {remedy}")
+        specs += found
+    return manager, list(dict.fromkeys(specs))
+
+
+def _metrics(found: dict[str, Any]) -> dict[str, float | None]:
+    """lm-eval names a metric "name,filter", and gives a word for an error that it cannot estimate."""
+    return {
+        key.removesuffix(",none"): float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+        for key, value in found.items()
+        if "," in key
+    }
+
+
+@contextmanager
+def _explained(what: str, remedy: str) -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:  # a task is a program, and can fail in any way
+        if isinstance(error, UsageError | MemoryError) or (isinstance(error, RuntimeError) and "memory" in str(error)):
+            raise  # these have messages of their own
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UsageError(f"{what} ({type(error).__name__}: {cause}); {remedy}") from error

@@ -1,0 +1,173 @@
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tinsmith.audit import mps_audit
+from tinsmith.generation.decoder import Decoder
+
+
+def plain_answer(folder, prompt, count=12):
+    """transformers' own, for a text or a conversation."""
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    if isinstance(prompt, str):
+        inputs = tokenizer(prompt, return_tensors="pt")
+    else:
+        inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**inputs, do_sample=False, max_new_tokens=count)[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def turn(text, role="user"):
+    return {"role": role, "content": text}
+
+
+@pytest.fixture
+def generate(command, chat_model):
+    return lambda *options: command("generate", "--model", chat_model, "--max-new-tokens", 12, *options)
+
+
+@pytest.fixture
+def prompts_seen(monkeypatch, chat_model):
+    seen, start = [], Decoder.__init__
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+
+    def recording(self, architecture, prompts):
+        seen.extend(map(tokenizer.decode, prompts))
+        start(self, architecture, prompts)
+
+    monkeypatch.setattr(Decoder, "__init__", recording)
+    return seen
+
+
+def test_a_prompt_is_a_turn_where_the_model_has_a_template(generate, chat_model, text_model):
+    for options, folder, prompt in (
+        ((), chat_model, [turn("tin")]),
+        (("--system", "Be brief."), chat_model, [turn("Be brief.", "system"), turn("tin")]),
+        (("--raw",), chat_model, "tin"),
+        (("--model", text_model), text_model, "tin"),
+    ):
+        status, out, err = generate("--prompt", "tin", *options)
+        assert (status, out) == (0, plain_answer(folder, prompt) + "\n")
+    assert "reached --max-new-tokens" in err
+
+
+def test_several_prompts_are_answered_in_order(generate, chat_model):
+    Path("prompts.txt").write_bytes("a longer one\r\n\r\né\r\n".encode("utf-16"))
+    options = ("--prompt", "tin", "--prompt-file", "prompts.txt", "--batch-size", 2)
+    expected = {prompt: plain_answer(chat_model, [turn(prompt)]) for prompt in ("tin", "a longer one", "é")}
+    assert generate(*options)[1] == "\n\n".join(expected.values()) + "\n"
+    records = [json.loads(line) for line in generate(*options, "--json")[1].splitlines()]
+    assert [(record["prompt"], record["text"]) for record in records] == list(expected.items())
+
+
+def test_text_is_printed_before_the_next_token_is_computed(generate, monkeypatch, capsys):
+    printed, advance = [], Decoder.advance
+    monkeypatch.setattr(Decoder, "advance", lambda *both: printed.append(capsys.readouterr().out) or advance(*both))
+    generate("--prompt", "tin")
+    assert sum(map(bool, printed)) > 3
+
+
+def test_a_stop_string_ends_only_its_row_and_is_never_printed(generate, chat_model):
+    first, second = (plain_answer(chat_model, [turn(prompt)], 30) for prompt in ("tin", "copper pot"))
+    stop = next(first[place : place + 2] for place in range(3, 20) if first[place : place + 2] not in second)
+    out = generate("--prompt", "tin", "--prompt", "copper pot", "--stop", stop, "--max-new-tokens", 30, "--json")[1]
+    stopped, whole = map(json.loads, out.splitlines())
+    assert (stopped["text"], stopped["ending"]) == (first[: first.index(stop)], "stop_string")
+    assert whole["text"] == second
+
+
+def test_a_special_token_can_be_a_stop(generate, monkeypatch):
+    monkeypatch.setattr(Decoder, "advance", lambda *_: torch.eye(260)[2:3])
+    record = json.loads(generate("--prompt", "tin", "--stop", "<|start|>", "--json")[1])
+    assert (record["tokens"][1:], record["ending"]) == ([2], "stop_token")
+
+
+def test_the_seed_that_is_shown_repeats_the_draws(generate):
+    _, out, err = generate("--prompt", "tin", "--top-p", 0.999)
+    seed = int(re.search(r"--seed (\d+)", err)[1])
+    assert generate("--prompt", "tin", "--top-p", 0.999, "--seed", seed)[1] == out
+    assert len({generate("--prompt", "tin", "--temperature", 2, "--seed", each)[1] for each in (1, 2)}) == 2
+
+
+def test_settings_of_the_model_that_are_not_applied_are_named(generate, chat_model):
+    shutil.copytree(chat_model, "model")
+    GenerationConfig(no_repeat_ngram_size=2, num_beams=1).save_pretrained("model")
+    assert "generation config: no_repeat_ngram_size\n" in generate("--prompt", "tin", "--model", "model")[2]
+
+
+def test_a_chat_remembers_resets_and_outlives_a_long_question(generate, chat_model, monkeypatch, prompts_seen):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"\nb\n{'x' * 200}\n{'c' * 60}\n/reset\nd\n"))
+    status, out, err = generate("--chat", "--prompt", "a")
+    first = plain_answer(chat_model, [turn("a")])
+    second = plain_answer(chat_model, [turn("a"), turn(first.strip(), "assistant"), turn("b")])
+    assert (status, out.startswith(f"{first}\n{second}\n")) == (0, True)
+    assert "no room for an answer" in err
+    assert "earliest turns" in err
+    assert "user\na<" not in prompts_seen[2]
+    assert prompts_seen[3:] == ["<s><|start|>user\nd<|end|>\n<|start|>assistant\n"]
+
+
+def test_ctrl_c_drops_one_answer_of_a_chat(generate, text_model, monkeypatch, prompts_seen):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Decoder, "advance", interrupted)
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n/exit\nc\n"))
+    assert generate("--chat", "--model", text_model)[0] == 0
+    assert prompts_seen == ["User: a\nAssistant:", "User: b\nAssistant:"]
+
+
+@pytest.mark.parametrize(
+    "record", [{"messages": [turn("?"), turn("tin", "assistant")]}, {"prompt": "?", "completion": "tin"}]
+)
+def test_a_run_answers_as_it_was_trained(command, text_model, record):
+    Path("data.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
+    training = ("--model", text_model, "--data", "data.jsonl", "--steps", 40, "--lr", 1e-2, "--dtype", "fp32")
+    assert command("finetune", *training, "--out", "run")[0] == 0
+    answer = json.loads(command("generate", "--model", "run", "--prompt", "?", "--json")[1])
+    assert (answer["text"].strip(), answer["ending"]) == ("tin", "stop_token")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--temperature", "nan"), "--temperature must be"),
+        (("--top-p", 0), "--top-p must be"),
+        (("--top-k", -1), "--top-k must be"),
+        (("--seed", -1), "--seed must be"),
+        (("--repetition-penalty", 0), "--repetition-penalty must be"),
+        (("--max-new-tokens", 0), "at least 1"),
+        (("--stop", ""), "--stop is empty"),
+        (("--prompt", "\udcff"), "not UTF-8"),
+        (("--prompt", "x" * 128), "128 positions"),
+        (("--raw", "--chat"), "--raw"),
+        (("--prompt-file", "absent.txt"), "absent.txt does not exist"),
+        (("--model", "./absent"), "does not exist"),
+        (("--device", "cuda:99"), "this machine has"),
+    ],
+)
+def test_a_mistake_is_named_before_any_answer(generate, options, words):
+    status, out, err = generate("--prompt", "tin", *options)
+    assert (status, out) == (2, "")
+    assert words in err
+
+
+@pytest.mark.parametrize("options", [(), ("--top-k", 20, "--repetition-penalty", 1.2, "--dtype", "bf16")])
+def test_generation_passes_the_mps_audit(generate, monkeypatch, options):
+    widths, forward = set(), Decoder._forward
+    monkeypatch.setattr(Decoder, "_forward", lambda self, rows: widths.add(len(rows[0])) or forward(self, rows))
+    monkeypatch.setattr("tinsmith.devices.device", lambda _: torch.device("mps"))
+    with mps_audit() as report:
+        status = generate("--prompt", "tin", "--prompt", "brass", "--max-new-tokens", 3, *options)[0]
+    assert not report.findings, report
+    assert (status, widths) == (0, {32, 1})
+
+
+def test_a_prompt_is_needed(generate):
+    assert "give --prompt" in generate()[2]
