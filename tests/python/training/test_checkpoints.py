@@ -149,20 +149,20 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(finetune, monkeypatc
     assert [record["skipped"] for record in metrics()] == [False] * 3
 
 
-def test_run_format_1_still_resumes(command):
-    """The fixture was stopped after step 4, and `losses.json` is what the same command gave unbroken."""
+@pytest.mark.parametrize("run", ["full", "qlora"])
+def test_run_format_1_still_resumes(command, run):
+    """Each was killed after step 5, and `losses.json` is of the unbroken runs. Never write them anew."""
     shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
-    status, _, stderr = command("--resume", "--out", "run", "--device", "cpu")
+    status, _, stderr = command("--resume", "--out", run)
     assert status == 0
     assert "resuming after step 4" in stderr
-    assert losses() == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+    assert losses(run) == pytest.approx(json.loads(Path("losses.json").read_text())[run], rel=1e-3)
 
 
 def test_a_newer_format_is_refused(command):
     shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
-    manifest = checkpoints()[-1] / "checkpoint.json"
-    manifest.write_text(json.dumps({"format_version": 2}))
-    assert_refused(command("--resume", "--out", "run"), "run format version 2")
+    (checkpoints("full")[-1] / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
+    assert_refused(command("--resume", "--out", "full"), "run format version 2")
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
