@@ -1,8 +1,11 @@
 """Choosing a device, and the few facts about it that differ between MPS, CUDA and the CPU."""
 
+import contextlib
 import os
 import platform
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 import torch
@@ -10,6 +13,7 @@ import torch
 from tinsmith.errors import UsageError
 
 _FIRST_CUDA_MAJOR_WITH_BF16 = 8  # Ampere
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # oneDNN's names for the instruction sets that lack bf16 products. Capped at AVX512_CORE it still claims to support
 # bf16, by an emulation that is about three times slower than fp32.
 _ONEDNN_CAPS_WITHOUT_BF16 = frozenset(
@@ -88,7 +92,15 @@ def usable_memory(device: torch.device) -> int:
         return torch.mps.recommended_max_memory()
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+    return min(int(psutil.virtual_memory().total), _container_limit())
+
+
+def _container_limit() -> int:
+    """Past it, Linux kills the process without a word."""
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            return int(path.read_text())
+    return sys.maxsize
 
 
 def synchronize(device: torch.device) -> None:

@@ -55,3 +55,10 @@ def test_bf16_is_slow_on_x86_capped_at_avx2(monkeypatch):
 def test_the_cpu_is_described():
     assert 0 < devices.memory_in_use(CPU) < devices.usable_memory(CPU)
     assert devices.device_name(CPU).strip()
+
+
+@pytest.mark.parametrize(("text", "is_limited"), [("1048576\n", True), ("max\n", False)])
+def test_a_containers_limit_bounds_the_cpus_memory(monkeypatch, tmp_path, text, is_limited):
+    (tmp_path / "limit").write_text(text)
+    monkeypatch.setattr(devices, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "limit"))
+    assert (devices.usable_memory(CPU) == 1 << 20) == is_limited

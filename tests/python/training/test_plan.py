@@ -62,7 +62,8 @@ def peak_of(work):
     ],
 )
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(plan, finetune, measurable, options):
-    options = [*measurable, *options.split(), "--steps", 2, "--keep-checkpoints", 0]
+    # From scratch, since weights that are read from a file do not come from torch's allocator.
+    options = [*measurable, *options.split(), "--from-scratch", "--steps", 2, "--keep-checkpoints", 0]
     planned = plan(*options)
     assert sum(planned[f"{part}_bytes"] for part in PARTS) == planned["peak_bytes"]
     assert planned["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
@@ -80,7 +81,7 @@ def test_a_configuration_alone_is_enough_to_plan_for_a_mac(plan):
 
 
 def test_every_remedy_fits_and_finetune_names_the_same(plan, finetune, measurable):
-    options = [*measurable, "--memory-limit", "11MB"]
+    options = [*measurable, "--memory-limit", "11MB", "--batch-size", 1, "--activation-checkpointing", "on"]
     planned = plan(*options)
     assert not planned["fits"]
     assert len(planned["remedies"]) > 1
