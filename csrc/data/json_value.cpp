@@ -22,7 +22,9 @@ bool runs_past_its_line(const Cursor& cursor) {
 
 [[noreturn]] void refuse(const Cursor& cursor, const std::string& cause) {
   const Place place = cursor.place();
-  throw InputError(place.line, "not valid JSON (column " + std::to_string(place.column) + "): " + cause);
+  const std::int64_t opening = cursor.start().line;
+  const std::string record = opening == place.line ? "" : " (the record opens on line " + std::to_string(opening) + ")";
+  throw InputError(place.line, "not valid JSON (column " + std::to_string(place.column) + "): " + cause + record);
 }
 
 [[noreturn]] void expected(const Cursor& cursor, const std::string& what) {

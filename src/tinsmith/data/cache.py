@@ -21,7 +21,7 @@ Write = Callable[[IO[bytes], IO[bytes]], None]
 def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
     """The store kept under `key`, or else the one that `write` makes, given its file and a scratch file."""
     with suppress(OSError, RuntimeError):  # the latter if the user has no home
-        path = _folder() / f"{key}.tokens"
+        path = cache_folder() / "tokens" / f"{key}.tokens"
         with suppress(OSError), path.open("rb") as file:
             store = Store(file, held_out_tokens)
             with suppress(OSError):
@@ -39,10 +39,10 @@ def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
         ) from None
 
 
-def _folder() -> Path:
+def cache_folder() -> Path:
     if own := os.environ.get("TINSMITH_CACHE_DIR"):
-        return Path(own, "tokens")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith", "tokens")
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith")
 
 
 def _add(path: Path, write: Write, held_out_tokens: int) -> Store:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 Tokens = NDArray[np.int32]
 
-# A tokenizer holds hundreds of bytes per token while it works, so long text goes through it in pieces.
-_BATCH_CHARACTERS = 1 << 20
+# A tokenizer holds hundreds of bytes per token while it works, so long text goes through it in batches of pieces.
+BATCH_CHARACTERS = 1 << 20
 # Some templates write today's date, yet a run that is resumed tomorrow must find the same tokens.
 _TRAINING_DAY = date(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -107,7 +107,7 @@ class Encoder:
         return "".join(shown)
 
     def _tokens(self, text: str) -> Tokens:
-        if len(text) > _BATCH_CHARACTERS:
+        if len(text) > BATCH_CHARACTERS:
             return self.continuations([("", text)])[0]
         return np.array(self._encode(text), np.int32)
 
@@ -211,7 +211,7 @@ def _batches(sizes: list[int]) -> Iterator[tuple[int, int]]:
     start = total = 0
     for end, size in enumerate(sizes, 1):
         total += size
-        if total >= _BATCH_CHARACTERS or end == len(sizes):
+        if total >= BATCH_CHARACTERS or end == len(sizes):
             yield start, end
             start, total = end, 0
 

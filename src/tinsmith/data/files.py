@@ -75,7 +75,8 @@ class DataFile:
             return "json"
         header = tuple(re.split(r'"?[,;\t]"?', start[:1000].partition("\n")[0].strip('"')))
         with suppress(RecordError):
-            if layouts_of(header, self.options)[0].kind == "pair" or self.options.text_field:
+            is_prose = any(name.startswith(" ") for name in header)
+            if not is_prose and (layouts_of(header, self.options)[0].kind == "pair" or self.options.text_field):
                 return "csv"
         return "text"
 

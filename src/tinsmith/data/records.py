@@ -56,7 +56,7 @@ def choose_layout(fields: dict[str, Any], options: DataOptions) -> Layout:
 def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | str:
     """The record, or else why it has nothing to train on."""
     answer = fields[layout.answer]
-    if _is_blank(answer):
+    if is_blank(answer):
         return f"whose {show(layout.answer)} is empty"
     if layout.kind == "text":
         return Text(_text(fields, layout.answer))
@@ -71,7 +71,7 @@ def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | s
     elif all(_is_missing(fields[key]) for key in layout.prompts):
         return f"whose {show(layout.prompts[0])} is null"
     else:
-        prompt = _BETWEEN_PROMPTS.join(_text(fields, key) for key in layout.prompts if not _is_blank(fields[key]))
+        prompt = _BETWEEN_PROMPTS.join(_text(fields, key) for key in layout.prompts if not is_blank(fields[key]))
         pair = Pair(prompt, _text(fields, layout.answer), layout.continues_prompt)
         if not system.strip() and not tools:
             return pair
@@ -88,12 +88,14 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     return _is_missing(value) or (isinstance(value, str) and (not value or value.isspace()))
 
 
 def _text(fields: dict[str, Any], key: str) -> str:
     value = fields[key]
+    if isinstance(value, dict) and "0" in value:
+        raise RecordError(f'{show(key)} holds a whole column; in pandas, save with to_json(orient="records")')
     if isinstance(value, list | dict):
         raise RecordError(
             f"{show(key)} holds {show(value)}, which is not text; make it a string, or name other fields with "

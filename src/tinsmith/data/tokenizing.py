@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 
 from tinsmith.data import library
 from tinsmith.data.conversations import Conversation, RecordError
-from tinsmith.data.encoder import ChatEncoder, Encoder, Example, Tokens
+from tinsmith.data.encoder import BATCH_CHARACTERS, ChatEncoder, Encoder, Example, Tokens
 from tinsmith.data.records import Pair, Passage, Text
 from tinsmith.data.sources import Source
 from tinsmith.data.tally import Place, Tally
 from tinsmith.errors import UsageError
 
-# The tokenizer spreads a batch over the cores.
-_BATCH_CHARACTERS = 1 << 20
 _BATCH_TEXTS = 1024
 _PROGRESS_SECONDS = 15
 
@@ -60,7 +58,7 @@ class StoreBuilder:
             if isinstance(record, Text | Passage):
                 self._waiting.append((place, record))
                 self._waiting_characters += len(record.text)
-                if self._waiting_characters >= _BATCH_CHARACTERS or len(self._waiting) >= _BATCH_TEXTS:
+                if self._waiting_characters >= BATCH_CHARACTERS or len(self._waiting) >= _BATCH_TEXTS:
                     self._add_waiting()
             else:
                 self._add_answers(place, record)

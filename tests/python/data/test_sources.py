@@ -107,6 +107,7 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
         ("chat.JSONL", RECORD, Conversation),
         ("chat.jsonl.txt", RECORD, Conversation),
         ("notes", "{braces} open this text", Passage),
+        ("essay.txt", "Input, output, and the rest\nof it", Passage),
         ("play.md", "[Enter the tinsmith]", Passage),
     ],
 )

@@ -1,0 +1,158 @@
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <system_error>
+
+#include "data/errors.h"
+#include "data/split.h"
+#include "data/store_writer.h"
+
+namespace tinsmith::data {
+namespace {
+
+using Row = std::vector<std::int32_t>;
+
+class TemporaryFile {
+ public:
+  [[nodiscard]] int descriptor() const { return fileno(file_.get()); }
+
+ private:
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{std::tmpfile(), std::fclose};
+};
+
+struct Draft {
+  explicit Draft(std::size_t max_length, std::optional<std::int32_t> bos = {})
+      : writer(file.descriptor(), scratch.descriptor(), max_length, bos) {}
+
+  Store finish() {
+    writer.finish("summary");
+    return Store(file.descriptor());
+  }
+
+  TemporaryFile file, scratch;
+  StoreWriter writer;
+};
+
+std::vector<Row> rows_of(const Store& store) {
+  std::vector<Row> rows;
+  rows.reserve(store.rows().size());
+  for (std::size_t row = 0; row < store.rows().size(); ++row) {
+    rows.emplace_back(store.sample(row).tokens.begin(), store.sample(row).tokens.end());
+  }
+  return rows;
+}
+
+TEST(TokenStore, OpensEachRowOfATextWithBos) {
+  Draft draft(2, 9);
+  draft.writer.add_text(Row{1, 2, 3}, std::array<std::uint8_t, 3>{2, 1, 5}, {0, 10});
+  draft.writer.add_text(Row{4}, {}, {0, 20});
+  EXPECT_TRUE(draft.writer.end_text());
+  draft.writer.add_text(Row{5}, {}, {1, 1});
+  const Store store = draft.finish();
+  EXPECT_EQ(rows_of(store), (std::vector<Row>{{9, 1, 2}, {9, 3, 4}, {9, 5}}));
+  EXPECT_EQ(store.rows()[1].origin.line, 13);
+  EXPECT_EQ(store.rows()[2].origin.file, 1);
+  EXPECT_EQ(store.summary(), "summary");
+}
+
+TEST(TokenStore, OrElseWithTheTokenBefore) {
+  Draft draft(2);
+  draft.writer.add_text(Row{1, 2, 3, 4, 5}, {}, {});
+  EXPECT_TRUE(draft.writer.end_text());
+  draft.writer.add_text(Row{6}, {}, {});
+  EXPECT_FALSE(draft.writer.end_text());
+  EXPECT_EQ(rows_of(draft.finish()), (std::vector<Row>{{1, 2, 3}, {3, 4, 5}}));
+}
+
+TEST(TokenStore, CutsAnExampleAndDropsOneLeftWithNoTarget) {
+  Draft draft(2);
+  EXPECT_TRUE(draft.writer.add_example(Row{7, 0, 3, 99}, std::array{false, false, true, true}, {}, true));
+  EXPECT_FALSE(draft.writer.add_example(Row{1, 2, 3, 4}, std::array{true, false, false, true}, {}, true));
+  EXPECT_THROW(draft.writer.add_example(Row{1, -2}, std::array{true, true}, {}, true), std::invalid_argument);
+  const Store store = draft.finish();
+  EXPECT_EQ(rows_of(store), (std::vector<Row>{{-8, -1, 3}}));
+  EXPECT_EQ(store.header().targets, 1U);
+  EXPECT_EQ(store.header().largest_token, 7);
+}
+
+TEST(TokenStore, KeepsMoreThanItsBuffersHold) {
+  Row tokens(600'001);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  Draft draft(12);
+  draft.writer.add_text(tokens, {}, {});
+  const Store store = draft.finish();
+  ASSERT_EQ(store.rows().size(), 50'000U);
+  EXPECT_TRUE(std::ranges::equal(store.sample(49'999).tokens, std::span(tokens).last(13)));
+}
+
+TEST(TokenStore, NoticesAChangeToAnyByteAndAnyOtherLength) {
+  Draft draft(2);
+  draft.writer.add_text(Row{1, 2, 3, 4}, {}, {});
+  draft.finish();
+  const int file = draft.file.descriptor();
+  std::vector<std::byte> whole;
+  for_each_block(file, 0, [&](Bytes block) { whole.insert(whole.end(), block.begin(), block.end()); });
+  for (std::size_t offset = 0; offset < whole.size(); ++offset) {
+    write_at(file, offset, std::array{whole[offset] ^ std::byte{0x80}});
+    EXPECT_THROW(Store{file}, UnusableStore) << offset;
+    ASSERT_EQ(ftruncate(file, static_cast<off_t>(offset)), 0);
+    EXPECT_THROW(Store{file}, UnusableStore) << offset;
+    write_at(file, 0, whole);
+  }
+  EXPECT_EQ(Store(file).rows().size(), 2U);
+  write_at(file, whole.size(), std::array{std::byte{0}});
+  EXPECT_THROW(Store{file}, UnusableStore);
+}
+
+TEST(TokenStore, ReportsAFailedWrite) { EXPECT_THROW(StoreWriter(-1, -1, 2, {}).finish("a"), std::system_error); }
+
+TEST(Split, PutsEveryGroupWholeIntoOnePart) {
+  std::seed_seq seed{3};
+  std::mt19937 random(seed);
+  std::array<bool, 9> trained{};
+  trained.fill(true);
+  for (int trial = 0; trial < 50; ++trial) {
+    Draft draft(8);
+    for (auto count = 1 + random() % 200; count > 0; --count) {
+      const Row tokens(2 + random() % 8, 1);
+      draft.writer.add_example(tokens, std::span(trained).first(tokens.size()), {}, random() % 3 != 0);
+    }
+    const Store store = draft.finish();
+    const Split split(store, 1000);
+    std::vector<std::size_t> seen;
+    std::vector<std::optional<Part>> part_of(store.header().groups);
+    for (const Part part : {Part::kTrain, Part::kHeldOut}) {
+      std::size_t longest = 0;
+      for (std::size_t index = 0; index < split.size(part); ++index) {
+        seen.push_back(split.row(part, index));
+        longest = std::max(longest, store.length(seen.back()));
+        EXPECT_EQ(std::exchange(part_of[store.rows()[seen.back()].group], part).value_or(part), part);
+      }
+      EXPECT_EQ(split.longest(part), longest);
+    }
+    std::ranges::sort(seen);
+    EXPECT_EQ(seen.size(), store.rows().size());
+    EXPECT_EQ(std::ranges::adjacent_find(seen), seen.end());
+    const auto groups = std::ssize(part_of);
+    EXPECT_EQ(std::ranges::count(part_of, Part::kHeldOut), groups < 20 ? groups > 1 : groups / 10);
+  }
+}
+
+TEST(Split, HoldsOutNoMoreTokensThanItMust) {
+  Draft draft(10, 0);
+  draft.writer.add_text(Row(10'000, 1), {}, {});
+  const Store store = draft.finish();
+  EXPECT_EQ(Split(store, 41).size(Part::kHeldOut), 5U);
+  EXPECT_EQ(Split(store, 0).size(Part::kTrain), 1000U);
+  EXPECT_NE(Split(store, 0).fingerprint(), Split(store, 41).fingerprint());
+  EXPECT_THROW(static_cast<void>(Split(store, 0).row(Part::kHeldOut, 0)), std::out_of_range);
+}
+
+}  // namespace
+}  // namespace tinsmith::data

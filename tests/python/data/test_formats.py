@@ -1,0 +1,229 @@
+"""Files as people save and type them give the clean file's records, or a message with the file and the line."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tinsmith.data import files
+
+PAIRS = [{"prompt": "Tin, or lead?", "completion": 'Say "tin"'}, {"prompt": "007", "completion": "NA\nnull\u2028é"}]
+LINES = [json.dumps(pair) for pair in PAIRS]
+PRETTY = json.dumps(PAIRS, indent=2)
+CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+SYSTEM = {"role": "system", "content": "s"}
+TOO_LARGE = 17 << 20
+
+
+def table(header=("prompt", "completion"), rows=tuple(pair.values() for pair in PAIRS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+SAVED = {
+    "array.json": PRETTY,
+    "array.jsonl": json.dumps(PAIRS),
+    "one after another.json": "\n".join(json.dumps(pair, indent=1) for pair in PAIRS),
+    "wrapped.json": json.dumps({"version": [1, {}], "data": PAIRS, "by": "a model"}, indent=2),
+    "commas.jsonl": ",\n".join(line[:-1] + ",}" for line in LINES) + ",",
+    "from a chat.json": f"```json\n// today\n{PRETTY}\n```",
+    "zipped.jsonl.gz": gzip.compress(LINES[0].encode() + b"\n") + gzip.compress(LINES[1].encode()),
+    "zipped in secret.csv": gzip.compress(table().encode()),
+    "plain.CSV": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "bars.csv": table(delimiter="|"),
+    "tabs.tsv": table(delimiter="\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "old mac.csv": table().replace("\r\n", "\r"),
+    "from excel.txt": table(delimiter="\t").encode("utf-16"),
+    "marked.csv": "\ufeffsep=;\r\n" + table(delimiter=";"),
+    "titled.csv": '"Shop" report,\n# Exported: today, by a model\n,\nDetails,Values\n' + table(),
+    "other case.csv": table((" Prompt", "COMPLETION ")),
+    "empty rows.csv": table(lineterminator=",\n   \n,,\n"),
+    "joined.csv": "\ufeff".join(table(rows=[pair.values()]) for pair in PAIRS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_records(dump, name):
+    assert dump(name, SAVED[name]) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "read"),
+    [
+        ("just text", "", {"text": "just text"}),
+        ({"Text": 12, "id": 1}, "", {"text": "12"}),
+        ({"instruction": "i", "input": "", "output": "o", "text": "t"}, "", {"prompt": "i", "completion": "o"}),
+        ({"instruction": "i", "context": "c", "response": "o"}, "", {"prompt": "i\n\nc", "completion": "o"}),
+        ({"question": "q", "answer": True}, "", {"prompt": "q", "completion": "true"}),
+        ({"System Prompt": "s", "input": "q", "target": "a"}, "", {"messages": [SYSTEM, *CHAT]}),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "GPT", "value": "a"}]}, "", {"messages": CHAT}),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, "", {"messages": [CHAT[0] | {"weight": 0}, CHAT[1]]}),
+        ({"messages": json.dumps(CHAT), "tools": '[{"a": 1}]'}, "", {"messages": CHAT, "tools": [{"a": 1}]}),
+        ({"messages": None, "text": "t"}, "", {"text": "t"}),
+        ({"examples": PAIRS, "text": "t"}, "", {"text": "t"}),
+        ({"body": "b", "text": "t"}, "--text-field BODY", {"text": "b"}),
+        ({"log": CHAT}, "--messages-field log", {"messages": CHAT}),
+        (
+            {"a": "1", "b": "2", "c": "3"},
+            "--prompt-field b,a --completion-field c",
+            {"prompt": "2\n\n1", "completion": "3"},
+        ),
+    ],
+)
+def test_each_kind_of_record(dump, record, options, read):
+    assert dump("data.jsonl", json.dumps(record), options) == [read]
+
+
+def test_nothing_is_passed_over_in_silence(dump):
+    assert dump("a.csv", "Report\ntext,category\na,x\n,y\n") == [{"text": "a"}]
+    assert 'not trained on: "category". To have the model answer with it, add --prompt-field text' in dump.notes
+    assert "passed over 1 of the lines: above the header (line 1)" in dump.notes
+    assert 'skipped 1 whose "text" is empty (line 4)' in dump.notes
+    assert dump("a.csv", None, "--prompt-field text --completion-field category")[0] == {
+        "prompt": "a",
+        "completion": "x",
+    }
+    assert 'kept 1 whose "text" is empty (line 4)' in dump.notes
+
+    whole = {"instruction": "i", "input": "x", "output": "o"}
+    records = [whole, whole, {"input": "x", "output": "o"}, whole | {"output": None}]
+    assert len(dump("a.jsonl", "\n".join(map(json.dumps, records)))) == 3
+    assert '1 with prompts from "input", answers from "output" (line 3)' in dump.notes
+    assert 'skipped 1 whose "output" is empty (line 4)' in dump.notes
+
+    dump("a.jsonl", json.dumps({"messages": [CHAT[0] | {"mood": "calm"}, CHAT[1]]}))
+    assert 'may use or ignore: "mood"' in dump.notes
+
+    assert dump("task.json", json.dumps({"canary": "never train", "examples": PAIRS})) == PAIRS
+    assert "a benchmark" in dump.notes
+
+
+def test_a_single_column_needs_no_quotes(dump):
+    assert dump("a.csv", 'text\none, two; three\n"Tin" he said\n') == [
+        {"text": "one, two; three"},
+        {"text": '"Tin" he said'},
+    ]
+
+
+def test_a_list_is_chosen_by_its_split(dump):
+    splits = json.dumps({"train": PAIRS[:1], "test": PAIRS[1:]})
+    assert 'both "train" and "test"' in dump.refusal("a.json", splits)
+    assert dump("a.json", splits, "--data-split test") == PAIRS[1:]
+    assert "no list of records named" in dump.refusal("a.json", splits, "--data-split dev")
+
+
+def test_a_named_encoding_and_delimiter(dump):
+    saved = "text:n\nfine:1\ncafé, €2:2\n".encode("cp1252")
+    assert "a.csv, line 3: byte 0xe9" in dump.refusal("a.csv", saved)
+    assert "a.csv, line 3: the bytes are not valid ascii" in dump.refusal("a.csv", saved, "--encoding ascii")
+    assert dump("a.csv", saved, "--encoding cp1252 --delimiter :")[1] == {"text": "café, €2"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "words"),
+    [
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd, e,f\n', "", "a.csv, line 4: the row has 3 cells"),
+        ("a.csv", "prompt,completion,\nd, e,f\n", "", "a.csv, line 2: the row has 3 cells"),
+        ("a.csv", "prompt,completion\nbroken\nline,c\n", "", "a.csv, line 2: the row has 1 cell"),
+        ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "", "a.csv, line 3: a cell opens with a quote"),
+        ("a.csv", 'prompt,completion\n"c,d\ne,"f"\n', "", "a.csv, line 2: the quoted cell"),
+        ("a.csv", "text,Text\na,b\n", "", "a.csv, line 1: two columns"),
+        ("a.csv", "hello,there\nwhat,text\nis,it\n", "", 'a.csv, line 2: the fields are ["hello", "there"]'),
+        ("a.csv", "prompt,completion\n", "", "nothing but a header"),
+        ("a.csv", "messages\n[{'role': 'user'}]\n", "", 'line 2: inside "messages"'),
+        ("a.csv", table(), "--text-field body", 'no field "body", only ["prompt", "completion"]'),
+        ("a.json", PRETTY[:-2], "", "a.json, line 1: not valid JSON: the bracket"),
+        ("a.json", PRETTY.replace('"007",', '"007"'), "", "a.json, line 8: not valid JSON (column 5)"),
+        ("a.json.gz", gzip.compress(PRETTY.encode(), mtime=0)[:-9], "", "cut short"),
+        ("a.json", '{"text": {"0": "a", "1": "b"}}', "", 'orient="records"'),
+        ("a.jsonl", '{"messages": [{},\n{}\n{}', "", "the record opens on line 1"),
+        ("a.xlsx", b"PK\x03\x04", "", "export it as CSV"),
+        ("a.txt", "{\\rtf1 text}", "", "rich text"),
+        ("a.txt", "prose", "--text-field body", "--text-field does not apply"),
+        ("a.txt", "prose", "--prompt-field q", "go together"),
+        ("a.txt", "prose", "--encoding hex", "--encoding hex is unknown"),
+        ("a.csv", "text\na", "--delimiter ab", "one ASCII character"),
+        ("a.txt", "prose", "--show 1", "give --model"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "bytes",
+)
+def test_a_mistake_is_named(dump, name, content, options, words):
+    assert words in dump.refusal(name, content, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "words"),
+    [
+        ("a.jsonl.gz", '{"text": "a"}\n{"text": "', "x", "line 2: the record is larger than the limit of 16 MiB"),
+        ("a.json.gz", '{"messages": [', json.dumps({"content": "x" * 999}) + ",", "line 1: the record is larger"),
+        ("a.json.gz", '{"text": [', "0,", "line 1: the record holds more than the limit of 1000000 values"),
+        ("a.json.gz", "", "[", "line 1: the record is nested too deeply"),
+        ("a.csv.gz", 'text\n"', "x\n", "line 2: the record is larger than the limit of 16 MiB; close the quote"),
+        ("a.csv.gz", "text,n\n", ",", "line 2: the row has more than the limit"),
+    ],
+    ids=["string", "messages", "values", "nesting", "cell", "cells"],
+)
+def test_a_record_past_a_limit_is_refused_before_the_rest_is_read(dump, name, start, filler, words):
+    content = start + filler * (TOO_LARGE // len(filler))
+    assert words in dump.refusal(name, gzip.compress(content.encode(), 1) + b"never reached")
+
+
+def test_neither_a_wrapper_nor_a_line_of_text_is_a_record(dump):
+    records = [{"text": "x" * (TOO_LARGE // 2)}] * 2
+    assert dump("a.json", json.dumps({"rows": records})) == records
+    assert dump("a.txt", "é" * (TOO_LARGE // 2)) == [{"text": "é" * (TOO_LARGE // 2)}]
+
+
+CELLS = st.text(' ,;\t\n"\\aé\u2028🍵', max_size=8).map(lambda cell: f"<{cell}>")
+
+
+@given(rows=st.lists(st.tuples(CELLS, CELLS), min_size=1), delimiter=st.sampled_from(",;\t"))
+def test_a_table_is_read_as_the_csv_module_wrote_it(dump, rows, delimiter):
+    assert [tuple(record.values()) for record in dump("a.csv", table(rows=rows, delimiter=delimiter))] == rows
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8)
+
+
+@given(value=VALUES, indent=st.sampled_from([None, 1]), escaped=st.booleans())
+def test_json_is_read_as_the_json_module_wrote_it(dump, monkeypatch, value, indent, escaped):
+    monkeypatch.setattr(files, "_CHUNK_BYTES", 37)
+    records = [{"messages": CHAT, "tools": [{"value": value}]}] * 40
+    assert dump("a.json", json.dumps(records, indent=indent, ensure_ascii=escaped)) == records
+
+
+def test_a_folder(dump):
+    contents = {"b/2.txt": "two", "1.md": "one", "3.jsonl": LINES[0], "empty.txt": "", "README.md": "about"}
+    for name, content in (contents | {".DS_Store": "\0", "._1.md": "\0", ".git/a": "\0", "a.png": "\0"}).items():
+        Path("my data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("my data", name).write_text(content)
+    Path("my data/loop").symlink_to(".")
+    assert dump("my data") == [{"text": "one"}, PAIRS[0], {"text": "two"}]
+    assert all(name in dump.notes for name in ("a.png", "README.md", "empty.txt", "loop"))
+    Path("my data/b/4.jsonl").write_text("\n{")
+    assert "my data/b/4.jsonl, line 2" in dump.refusal("my data")
+
+
+def test_a_folders_test_split_is_not_trained_on(dump):
+    dump("set/train-00.jsonl", LINES[0])
+    dump("set/test.jsonl", LINES[1])
+    assert dump("set") == PAIRS[:1]
+    assert "test.jsonl" in dump.notes
+    assert dump("set", None, "--data-split test") == PAIRS[1:]
+
+
+def test_a_pipe_is_read_once(dump):
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_text, args=(PRETTY,), daemon=True).start()
+    assert dump("pipe") == PAIRS
