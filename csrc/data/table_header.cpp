@@ -39,6 +39,16 @@ Candidate best_split(std::string_view line, std::string_view delimiters, std::sp
   return best;
 }
 
+// How much a row looks like a header.
+enum Rank { kNoHeader, kOneCell, kFullRow, kOneName, kTwoNames };
+
+Rank rank_of(std::string_view line, const Candidate& row) {
+  if (row.known > 1) return kTwoNames;
+  if (row.filled == 0 || line.starts_with("# ") || line.starts_with("```")) return kNoHeader;
+  if (row.known == 1) return kOneName;
+  return row.filled > 1 ? kFullRow : kOneCell;
+}
+
 }  // namespace
 
 std::string plain_name(std::string_view name) {
@@ -54,11 +64,11 @@ std::string plain_name(std::string_view name) {
   return plain;
 }
 
-// Two likely names make a header. Failing that, one does, if only titles stand above it; or else the first full row.
 Header find_header(std::string_view start, std::span<const std::string> known, char delimiter) {
   Cursor cursor(start, true);
   Header header{0, delimiter == 0 ? kNoDelimiter : delimiter};
-  int best_rank = 0;
+  Rank best_rank = kNoHeader;
+  std::size_t width_above = 0;
   for (std::size_t index = 0; index < kSearchedLines && cursor.peek() != Cursor::kEnd; ++index) {
     const std::string_view line = cursor.take_line();
     if (line.size() == 5 && plain_name(line.substr(0, 4)) == "sep=") {  // Excel's way to name the delimiter
@@ -66,16 +76,13 @@ Header find_header(std::string_view start, std::span<const std::string> known, c
       continue;
     }
     const Candidate row = best_split(line, delimiter == 0 ? kDelimiters : std::string_view(&delimiter, 1), known);
-    const bool is_comment = line.starts_with("# ") || line.starts_with("```");
-    int rank = 0;
-    if (row.known > 1) {
-      rank = 4;
-    } else if (!is_comment && row.filled > 0) {
-      rank = row.known == 1 ? 3 : static_cast<int>(std::min<std::ptrdiff_t>(row.filled, 2));
-    }
-    // Below a full row, one likely name is more probably a cell of data.
-    if (rank <= best_rank || (best_rank == 2 && rank == 3)) continue;
+    const Rank rank = rank_of(line, row);
+    // In a row like a full one above it, and with no gap between, one likely name is more probably a cell of data.
+    const bool is_data = best_rank == kFullRow && row.delimiter == header.delimiter && row.cells == width_above;
+    if (row.filled == 0) width_above = 0;
+    if (rank <= best_rank || (rank == kOneName && is_data)) continue;
     best_rank = rank;
+    width_above = row.cells;
     header = {index, row.cells == 1 && delimiter == 0 ? kNoDelimiter : row.delimiter};
   }
   return header;

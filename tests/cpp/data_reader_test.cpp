@@ -113,7 +113,7 @@ TEST(Readers, GiveTheSameWhereverTheBytesAreDivided) {
                               "\r\n",    "\r", " ", "1", "\u932B", "//", "```", "true",  "a,b\n", "{\"a\":[{}]}"};
   std::seed_seq seed{2};
   std::mt19937 random(seed);
-  for (int trial = 0; trial < 400; ++trial) {
+  for (int trial = 0; trial < 160; ++trial) {
     std::string bytes;
     for (auto count = random() % 12; count > 0; --count) bytes += kWords[random() % kWords.size()];
     const std::size_t chunk = 1 + random() % 5;

@@ -13,7 +13,7 @@ from tinsmith.errors import UsageError
 
 _DAY = 24 * 3600
 # A draft that nothing has written to for so long is that of a process which was killed.
-_KEPT_SECONDS = {".tokens": 30 * _DAY, ".draft": _DAY // 24}
+_KEPT_SECONDS = {".tokens": 30 * _DAY, ".entry": 30 * _DAY, ".draft": _DAY // 24}
 
 Write = Callable[[IO[bytes], IO[bytes]], None]
 
@@ -21,7 +21,7 @@ Write = Callable[[IO[bytes], IO[bytes]], None]
 def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
     """The store kept under `key`, or else the one that `write` makes, given its file and a scratch file."""
     with suppress(OSError, RuntimeError):  # the latter if the user has no home
-        path = cache_folder() / "tokens" / f"{key}.tokens"
+        path = cache_folder("tokens") / f"{key}.tokens"
         with suppress(OSError), path.open("rb") as file:
             store = Store(file, held_out_tokens)
             with suppress(OSError):
@@ -39,15 +39,15 @@ def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
         ) from None
 
 
-def cache_folder() -> Path:
+def cache_folder(name: str) -> Path:
     if own := os.environ.get("TINSMITH_CACHE_DIR"):
-        return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith")
+        return Path(own, name)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith", name)
 
 
 def _add(path: Path, write: Write, held_out_tokens: int) -> Store:
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_unused(path.parent)
+    remove_unused(path.parent)
     descriptor, name = tempfile.mkstemp(".draft", dir=path.parent)
     try:
         with os.fdopen(descriptor, "r+b") as file, tempfile.TemporaryFile(dir=path.parent) as scratch:
@@ -60,7 +60,7 @@ def _add(path: Path, write: Write, held_out_tokens: int) -> Store:
         Path(name).unlink(missing_ok=True)
 
 
-def _remove_unused(folder: Path) -> None:
+def remove_unused(folder: Path) -> None:
     """A process that has a store open keeps it, whatever becomes of its name."""
     for suffix, seconds in _KEPT_SECONDS.items():
         for path in folder.glob(f"*{suffix}"):

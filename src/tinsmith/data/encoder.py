@@ -56,11 +56,10 @@ class Encoder:
     def digest(self) -> str:
         """Of everything that decides which tokens a record becomes."""
         tokenizer = self.tokenizer
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            # Each call sets its own truncation and padding, so those left by the last one do not count.
-            backend.no_truncation()
-            backend.no_padding()
-        rules = backend.to_str() if backend else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs)
+        backend = self._backend()
+        rules = (
+            backend.to_str() if backend is not None else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs)
+        )
         special = (tokenizer.special_tokens_map, tokenizer.split_special_tokens, self.bos_id, self.stop_ids)
         parts = (type(self).__name__, type(tokenizer).__name__, rules, special, tokenizer.chat_template)
         return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()
@@ -71,8 +70,7 @@ class Encoder:
         found: list[list[Tokens]] = [[np.empty(0, np.int32)] for _ in texts]
         for start, end in _batches([len(piece) for _, piece, _ in flat]):
             joined = [before + piece for before, piece, _ in flat[start:end]]
-            batch = self.tokenizer(joined, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            for (before, piece, owner), tokens in zip(flat[start:end], batch["input_ids"], strict=True):
+            for (before, piece, owner), tokens in zip(flat[start:end], self._encode_all(joined), strict=True):
                 known = self._encode(before) if before else []
                 own = tokens[len(known) :] if tokens[: len(known)] == known else self._encode(piece)
                 found[owner].append(np.array(own, np.int32))
@@ -110,6 +108,21 @@ class Encoder:
         if len(text) > BATCH_CHARACTERS:
             return self.continuations([("", text)])[0]
         return np.array(self._encode(text), np.int32)
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        backend = self._backend()
+        if backend is None:
+            return [self._encode(text) for text in texts]
+        # On every core, and without the offsets that transformers would have it work out.
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _backend(self) -> Any:
+        """The tokenizers library's object, if there is one, rid of the truncation and padding of its last call."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is not None:
+            backend.no_truncation()
+            backend.no_padding()
+        return backend
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

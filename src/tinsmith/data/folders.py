@@ -18,7 +18,7 @@ _LISTED_FILES = 5
 def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]:
     """The files to read, in an order that is the same on every system, and notes on the others."""
     # macOS may store an accent as a character of its own.
-    found = sorted(_walk(folder), key=lambda path: unicodedata.normalize("NFC", path.as_posix()))
+    found = sorted(walk(folder), key=lambda path: unicodedata.normalize("NFC", path.as_posix()))
     notes: list[str] = []
 
     def without(paths: list[Path], unwanted: list[Path], why: str) -> list[Path]:
@@ -51,11 +51,12 @@ def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]
     return files, notes
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
+    """Everything below `folder` that is not hidden, in no order."""
     try:
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "~$", "__MACOSX"))]
     except OSError as error:
         raise UsageError(f"cannot read {folder} ({error.strerror}); check its permissions") from None
     for entry in entries:
         # A link to a folder could lead in a circle.
-        yield from _walk(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else [Path(entry.path)]
+        yield from walk(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else [Path(entry.path)]
