@@ -2,17 +2,21 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.data.rows import padded_size
 from tinsmith.generation.cache import is_all_growing, make_cache, room_for
 
 # What models and versions of transformers call it. A model makes those of the last two kinds itself.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# All but cuDNN's, which makes a plan for each new length: that takes twice as long as a small model's whole step.
+_CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Architecture:
@@ -86,7 +90,8 @@ class Decoder:
         if self._mask is not None:
             offered |= {"attention_mask": self._extended(self._mask), "position_ids": self._positions}
         inputs = {name: value for name, value in offered.items() if name and name in architecture.parameters}
-        output = architecture.model(input_ids=torch.tensor(tokens, device=self._device), **inputs)
+        with sdpa_kernel(_CUDA_ATTENTION) if self._device.type == "cuda" else nullcontext():
+            output = architecture.model(input_ids=torch.tensor(tokens, device=self._device), **inputs)
         self._cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         logits: Tensor = output.logits[:, -1]
         return logits
