@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <unordered_set>
 
 #include "api/spans.h"
-#include "core/adam_call.h"
 #include "core/square_sum_call.h"
-#include "cpu/adam.h"
+#include "core/update_call.h"
 #include "cpu/square_sum.h"
+#include "cpu/update.h"
 
 namespace tinsmith {
 namespace {
@@ -20,20 +21,24 @@ constexpr std::size_t kLeastNarrowCount = 4096;
 constexpr double kClipEpsilon = 1e-6;       // as in torch's clip_grad_norm_
 constexpr float kOverflowScale = 0x1p-80F;  // brings the square of any finite float into range
 
-std::vector<AdamTensor> describe(std::span<const Parameter> parameters) {
-  std::vector<AdamTensor> tensors;
-  std::unordered_set<const AdamState*> states;
+template <class Parameters>
+std::vector<UpdateTensor> describe(const char* function, Parameters parameters, int moments, bool needs_moments) {
+  std::vector<UpdateTensor> tensors;
+  std::unordered_set<const OptimizerState*> states;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
-    const auto require = [index](bool holds, const char* rule) {
-      if (!holds) throw std::invalid_argument("tinsmith::adam_step: parameter " + std::to_string(index) + " " + rule);
+    const auto require = [function, index](bool holds, const char* rule) {
+      if (holds) return;
+      throw std::invalid_argument(std::string("tinsmith::") + function + ": parameter " + std::to_string(index) + " " +
+                                  rule);
     };
     const Operand weights = operand_of(parameters[index].weights);
     const Operand gradients = operand_of(parameters[index].gradients);
-    AdamState* const state = parameters[index].state;
+    OptimizerState* const state = parameters[index].state;
     require(state != nullptr, "has no state");
     require(states.insert(state).second, "shares its state with an earlier one");
     require(state->count() == weights.count, "has a state made for another number of elements");
-    const StateBytes bytes = state_bytes(state->count(), state->bits());
+    require(state->bits() != 0 || !needs_moments, "has a state of 0 bits, which holds no momentum");
+    const StateBytes bytes = state_bytes(state->count(), state->bits(), moments);
     require(state->first().size() == bytes.first, "has a state that was moved from");
     if (gradients.count == 0) continue;
     require(gradients.count == weights.count, "needs as many gradients as weights");
@@ -45,9 +50,9 @@ std::vector<AdamTensor> describe(std::span<const Parameter> parameters) {
   return tensors;
 }
 
-double gradient_norm(const std::vector<AdamTensor>& tensors, const ParallelFor& parallel_for) {
+double gradient_norm(const std::vector<UpdateTensor>& tensors, const ParallelFor& parallel_for) {
   std::vector<Operand> gradients(tensors.size());
-  std::ranges::transform(tensors, gradients.begin(), &AdamTensor::gradients);
+  std::ranges::transform(tensors, gradients.begin(), &UpdateTensor::gradients);
   std::vector<float> partials(square_sum_pieces(gradients));
   const auto norm_at = [&](float scale) {
     cpu::square_sum(gradients, scale, partials, parallel_for);
@@ -57,13 +62,29 @@ double gradient_norm(const std::vector<AdamTensor>& tensors, const ParallelFor& 
   return std::isinf(norm) ? norm_at(kOverflowScale) : norm;
 }
 
+template <class Parameters>
+StepResult step(UpdateCall call, Parameters parameters, std::optional<double> max_grad_norm,
+                const ParallelFor& parallel_for) {
+  StepResult result;
+  if (max_grad_norm) {
+    const double norm = gradient_norm(call.tensors, parallel_for);
+    if (!std::isfinite(norm)) return {.grad_norm = norm, .non_finite = true, .skipped = true};
+    call.gradient_scale = std::min(1.0, *max_grad_norm / (norm + kClipEpsilon));
+    result.grad_norm = norm;
+  }
+  result.non_finite = cpu::update(call, parallel_for);
+  for (const UpdateTensor& tensor : call.tensors) parameters[tensor.index].state->set_steps(tensor.step);
+  return result;
+}
+
 }  // namespace
 
-AdamState::AdamState(std::size_t count, int bits) : count_(count), bits_(count < kLeastNarrowCount ? 32 : bits) {
-  if (bits != 4 && bits != 8 && bits != 16 && bits != 32) {
-    throw std::invalid_argument("tinsmith::AdamState: bits must be 4, 8, 16 or 32, got " + std::to_string(bits));
+OptimizerState::OptimizerState(std::size_t count, int bits, int moments)
+    : count_(count), bits_(count < kLeastNarrowCount && bits != 0 ? 32 : bits) {
+  if (bits != 4 && bits != 8 && bits != 16 && bits != 32 && (bits != 0 || moments == 2)) {
+    throw std::invalid_argument("tinsmith: a state's bits must be 4, 8, 16 or 32, got " + std::to_string(bits));
   }
-  const StateBytes bytes = state_bytes(count_, bits_);
+  const StateBytes bytes = state_bytes(count_, bits_, moments);
   first_.resize(bytes.first);
   second_.resize(bytes.second);
 }
@@ -71,17 +92,22 @@ AdamState::AdamState(std::size_t count, int bits) : count_(count), bits_(count <
 StepResult adam_step(std::span<const Parameter> parameters, const AdamOptions& options,
                      const ParallelFor& parallel_for) {
   check_options(options);
-  AdamCall call{.options = options, .tensors = describe(parameters)};
-  StepResult result;
-  if (options.max_grad_norm) {
-    const double norm = gradient_norm(call.tensors, parallel_for);
-    if (!std::isfinite(norm)) return {.grad_norm = norm, .non_finite = true, .skipped = true};
-    call.gradient_scale = std::min(1.0, *options.max_grad_norm / (norm + kClipEpsilon));
-    result.grad_norm = norm;
-  }
-  result.non_finite = cpu::adam(call, parallel_for);
-  for (const AdamTensor& tensor : call.tensors) parameters[tensor.index].state->set_steps(tensor.step);
-  return result;
+  return step({.options = options, .tensors = describe("adam_step", parameters, 2, true)}, parameters,
+              options.max_grad_norm, parallel_for);
+}
+
+StepResult lion_step(std::span<const MomentumParameter> parameters, const LionOptions& options,
+                     const ParallelFor& parallel_for) {
+  const MomentumOptions rule = checked(options);
+  return step({.options = rule, .tensors = describe("lion_step", parameters, 1, true)}, parameters,
+              options.max_grad_norm, parallel_for);
+}
+
+StepResult sgd_step(std::span<const MomentumParameter> parameters, const SgdOptions& options,
+                    const ParallelFor& parallel_for) {
+  const MomentumOptions rule = checked(options);
+  return step({.options = rule, .tensors = describe("sgd_step", parameters, 1, options.momentum > 0)}, parameters,
+              options.max_grad_norm, parallel_for);
 }
 
 }  // namespace tinsmith

@@ -1,11 +1,11 @@
 // The noise of stochastic rounding: a hash of a key and the element's index, never a generator with state.
 //
-// The host derives the key from seed, step and parameter with a strong hash (adam_call.cpp). Everything here is a
+// The host derives the key from seed, step and parameter with a strong hash (update_call.cpp). Everything here is a
 // bijection of it, so an element's noise is uniform and independent from step to step however cheap this mixing is;
 // it only has to keep neighbours from rounding together.
 #pragma once
 
-#include "core/adam_arguments.h"
+#include "core/update_arguments.h"
 
 namespace tinsmith {
 namespace TS_LANES {

@@ -2,6 +2,7 @@
 //
 // The second moment v lies on an even grid over its fp32 bit pattern, which is a logarithm at no cost. The first
 // moment is stored as m / sqrt(stored v), whose range is narrow, on an even grid that is symmetric around zero.
+// A rule's only moment lies on such a grid itself.
 #pragma once
 
 #include "core/formats.h"
@@ -10,10 +11,11 @@
 namespace tinsmith {
 namespace TS_LANES {
 
-TS_CONSTEXPR u32 kWidestSpan = 32U << 23;           // 32 octaves
-TS_CONSTEXPR u32 kLeastSecondMoment = 7U << 23;     // 2^-120: never zero, and still normal after a decay
-TS_CONSTEXPR float kLeastRatio = 9.3132257e-10F;    // 2^-30: an idle block comes to rest short of the subnormals
-TS_CONSTEXPR float kGridMargin = 1.0000019073486F;  // 1 + 2^-19: no rounding error can push a value off its grid
+TS_CONSTEXPR u32 kWidestSpan = 32U << 23;              // 32 octaves
+TS_CONSTEXPR u32 kLeastSecondMoment = 7U << 23;        // 2^-120: never zero, and still normal after a decay
+TS_CONSTEXPR float kLeastRatio = 9.3132257e-10F;       // 2^-30: an idle block comes to rest short of the subnormals
+TS_CONSTEXPR float kLeastLoneMoment = 7.8886091e-31F;  // 2^-100, likewise
+TS_CONSTEXPR float kGridMargin = 1.0000019073486F;     // 1 + 2^-19: no rounding error can push a value off its grid
 
 // One block's header, in every lane of its team.
 struct Header {
@@ -46,8 +48,8 @@ TS_FUNCTION F32 decode_second(Header header, U32 code) { return as_float(header.
 
 // `greatest` is each lane's largest |ratio|.
 template <int Bits, int Team>
-TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest) {
-  const U32 top = team_max_signed<Team>(as_bits(maximum(greatest, splat(kLeastRatio))));
+TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest, float least_top) {
+  const U32 top = team_max_signed<Team>(as_bits(maximum(greatest, splat(least_top))));
   header.unit = as_float(top) * (kGridMargin / float((1 << (Bits - 1)) - 1));
 }
 
@@ -62,6 +64,12 @@ TS_FUNCTION F32 ratio_in_units(U32 codes) {
   // In a float of magnitude 2^(23 - Bits), the upper code's place is worth one: no shift and no conversion is needed.
   const float base = float(1 << (kMantissaBits - Bits));
   return as_float((codes & (((1U << Bits) - 1) << Bits)) | as_bits(splat(base))) - (base + float(1 << (Bits - 1)));
+}
+
+// A rule's only moment, from the lowest bits of `codes`.
+template <int Bits>
+TS_FUNCTION F32 decode_alone(Header header, U32 codes) {
+  return (to_float(codes & ((1U << Bits) - 1)) - float(1 << (Bits - 1))) * header.unit;
 }
 
 }  // namespace TS_LANES

@@ -5,14 +5,22 @@
 
 namespace tinsmith {
 
-TS_CONSTEXPR int kHeaderWords = 3;  // the first moment's unit (fp32), the second moment's origin and gap
-
-// State is two arrays. At 16 and 32 bits they are the two moments. Packed, the first holds both codes of each element
-// (the first moment's in the upper half), padded to whole blocks, and the second holds the blocks' headers.
-template <int Bits>
+// State is up to two arrays. At 16 and 32 bits they are the moments: Adam's two, or the one of Lion and SGD. Packed,
+// the first holds the codes, padded to whole blocks, and the second holds the blocks' headers.
+//
+// A word of codes is one element's, with the first moment's in the upper half. But one moment at 4 bits has two
+// elements in a byte, half a block apart: a lane on any back end then holds both.
+template <int Bits, int Moments>
 struct StateFormat {
-  enum : int { kPacked = Bits <= 8 ? 1 : 0, kBlock = Bits == 4 ? 128 : 256, kType = Bits == 16 ? kBFloat16 : kFloat32 };
-  using First = typename Unsigned<(Bits <= 8 ? Bits / 4 : Bits / 8)>::Type;
+  enum : int {
+    kPacked = Bits <= 8 ? 1 : 0,
+    kBlock = Bits == 4 ? 128 : 256,
+    kType = Bits == 16 ? kBFloat16 : kFloat32,
+    kCodeBits = Bits == 4 ? 4 : 8,  // valid at every width, since MSL compiles both sides of a constant branch
+    kPerWord = Bits * Moments == 4 ? 2 : 1,
+    kHeaderWords = Moments == 2 ? 3 : 1,  // the first moment's unit (fp32), the second moment's origin and gap
+  };
+  using First = typename Unsigned<(Bits <= 8 ? (Bits * Moments + 7) / 8 : Bits / 8)>::Type;
   using Second = typename Unsigned<(Bits == 16 ? 2 : 4)>::Type;
 };
 

@@ -1,7 +1,6 @@
 // The entry points that each instruction set provides.
 #pragma once
 
-#include "core/adam_arguments.h"
 #include "core/column_sum_call.h"
 #include "core/cross_entropy_call.h"
 #include "core/glu_call.h"
@@ -9,11 +8,12 @@
 #include "core/rms_norm_call.h"
 #include "core/rope_call.h"
 #include "core/square_sum_arguments.h"
+#include "core/update_arguments.h"
 
 namespace tinsmith::cpu {
 
 // The elements from item.start to `end` of one tensor. item.start is a multiple of the block size.
-struct AdamSlice {
+struct UpdateSlice {
   void* weights;
   const void* gradients;
   void* first;
@@ -21,13 +21,14 @@ struct AdamSlice {
   int weight_type;
   int gradient_type;
   int bits;
-  AdamItem item;
+  int moments;
+  UpdateItem item;
   u64 end;
 };
 
 struct KernelTable {
   // Returns whether a gradient was non-finite.
-  bool (*adam)(const AdamSlice& slice, const AdamShared& shared);
+  bool (*update)(const UpdateSlice& slice, const UpdateShared& shared);
   float (*square_sum)(const void* tensor, int type, u64 start, u64 end, const SquareSumShared& shared);
   // Each of these does a range: of rows, of elements, of bands of rows, of rows, and of columns.
   void (*rope)(const RopeCall& call, u64 begin, u64 end);

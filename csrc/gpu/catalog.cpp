@@ -3,7 +3,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "gpu/adam.h"
 #include "gpu/attention.h"
 #include "gpu/column_sum.h"
 #include "gpu/cross_entropy.h"
@@ -12,13 +11,14 @@
 #include "gpu/rms_norm.h"
 #include "gpu/rope.h"
 #include "gpu/square_sum.h"
+#include "gpu/update.h"
 
 namespace tinsmith::gpu {
 
 std::vector<Kernel> all_kernels(Dialect dialect) {
   std::vector<Kernel> kernels;
   const auto add = [&](const std::vector<Kernel>& more) { kernels.insert(kernels.end(), more.begin(), more.end()); };
-  add(adam_kernels());
+  add(update_kernels());
   add(attention_kernels(dialect));
   add(square_sum_kernels());
   add(rope_kernels());

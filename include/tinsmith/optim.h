@@ -1,4 +1,4 @@
-// Adam and AdamW with 4-, 8-, 16- or 32-bit state and stochastic rounding, on plain spans.
+// Adam, AdamW, Lion and SGD with 4-, 8-, 16- or 32-bit state and stochastic rounding, on plain spans.
 #pragma once
 
 #include <cstddef>
@@ -24,13 +24,31 @@ struct AdamOptions {
   std::optional<double> max_grad_norm = std::nullopt;
 };
 
+// Each weight moves by lr against the sign of beta1 m + (1 - beta1) g, where m is the gradients' average at beta2.
+struct LionOptions {
+  double lr = 1e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double weight_decay = 0;  // decoupled
+  std::uint64_t seed = 0;
+  std::optional<double> max_grad_norm = std::nullopt;
+};
+
+// Those of torch.optim.SGD.
+struct SgdOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;  // added to the gradient
+  bool nesterov = false;
+  std::uint64_t seed = 0;
+  std::optional<double> max_grad_norm = std::nullopt;
+};
+
 // One parameter's moments and step count. To store it, keep first(), second() and steps(); to restore it, copy them
 // into a new state of the same count and bits. The bytes are those of the Python optimizer's state.
-class AdamState {
+class OptimizerState {
  public:
-  // `bits` is 4, 8, 16 or 32. Fewer than 4,096 elements always get 32.
-  explicit AdamState(std::size_t count, int bits = 8);
-
   [[nodiscard]] std::size_t count() const { return count_; }
   [[nodiscard]] int bits() const { return bits_; }
   [[nodiscard]] std::uint64_t steps() const { return steps_; }
@@ -41,6 +59,9 @@ class AdamState {
   [[nodiscard]] std::span<const std::byte> first() const { return first_; }
   [[nodiscard]] std::span<const std::byte> second() const { return second_; }
 
+ protected:
+  OptimizerState(std::size_t count, int bits, int moments);
+
  private:
   std::size_t count_;
   int bits_;
@@ -49,11 +70,30 @@ class AdamState {
   std::vector<std::byte> second_;
 };
 
+class AdamState : public OptimizerState {
+ public:
+  // `bits` is 4, 8, 16 or 32. Fewer than 4,096 elements always get 32.
+  explicit AdamState(std::size_t count, int bits = 8) : OptimizerState(count, bits, 2) {}
+};
+
+// Lion's or SGD's.
+class MomentumState : public OptimizerState {
+ public:
+  // `bits` is as for AdamState, or 0 for SGD without momentum, which keeps only the step count.
+  explicit MomentumState(std::size_t count, int bits = 8) : OptimizerState(count, bits, 1) {}
+};
+
 struct Parameter {
   std::variant<std::span<float>, std::span<BFloat16>, std::span<Float16>> weights;
   // Of the weights' type, or float. Empty if the parameter has no gradient at this step.
   std::variant<std::span<const float>, std::span<const BFloat16>, std::span<const Float16>> gradients;
   AdamState* state;
+};
+
+struct MomentumParameter {
+  decltype(Parameter::weights) weights;
+  decltype(Parameter::gradients) gradients;
+  MomentumState* state;
 };
 
 struct StepResult {
@@ -66,5 +106,9 @@ struct StepResult {
 // Throws std::invalid_argument, before changing anything, on a bad option or on sizes that do not match.
 StepResult adam_step(std::span<const Parameter> parameters, const AdamOptions& options,
                      const ParallelFor& parallel_for = threads());
+StepResult lion_step(std::span<const MomentumParameter> parameters, const LionOptions& options,
+                     const ParallelFor& parallel_for = threads());
+StepResult sgd_step(std::span<const MomentumParameter> parameters, const SgdOptions& options,
+                    const ParallelFor& parallel_for = threads());
 
 }  // namespace tinsmith

@@ -14,9 +14,9 @@ from tinsmith.native import library, routing
 from tinsmith.ops.attention.self_test import ATTENTION
 from tinsmith.ops.quantization.self_test import QUANTIZATION_OPS
 from tinsmith.ops.row_self_tests import ROW_OPS
-from tinsmith.optim.self_test import ADAM, SQUARE_SUM
+from tinsmith.optim.self_test import ADAM, MOMENTUM, SQUARE_SUM
 
-OPS = (ADAM, SQUARE_SUM, ATTENTION, *ROW_OPS, *QUANTIZATION_OPS)
+OPS = (ADAM, MOMENTUM, SQUARE_SUM, ATTENTION, *ROW_OPS, *QUANTIZATION_OPS)
 
 _PACKAGES = ("torch", "transformers", "accelerate", "numpy")
 _SETTINGS = ("TINSMITH_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")

@@ -4,11 +4,11 @@
 #include <cstring>
 #include <set>
 
-#include "gpu/adam.h"
 #include "gpu/catalog.h"
 #include "gpu/entry.h"
-#include "gpu/kernels/adam_shape.h"
+#include "gpu/kernels/update_shape.h"
 #include "gpu/source.h"
+#include "gpu/update.h"
 
 namespace tinsmith::gpu {
 namespace {
@@ -22,13 +22,13 @@ class Recorder final : public Device {
   void enqueue(const Kernel& /*kernel*/, const Batch& batch) override { batches.push_back(batch); }
 };
 
-AdamTensor tensor_of(u64 count) {
+UpdateTensor tensor_of(u64 count) {
   const Operand operand{.count = count, .type = kBFloat16};
   return {.weights = operand, .gradients = operand, .bits = 8};
 }
 
-AdamItem item_of(const Batch& batch, std::size_t index) {
-  AdamItem item{};
+UpdateItem item_of(const Batch& batch, std::size_t index) {
+  UpdateItem item{};
   std::memcpy(&item, batch.item(index).data(), sizeof item);
   return item;
 }
@@ -36,24 +36,24 @@ AdamItem item_of(const Batch& batch, std::size_t index) {
 TEST(LaunchPlan, SlicesCoverAHugeTensorOnce) {
   const u64 count = (u64{1} << 32) + 1;
   Recorder device;
-  adam(device, {.options = {}, .tensors = {tensor_of(0), tensor_of(count)}}, nullptr);
+  update(device, {.options = AdamOptions{}, .tensors = {tensor_of(0), tensor_of(count)}}, nullptr);
   ASSERT_EQ(device.batches.size(), 1U);
   u64 covered = 0;
   for (std::size_t index = 0; index < device.batches[0].size(); ++index) {
-    const u64 elements = u64{device.batches[0].groups(index)} * kAdamTile;
+    const u64 elements = u64{device.batches[0].groups(index)} * kUpdateTile;
     EXPECT_EQ(item_of(device.batches[0], index).start, covered);
     EXPECT_LE(elements, kSliceElements);
     covered += elements;
   }
-  EXPECT_EQ(covered, count - 1 + kAdamTile);
+  EXPECT_EQ(covered, count - 1 + kUpdateTile);
 }
 
 TEST(LaunchPlan, OnlyAlignedContiguousTensorsAreWide) {
-  AdamCall call{.options = {}, .tensors = {tensor_of(4096), tensor_of(4096), tensor_of(4096)}};
+  UpdateCall call{.options = AdamOptions{}, .tensors = {tensor_of(4096), tensor_of(4096), tensor_of(4096)}};
   call.tensors[1].weights.address = 6;
   call.tensors[2].gradients.layout = make_layout(std::vector<std::int64_t>{64, 64}, std::vector<std::int64_t>{1, 64});
   Recorder device;
-  adam(device, call, nullptr);
+  update(device, call, nullptr);
   ASSERT_EQ(device.batches.size(), 2U);
   EXPECT_EQ(item_of(device.batches[0], 0).wide, kWideWeights | kWideGradients);
   EXPECT_EQ(item_of(device.batches[0], 1).wide, kWideGradients);

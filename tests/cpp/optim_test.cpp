@@ -213,6 +213,88 @@ TEST(AdamStep, RefusesBadInputBeforeAnythingChanges) {
   EXPECT_TRUE(tensor == before);
 }
 
+// Lion and SGD as their papers and torch's manual have them, in double.
+struct ExactMomentum {
+  explicit ExactMomentum(std::size_t count) : weights(count), moment(count) {}
+
+  void step(const std::vector<float>& gradients, const LionOptions& options) {
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const double direction = std::copysign(1, std::lerp(double{gradients[i]}, moment[i], options.beta1));
+      weights[i] -= options.lr * (direction + options.weight_decay * weights[i]);
+      moment[i] = std::lerp(double{gradients[i]}, moment[i], options.beta2);
+    }
+  }
+
+  void step(const std::vector<float>& gradients, const SgdOptions& options) {
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const double gradient = gradients[i] + options.weight_decay * weights[i];
+      moment[i] = started ? options.momentum * moment[i] + (1 - options.dampening) * gradient : gradient;
+      weights[i] -= options.lr * (options.nesterov ? gradient + options.momentum * moment[i] : moment[i]);
+    }
+    started = true;
+  }
+
+  std::vector<double> weights, moment;
+  bool started = false;
+};
+
+template <class Options, class Step>
+double error_of_a_run(const Options& options, Step step, int bits) {
+  std::vector<float> weights(4100);
+  MomentumState state(weights.size(), bits);
+  ExactMomentum exact(weights.size());
+  for (unsigned number = 0; number < 20; ++number) {
+    std::vector<float> gradients = normal(weights.size(), number);
+    for (float& gradient : gradients) gradient += 1;
+    const MomentumParameter parameter{std::span(weights), std::span<const float>(gradients), &state};
+    step({&parameter, 1}, options, threads(1));
+    exact.step(gradients, options);
+  }
+  EXPECT_EQ(state.steps(), 20U);
+  return distance({weights.begin(), weights.end()}, exact.weights) / distance(exact.weights, std::vector<double>(4100));
+}
+
+class Momentum : public EachIsa {};
+TINSMITH_ON_EACH_ISA(Momentum);
+
+TEST_P(Momentum, SgdStaysNearTheExactRule) {
+  for (const auto& [bits, tolerance] : {std::pair{4, 0.2}, {8, 0.02}, {16, 0.01}, {32, 1e-5}}) {
+    EXPECT_LT(error_of_a_run(SgdOptions{.momentum = 0.9, .weight_decay = 5, .nesterov = true}, sgd_step, bits),
+              tolerance);
+    EXPECT_LT(error_of_a_run(SgdOptions{.momentum = 0.8, .dampening = 0.3}, sgd_step, bits), tolerance);
+  }
+  EXPECT_LT(error_of_a_run(SgdOptions{.weight_decay = 5}, sgd_step, 0), 1e-5);
+}
+
+TEST_P(Momentum, LionStaysNearTheExactRule) {
+  for (const auto& [bits, tolerance] : {std::pair{4, 0.2}, {8, 0.04}, {16, 0.02}, {32, 1e-5}}) {
+    EXPECT_LT(error_of_a_run(LionOptions{.lr = 0.01, .weight_decay = 2}, lion_step, bits), tolerance) << bits;
+  }
+}
+
+TEST(MomentumState, TakesTheDocumentedBytes) {
+  const auto bytes = [](const MomentumState& state) { return state.first().size() + state.second().size(); };
+  EXPECT_EQ(bytes(MomentumState(4097, 4)), 33U * (64 + 4));
+  EXPECT_EQ(bytes(MomentumState(4097, 8)), 17U * (256 + 4));
+  EXPECT_EQ(bytes(MomentumState(4097, 16)), 4097U * 2);
+  EXPECT_EQ(bytes(MomentumState(4095, 4)), 4095U * 4);
+  EXPECT_EQ(bytes(MomentumState(10, 0)), 0U);
+  EXPECT_THROW(AdamState(10, 0), std::invalid_argument);
+}
+
+TEST(MomentumStep, ClipsAndRefusesBadInput) {
+  std::vector<float> weights(2);
+  const std::vector<float> gradients{3, 4};
+  MomentumState none(2, 0);
+  const std::vector<MomentumParameter> parameters{{std::span(weights), std::span(gradients), &none}};
+  EXPECT_THROW(lion_step(parameters, {}), std::invalid_argument);
+  EXPECT_THROW(sgd_step(parameters, {.momentum = 0.9}), std::invalid_argument);
+  EXPECT_THROW(sgd_step(parameters, {.nesterov = true}), std::invalid_argument);
+  EXPECT_THROW(sgd_step(parameters, {.lr = -1}), std::invalid_argument);
+  EXPECT_EQ(sgd_step(parameters, {.lr = 1, .max_grad_norm = 1.0}).grad_norm, 5);
+  EXPECT_NEAR(weights[0], -0.6, 1e-6);
+}
+
 TEST(Runtime, PicksAVectorInstructionSetWhereThereIsOne) {
 #ifdef __aarch64__
   EXPECT_EQ(available_cpu_isas().front(), "neon");

@@ -3,7 +3,7 @@
 namespace tinsmith::TS_LANES {
 
 const cpu::KernelTable kKernels = {
-    .adam = adam,
+    .update = update,
     .square_sum = square_sum,
     .rope = rope,
     .glu = glu,

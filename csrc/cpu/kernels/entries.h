@@ -5,7 +5,7 @@
 
 namespace tinsmith::TS_LANES {
 
-bool adam(const cpu::AdamSlice& slice, const AdamShared& shared);
+bool update(const cpu::UpdateSlice& slice, const UpdateShared& shared);
 float square_sum(const void* tensor, int type, u64 start, u64 end, const SquareSumShared& shared);
 void rope(const RopeCall& call, u64 begin, u64 end);
 void glu(const GluCall& call, u64 begin, u64 end);

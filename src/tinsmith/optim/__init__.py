@@ -2,5 +2,6 @@
 
 from tinsmith.optim.adam import Adam, AdamW, AdamW4bit, AdamW8bit
 from tinsmith.optim.in_backward import step_in_backward
+from tinsmith.optim.momentum import SGD, Lion
 
-__all__ = ["Adam", "AdamW", "AdamW4bit", "AdamW8bit", "step_in_backward"]
+__all__ = ["SGD", "Adam", "AdamW", "AdamW4bit", "AdamW8bit", "Lion", "step_in_backward"]

@@ -16,7 +16,7 @@ class Algorithm:
     name: str
     moments: int
     read: Callable[[Group], Rule]
-    required: str  # an option that every saved group of this algorithm has
+    required: tuple[str, ...]  # options that every saved group of this algorithm has
     refused: tuple[str, ...]  # the options of the others
     torch_defaults: Mapping[str, Any]  # what torch's optimizer of this name expects besides
 
@@ -26,7 +26,7 @@ class Algorithm:
         return self.read(group)
 
     def state_bits(self, group: Group) -> Any:
-        return 0 if self.required == "momentum" and group["momentum"] == 0 else group["state_bits"]
+        return 0 if self is SGD and group["momentum"] == 0 else group["state_bits"]
 
     def check_group(self, group: Group) -> None:
         self.rule_of(group)
@@ -92,6 +92,8 @@ _TORCH_DEFAULTS = {"foreach": None, "differentiable": False, "fused": None}
 _OF_ADAM = ("eps", "decoupled_weight_decay")
 _OF_SGD = ("momentum", "nesterov")
 
-ADAM = Algorithm("Adam", 2, _adam_rule, "betas", _OF_SGD, _TORCH_DEFAULTS | {"amsgrad": False, "capturable": False})
-LION = Algorithm("Lion", 1, _lion_rule, "betas", (*_OF_ADAM, *_OF_SGD), {})
-SGD = Algorithm("SGD", 1, _sgd_rule, "momentum", (*_OF_ADAM, "betas"), _TORCH_DEFAULTS)
+ADAM = Algorithm(
+    "Adam", 2, _adam_rule, ("betas", "eps"), _OF_SGD, _TORCH_DEFAULTS | {"amsgrad": False, "capturable": False}
+)
+LION = Algorithm("Lion", 1, _lion_rule, ("betas",), (*_OF_ADAM, *_OF_SGD), {})
+SGD = Algorithm("SGD", 1, _sgd_rule, ("momentum",), (*_OF_ADAM, "betas"), _TORCH_DEFAULTS)

@@ -58,11 +58,13 @@ def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
         raise UsageError(
             f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}; upgrade it"
         )
-    strange = [name for name in algorithm.refused if name in saved]
-    if algorithm.required not in saved or strange:
-        sign = f"have {strange[0]}" if algorithm.required in saved else f"have no {algorithm.required}"
+    signs = [f"no {name}" for name in algorithm.required if name not in saved]
+    signs += [name for name in algorithm.refused if name in saved]
+    if signs:
         article = "a" if algorithm is LION else "an"
-        raise UsageError(f"this state was not saved by {article} {algorithm.name} optimizer: its groups {sign}")
+        raise UsageError(
+            f"this state was not saved by {article} {algorithm.name} optimizer: its groups have {signs[0]}"
+        )
     check_foreign_options({"amsgrad": saved.get("amsgrad", False)})
     taken = {name: value for name, value in saved.items() if name not in (*_KEPT_ON_LOAD, *FOREIGN_OPTIONS)}
     merged = own | taken

@@ -63,7 +63,7 @@ class Keeper:
         if source["bits"] == bits and is_packed(bits):
             for target, saved in zip(targets, self.tensors(source), strict=True):
                 alike = shards.is_distributed(saved) and shards.split_of(saved) == split
-                target.copy_(shards.local(saved) if alike else split.rows_of(shards.whole(saved)))
+                _fill(target, shards.local(saved) if alike else split.rows_of(shards.whole(saved)))
             return state
 
         rule = self.algorithm.rule_of(group)
@@ -81,8 +81,13 @@ class Keeper:
             counter = noise_counter(~rule.seed, source["step"], index, begin + start)
             noise = draw_noise(torch.tensor(counter, dtype=torch.int32, device=parameter.device), moments[0])
             for target, values in zip(range_of(targets, bits, start, stop), encode(moments, bits, noise), strict=True):
-                target.copy_(values)
+                _fill(target, values)
         return state
+
+
+def _fill(target: Tensor, values: Tensor) -> None:
+    # The target may be mapped from a file, and pages that a Mac's GPU writes to may not be marked as dirty.
+    target.copy_(values.cpu() if target.is_cpu else values)
 
 
 def moments_of(tensors: list[Tensor], bits: int, begin: int, end: int) -> Iterator[tuple[int, int, list[Tensor]]]:

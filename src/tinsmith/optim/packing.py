@@ -65,7 +65,7 @@ def encode(moments: Sequence[Tensor], bits: int, noise: Noise) -> list[Tensor]:
         dtype = torch.bfloat16 if bits == 16 else torch.float32
         return [narrow(moment, dtype, draw) for moment, draw in zip(moments, (noise.first, noise.second), strict=False)]
     if len(moments) == 1:
-        codes, unit = _encode_signed(moments[0], _LEAST_LONE_MOMENT, bits, noise.first)
+        codes, unit = _encode_signed(moments[0], _LEAST_LONE_MOMENT, bits, noise.second)
         if bits == 4:
             low, high = codes.chunk(2, 1)
             codes = high << 4 | low

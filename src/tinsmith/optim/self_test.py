@@ -11,11 +11,17 @@ from tinsmith.optim import fused
 from tinsmith.optim.batch import Batch, Variant
 from tinsmith.optim.norm import square_sums
 from tinsmith.optim.packing import decode, split_headers
-from tinsmith.optim.rules import AdamRule, Rule
+from tinsmith.optim.rules import AdamRule, MomentumRule, Rule
 from tinsmith.optim.state import WIDTHS, State, fresh_state, is_packed
 
 # Steps far larger than a weight's rounding, and options that all differ, so that no mix-up can hide.
-_RULE = AdamRule(0.25, 0.8, 0.95, 1e-3, 0.1, decoupled=True, gradient_scale=0.5, seed=7)
+# For each number of moments, the rule of a first step and that of a second.
+_ADAM_RULE = AdamRule(0.25, 0.8, 0.95, 1e-3, 0.1, decoupled=True, gradient_scale=0.5, seed=7)
+_LION_RULE = MomentumRule(0.25, 0.8, 0.6, 0.7, 0.4, 0.3, 0.1, signed=True, gradient_scale=0.5, seed=7)
+_RULES: dict[int, tuple[Rule, Rule]] = {
+    2: (_ADAM_RULE, _ADAM_RULE._replace(decoupled=False)),
+    1: (_LION_RULE, _LION_RULE._replace(signed=False)),
+}
 _STORAGE = 9100
 _OCTAVE = 1 << 23  # in a float's bit pattern
 # Of the elements that round stochastically. Only the last bits of the arithmetic differ, so nearly all agree.
@@ -61,11 +67,24 @@ def _compare_floats(got: Tensor, expected: Tensor, slack: float, what: str, vari
 
 
 def _compare_states(got: State, expected: State, variant: Variant) -> None:
-    first, second = variant.field_names
     if not is_packed(variant.bits):
-        _compare_floats(got[first], expected[first], 1.0, "first moments", variant)
-        _compare_floats(got[second], expected[second], 1e-3, "second moments", variant)
+        for name, slack, what in zip(variant.field_names, (1.0, 1e-3), ("first", "second"), strict=False):
+            _compare_floats(got[name], expected[name], slack, f"{what} moments", variant)
         return
+    compare = _compare_packed_pairs if variant.moments == 2 else _compare_packed_alone
+    compare(got, expected, variant)
+    _require((got["codes"] == expected["codes"]).float().mean() >= _LEAST_SHARE_EQUAL, "the codes", variant)
+
+
+def _compare_packed_alone(got: State, expected: State, variant: Variant) -> None:
+    got_unit, unit = (state["headers"].view(torch.float32) for state in (got, expected))
+    _require(torch.isclose(got_unit, unit, rtol=1e-5, atol=0), "the grids of moments", variant)
+    (got_moment,), (moment,) = (decode([state["codes"], state["headers"]], variant.bits) for state in (got, expected))
+    _require((got_moment - moment).abs() <= 1.5 * unit, "moments", variant)
+
+
+def _compare_packed_pairs(got: State, expected: State, variant: Variant) -> None:
+    first, second = variant.field_names
     got_first, got_second = decode([got[first], got[second]], variant.bits)
     first_moment, second_moment = decode([expected[first], expected[second]], variant.bits)
     unit, origin, gap = split_headers(expected[second])
@@ -75,14 +94,13 @@ def _compare_states(got: State, expected: State, variant: Variant) -> None:
     # Each side is within one of its own codes of the true value.
     bound = 1.5 * unit * (second_moment.sqrt() + got_second.sqrt())
     _require((got_first - first_moment).abs() <= bound, "first moments", variant)
-    _require((got[first] == expected[first]).float().mean() >= _LEAST_SHARE_EQUAL, "the codes", variant)
 
 
-def _test_adam(place: Place, variant: Variant) -> None:
+def _test_update(place: Place, variant: Variant) -> None:
     weights = _random(_STORAGE, variant.weights, seed=1)
-    states = [fresh_state(view.shape, variant.bits, CPU.device) for view in _views(weights)]
+    states = [fresh_state(view.shape, variant.bits, CPU.device, variant.moments) for view in _views(weights)]
     for seed, faulty in ((2, False), (3, True)):  # from fresh state, then from the CPU's
-        rule = _RULE._replace(decoupled=not faulty)
+        rule = _RULES[variant.moments][faulty]
         gradients = _random(_STORAGE, variant.gradients, seed)
         gradients[300:310] = 0
         if faulty:
@@ -106,15 +124,16 @@ def _test_square_sum(place: Place, dtype: torch.dtype) -> None:
     _require(torch.isclose(got, sums(storage, Route.NATIVE), rtol=1e-5, atol=0), "sums of squares", dtype)
 
 
-ADAM = Op(
-    "adam",
-    tuple(
-        Variant(weights, gradients, bits)
+def _variants(moments: int, widths: tuple[int, ...]) -> tuple[Variant, ...]:
+    return tuple(
+        Variant(weights, gradients, bits, moments)
         for weights in KERNEL_DTYPES
         for gradients in dict.fromkeys([weights, torch.float32])
-        for bits in WIDTHS
-    ),
-    _test_adam,
-)
-UPDATES = {2: ADAM}  # by the number of moments
+        for bits in widths
+    )
+
+
+ADAM = Op("adam", _variants(2, WIDTHS), _test_update)
+MOMENTUM = Op("momentum", _variants(1, (0, *WIDTHS)), _test_update)
+UPDATES = {2: ADAM, 1: MOMENTUM}  # by the number of moments
 SQUARE_SUM = Op("square_sum", KERNEL_DTYPES, _test_square_sum)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tinsmith.errors import NonFiniteGradientWarning, UsageError
-from tinsmith.optim import AdamW, step_in_backward
+from tinsmith.optim import SGD, AdamW, Lion, step_in_backward
 
 from support.adam import assert_same_state, exact, parameter, random
 from support.runners import CPU
@@ -72,6 +72,16 @@ def test_the_weights_are_those_of_the_plain_run(runner, bits, reentrant, calls_s
             scheduler.step()
     assert_same_run(plain, early)
     assert early[1].state[early[0].table]["step"] == 3
+
+
+@pytest.mark.parametrize(("make", "options"), [(Lion, {}), (SGD, {"momentum": 0.9}), (SGD, {})])
+def test_so_are_those_of_the_other_rules(runner, make, options):
+    plain, early = twins(runner, make, **options)
+    step_in_backward(early[1])
+    for each in (plain, early) * 2:
+        with runner.running("momentum"):
+            plain_step(*each)
+    assert_same_run(plain, early)
 
 
 def test_a_gradient_is_freed_before_the_next_is_made():

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from tinsmith.optim import Adam
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 WIDTHS = [4, 8, 16, 32]
 every_width = pytest.mark.parametrize("bits", WIDTHS)
@@ -29,7 +31,7 @@ def step(runner, optimizer, *gradients):
         each.grad = (
             None if gradient is None else gradient.to(each.device, getattr(each, "grad_dtype", None) or each.dtype)
         )
-    with runner.running("adam"):
+    with runner.running("adam" if isinstance(optimizer, Adam) else "momentum"):
         optimizer.step()
 
 

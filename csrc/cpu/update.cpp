@@ -1,4 +1,4 @@
-#include "cpu/adam.h"
+#include "cpu/update.h"
 
 #include <atomic>
 
@@ -13,29 +13,30 @@ constexpr u64 kPiece = 16384;  // a multiple of every block size, and worth waki
 
 }  // namespace
 
-bool adam(const AdamCall& call, const ParallelFor& parallel_for) {
-  const auto kernel = kernels().adam;
+bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
+  const auto kernel = kernels().update;
   Pieces pieces(kPiece);
-  for (const AdamTensor& tensor : call.tensors) pieces.add_tensor(tensor.weights.count);
+  for (const UpdateTensor& tensor : call.tensors) pieces.add_tensor(tensor.weights.count);
 
   std::atomic<bool> non_finite = false;
   pieces.run(parallel_for, [&](std::size_t index, u64 start, u64 end) {
-    const AdamTensor& tensor = call.tensors[index];
-    AdamSlice slice{
+    const UpdateTensor& tensor = call.tensors[index];
+    UpdateSlice slice{
         .weights = tensor.weights.handle,
         .gradients = tensor.gradients.handle,
         .first = tensor.first,
         .second = tensor.second,
         .weight_type = tensor.weights.type,
         .gradient_type = tensor.gradients.type,
-        .bits = tensor.bits,
-        .item = adam_item(call, tensor),
+        .bits = tensor.kernel_bits(),
+        .moments = call.moments(),
+        .item = update_item(call, tensor),
         .end = end,
     };
     slice.item.start = start;
-    if (kernel(slice, adam_shared(call, tensor))) non_finite = true;
+    if (kernel(slice, update_shared(call, tensor))) non_finite = true;
   });
-  count_launch("adam", "cpu");
+  count_launch(update_op(call.moments()), "cpu");
   return non_finite;
 }
 

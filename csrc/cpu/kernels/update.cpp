@@ -1,0 +1,138 @@
+// Walks a slice of a tensor through core/rules.h, block by block.
+#include "cpu/kernels/lanes.h"
+
+#include "core/rules.h"
+#include "cpu/kernels/entries.h"
+
+namespace tinsmith::TS_LANES {
+namespace {
+
+template <int WeightType, int GradientType, class Format>
+struct Block {
+  static constexpr int kTeam = kWidth;
+  static constexpr int kRun = 1;
+  static constexpr int kCount = Format::kBlock / kWidth;
+
+  Stored<WeightType>* weights;
+  const Stored<GradientType>* gradients;
+  typename Format::First* first;
+  typename Format::Second* second;
+  Header header;
+};
+
+// A whole block's worth of an operand that is strided or ends early. Past its end, the last element repeats: the
+// padding of packed state then follows that element, and never stretches the block's grids.
+template <class Element, int Size>
+struct Staged {
+  Element elements[Size];
+
+  Element* fill(const Element* tensor, const Layout& layout, u64 start, u64 count) {
+    gather(elements, tensor, layout, start, count);
+    for (u64 i = count; i < Size; ++i) elements[i] = elements[count - 1];
+    return elements;
+  }
+};
+
+template <int Moments>
+TS_FUNCTION Header read_header(const u32* words) {
+  if constexpr (Moments == 1) return {splat(read<float>(words)), U32{}, U32{}};
+  return {splat(read<float>(words)), splat(read<u32>(words + 1)), splat(read<u32>(words + 2))};
+}
+
+template <int Moments>
+TS_FUNCTION void write_header(u32* words, const Header& header) {
+  write(words, header.unit[0]);
+  if constexpr (Moments == 2) {
+    write(words + 1, header.origin[0]);
+    write(words + 2, header.gap[0]);
+  }
+}
+
+template <int WeightType, int GradientType, int Bits, int Moments>
+bool update_slice(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+  using Format = StateFormat<Bits, Moments>;
+  constexpr u64 size = Format::kBlock;
+  constexpr Layout contiguous{};
+  auto* const weights = static_cast<Stored<WeightType>*>(slice.weights);
+  const auto* const gradients = static_cast<const Stored<GradientType>*>(slice.gradients);
+  auto* const first = static_cast<typename Format::First*>(slice.first);
+  auto* const second = static_cast<typename Format::Second*>(slice.second);
+  Staged<Stored<WeightType>, size> staged_weights;
+  Staged<Stored<GradientType>, size> staged_gradients;
+  Staged<typename Format::First, size> staged_first;
+  Staged<typename Format::Second, size> staged_second;
+  const bool stateless = Moments == 1 && (shared.flags & kStateless) != 0;
+  if (stateless) staged_first = {};
+
+  bool non_finite = false;
+  for (u64 start = slice.item.start; start < slice.end; start += size) {
+    const u64 count = slice.end - start < size ? slice.end - start : size;
+    const bool stage_weights = count < size || shared.weights.rank != 0;
+    const bool stage_gradients = count < size || shared.gradients.rank != 0;
+    const bool stage_state = count < size && !Format::kPacked && !stateless;
+    Block<WeightType, GradientType, Format> block{
+        .weights = stage_weights ? staged_weights.fill(weights, shared.weights, start, count) : weights + start,
+        .gradients =
+            stage_gradients ? staged_gradients.fill(gradients, shared.gradients, start, count) : gradients + start,
+        .first = staged_first.elements,
+        .second = nullptr,
+        .header = {},
+    };
+    if (!stateless) {
+      block.first = stage_state ? staged_first.fill(first, contiguous, start, count) : first + start / Format::kPerWord;
+    }
+    if constexpr (Format::kPacked) {
+      block.second = second + start / size * Format::kHeaderWords;
+      block.header = read_header<Moments>(block.second);
+    } else if constexpr (Moments == 2) {
+      block.second = stage_state ? staged_second.fill(second, contiguous, start, count) : second + start;
+    }
+
+    update_block<WeightType, GradientType, Format>(block, shared, slice.item, lane_indices() + static_cast<u32>(start),
+                                                   non_finite);
+
+    if constexpr (Format::kPacked) write_header<Moments>(block.second, block.header);
+    if (stage_weights) scatter(weights, shared.weights, start, block.weights, count);
+    if (stage_state) {
+      scatter(first, contiguous, start, block.first, count);
+      if constexpr (Moments == 2) scatter(second, contiguous, start, block.second, count);
+    }
+  }
+  return non_finite;
+}
+
+template <int WeightType, int GradientType, int Moments>
+bool update_at_width(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+  switch (slice.bits) {
+    case 4:
+      return update_slice<WeightType, GradientType, 4, Moments>(slice, shared);
+    case 8:
+      return update_slice<WeightType, GradientType, 8, Moments>(slice, shared);
+    case 16:
+      return update_slice<WeightType, GradientType, 16, Moments>(slice, shared);
+    default:
+      return update_slice<WeightType, GradientType, 32, Moments>(slice, shared);
+  }
+}
+
+template <int WeightType, int GradientType>
+bool update_by_rule(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+  return slice.moments == 2 ? update_at_width<WeightType, GradientType, 2>(slice, shared)
+                            : update_at_width<WeightType, GradientType, 1>(slice, shared);
+}
+
+template <int WeightType>
+bool update_for_weights(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+  return slice.gradient_type == kFloat32 ? update_by_rule<WeightType, kFloat32>(slice, shared)
+                                         : update_by_rule<WeightType, WeightType>(slice, shared);
+}
+
+}  // namespace
+
+bool update(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+  if (slice.weight_type == kBFloat16) return update_for_weights<kBFloat16>(slice, shared);
+  if (slice.weight_type == kFloat16) return update_for_weights<kFloat16>(slice, shared);
+  return update_by_rule<kFloat32, kFloat32>(slice, shared);
+}
+
+}  // namespace tinsmith::TS_LANES

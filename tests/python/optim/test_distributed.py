@@ -1,0 +1,67 @@
+"""The optimizers under DDP and FSDP2, in two processes over gloo."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tinsmith.errors import UsageError
+from tinsmith.optim import AdamW, step_in_backward
+from tinsmith.optim.shards import Split
+
+from support import distributed_optimizers as scenarios
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two processes")
+    processes = [subprocess.Popen([sys.executable, scenarios.__file__, str(rank), folder]) for rank in range(2)]
+    try:
+        assert [each.wait(600) for each in processes] == [0, 0]
+    finally:
+        for each in processes:
+            each.kill()
+    return folder
+
+
+def test_in_two_processes(folder):
+    verdicts = {
+        path.name: path.read_text() for each in scenarios.SCENARIOS for path in folder.glob(f"{each.__name__}.?")
+    }
+    assert len(verdicts) == 2 * len(scenarios.SCENARIOS)
+    assert not "\n".join(f"{name}: {verdict}" for name, verdict in verdicts.items() if verdict != "passed")
+
+    for rule in ("adamw 8", "lion 4"):  # saved by two, resumed by one
+        models = [scenarios.make_model(torch.bfloat16) for _ in range(2)]
+        unbroken, resumed = ((model, scenarios.RULES[rule](model.parameters(), lr=0.01)) for model in models)
+        scenarios.given_steps(*unbroken, range(5))
+        scenarios.load(*resumed, folder / rule)
+        scenarios.given_steps(*resumed, range(2, 5))
+        scenarios.assert_same_weights([unbroken, resumed])
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+def test_step_in_backward_refuses_ddp_of_one_process(wrapped_first):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.Linear(2, 2)
+
+        def run():
+            wrapped = torch.nn.parallel.DistributedDataParallel(model) if wrapped_first else None
+            step_in_backward(AdamW(model.parameters()))
+            (wrapped or torch.nn.parallel.DistributedDataParallel(model))(torch.ones(2)).sum().backward()
+
+        with pytest.raises(UsageError, match="DDP"):
+            run()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 64])
+def test_rows_are_shared_out_as_torch_does(size):
+    for rows in (1, 5, 64, 101):
+        lengths = [len(chunk) for chunk in torch.arange(rows).chunk(size)]
+        assert torch.tensor(Split(size=size).bounds(rows)).diff().tolist() == lengths + [0] * (size - len(lengths))
