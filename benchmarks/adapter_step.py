@@ -36,18 +36,20 @@ STACKS = {
 
 def quantize_with_peers(model: Any) -> None:
     from bitsandbytes.nn import Linear4bit, Params4bit
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     for name, layer in model.model.layers.named_modules():
         if type(layer) is nn.Linear:
             packed = Linear4bit(*layer.weight.shape[::-1], False, torch.bfloat16, quant_type="nf4", device="meta")
-            packed.weight = Params4bit(layer.weight.data.cpu(), False, quant_type="nf4", module=packed)
+            packed.weight = Params4bit(layer.weight.data, False, quant_type="nf4", module=packed)
             model.model.layers.set_submodule(name, packed.to(model.device))
     model.is_loaded_in_4bit = True  # which makes peft use its layers for bitsandbytes
-    apply_liger_kernel_to_llama(model=model)
 
 
 def build(stack: str, config: LlamaConfig, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+    if stack == "peers":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

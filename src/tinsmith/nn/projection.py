@@ -118,7 +118,9 @@ class Pass:
         """Adds these tokens to the adapter's gradients, and returns what `pass_back` needs."""
         if self._factors is None:
             return None
-        part, inner = self._factors.differentiate(gradient, x, self._factors.narrow(x) if narrowed is None else narrowed)
+        part, inner = self._factors.differentiate(
+            gradient, x, self._factors.narrow(x) if narrowed is None else narrowed
+        )
         self._parts.append(part)
         return inner
 

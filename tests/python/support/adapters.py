@@ -30,5 +30,7 @@ def dequantized_twin(model, scheme):
     if scheme is not None:
         for name, layer in tinsmith.quantize(copy.deepcopy(model), scheme).named_modules():
             if isinstance(layer, QuantizedLinear):
-                twin.get_submodule(name).weight.copy_(layer.dequantized().t() if layer.was_conv1d else layer.dequantized())
+                twin.get_submodule(name).weight.copy_(
+                    layer.dequantized().t() if layer.was_conv1d else layer.dequantized()
+                )
     return twin

@@ -23,7 +23,7 @@ _ROUNDED_FREQUENCIES = (
 
 
 def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
-    """Fuse the attention, RoPE, RMSNorm, gated MLPs, loss and adapters of a transformers model, bare or wrapped, in place.
+    """Fuse the attention, RoPE, RMSNorm, gated MLPs, loss and adapters of a transformers model, in place.
 
     Only this instance changes, and its weights do not. What is not known to be the same maths is left and reported.
     In training, a call with `labels` returns no logits, unless `keep_logits` is set.
