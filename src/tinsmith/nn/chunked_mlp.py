@@ -35,7 +35,7 @@ class ChunkedMLP:
 
     def fill(self, x: Tensor, output: Tensor) -> None:
         widening, down = [Pass(layer) for layer in self.widening], Pass(self.down)
-        size = self._chunk_tokens()
+        size = 2 * self._chunk_tokens()  # less is alive than in the backward pass
         for inputs, outputs in zip(x.split(size), output.split(size), strict=True):
             down.forward(self._glu(self._widen(widening, inputs)[0]), outputs)
             end_command_buffer(x.device)

@@ -90,7 +90,7 @@ def test_chunks_bound_the_wide_activations_and_no_product_is_repeated_needlessly
     checkpoint_activations(model)
     with Ops() as ops:
         loss_and_gradients(model, padded_batch())
-    assert max(shape[:-1].numel() for name, shape, *_ in ops.seen if "mm" in name and shape[-1] == 128) == 8
+    assert max(shape[:-1].numel() for name, shape, *_ in ops.seen if "mm" in name and shape[-1] == 128) == 16
 
     def tokens_through(layer):
         storage = layer.base_layer.weight.untyped_storage().data_ptr()

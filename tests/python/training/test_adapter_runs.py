@@ -235,3 +235,15 @@ def test_loading_and_exporting_pass_the_mps_audit(export, monkeypatch):
         tinsmith.merge(model, in_place=True)
         assert export("adapter", "--out", "merged", "--device", "mps")[0] == 0
     assert not report.findings, report
+
+
+@pytest.mark.parametrize("method", ["lora", "lokr"])
+def test_a_resumed_run_repeats_the_unbroken_one(method, finetune):
+    options = ("--method", method, "--quantize", "nf4", "--dtype", "bf16", "--steps", 4, "--save-every", 2)
+    assert finetune(*options)[0] == 0
+    unbroken = Path("run", "final", WEIGHTS).read_bytes()
+    for folder in (Path("run", "final"), max(Path("run", "checkpoints").iterdir())):
+        shutil.rmtree(folder)
+    status, _, errors = finetune(*options, "--resume")
+    assert (status, "resuming after step 2" in errors) == (0, True)
+    assert Path("run", "final", WEIGHTS).read_bytes() == unbroken
