@@ -39,7 +39,8 @@ def test_each_rule_learns_and_gives_the_same_in_backward_on_disk_and_resumed(fin
     _, _, stderr = finetune(*options, "--resume")
     assert_same_run("run", "plain")
     assert losses()[-1] < losses()[0] - 0.5
-    assert re.search(r"at 0.[12] MB a step, the run will write 0.[3-7] MB to my state", stderr)
+    each, total = map(float, re.search(r"at (\S+) MB a step, the run will write (\S+) MB to my state", stderr).groups())
+    assert total == pytest.approx(3 * each, abs=0.2)
     assert not list(Path("my state").iterdir())
 
 
