@@ -10,6 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.nn.adapter_layers import make_lean_over_packed
 from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
 from tinsmith.ops.quantization import check_scheme, pack
+from tinsmith.ops.quantization.weights import UNPACKABLE, is_packable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,12 +29,11 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
     layers = packable_layers(model, skip)
     if not layers and not present:
         raise UsageError("this model has no layer to quantise: no nn.Linear or Conv1D but its head or tied ones")
-    for name, layer in layers.items():
-        try:
-            packed = pack(weight_of(layer), scheme)
-        except UsageError as error:
-            raise UsageError(f"{name or 'the layer'}: {error}") from None
-        QuantizedLinear.convert(layer, packed, scheme)
+    for name, layer in layers.items():  # first, so that a refusal leaves the model as it was
+        if not is_packable(weight_of(layer)):
+            raise UsageError(f"{name or 'the layer'}: {UNPACKABLE}")
+    for layer in layers.values():
+        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme), scheme)
     make_lean_over_packed(model)
     return model
 

@@ -12,8 +12,15 @@ from tinsmith.ops.quantization.format import GROUP, SCHEMES, Packing, check_sche
 from tinsmith.ops.quantization.self_test import DEQUANTIZE, QUANTIZE
 from tinsmith.ops.rows import check_floats, route_rows
 
+UNPACKABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantised"
+
 _CHUNK_GROUPS = 4096
 _PORTABLE_CHUNK_GROUPS = 256  # it holds a dozen 32-bit temporaries
+
+
+def is_packable(weight: Tensor) -> bool:
+    values = weight.detach()
+    return values.is_meta or all(abs(float(extreme)) <= 1e36 for extreme in (values.amin(), values.amax()))
 
 
 def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) -> Tensor:
@@ -39,7 +46,7 @@ def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) 
         else:
             library.ops().quantize_kernel.default(values, packed, *packing, group, way is Route.EMULATED)
     if int(packing.parts(packed)[2].max()) >= portable.UNPACKABLE_BITS:
-        raise UsageError("a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantised")
+        raise UsageError(UNPACKABLE)
     return packed
 
 
