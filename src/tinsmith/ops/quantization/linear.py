@@ -33,6 +33,9 @@ def quantized_linear(x: Tensor, packed: Tensor, packing: Packing, bias: Tensor |
         x = x.to(torch.get_autocast_dtype(device.type))
     if bias is not None and bias.dtype != x.dtype:
         bias = bias.to(x.dtype)
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
+        # In decoding, autograd's wrapper would take longer than the kernel.
+        return multiply(x, packed, packing, current_backend(), bias=bias)
     return _product(x, packed, bias, *packing, current_backend())
 
 
