@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
@@ -27,27 +29,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
     parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     parser.add_argument("--dump", action="store_true", help="print every record, as one JSON object a line")
+    parser.add_argument("--caption", metavar="TEXT", help="for the images of a folder that have none")
+    parser.add_argument("--resolution", type=int, metavar="N", help="of images (default: the model's, or else 1024)")
     add_data_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for option, value in (("--seq-len", arguments.seq_len), ("--show", arguments.show)):
-        if value is not None and not (arguments.model and 0 < value < 2**31):
-            raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
-    location = arguments.model and locate_model(arguments.model)
-    source = read_source(Path(os.path.expanduser(arguments.path)), data_options(arguments))  # noqa: PTH111
-    notes = _token_notes(source, location, arguments) if location else source.notes()
+    path, options = Path(os.path.expanduser(arguments.path)), data_options(arguments)  # noqa: PTH111
+    describe = images.describe if images.are_meant(path, options, arguments) else _describe
+    notes, lines = describe(path, options, arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         print("\n".join(notes), file=sys.stderr if arguments.dump else sys.stdout)
         if arguments.dump:
-            sys.stdout.writelines(_dump(source))
+            sys.stdout.writelines(lines)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE_STATUS
     return 0
+
+
+def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
+    for option, value in (("--seq-len", arguments.seq_len), ("--show", arguments.show)):
+        if value is not None and not (arguments.model and 0 < value < 2**31):
+            raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
+    location = arguments.model and locate_model(arguments.model)
+    source = read_source(path, options)
+    return _token_notes(source, location, arguments) if location else source.notes(), _dump(source)
 
 
 def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -> list[str]:

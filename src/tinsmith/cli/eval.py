@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.cli import image_inference
 from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
+from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
 from tinsmith.training.config import as_path
 from tinsmith.training.run_folder import locate_model
 
@@ -27,7 +30,7 @@ _TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     option = parser.add_argument_group("scores").add_argument
-    option("--data", type=as_path, metavar="PATH", help="give the perplexity on this file, folder or Hub data set")
+    option("--data", type=as_path, metavar="PATH", help="a file, folder or Hub data set to give the loss on")
     option("--tasks", nargs="+", metavar="NAMES", help="lm-eval's tasks, task files or folders, with commas between")
     option("--seq-len", type=at_least(1), metavar="N", help="tokens in a window (default: 1024, or the model's limit)")
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
@@ -41,10 +44,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
     option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")
     add_data_options(parser)
+    image_inference.add_scoring_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    if is_pipeline(arguments.model):
+        began_from = _start_of_run(own_folder(arguments.model) or Path())
+        results = image_inference.score(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
+    else:
+        results = _score_language(arguments)
+    if arguments.json:
+        print(json.dumps(results[-1] | {"base": results[0] if len(results) > 1 else None}, indent=2))
+    else:
+        print(table(arguments.data.name if arguments.data else "", results))
+    return 0
+
+
+def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    locate_model(arguments.model)
+    refuse_given(arguments, image_inference.SCORING_OPTIONS, "diffusion models")
     source = None if arguments.data is None else read_source(arguments.data, data_options(arguments))
 
     from tinsmith.evaluation.perplexity import Perplexity
@@ -75,11 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         if each is not files:
             del model  # so that the two need not fit at once
             gc.collect()
-    if arguments.json:
-        print(json.dumps(results[-1] | {"base": results[0] if len(results) > 1 else None}, indent=2))
-    else:
-        print(table(arguments.data.name if arguments.data else "", results))
-    return 0
+    return results
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -90,7 +105,6 @@ def _check(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--{name.replace('_', '-')} is for --{needed}; leave it out")
     if arguments.include_path and not arguments.include_path.is_dir():
         raise UsageError(f"{arguments.include_path} is not a folder; check --include-path")
-    locate_model(arguments.model)
 
 
 def _task_names(arguments: argparse.Namespace) -> list[str]:

@@ -4,8 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
+from tinsmith.cli import images
 from tinsmith.errors import UsageError
 from tinsmith.export.destination import check_free
+from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.run_folder import locate_model
 
 _DTYPES = {"hf": ("bf16", "f16", "f32"), "gguf": ("f16", "q8_0")}
@@ -18,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=_DTYPES,
-        help="hf for transformers, gguf for llama.cpp (default: gguf if --out ends in .gguf, else hf)",
+        help="hf for transformers or diffusers, gguf for llama.cpp (default: gguf if --out ends in .gguf, else hf)",
     )
     parser.add_argument(
         "--dtype",
         type=lambda name: _SPELLINGS.get(name, name),
         choices=sorted({name for names in _DTYPES.values() for name in names}),
-        help="of the weights (default: for hf bf16, or f16 if the model came in it; for gguf f16)",
+        help="of the weights (default: for hf bf16, or f16 if it came in that; for gguf f16; a pipeline's as stored)",
     )
     parser.add_argument("--device", metavar="D", help="where layers are merged (default: mps, else cuda, else cpu)")
 
@@ -36,6 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}; give {' or '.join(_DTYPES[kind])}")
     if not os.path.isdir(source):  # noqa: PTH112 (pathlib's raises on a name that is too long)
         raise UsageError(f"there is no folder {source}; give the folder that `tinsmith finetune` wrote")
+    if is_pipeline(str(source)):
+        if kind == "gguf":
+            raise UsageError("GGUF is written for language models only; a pipeline is exported with --format hf")
+        check_free(out, is_folder=True)
+        images.export(str(source), out, arguments.dtype, arguments.device)
+        print(out)
+        return 0
     try:
         location = locate_model(str(source))
     except UsageError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from tinsmith.cli import images
 from tinsmith.cli.run_options import (
     DEFAULT_MODEL,
     FALLBACK_MODEL,
@@ -15,6 +16,7 @@ from tinsmith.cli.run_options import (
 )
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
+from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.awake import stay_awake
 from tinsmith.training.log import require_tensorboard
 from tinsmith.training.notes import note
@@ -61,6 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _loader(settings: Settings) -> Callable[[Settings], "Task"]:
     """Checks what can be checked without torch, and returns what loads the rest."""
+    if is_pipeline(settings.model):
+        return images.task_loader(settings)
+    images.refuse_for_language(settings)
     if not settings.from_scratch:
         locate_model(settings.model)
     source = read_source(settings.data, settings.data_options)

@@ -4,12 +4,17 @@ import argparse
 import secrets
 from pathlib import Path
 
+from tinsmith.cli import image_inference
+from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.data.decoding import read_text
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
+from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.config import as_path
 from tinsmith.training.run_folder import locate_model
+
+_TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +36,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", type=int, metavar="N", help="makes the draws repeatable (default: a new one, which is shown)")
     option("--batch-size", type=at_least(1), default=8, metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
+    image_inference.add_drawing_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
     prompts = _prompts(arguments)
+    if is_pipeline(arguments.model):
+        refuse_given(arguments, _TEXT_OPTIONS, "language models")
+        return image_inference.draw(arguments, prompts, sampling.seed)
     locate_model(arguments.model)
+    refuse_given(arguments, image_inference.DRAWING_OPTIONS, "diffusion models")
 
     import torch
 

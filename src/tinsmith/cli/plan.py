@@ -5,13 +5,17 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.cli import images
 from tinsmith.cli.run_options import add_run_options, given_options, with_defaults
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
+from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.planning.sizes import parse_size, show_size
+from tinsmith.training.settings import Settings
 
 if TYPE_CHECKING:
     from tinsmith.training.fitting import Plan
+    from tinsmith.training.planner import Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,22 +32,29 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--mac and --memory-limit both say how much memory there is; give only one")
     if settings.resume:
         raise UsageError("a plan is not resumed; for a run that has begun, give --config the config.toml in its folder")
-    source = read_source(settings.data, settings.data_options) if "data" in given else None
+    subject = (images.subject_of if is_pipeline(settings.model) else _language_subject)(settings, "data" in given)
 
     import torch
 
-    from tinsmith.integrations.causal_lm import quieten
     from tinsmith.planning.budget import mac_budget
     from tinsmith.training.fitting import make_plan
-    from tinsmith.training.language import language_subject
     from tinsmith.training.planner import Planner, planner_here
 
-    quieten()
-    subject = language_subject(settings, source)
     planner = Planner(subject, mac_budget(mac), torch.device("mps")) if mac else planner_here(subject, settings)
     plan = make_plan(planner, settings)
     print(json.dumps(_as_data(plan), indent=2) if arguments.json else _as_text(plan))
     return 0
+
+
+def _language_subject(settings: Settings, has_data: bool) -> "Subject":
+    images.refuse_for_language(settings)
+    source = read_source(settings.data, settings.data_options) if has_data else None
+
+    from tinsmith.integrations.causal_lm import quieten
+    from tinsmith.training.language import language_subject
+
+    quieten()
+    return language_subject(settings, source)
 
 
 def _as_data(plan: "Plan") -> dict[str, Any]:

@@ -100,7 +100,7 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
     was_training = model.training
     with _injecting(problem, remedy, seed=0):
         peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
-    own = _adapter_tensors(model)
+    own = adapter_tensors(model)
     # An adapter may bring along whole weights of the model, as for a resized embedding.
     expected = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in tensors} | own
     faults = {
@@ -126,7 +126,7 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
         config.target_modules = sorted(config.target_modules)
     if hasattr(config, "fan_in_fan_out"):  # to peft, a packed layer is never transposed
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
-    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in _adapter_tensors(model).items()}
+    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in adapter_tensors(model).items()}
     try:
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     except SafetensorError as error:  # a full disk, for one
@@ -141,7 +141,7 @@ def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name.replace(".base_layer.", "."): each for name, each in model.state_dict().items() if name not in trained}
 
 
-def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
     # Left to decide about the embeddings, peft would ask the Hub.
     return dict(peft.get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False))
 

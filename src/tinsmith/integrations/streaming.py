@@ -5,6 +5,7 @@ transformers builds the model around placeholders, which settles its ties, buffe
 
 import copy
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def stream_model(
         ignore_mismatched_sizes=True,  # refused below, by name
     )
     model: PreTrainedModel = loaded[0]
-    _check_complete(loaded[1], location)
+    check_complete([name for name, *_shapes in loaded[1]["mismatched_keys"]], loaded[1]["missing_keys"], location)
     model.name_or_path = model.config.name_or_path = location
 
     aliases = names_by_tensor(model)
@@ -111,13 +112,13 @@ def _deferred_keys(model: PreTrainedModel, stored: StoredWeights) -> dict[str, s
     return {name: key for name, key in keys.items() if copies[aliases[name][0]] == 1}
 
 
-def _check_complete(report: dict[str, Any], location: str) -> None:
-    if misfits := sorted(name for name, *_shapes in report["mismatched_keys"]):
+def check_complete(misfits: Collection[str], missing: Collection[str], location: str) -> None:
+    if misfits:
         raise UsageError(
             f"{len(misfits)} weights of {location} do not have the shapes that its config.json gives "
             f"({some_of(misfits)}); restore the config.json that was saved with them"
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing:
         raise UsageError(
             f"{location} lacks {len(missing)} of the model's weights, which would start at random "
             f"({some_of(missing)}); give --model a complete model"

@@ -107,7 +107,7 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)
     task.plan = plan
-    task.notes += [*describe_start(settings, files, model), plan.verdict, *plan.notes]
+    task.notes += [*describe_start(settings, files.adapter, model), plan.verdict, *plan.notes]
     if plan.checkpoints:
         causal_lm.checkpoint_activations(model)
     return task

@@ -3,19 +3,25 @@
 import os
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm, from_scratch
 from tinsmith.integrations.adapter_folder import CONFIG as ADAPTER_CONFIG
+from tinsmith.integrations.adapter_folder import SavedAdapter
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.nn.quantization import quantize
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import Settings
+
+if TYPE_CHECKING:
+    from tinsmith.integrations.adapters import AdapterOptions
 
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
 
@@ -25,7 +31,7 @@ def open_files(settings: Settings) -> ModelFiles:
         return from_scratch.open_config(None if settings.is_small_llama else settings.model)
     files = causal_lm.open_model(locate_model(settings.model))
     if files.adapter is not None and settings.method != "full":
-        _check_continuation(settings, files)
+        check_continuation(settings, files.adapter)
     return files
 
 
@@ -51,27 +57,32 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
 
         merge(model, in_place=True)
     elif settings.method != "full" and files.adapter is None:
-        from tinsmith.integrations.adapters import AdapterOptions, add_adapter
+        from tinsmith.integrations.adapters import add_adapter
 
-        options = AdapterOptions(**{each.name: getattr(settings, each.name) for each in fields(AdapterOptions)})
-        add_adapter(model, options, settings.seed, task_type="CAUSAL_LM")
+        add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
     return model
 
 
-def describe_start(settings: Settings, files: ModelFiles, model: PreTrainedModel) -> list[str]:
+def adapter_options(settings: Settings) -> "AdapterOptions":
+    from tinsmith.integrations.adapters import AdapterOptions
+
+    return AdapterOptions(**{each.name: getattr(settings, each.name) for each in fields(AdapterOptions)})
+
+
+def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.Module) -> list[str]:
     """Notes on what the options alone do not tell."""
     notes = [] if packing_of(model) == "none" else [f"the linear layers are frozen and packed as {packing_of(model)}"]
-    if files.adapter is not None and settings.method == "full":
+    if adapter is not None and settings.method == "full":
         notes.append(
-            f"the adapter in {settings.model} is merged into {files.base}, and every weight is trained; "
-            f"--method {files.adapter.method} would go on training the adapter"
+            f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained; "
+            f"--method {adapter.method} would go on training the adapter"
         )
-    elif files.adapter is not None:
-        notes.append(f"training goes on from the adapter in {settings.model}, over {files.base}")
+    elif adapter is not None:
+        notes.append(f"training goes on from the adapter in {settings.model}, over {adapter.base}")
     return notes
 
 
-def packing_of(model: PreTrainedModel) -> str:
+def packing_of(model: nn.Module) -> str:
     return next((module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)), "none")
 
 
@@ -92,11 +103,10 @@ def save_trained(
     return None
 
 
-def _check_continuation(settings: Settings, files: ModelFiles) -> None:
+def check_continuation(settings: Settings, adapter: SavedAdapter) -> None:
     from tinsmith.integrations.adapters import AdapterOptions, read_options
 
-    assert files.adapter is not None
-    saved = read_options(files.adapter)
+    saved = read_options(adapter)
     for each in fields(AdapterOptions):
         asked, present = getattr(settings, each.name), getattr(saved, each.name)
         if asked is not each.default and (set(asked) != set(present) if isinstance(asked, tuple) else asked != present):

@@ -1,0 +1,138 @@
+"""What `finetune`, `plan`, `data` and `export` do with a folder of images or a diffusion pipeline."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tinsmith.data.images.folder import Example, is_image_folder, read_examples
+from tinsmith.data.options import DataOptions, flag
+from tinsmith.errors import UsageError
+from tinsmith.integrations.diffusion.files import Pipeline, is_pipeline, open_pipeline, require_libraries
+from tinsmith.training.settings import IMAGE_OPTIONS, Settings
+
+if TYPE_CHECKING:
+    from tinsmith.training.planner import Subject
+    from tinsmith.training.task import Task
+
+# Without a model to say otherwise, `data` shows the buckets of SDXL and Flux.
+_USUAL_RESOLUTION = 1024
+_USUAL_MULTIPLE = 16
+
+
+def refuse_for_language(settings: Settings) -> None:
+    if is_image_folder(settings.data) and not settings.data_options.data_format:
+        raise UsageError(
+            f"{settings.data} is a folder of images, and {settings.model} is no diffusion pipeline; "
+            "give --model a Hub name or a folder with a model_index.json"
+        )
+    for name in IMAGE_OPTIONS:
+        if getattr(settings, name) != getattr(Settings, name):
+            raise UsageError(f"{flag(name)} is for diffusion models, and {settings.model} is none; leave it out")
+
+
+def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
+    for name, value in vars(options).items():
+        if name != "text_field" and value != getattr(DataOptions, name):
+            raise UsageError(f"{flag(name)} has no meaning for a folder of images; leave it out")
+    require_text(caption)
+    return read_examples(folder, caption, options.text_field)
+
+
+def refuse_given(arguments: argparse.Namespace, names: Iterable[str], owners: str) -> None:
+    for name in names:
+        if (value := getattr(arguments, name)) is not None and value is not False and value != []:
+            raise UsageError(f"{flag(name)} is only for {owners}; leave it out")
+
+
+def require_text(*texts: str | None) -> None:
+    try:
+        "".join(filter(None, texts)).encode()
+    except UnicodeEncodeError:
+        raise UsageError("a caption or a prompt holds bytes that are not UTF-8; convert the text") from None
+
+
+def quieten() -> None:
+    require_libraries()
+
+    from tinsmith.integrations.diffusion import components
+
+    components.quieten()
+
+
+def open_quietly(name: str) -> Pipeline:
+    quieten()
+    return open_pipeline(name)
+
+
+def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
+    require_text(settings.sample_prompt)
+    examples, notes = examples_in(settings.data, settings.caption, settings.data_options)
+    quieten()
+
+    from tinsmith.training.diffusion import load_diffusion_task
+
+    return lambda chosen: load_diffusion_task(chosen, examples, notes)
+
+
+def subject_of(settings: Settings, has_data: bool) -> "Subject":
+    examples = examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
+    quieten()
+
+    from tinsmith.training.diffusion import diffusion_subject
+
+    return diffusion_subject(settings, examples)[0]
+
+
+def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -> bool:
+    """By `tinsmith data`."""
+    if arguments.model:
+        return is_pipeline(arguments.model)
+    asked = arguments.caption is not None or arguments.resolution is not None
+    return asked or (not options.data_format and is_image_folder(path))
+
+
+def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
+    """Notes on what would be trained on, and a line of JSON for each image."""
+    refuse_given(arguments, ("seq_len", "show"), "language models")
+    model, resolution = arguments.model, arguments.resolution
+    if resolution is not None and resolution < 1:
+        raise UsageError(f"--resolution must be at least 1, not {resolution}")
+    examples, notes = examples_in(folder, arguments.caption, options)
+
+    from tinsmith.data.images.dataset import frame_examples, split
+
+    multiple = _USUAL_MULTIPLE
+    if model is not None:
+        pipeline = open_quietly(model)
+
+        from tinsmith.integrations.diffusion import latents, text
+
+        geometry = latents.geometry_of(pipeline)
+        resolution, multiple = resolution or geometry.resolution, geometry.multiple
+        geometry.check((resolution, resolution))
+        notes += text.describe_cuts(text.open_tokenizers(pipeline), (each.caption for each in examples), "captions")
+    resolution = resolution or _USUAL_RESOLUTION
+    rows = frame_examples(examples, resolution, multiple)
+    records = (
+        {
+            "file_name": Path(os.path.relpath(row.example.path, folder)).as_posix(),
+            "text": row.example.caption,
+            "size": row.example.size,
+            "bucket": row.framing.bucket,
+        }
+        for row in rows
+    )
+    return [*split(rows, resolution, None).notes, *notes], (json.dumps(record) + "\n" for record in records)
+
+
+def export(name: str, out: Path, dtype_name: str | None, device_name: str | None) -> None:
+    pipeline = open_quietly(name)
+
+    from tinsmith import devices
+    from tinsmith.export.language import DTYPES
+    from tinsmith.export.pipeline import export_pipeline
+
+    export_pipeline(pipeline, out, DTYPES[dtype_name] if dtype_name else None, devices.device(device_name))

@@ -1,0 +1,71 @@
+"""Writes a whole pipeline for diffusers, with its adapters merged. No component is ever whole in memory for that."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from tinsmith.export.destination import writing
+from tinsmith.export.shards import write_shards
+from tinsmith.integrations.diffusion.components import empty_component, locate_weights, open_stored
+from tinsmith.integrations.diffusion.files import INDEX, SMALL_FILES, Pipeline
+
+
+def export_pipeline(pipeline: Pipeline, out: Path, dtype: torch.dtype | None, device: torch.device) -> None:
+    size = sum(path.stat().st_size for name in pipeline.models for path in pipeline.weight_files(name))
+    with writing(out, size, is_folder=True) as folder:
+        write_pipeline(pipeline, folder, device, dtype=dtype)
+
+
+def write_pipeline(
+    pipeline: Pipeline,
+    folder: Path,
+    device: torch.device,
+    *,
+    trained: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """The `trained` components take the place of the pipeline's own.
+
+    `dtype` is for the denoiser and the text encoders. Without one, and for the others, weights stay as they are stored.
+    """
+    family = pipeline.family
+    shutil.copyfile(pipeline.folder / INDEX, folder / INDEX)
+    for name in pipeline.components:
+        (own := folder / name).mkdir()
+        if trained and name in trained:
+            try:
+                trained[name].save_pretrained(own)
+            except SafetensorError as error:  # a full disk, for one
+                raise OSError(str(error)) from error
+            continue
+        for path in (path for pattern in SMALL_FILES for path in (pipeline.folder / name).glob(pattern)):
+            if ".index." not in path.name:
+                shutil.copyfile(path, own / path.name)
+        if name in pipeline.models:
+            _write_weights(
+                pipeline, name, own, device, dtype if name in (family.denoiser, *family.text_encoders) else None
+            )
+
+
+def _write_weights(
+    pipeline: Pipeline, name: str, folder: Path, device: torch.device, dtype: torch.dtype | None
+) -> None:
+    stored, adapter = open_stored(pipeline, name), pipeline.adapters.get(name)
+    tensors: Iterator[tuple[str, Tensor]] = ((key, stored.read(key)) for key in stored.shapes)
+    if adapter is not None or dtype is not None:
+        from tinsmith.export.merged import MergedWeights  # peft takes seconds to import
+
+        dtype = dtype or next(tensor.dtype for _, tensor in tensors if tensor.is_floating_point())
+        empty = empty_component(pipeline, name, torch.float32)
+        tensors = MergedWeights(empty, stored, locate_weights(empty, stored), adapter, device).tensors(dtype)
+        config = pipeline.config(name)
+        config |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    size = sum(path.stat().st_size for path in pipeline.weight_files(name))
+    write_shards(folder, tensors, size, pipeline.weights_stem(name))

@@ -1,0 +1,146 @@
+"""The task of a diffusion model: given a caption, find the way from a noisy picture to the clean one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tinsmith import devices
+from tinsmith.data.images.dataset import ImageSet, frame_examples, split
+from tinsmith.data.images.encodings import Encodings
+from tinsmith.data.images.entries import EntryCache
+from tinsmith.data.images.folder import Example
+from tinsmith.errors import UsageError
+from tinsmith.export.pipeline import write_pipeline
+from tinsmith.integrations.diffusion.files import VAE, Pipeline, open_pipeline
+from tinsmith.integrations.diffusion.latents import geometry_of
+from tinsmith.integrations.diffusion.text import describe_cuts
+from tinsmith.integrations.patching import patch
+from tinsmith.training.diffusion_batches import LEVELS, Batches
+from tinsmith.training.diffusion_grids import Grids
+from tinsmith.training.diffusion_model import Held, hold_for_training, loader_for, trained_encoders
+from tinsmith.training.diffusion_stand_in import DiffusionSubject
+from tinsmith.training.fitting import Plan, fit
+from tinsmith.training.notes import note
+from tinsmith.training.planner import planner_here
+from tinsmith.training.precision import Precision, choose_precision
+from tinsmith.training.settings import NO_FP16, Settings
+from tinsmith.training.task import Batch
+from tinsmith.training.trainable import check_continuation, describe_start
+
+
+class DiffusionTask:
+    """A training row is a picture. A held-out row is a picture at one of the levels of noise."""
+
+    plan: Plan
+
+    def __init__(
+        self,
+        held: Held,
+        batches: Batches,
+        images: ImageSet,
+        precision: Precision,
+        seed: int = 0,
+        grids: Grids | None = None,
+    ) -> None:
+        self.model, self.precision = held.models, precision
+        self.notes = images.notes
+        self.fingerprint = batches.fingerprint(images.rows)
+        sizes = sorted({row.framing.bucket for row in images.train})
+        self.row_groups = tuple(sizes.index(row.framing.bucket) for row in images.train)
+        self._held, self._batches, self._images, self._seed, self._grids = held, batches, images, seed, grids
+
+    def row_count(self, *, held_out: bool = False) -> int:
+        return LEVELS * len(self._images.held_out) if held_out else len(self._images.train)
+
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        return "; ".join(str(self._images.train[row].example.path) for row in rows)
+
+    def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
+        exercises = []
+        for number in rows:
+            if held_out:
+                row = self._images.held_out[number // LEVELS]
+                exercises.append((row, self._batches.for_scoring(row, number % LEVELS)))
+            else:
+                row = self._images.train[number]
+                exercises.append((row, self._batches.for_training(row, self._seed, step, number)))
+        inputs = self._batches.inputs(exercises)
+        positions = sum(exercise.noisy[0].numel() for _, exercise in exercises)
+        return Batch(lambda: torch.stack([self._held.summed_loss(each) for each in inputs]).sum(), len(rows), positions)
+
+    def observe(self, folder: Path, step: int, *, last: bool) -> None:
+        if self._grids is not None and (last or self._grids.is_due(step)):
+            with self.precision.computing():
+                self._grids.draw(self._held, self._batches, folder, step)
+
+    def save(self, folder: Path) -> None:
+        loader, trained = self._held.loader, dict(self.model.items())
+        if not hasattr(self._held.denoiser.model, "peft_config"):
+            return write_pipeline(loader.pipeline, folder, loader.device, trained=trained)
+        from tinsmith.integrations.diffusion.adapter_files import save_adapters
+
+        return save_adapters(trained, loader, folder)
+
+
+def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequence[str] = ()) -> DiffusionTask:
+    """The frozen encoders come and go one at a time, before the denoiser is loaded."""
+    precision = choose_precision(devices.device(settings.device), settings.dtype)
+    subject, images = diffusion_subject(settings, examples)
+    pipeline = subject.pipeline
+    loader = loader_for(settings, pipeline, precision.device, precision.dtype)
+    encodings = Encodings(loader, EntryCache(settings.cache_dir), note)
+    batches = Batches(encodings, trained_encoders(settings, pipeline))
+    grids = Grids(settings, pipeline, images) if settings.sample_count else None
+    plan = fit(planner_here(subject, settings, precision.device), settings)
+    _find_weights(settings, pipeline)
+    with plan.explaining_out_of_memory():
+        with precision.computing():
+            batches.prepare(images.rows, grids.texts if grids else ())
+        held = hold_for_training(settings, loader)
+    if plan.checkpoints:
+        held.checkpoint_activations()
+    task = DiffusionTask(held, batches, images, precision, settings.seed, grids)
+    task.plan = plan
+    task.notes += [*notes, *describe_cuts(encodings.tokenizers, (each.caption for each in examples), "captions")]
+    task.notes += [f"{pipeline.family.title}: training the {' and the '.join(held.models)}"]
+    task.notes += [*str(patch(held.models)).splitlines(), *describe_start(settings, pipeline.adapter, held.models)]
+    task.notes += [plan.verdict, *plan.notes]
+    return task
+
+
+def diffusion_subject(settings: Settings, examples: list[Example]) -> tuple[DiffusionSubject, ImageSet]:
+    """From the small files alone. Without examples, every batch is taken to be full."""
+    pipeline = open_pipeline(settings.model)
+    _check_options(settings, pipeline)
+    geometry = geometry_of(pipeline)
+    resolution = settings.resolution or geometry.resolution
+    geometry.check((resolution, resolution))
+    rows = frame_examples(examples, resolution, geometry.multiple)
+    images = split(rows, resolution, settings.held_out_images) if rows else ImageSet(resolution, [], [])
+    fullest = max(Counter(row.framing.bucket for row in images.train).values(), default=None)
+    return DiffusionSubject(pipeline, geometry, resolution, fullest), images
+
+
+def _check_options(settings: Settings, pipeline: Pipeline) -> None:
+    if settings.seq_len is not None:
+        raise UsageError("--seq-len is for language models; the size of a picture is --resolution")
+    if settings.parallel == "fsdp":
+        raise UsageError("--parallel fsdp is for language models; give --parallel ddp")
+    if settings.from_scratch and (settings.method != "full" or pipeline.adapter):
+        raise UsageError("--from-scratch trains a pipeline's whole denoiser, with no adapter; give --method full")
+    if settings.text_encoder_dtype == "fp16" and trained_encoders(settings, pipeline):
+        raise UsageError(f"--text-encoder-dtype: {NO_FP16}")
+    if pipeline.adapter is not None and settings.method != "full":
+        check_continuation(settings, pipeline.adapter)
+
+
+def _find_weights(settings: Settings, pipeline: Pipeline) -> None:
+    """So that nobody learns of a missing file after hours of encoding, or of training."""
+    family = pipeline.family
+    needed = [VAE, *family.text_encoders] + [family.denoiser] * (not settings.from_scratch)
+    if settings.method == "full":  # whose result is a whole pipeline
+        needed += [name for name in pipeline.models if name not in (*needed, family.denoiser)]
+    for name in needed:
+        pipeline.weight_files(name)
