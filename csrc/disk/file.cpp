@@ -100,7 +100,7 @@ std::uint64_t File::grow(std::uint64_t bytes) {
                              " are needed, and " + in_units(space.available) + " are free");
   }
   try {
-    const int error = preallocate(descriptor(), static_cast<off_t>(end), static_cast<off_t>(bytes));
+    const int error = preallocate(descriptor(), status.st_size, static_cast<off_t>(end + bytes) - status.st_size);
     if (error == ENOTSUP || error == ENOSYS || error == EINVAL) {
       write_zeros(end, bytes);
     } else if (error != 0) {

@@ -86,7 +86,7 @@ void Heap::unmap_pages() const {
 void Heap::settle() const {
   for (const Mapping& mapping : mappings()) {
     if (msync(mapping.address, mapping.range.bytes, MS_SYNC) != 0) fail("write", file_->path(), errno);
-    msync(mapping.address, mapping.range.bytes, MS_INVALIDATE);  // what drops cached pages on macOS
+    msync(mapping.address, mapping.range.bytes, MS_SYNC | MS_INVALIDATE);  // what drops cached pages on macOS
     madvise(mapping.address, mapping.range.bytes, MADV_DONTNEED);
     file_->drop_cached(mapping.range.offset, mapping.range.bytes);
   }

@@ -50,8 +50,8 @@ class Offload(Store):
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._handle = _open(folder)
-        self._finalizer = weakref.finalize(self, _close, self._handle, os.getpid())
+        self._number = _open(folder)
+        self._finalizer = weakref.finalize(self, _close, self._number, os.getpid())
         self.path = Path(library.ops()._offload_path(self._handle))
         self.bytes_per_step = 0
         self._lock = threading.RLock()  # autograd has a thread for each device
@@ -62,6 +62,12 @@ class Offload(Store):
         # While a step runs. The views keep what is read ahead from being freed and handed out again.
         self._expected: list[list[Tensor]] | None = None
         self._written_before = 0
+
+    @property
+    def _handle(self) -> int:
+        if not self._finalizer.alive:
+            raise UsageError("this optimizer's file has been closed; build a new optimizer to go on")
+        return self._number
 
     def close(self) -> None:
         """Remove the file and free the folder now, rather than when the optimizer is collected. No step can follow."""
@@ -90,17 +96,17 @@ class Offload(Store):
             library.ops()._offload_lend(self._handle)
 
     def begin(self, states: Sequence[State], *, backward: bool) -> None:
-        if not self._finalizer.alive:
-            raise UsageError("this optimizer's file has been closed; build a new optimizer to take more steps")
         with self._lock:
             self.end()
             if not self._piece_bytes:
                 self._announce()
             self._fit_buffer()
             pieces = [views for state in states for *_, views in self._pieces(self._tensors(state), state["bits"])]
+            parts = [view for views in pieces for view in views]
+            # Shards that trade elements between processes go first.
+            guessed = backward or any(shards.is_distributed(value) for state in states for value in state.values())
             with _as_os_error():
-                parts = [view for views in pieces for view in views]
-                library.ops()._offload_begin(self._handle, parts, list(map(len, pieces)), backward)
+                library.ops()._offload_begin(self._handle, parts, list(map(len, pieces)), guessed)
             self._expected, self._written_before = pieces, self._report().bytes_written
 
     def step(self, batch: Batch, update: Update) -> None:
