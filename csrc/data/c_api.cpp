@@ -32,6 +32,9 @@ struct Outcome {
 
 // Into memory that belongs to a handle, valid until the handle's next call.
 struct View {
+  template <typename Range>
+  explicit View(const Range& range) : data(std::data(range)), bytes(std::span(range).size_bytes()) {}
+
   const void* data;
   std::size_t bytes;
 };
@@ -106,10 +109,7 @@ TINSMITH_EXPORT Reader* tinsmith_reader_open(Outcome* outcome, Format format, co
 // No bytes mean the end of the file.
 TINSMITH_EXPORT void tinsmith_reader_feed(Outcome* outcome, Reader* reader, const char* bytes, std::size_t size,
                                           View* events) {
-  guarded(outcome, [&] {
-    const std::string_view json = reader->feed({bytes, size}, size == 0);
-    *events = {json.data(), json.size()};
-  });
+  guarded(outcome, [&] { *events = View(reader->feed({bytes, size}, size == 0)); });
 }
 
 TINSMITH_EXPORT void tinsmith_reader_close(Outcome* /*outcome*/, Reader* reader) { delete reader; }
@@ -166,7 +166,7 @@ TINSMITH_EXPORT OpenStore* tinsmith_store_open(Outcome* outcome, std::int64_t fi
               split.fingerprint().halves,
               store.header().targets,
               store.header().largest_token,
-              {store.summary().data(), store.summary().size()}};
+              View(store.summary())};
     return open.release();
   });
 }
@@ -177,7 +177,7 @@ TINSMITH_EXPORT void tinsmith_store_row(Outcome* outcome, const OpenStore* open,
     const std::size_t row = open->split.row(static_cast<Part>(part), index);
     const Sample sample = open->store.sample(row);
     *origin = open->store.rows()[row].origin;
-    *marked_tokens = {sample.tokens.data(), sample.tokens.size_bytes()};
+    *marked_tokens = View(sample.tokens);
   });
 }
 
@@ -197,7 +197,7 @@ TINSMITH_EXPORT void tinsmith_store_batch(Outcome* outcome, OpenStore* open, std
     const std::span values(open->batch);
     fill_rows(samples, plan, {values.first(places), values.subspan(places, places), values.last(places)});
     open->store.release_pages();
-    *facts = {plan.rows, plan.width, inputs, {values.data(), values.size_bytes()}};
+    *facts = {plan.rows, plan.width, inputs, View(values)};
   });
 }
 

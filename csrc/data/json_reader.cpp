@@ -25,19 +25,21 @@ void JsonReader::step(Cursor& cursor) {
     open_wrapper_ = line;
     return;
   }
-  emit(line, Event::kRecord, take_json_value(cursor));
+  const JsonValue record = take_json_value(cursor);
+  emit(line, Event::kRecord, record.json);
+  if (record.repeats_name) emit(line, Event::kSkipped, json_string("all but the last value of a repeated name"));
 }
 
 // A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
 bool JsonReader::skip_between_records(Cursor& cursor) {
   if (cursor.skip_any_of(" \t\n,") || cursor.accept(kByteOrderMark) || cursor.accept("\u00A0")) return true;
   if (skip_json_comment(cursor)) {
-    emit(cursor.start().line, Event::kSkipped, json_string("comment"));
+    emit(cursor.start().line, Event::kSkipped, json_string("a comment"));
     return true;
   }
   if (!cursor.accept("```")) return false;
   cursor.take_while([](char next) { return (next >= 'a' && next <= 'z') || (next >= 'A' && next <= 'Z'); });
-  emit(cursor.start().line, Event::kSkipped, json_string("code fence"));
+  emit(cursor.start().line, Event::kSkipped, json_string("a code fence"));
   return true;
 }
 

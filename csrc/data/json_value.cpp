@@ -2,6 +2,8 @@
 
 #include <charconv>
 #include <cstdint>
+#include <set>
+#include <utility>
 
 #include "data/errors.h"
 
@@ -105,9 +107,9 @@ class ValueCopier {
  public:
   explicit ValueCopier(Cursor& cursor) : cursor_(cursor) {}
 
-  std::string run() && {
+  JsonValue run() && {
     copy_value(0);
-    return std::move(json_);
+    return {std::move(json_), repeats_name_};
   }
 
  private:
@@ -131,9 +133,14 @@ class ValueCopier {
   void copy_items(char closing, int depth) {
     json_ += cursor_.take();
     skip_json_blanks(cursor_);
+    std::set<std::string> names;
     for (bool first = true; cursor_.peek() != closing; first = false) {
       if (!first) json_ += ',';
-      if (closing == '}') json_.append(take_json_name(cursor_)) += ':';
+      if (closing == '}') {
+        const auto [name, is_new] = names.insert(take_json_name(cursor_));
+        repeats_name_ |= !is_new;
+        json_.append(*name) += ':';
+      }
       copy_value(depth);
       skip_json_blanks(cursor_);
       if (!cursor_.accept(",") && cursor_.peek() != closing) {
@@ -147,6 +154,7 @@ class ValueCopier {
   Cursor& cursor_;
   std::string json_;
   std::size_t values_ = 0;
+  bool repeats_name_ = false;
 };
 
 }  // namespace
@@ -170,7 +178,7 @@ void skip_json_blanks(Cursor& cursor) {
   } while (cursor.accept("\u00A0") || skip_json_comment(cursor));
 }
 
-std::string take_json_value(Cursor& cursor) { return ValueCopier(cursor).run(); }
+JsonValue take_json_value(Cursor& cursor) { return ValueCopier(cursor).run(); }
 
 std::string take_json_name(Cursor& cursor) {
   if (cursor.peek() != '"') expected(cursor, "a name in double quotes");

@@ -15,7 +15,7 @@ inline constexpr std::size_t kMostRecordBytes = std::size_t{16} << 20U;
 
 enum class Event : char {
   kRecord = '0',
-  kSkipped = '1',  // a line that holds no record; the value says what it is
+  kSkipped = '1',  // something on this line is passed over; the value says what
   kList = '2',     // the records that follow are those of the member with this name
   kMember = '3',   // a member that stands beside the lists of records; the value is its name
 };

@@ -8,7 +8,7 @@
 namespace tinsmith::data {
 namespace {
 
-constexpr std::size_t kSniffedBytes = std::size_t{1} << 18U;
+constexpr std::size_t kSearchedBytes = std::size_t{1} << 18U;
 
 // The cells up to the last that holds something.
 std::size_t filled_width(const Cells& cells) {
@@ -28,9 +28,9 @@ void TableReader::step(Cursor& cursor) {
   const Cells cells = take_row(cursor, delimiter_);
   if (filled_width(cells) == 0) return;
   if (cells == header_) {
-    emit(line, Event::kSkipped, json_string("repeated header"));
+    emit(line, Event::kSkipped, json_string("a repeated header"));
   } else if (cells == Cells{"```"}) {
-    emit(line, Event::kSkipped, json_string("code fence"));
+    emit(line, Event::kSkipped, json_string("a code fence"));
   } else {
     check_width(cells, line);
     emit(line, Event::kRecord, as_object(cells));
@@ -38,7 +38,7 @@ void TableReader::step(Cursor& cursor) {
 }
 
 void TableReader::take_header(Cursor& cursor) {
-  const Header header = find_header(cursor.look(kSniffedBytes), known_, delimiter_);
+  const Header header = find_header(cursor.look(kSearchedBytes), known_, delimiter_);
   std::vector<std::int64_t> titles;
   for (std::size_t index = 0; index < header.lines_above; ++index) {
     const std::int64_t line = cursor.place().line;
@@ -48,7 +48,7 @@ void TableReader::take_header(Cursor& cursor) {
   header_ = take_row(cursor, header.delimiter);
   delimiter_ = header.delimiter;
   named_ = filled_width(header_);
-  for (const std::int64_t title : titles) emit(title, Event::kSkipped, json_string("above the header"));
+  for (const std::int64_t title : titles) emit(title, Event::kSkipped, json_string("what stands above the header"));
 
   std::set<std::string> seen;
   for (const std::string& name : header_) {

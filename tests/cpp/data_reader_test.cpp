@@ -69,7 +69,7 @@ TEST(TextReader, CutsBetweenWordsOrElseLinesOrElseCharacters) {
 
 TEST(JsonReader, GivesEachRecordWithItsLine) {
   EXPECT_EQ(json("{\"a\": [1, -2.5e+3,],}\n\n[\n \"b\", // why\n {}]"),
-            R"([1,0,{"a":[1,-2.5e+3]}],[4,0,"b"],[4,1,"comment"],[5,0,{}])");
+            R"([1,0,{"a":[1,-2.5e+3]}],[4,0,"b"],[4,1,"a comment"],[5,0,{}])");
 }
 
 TEST(JsonReader, StreamsTheListInsideAWrapper) {
@@ -98,7 +98,7 @@ TEST(JsonReader, TakesARecordAtItsLimitsAndNonePastThem) {
 
 TEST(TableReader, FindsTheHeaderAndItsDelimiter) {
   EXPECT_EQ(table("A, B and C\n\n Text ;;n\na,b; \"c;\"\"\n\" ;1\nd;;2"),
-            "[1,1,\"above the header\"],[4,0,{\"Text\":\"a,b\",\"column 2\":\"c;\\\"\n\",\"n\":\"1\"}],"
+            "[1,1,\"what stands above the header\"],[4,0,{\"Text\":\"a,b\",\"column 2\":\"c;\\\"\n\",\"n\":\"1\"}],"
             R"([6,0,{"Text":"d","column 2":"","n":"2"}])");
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tinsmith.data.conversations import RecordError, show
 from tinsmith.data.files import DataFile
-from tinsmith.data.layouts import layouts_of, likely_names, plain_name
+from tinsmith.data.layouts import is_message, layouts_of, plain_name
 from tinsmith.data.library import InputError, RecordTooLargeError
 from tinsmith.data.scanning import Event, Format, scan
 
@@ -29,16 +29,21 @@ def _wraps_records(value: Any, file: DataFile) -> bool:
     if not isinstance(value, dict):
         return False
     try:
-        layouts_of(tuple(value), file.options)
+        layout = layouts_of(tuple(value), file.options)[0]
+        members = [value[layout.answer]] if layout.kind == "messages" else []
     except RecordError:
-        return any(isinstance(member, list) and member and isinstance(member[0], dict) for member in value.values())
-    return False
+        members = list(value.values())
+    return any(isinstance(member, list) and member and _is_record(member[0]) for member in members)
 
 
 def _opens_with_list_of_records(file: DataFile) -> bool:
-    """Whether an object too large to be a record is a wrapper. A list of messages does not make it one."""
-    name = next((value for _, event, value in scan(file.chunks(), Format.WRAPPED_JSON) if event == Event.LIST), None)
-    return name is not None and plain_name(name) not in map(plain_name, likely_names(file.options))
+    """Whether an object too large to be a record is a wrapper."""
+    events = scan(file.chunks(), Format.WRAPPED_JSON)
+    return _is_record(next((value for _, event, value in events if event == Event.RECORD), None))
+
+
+def _is_record(item: Any) -> bool:
+    return isinstance(item, dict) and not is_message(item)
 
 
 def _unwrapped(file: DataFile) -> Events:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tinsmith.data.conversations import RecordError, show
@@ -49,6 +50,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]", "", name.lower())
 
 
+def is_message(keys: Iterable[str]) -> bool:
+    names = set(map(plain_name, keys))
+    return bool(names & {"role", "from", "speaker"} and names & {"content", "value", "text", "toolcalls"})
+
+
 def likely_names(options: DataOptions) -> list[str]:
     """The names that could be read; they tell a table's header from a title above it."""
     given = [options.text_field, options.messages_field, options.completion_field, options.prompt_field]
@@ -86,7 +92,7 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
             Layout("pair", completions[0], tuple(dict.fromkeys([prompts[0], *present(_CONTEXTS)])), system, tools)
         )
     found += [Layout("text", key) for key in present(_TEXTS)]
-    if not found and len(present(("role", "content", "from", "value"))) > 1:
+    if not found and is_message(keys):
         raise RecordError('this is a single message; put each conversation into a record: {"messages": [...]}')
     if not found:
         raise RecordError(

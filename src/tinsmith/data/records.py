@@ -9,7 +9,7 @@ from tinsmith.data.conversations import Conversation, Message, RecordError, mess
 from tinsmith.data.layouts import Layout, layouts_of
 from tinsmith.data.library import InputError
 from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import parse_json
+from tinsmith.data.scanning import TypedNumber, parse_json
 
 _BETWEEN_PROMPTS = "\n\n"
 
@@ -101,6 +101,8 @@ def _text(fields: dict[str, Any], key: str) -> str:
             f"{show(key)} holds {show(value)}, which is not text; make it a string, or name other fields with "
             "--text-field, --prompt-field with --completion-field, or --messages-field"
         )
+    if isinstance(value, TypedNumber):
+        return value.typed
     try:
         text = value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:

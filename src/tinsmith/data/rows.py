@@ -1,6 +1,5 @@
 """The rows of a token store, and the padded or packed batches that are made of them."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -79,13 +78,3 @@ class Rows:
 def padded_size(size: int) -> int:
     """Round up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...): MPS keeps a compiled graph per shape."""
     return library.call("padded_size", int(size))
-
-
-def MemoryRows(examples: Sequence[Example], max_length: int) -> Rows:
-    """Rows made straight from tokens."""
-    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
-        writer = library.Handle("writer", file.fileno(), scratch.fileno(), max_length, -1)
-        for line, each in enumerate(examples, 1):
-            writer.call("add_example", each.tokens.tobytes(), each.trained.tobytes(), len(each.tokens), 0, line, True)
-        writer.call("finish", b"")
-        return Rows(Store(file, 0), Origins(["examples"], ["line"]), held_out=False)

@@ -25,6 +25,13 @@ class Event(enum.IntEnum):
     MEMBER = 3
 
 
+class TypedNumber(float):
+    """Remembers how it was typed: as an answer, 1.10 is not 1.1."""
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
+
+
 def scan(
     chunks: Iterable[bytes], form: Format, names: Sequence[str] = (), delimiter: str | None = None
 ) -> Iterator[tuple[int, Event, Any]]:
@@ -33,7 +40,7 @@ def scan(
     events = library.View()
     for chunk in chain(filter(None, chunks), [b""]):
         reader.call("feed", chunk, len(chunk), events)
-        yield from json.loads(events.copy().decode(), strict=False)
+        yield from json.loads(events.copy().decode(), strict=False, parse_float=TypedNumber)
 
 
 def parse_json(text: str) -> list[Any]:

@@ -98,7 +98,7 @@ class Source:
         for line, event, value in self._events(index):
             place = index, line
             if event == Event.SKIPPED:
-                survey.skipped.add(f"passed over # of the lines: {value}", place)
+                survey.skipped.add(f"passed over on # of the lines: {value}", place)
                 continue
             if event == Event.MEMBER:
                 survey.add_unused([value])

@@ -47,9 +47,9 @@ class Survey:
             _remember(self._for_template, (key for each in record.messages for key in each if key not in _OWN_FIELDS))
 
     def add_layout(self, place: Place, layout: Layout, fields: dict[str, Any]) -> None:
-        what = f"# with {layout.description}"
+        what = f"read # as {layout.description}"
         is_listed = what in self._layouts.counts or len(self._layouts.counts) < _MOST_LAYOUTS
-        self._layouts.add(what if is_listed else "# with other spellings of those names", place)
+        self._layouts.add(what if is_listed else "read # under other spellings of those names", place)
         self.add_unused(key for key in fields if key not in layout.used)
         if layout.prompts and is_blank(fields[layout.prompts[0]]):
             self.skipped.add(f"kept # whose {show(plain_name(layout.prompts[0]))} is empty", place)

@@ -16,13 +16,14 @@ from tinsmith.data import files
 
 PAIRS = [{"prompt": "Tin, or lead?", "completion": 'Say "tin"'}, {"prompt": "007", "completion": "NA\nnull\u2028é"}]
 LINES = [json.dumps(pair) for pair in PAIRS]
+ROWS = [pair.values() for pair in PAIRS]
 PRETTY = json.dumps(PAIRS, indent=2)
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 SYSTEM = {"role": "system", "content": "s"}
 TOO_LARGE = 17 << 20
 
 
-def table(header=("prompt", "completion"), rows=tuple(pair.values() for pair in PAIRS), **dialect):
+def table(header=("prompt", "completion"), rows=ROWS, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows([header, *rows])
     return text.getvalue()
@@ -69,6 +70,7 @@ def test_a_file_as_people_save_it_gives_the_clean_records(dump, name):
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "GPT", "value": "a"}]}, "", {"messages": CHAT}),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, "", {"messages": [CHAT[0] | {"weight": 0}, CHAT[1]]}),
         ({"messages": json.dumps(CHAT), "tools": '[{"a": 1}]'}, "", {"messages": CHAT, "tools": [{"a": 1}]}),
+        ({"conversations": [{"messages": CHAT}]}, "", {"messages": CHAT}),
         ({"messages": None, "text": "t"}, "", {"text": "t"}),
         ({"examples": PAIRS, "text": "t"}, "", {"text": "t"}),
         ({"body": "b", "text": "t"}, "--text-field BODY", {"text": "b"}),
@@ -87,7 +89,7 @@ def test_each_kind_of_record(dump, record, options, read):
 def test_nothing_is_passed_over_in_silence(dump):
     assert dump("a.csv", "Report\ntext,category\na,x\n,y\n") == [{"text": "a"}]
     assert 'not trained on: "category". To have the model answer with it, add --prompt-field text' in dump.notes
-    assert "passed over 1 of the lines: above the header (line 1)" in dump.notes
+    assert "passed over on 1 of the lines: what stands above the header (line 1)" in dump.notes
     assert 'skipped 1 whose "text" is empty (line 4)' in dump.notes
     assert dump("a.csv", None, "--prompt-field text --completion-field category")[0] == {
         "prompt": "a",
@@ -98,11 +100,14 @@ def test_nothing_is_passed_over_in_silence(dump):
     whole = {"instruction": "i", "input": "x", "output": "o"}
     records = [whole, whole, {"input": "x", "output": "o"}, whole | {"output": None}]
     assert len(dump("a.jsonl", "\n".join(map(json.dumps, records)))) == 3
-    assert '1 with prompts from "input", answers from "output" (line 3)' in dump.notes
+    assert 'read 1 as prompts from "input", answers from "output" (line 3)' in dump.notes
     assert 'skipped 1 whose "output" is empty (line 4)' in dump.notes
 
     dump("a.jsonl", json.dumps({"messages": [CHAT[0] | {"mood": "calm"}, CHAT[1]]}))
     assert 'may use or ignore: "mood"' in dump.notes
+
+    assert dump("a.jsonl", '{"text": "lost", "text": 1.10}') == [{"text": "1.10"}]
+    assert "all but the last value of a repeated name (line 1)" in dump.notes
 
     assert dump("task.json", json.dumps({"canary": "never train", "examples": PAIRS})) == PAIRS
     assert "a benchmark" in dump.notes
@@ -165,7 +170,12 @@ def test_a_mistake_is_named(dump, name, content, options, words):
     ("name", "start", "filler", "words"),
     [
         ("a.jsonl.gz", '{"text": "a"}\n{"text": "', "x", "line 2: the record is larger than the limit of 16 MiB"),
-        ("a.json.gz", '{"messages": [', json.dumps({"content": "x" * 999}) + ",", "line 1: the record is larger"),
+        (
+            "a.json.gz",
+            '{"messages": [',
+            json.dumps({"role": "user", "content": "x" * 999}) + ",",
+            "line 1: the record is larger",
+        ),
         ("a.json.gz", '{"text": [', "0,", "line 1: the record holds more than the limit of 1000000 values"),
         ("a.json.gz", "", "[", "line 1: the record is nested too deeply"),
         ("a.csv.gz", 'text\n"', "x\n", "line 2: the record is larger than the limit of 16 MiB; close the quote"),

@@ -141,7 +141,7 @@ def test_any_content_is_read_back_unchanged(tmp_path_factory, content, escaped):
 def test_a_damaged_record_is_read_or_refused_by_line(tmp_path_factory, start, length, damage):
     whole = RECORD.encode()
     try:
-        outcome = read(tmp_path_factory.getbasetemp(), whole[:start] + damage + whole[start + length :])
+        outcome = read(tmp_path_factory.getbasetemp(), b"\n" + whole[:start] + damage + whole[start + length :])
     except UsageError as error:
         outcome = error
-    assert re.search(r"\bline \d|is empty|gzip", str(outcome)) if isinstance(outcome, UsageError) else len(outcome) == 1
+    assert re.search(r"\bline \d|is empty", str(outcome)) if isinstance(outcome, UsageError) else len(outcome) == 1
