@@ -23,6 +23,7 @@ from tinsmith.integrations.streaming import empty_model, stream_model
 from tinsmith.nn import quantization
 
 _HUB_TIMEOUT_SECONDS = 10
+_SHARD_SIZE = "1GB"  # a shard is copied to the host whole
 
 
 class ModelUnavailableError(UsageError):
@@ -222,7 +223,7 @@ def save_model(
     """Write what plain transformers needs to load the model, and to stop generating where training taught it to."""
     model.generation_config = stopping_config(model.generation_config, tokenizer, stop_ids)
     try:
-        model.save_pretrained(folder, state_dict=tensors)
+        model.save_pretrained(folder, state_dict=tensors, max_shard_size=_SHARD_SIZE)
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
     tokenizer.save_pretrained(folder)
