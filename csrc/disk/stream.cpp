@@ -79,9 +79,9 @@ std::span<std::byte> Stream::acquire(const Piece& piece) {
   finished_.wait(lock, [&] {
     if (error_) return true;
     slot = slot_with(piece);
-    if (slot == nullptr && (slot = spare_slot()) != nullptr) {
-      slot->piece = piece;
-      start(*slot, Use::kReading);
+    if (Slot* const spare = slot == nullptr ? spare_slot() : nullptr) {
+      spare->piece = piece;
+      start(*spare, Use::kReading);
     }
     read_ahead();
     return slot != nullptr && slot->use == Use::kReady;

@@ -26,7 +26,7 @@ using Tensors = std::vector<Tensor>;
 struct Store {
   Store(const std::string& folder, int rank) : claim(folder, rank), heap(std::make_shared<disk::Heap>(claim.file())) {}
 
-  disk::Stream& streaming() {
+  disk::Stream& streaming() const {
     if (!stream) throw std::logic_error("tinsmith: the offloaded state has no buffer yet");
     return *stream;
   }
@@ -35,7 +35,7 @@ struct Store {
   std::shared_ptr<disk::Heap> heap;
   std::optional<disk::Sweeper> sweeper;  // while the mapping is lent out
   Tensor buffer;
-  std::optional<disk::Stream> stream;
+  std::unique_ptr<disk::Stream> stream;
 };
 
 struct Stores {
@@ -98,7 +98,8 @@ std::int64_t attach(Handle handle, const Tensor& buffer) {
                  "must be contiguous bytes on the CPU");
   const auto store = store_of(handle);
   if (store->stream) store->stream->end();
-  store->stream.emplace(*store->claim.file(), std::span(static_cast<std::byte*>(buffer.data_ptr()), buffer.numel()));
+  const std::span bytes(static_cast<std::byte*>(buffer.data_ptr()), buffer.numel());
+  store->stream = std::make_unique<disk::Stream>(*store->claim.file(), bytes);
   store->buffer = buffer;
   return static_cast<std::int64_t>(store->streaming().piece_bytes());
 }

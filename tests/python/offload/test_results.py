@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tinsmith.audit import mps_audit
-from tinsmith.optim import AdamW, offload
+from tinsmith.optim import SGD, AdamW, Lion, offload
 
 from support.adam import WIDTHS, every_width, random
 from support.offload import IN_PIECES, SMALL, Twins
@@ -29,6 +29,20 @@ def test_a_tensor_goes_through_the_buffer_in_pieces(fast, bits, tmp_path):
         twins.step(2)
     assert twins.offloaded.offload.bytes_per_step > 2 * twins.offloaded.offload._piece_bytes
     assert twins.offloaded.offload._report().surprises == 0
+    twins.assert_equal()
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.parametrize(
+    "options",
+    [{"rule": Lion}, {"rule": SGD, "momentum": 0.9, "nesterov": True}, {"rule": SGD}],
+    ids=["lion", "nesterov", "sgd"],
+)
+def test_the_other_rules(runner, options, bits, tmp_path):
+    shapes = SMALL if runner.slow else [*SMALL, IN_PIECES]
+    twins = Twins(tmp_path, shapes, device=runner.device, state_bits=bits, **options)
+    with runner.running("momentum"):
+        twins.step(2)
     twins.assert_equal()
 
 
