@@ -57,7 +57,6 @@ class Offload(Store):
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._piece_bytes = 0
-        self._pinned = self._wants_pinning = False
         self._staging: dict[torch.device, Tensor] = {}
         # While a step runs. The views keep what is read ahead from being freed and handed out again.
         self._expected: list[list[Tensor]] | None = None
@@ -80,7 +79,6 @@ class Offload(Store):
         self.bytes_per_step += sum(size + -size % mmap.PAGESIZE for size in sizes)
 
     def zeros(self, field: Field, device: torch.device) -> Tensor:
-        self._wants_pinning |= device.type == "cuda"
         if 0 in field.shape:
             return super().zeros(field, torch.device("cpu")).as_subclass(FileBacked)
         with _as_usage_error("free some space: until a load or a change of width is done, the old state stays too"):
@@ -141,11 +139,11 @@ class Offload(Store):
 
     def _fit_buffer(self) -> None:
         size = _buffer_for(self.bytes_per_step)
-        if size > self._buffer.numel() or self._pinned != self._wants_pinning:
+        if size > self._buffer.numel():
             with torch.inference_mode(False):
-                buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._wants_pinning)
+                buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_initialized())
             self._piece_bytes = library.ops()._offload_attach(self._handle, buffer)
-            self._buffer, self._pinned, self._staging = buffer, self._wants_pinning, {}
+            self._buffer, self._staging = buffer, {}
 
     def _tensors(self, state: State) -> list[Tensor]:
         """This process's, in the file. One that the user has replaced, say by `.cuda()`, is brought back."""

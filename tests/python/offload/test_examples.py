@@ -98,6 +98,6 @@ def test_accelerate_wraps_an_optimizer_that_has_state_without_moving_it(tmp_path
     size = twins.offloaded.offload.path.stat().st_size
     wrapped = Accelerator().prepare(twins.offloaded)
     if BEST.device.type == "cuda":
-        assert torch.cuda.max_memory_allocated() == before
+        assert torch.cuda.max_memory_allocated() <= before + 512  # the least allocation, for the two numbers of `shape`
     assert wrapped.optimizer.offload.path.stat().st_size == size
     twins.step().assert_equal()
