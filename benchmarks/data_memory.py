@@ -39,13 +39,14 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a text file of about a megabyte")
     parser.add_argument("--model", required=True, help="whose tokenizer is used")
     parser.add_argument("--bytes", type=int, default=10**9)
+    parser.add_argument("--tokenized-bytes", type=int, default=10**9)
     arguments = parser.parse_args()
     text, size = arguments.text.read_text(), arguments.bytes
     starts = range(0, len(text), RECORD_CHARACTERS)
     records = "".join(json.dumps({"text": text[start : start + RECORD_CHARACTERS]}) + "," for start in starts)
     cases = {
         "small.txt": (size // 100, "", text, ""),
-        "large.txt": (size, "", text, ""),
+        "large.txt": (arguments.tokenized_bytes, "", text, ""),
         "one_line.txt": (size, "", text.replace("\n", " "), ""),
         "array.json": (size, "[", records, '{"text": "a"}]'),
         "wrapped.json": (size, '{"data": [', records, '{"text": "a"}]}'),

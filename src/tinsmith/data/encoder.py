@@ -125,7 +125,7 @@ class Encoder:
         return backend
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 class ChatEncoder(Encoder):
