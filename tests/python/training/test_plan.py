@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tinsmith.cli import main
 from tinsmith.planning.sizes import GIB, parse_size
 
-from support.tiny_model import save_tiny_model
+from support.tiny_model import CONTEXT_LENGTH, save_tiny_model
 
 MISTRAL_7B = {"model_type": "mistral"}  # transformers' defaults are that model's
 PARTS = ("weights", "state", "gradients", "activations")
@@ -35,7 +35,7 @@ def measurable(tmp_path_factory):
     """Options for a model in which every part of the plan is of some size, and rows that are all full."""
     folder = tmp_path_factory.mktemp("measurable")
     save_tiny_model(folder / "model", hidden_size=128, intermediate_size=384, head_dim=32, num_hidden_layers=6)
-    (folder / "book.txt").write_text("tin and copper. " * 100)
+    (folder / "book.txt").write_text("x" * (12 * CONTEXT_LENGTH - 1))  # and EOS
     return ["--model", folder / "model", "--data", folder / "book.txt", "--device", "cpu", "--dtype", "fp32"]
 
 
