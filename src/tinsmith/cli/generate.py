@@ -3,6 +3,7 @@
 import argparse
 import secrets
 from pathlib import Path
+from typing import Any
 
 from tinsmith.cli import image_inference
 from tinsmith.cli.images import refuse_given
@@ -20,7 +21,7 @@ _TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_pen
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     option = parser.add_argument_group("prompts").add_argument
-    several = {"action": "append", "default": []}
+    several: dict[str, Any] = {"action": "append", "default": []}
     option("--prompt", metavar="TEXT", help="a question, or a text to continue; repeat it for several", **several)
     option("--prompt-file", type=as_path, metavar="PATH", help="a file with a prompt on each line")
     option("--chat", action="store_true", help="hold a conversation on the terminal")

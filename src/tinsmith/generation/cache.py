@@ -37,7 +37,7 @@ class _GrowingLayer(DynamicLayer):
     values: Tensor
 
     def __init__(self, window: int | None, few_shapes: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.is_sliding = window is not None
         self.sliding_window = window
         self._few_shapes = few_shapes

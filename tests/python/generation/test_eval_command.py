@@ -178,3 +178,19 @@ def test_scoring_passes_the_mps_audit(scores, chat_model, task_file, monkeypatch
 def test_a_mistake_is_named(command, chat_model, options, words):
     status, out, err = command("eval", "--model", chat_model, *options)
     assert (status, out, words in err) == (2, "", True)
+
+
+def test_a_group_with_a_writing_task_takes_the_plain_template(scores, text_model, task_file, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    # Indexing lm-eval's own tasks takes seconds.
+    monkeypatch.setattr(
+        "tinsmith.evaluation.tasks.TaskManager", lambda include_path, **_: TaskManager(None, include_path, False)
+    )
+    writing = {"task": "naming", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}
+    writing |= {"include": "metals.yaml", "generation_kwargs": {"until": ["\n"], "max_gen_toks": 3}}
+    Path("tasks/naming.yaml").write_text(yaml.safe_dump(writing))
+    group = {"group": "shop", "task": ["metals", "naming"], "aggregate_metric_list": [{"metric": "acc"}]}
+    Path("tasks/shop.yaml").write_text(yaml.safe_dump(group))
+    found = scores("--model", text_model, "--tasks", "tasks/shop.yaml", "--limit", 2, "--apply-chat-template")["tasks"]
+    assert (found["shop"]["acc"], found["naming"]["exact_match"]) == (found["metals"]["acc"], 0)
