@@ -33,12 +33,11 @@ def open_config(location: str | None) -> ModelFiles:
         cached_only = path is None or path.exists() or _only_the_cache_answers(name)
         options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": cached_only}
         tokenizer: Any = None
-        if path is None:
-            values = {}
-        elif not path.exists():
+        values: dict[str, Any] = {}
+        if path is not None and not path.exists():
             values, _ = PreTrainedConfig.get_config_dict(name, local_files_only=cached_only)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-        else:
+        elif path is not None:
             folder, file = (path, path / CONFIG_NAME) if path.is_dir() else (path.parent, path)
             values = dict(json.loads(file.read_text(encoding="utf-8-sig")))
             if any(folder.glob("tokenizer*.json")) or (folder / "tokenizer.model").exists():
@@ -65,7 +64,7 @@ def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBas
     if str(values["model_type"]) not in transformers.CONFIG_MAPPING:
         raise UsageError(f"transformers knows no model_type {values['model_type']!r}, which {name} names; try llama")
     with _loading(name):
-        config: PreTrainedConfig = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        config: PreTrainedConfig = transformers.CONFIG_MAPPING[str(values["model_type"])].from_dict(values)
     return config
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, distributed, nn
 
 from tinsmith import devices
 from tinsmith.errors import UsageError
+from tinsmith.training.notes import note
 from tinsmith.training.processes import Processes
 from tinsmith.training.settings import Settings
 from tinsmith.training.task import Batch, Task
@@ -40,25 +41,25 @@ def own_rows(whole: Tensor, like: Any) -> Tensor:
 def take_device(settings: Settings, processes: Processes) -> torch.device:
     """This process's device: among CUDA cards, its own."""
     device = devices.device(settings.device)
-    _refuse_what_cannot_spread(settings, device, processes)
+    _refuse_what_cannot_spread(settings, device)
+    if settings.batch_size < processes.count:
+        note(
+            f"warning: each batch is shared out, so --batch-size {settings.batch_size} leaves some of the "
+            f"{processes.count} processes no row; raise it"
+        )
     if device.type == "cuda":
         device = devices.device(f"cuda:{processes.local_rank}") if device.index is None else device
         torch.cuda.set_device(device)
     return device
 
 
-def _refuse_what_cannot_spread(settings: Settings, device: torch.device, processes: Processes) -> None:
+def _refuse_what_cannot_spread(settings: Settings, device: torch.device) -> None:
     if settings.step_in_backward == "on":
         raise UsageError("--step-in-backward on would step before the processes have shared gradients; leave it out")
     if settings.parallel == "fsdp" and device.type not in _HAS_COLLECTIVES:
         raise UsageError(f"torch's FSDP2 cannot run on {device.type}; give --parallel ddp")
     if settings.parallel == "fsdp" and settings.quantize not in (None, "none"):
         raise UsageError("FSDP2 cannot shard quantised weights; give --parallel ddp, or leave out --quantize")
-    if settings.batch_size < processes.count:
-        raise UsageError(
-            f"each batch is shared out, and --batch-size {settings.batch_size} leaves some of the {processes.count} "
-            f"processes no row; raise it to {processes.count} or more"
-        )
 
 
 class _Root(nn.Module):

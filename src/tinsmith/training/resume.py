@@ -69,6 +69,7 @@ def _require_visible(checkpoint: str | None) -> None:
 def _reopen(
     folder: RunFolder, given: Options, complete: Callable[[Options], Settings]
 ) -> tuple[Settings, Checkpoint | None]:
+    folder.remove_partial_saves()
     checkpoint = last_whole_checkpoint(folder.checkpoints)
     has_settings = folder.settings.exists()
     if checkpoint is None:

@@ -56,6 +56,11 @@ class RunFolder:
             file.truncate(length)  # in place, since the lock is on this file
         return records
 
+    def remove_partial_saves(self) -> None:
+        """What a killed run left half written takes room that the next save needs."""
+        for path in (*self.checkpoints.glob(durable.aside(Path("step-*")).name), durable.aside(self.final)):
+            shutil.rmtree(path, ignore_errors=True)
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         with self.writing():
             text = json.dumps(summary, indent=2, allow_nan=False, default=str)

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from tinsmith import durable
 from tinsmith.audit import mps_audit
-from tinsmith.training import tensor_files
+from tinsmith.training import parallel, tensor_files
 from tinsmith.training.checkpoint import last_whole_checkpoint
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.resume import Run
@@ -95,7 +95,12 @@ def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
     with monkeypatch.context() as full, after_step(3, lambda: full.setattr(tensor_files, "_chunks", chunks)):
         assert_refused(finetune("--save-every", 2, "--keep-checkpoints", 1), "No space left")
     assert saved_steps() == [2]
-    assert "resuming after step 2" in finetune("--resume")[2]
+    left_by_a_kill = Path("run/checkpoints/step-00000003.partial")
+    left_by_a_kill.mkdir()
+    seen = []
+    with after_step(3, lambda: seen.extend(checkpoints())):
+        assert "resuming after step 2" in finetune("--resume")[2]
+    assert [path.name for path in seen] == ["step-00000002"]
 
 
 def test_room_for_the_checkpoints_is_checked_beforehand(finetune, model_folder, monkeypatch):
@@ -178,7 +183,7 @@ def test_safetensors_reads_what_is_written_in_pieces(kinds):
         torch.testing.assert_close(read, tensors, rtol=0, atol=0)
 
 
-def test_saving_and_restoring_are_valid_on_mps():
+def test_saving_restoring_and_exchanging_are_valid_on_mps():
     run = Run(Settings("model", Path("data")), RunFolder(Path()))
     run.folder.metrics.touch()
     with mps_audit() as report:
@@ -193,4 +198,6 @@ def test_saving_and_restoring_are_valid_on_mps():
             make_optimizer([restored], run.settings),
         )
         assert tensor_files.fingerprint({"weight": restored}) == tensor_files.fingerprint({"weight": weight})
+        parallel._through_host(weight.grad, lambda values: values.mul_(2))
+        assert weight.grad.cpu().unique().tolist() == [2]
     assert not report.findings, report

@@ -11,6 +11,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tinsmith import devices
+from tinsmith.errors import UsageError
+from tinsmith.training.parallel import take_device
+from tinsmith.training.processes import Processes
+from tinsmith.training.settings import Settings
+
 from support import forks
 from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights
 from support.tiny_model import save_tiny_model
@@ -89,6 +95,20 @@ def test_adapters_on_two_processes(command, options, more):
     assert {name: each.shape for name, each in weights().items()} == {
         name: each.shape for name, each in weights("alone").items()
     }
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "words"),
+    [
+        ("cpu", {"step_in_backward": "on"}, "before the processes have shared gradients"),
+        ("mps", {"parallel": "fsdp"}, "cannot run on mps"),
+        ("cpu", {"parallel": "fsdp", "method": "lora", "quantize": "nf4"}, "cannot shard quantised"),
+    ],
+)
+def test_what_cannot_be_spread_is_refused(monkeypatch, device, changes, words):
+    monkeypatch.setattr(devices, "device", torch.device)
+    with pytest.raises(UsageError, match=words):
+        take_device(Settings("model", Path("data"), device=device, **changes), Processes(0, 2, joined=True))
 
 
 def test_a_mistake_that_the_main_process_finds_stops_all(options):
