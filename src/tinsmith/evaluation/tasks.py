@@ -5,6 +5,7 @@ import difflib
 import logging
 import math
 import random
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -28,6 +29,7 @@ except ImportError as error:
     raise missing_extra("--tasks", error.name or "lm-eval", "eval") from None
 
 _TASK_SUFFIXES = (".yaml", ".yml")
+_GROUP_NAME = re.compile(r"""^group:\s*["']?([^\s"'#]+)""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -95,23 +97,24 @@ def _resolve(names: Sequence[str], include_path: Path | None) -> tuple[Any, list
     folders = [include_path] if include_path else []
     specs: list[str] = []
     plain: list[str] = []
-    has_group = False
     for name in names:
         path = Path(name).expanduser()
         if path.is_dir() and (found := TaskManager(include_path=path, include_defaults=False).all_subtasks):
             folders.append(path)
             specs += found
         elif path.is_file() and path.suffix.lower() in _TASK_SUFFIXES:
-            specs.append(str(path))
-            if any(line.startswith("group:") for line in path.read_text(encoding="utf-8-sig").splitlines()):
+            # lm-eval finds a group and its members only by their names.
+            if group := _GROUP_NAME.search(path.read_text(encoding="utf-8-sig")):
                 folders.append(path.parent)
-                has_group = True
+                plain.append(group[1])
+            else:
+                specs.append(str(path))
         elif "/" in name or path.suffix.lower() in _TASK_SUFFIXES:
             raise UsageError(f"{name} is neither a task's YAML file nor a folder with any; check --tasks")
         else:
             plain.append(name)
     manager = TaskManager(include_path=folders, include_defaults=False)
-    if has_group or not set(plain) <= set(manager.all_subtasks):
+    if not set(plain) <= set(manager.all_subtasks):
         manager = TaskManager(include_path=folders)
     for name in plain:
         if not (found := manager.match_tasks([name])):
