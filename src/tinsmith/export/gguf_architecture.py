@@ -47,7 +47,7 @@ def add_settings(writer: "GGUFWriter", config: Any) -> None:
     import gguf
 
     # llama.cpp slides no window over these models. Up to the window's length that makes no difference.
-    window = getattr(config, "sliding_window", None)
+    window = getattr(config, "sliding_window", None) or 0
     slides = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     context = config.max_position_embeddings
     writer.add_context_length(min(context, window) if slides else context)
@@ -99,7 +99,7 @@ def arranged(config: Any, name: str, tensor: Tensor) -> Tensor:
     """In a Llama, llama.cpp rotates neighbouring channels, where transformers pairs the halves of a head."""
     if ARCHITECTURES[config.model_type] != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
         return tensor
-    return tensor.unflatten(0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).reshape(tensor.shape)
+    return torch.unflatten(tensor, 0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).reshape(tensor.shape)
 
 
 def _head_width(config: Any) -> int:

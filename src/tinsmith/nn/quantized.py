@@ -122,7 +122,11 @@ class QuantizedLinear(nn.Linear):
         self.weight_dtype = probe.dtype
         # Of all the conversions only `Module.type` casts integers too.
         casts = fn(packed.new_empty(0)).dtype != torch.uint8
-        super()._apply(lambda tensor: packed.to(probe.device) if casts and tensor is packed else fn(tensor), recurse)
+
+        def convert(tensor: Tensor) -> Tensor:
+            return packed.to(probe.device) if casts and tensor is packed else fn(tensor)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -214,5 +214,5 @@ def test_the_kernels_refuse_what_would_leave_their_buffers():
         lambda: kernels.quantized_product_kernel(torch.empty(2, 24), packed, None, torch.empty(10), *packing, False),
     ]
     for call in calls:
-        with pytest.raises((RuntimeError, ValueError), match="must|wrong size"):
+        with pytest.raises((RuntimeError, ValueError), match=r"must|wrong size"):
             call()
