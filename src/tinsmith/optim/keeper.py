@@ -48,10 +48,7 @@ class Keeper:
             )
             for field in fields(parameter.shape, bits, self.algorithm.moments)
         }
-        state = state_of(parameter.shape, bits, tensors)
-        if shards.is_distributed(parameter) and is_packed(bits):  # set_state_dict wants one device for all
-            state["shape"] = state["shape"].to(parameter.device)
-        return state
+        return state_of(parameter.shape, bits, tensors)
 
     def converted(self, source: State, parameter: Tensor, group: Group, index: int) -> State:
         """A copy of the state in the store, at the group's width. At the same width no bit changes."""

@@ -33,8 +33,7 @@ def global_norm(lists: Sequence[Gradients]) -> float:
         queued: dict[Split, list[Tensor]] = {}
         for tensors, route, split in lists:
             queued.setdefault(split, []).extend(square_sums(tensors, scale, route))
-        devices = {split: tensors[0].device for tensors, _, split in lists}
-        return math.sqrt(sum(split.total(host_sum(parts), devices[split]) for split, parts in queued.items())) / scale
+        return math.sqrt(sum(split.total(host_sum(parts)) for split, parts in queued.items())) / scale
 
     norm = norm_at(1.0)
     return norm_at(_OVERFLOW_SCALE) if math.isinf(norm) else norm

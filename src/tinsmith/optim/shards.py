@@ -47,6 +47,7 @@ class Split:
     group: "distributed.ProcessGroup | None" = None
     rank: int = 0
     size: int = 1
+    carrier: str = "cpu"  # the kind of device whose tensors the group takes
 
     def bounds(self, rows: int) -> list[int]:
         """Where each process's rows start, as `torch.chunk` has it, and where the last one's end."""
@@ -80,27 +81,22 @@ class Split:
         def overlaps(start: int, stop: int, bounds: Sequence[int]) -> list[int]:
             return [max(0, min(stop, high) - max(start, low)) for low, high in itertools.pairwise(bounds)]
 
-        sent = values.reshape(-1).to(_collective_device(values.device))
+        sent = values.reshape(-1).to(self.carrier)
         counts = overlaps(*self.own(target), source)
         received = sent.new_empty(sum(counts))
         distributed.all_to_all_single(received, sent, counts, overlaps(*self.own(source), target), group=self.group)
         return received.to(values.device)
 
-    def total(self, value: float, device: torch.device) -> float:
+    def total(self, value: float) -> float:
         """The sum over the processes, the same in each. A collective."""
         if self.size == 1:
             return value
-        summed = torch.tensor(value, dtype=torch.float64, device=_collective_device(device))
+        summed = torch.tensor(value, dtype=torch.float64, device=self.carrier)
         distributed.all_reduce(summed, group=self.group)
         return summed.item()
 
 
 WHOLE = Split()
-
-
-def _collective_device(device: torch.device) -> torch.device:
-    """No back end of torch.distributed takes MPS tensors."""
-    return torch.device("cpu") if device.type == "mps" else device
 
 
 def split_of(parameter: Any) -> Split:
@@ -115,7 +111,8 @@ def split_of(parameter: Any) -> Split:
             f"a parameter of shape {list(parameter.shape)} is placed as {placements}; Tinsmith's optimizers take "
             "parameters that are split by rows along one axis of the mesh, as fully_shard makes them by default"
         )
-    return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]))
+    carrier = "cpu" if mesh.device_type == "mps" else mesh.device_type  # no back end takes MPS tensors
+    return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]), carrier)
 
 
 def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
@@ -125,7 +122,8 @@ def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     strides = torch.empty(shape, device="meta").stride()
     tensor_type: type[DTensor] = sys.modules["torch.distributed.tensor"].DTensor
     mesh, placements = parameter.device_mesh, parameter.placements
-    return tensor_type.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+    placed = tensor_type.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+    return placed.to(part.device)  # from_local moves it to the mesh's device, where FSDP's offloaded weights are not
 
 
 def local_gradient(parameter: Any, gradient: Any) -> Any:

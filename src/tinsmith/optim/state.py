@@ -67,7 +67,8 @@ def state_of(shape: Sequence[int], bits: int, tensors: dict[str, torch.Tensor]) 
     """Before the first step. Packed, it keeps the shape as a tensor: distributed checkpoints cannot flatten a list."""
     state = {"step": 0, "bits": bits, **tensors}
     if is_packed(bits):
-        state["shape"] = torch.tensor(list(shape), dtype=torch.int64, device="cpu")
+        # Beside the others: torch's set_state_dict refuses state that is on two devices.
+        state["shape"] = torch.tensor(list(shape), dtype=torch.int64, device=tensors["codes"].device)
     return state
 
 

@@ -15,30 +15,20 @@ from support import distributed_optimizers as scenarios
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("two processes")
-    processes = [subprocess.Popen([sys.executable, scenarios.__file__, str(rank), folder]) for rank in range(2)]
+def test_in_two_processes(tmp_path):
+    processes = [subprocess.Popen([sys.executable, scenarios.__file__, str(rank), tmp_path]) for rank in range(2)]
     try:
-        assert [each.wait(600) for each in processes] == [0, 0]
+        assert [each.wait(900) for each in processes] == [0, 0]
     finally:
         for each in processes:
             each.kill()
-    return folder
-
-
-def test_in_two_processes(folder):
-    verdicts = {
-        path.name: path.read_text() for each in scenarios.SCENARIOS for path in folder.glob(f"{each.__name__}.?")
-    }
-    assert len(verdicts) == 2 * len(scenarios.SCENARIOS)
-    assert not "\n".join(f"{name}: {verdict}" for name, verdict in verdicts.items() if verdict != "passed")
+    assert all((tmp_path / f"{each.__name__}.{rank}").exists() for each in scenarios.SCENARIOS for rank in range(2))
 
     for rule in ("adamw 8", "lion 4"):  # saved by two, resumed by one
         models = [scenarios.make_model(torch.bfloat16) for _ in range(2)]
         unbroken, resumed = ((model, scenarios.RULES[rule](model.parameters(), lr=0.01)) for model in models)
         scenarios.given_steps(*unbroken, range(5))
-        scenarios.load(*resumed, folder / rule)
+        scenarios.load(*resumed, tmp_path / rule)
         scenarios.given_steps(*resumed, range(2, 5))
         scenarios.assert_same_weights([unbroken, resumed])
 
@@ -52,7 +42,8 @@ def test_step_in_backward_refuses_ddp_of_one_process(wrapped_first):
         def run():
             wrapped = torch.nn.parallel.DistributedDataParallel(model) if wrapped_first else None
             step_in_backward(AdamW(model.parameters()))
-            (wrapped or torch.nn.parallel.DistributedDataParallel(model))(torch.ones(2)).sum().backward()
+            wrapped = wrapped or torch.nn.parallel.DistributedDataParallel(model)
+            wrapped(torch.ones(2)).sum().backward()
 
         with pytest.raises(UsageError, match="DDP"):
             run()

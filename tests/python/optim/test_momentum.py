@@ -36,7 +36,7 @@ def moment_and_unit(state):
     if state["bits"] == 4:
         codes = np.concatenate([codes % 16, codes // 16], axis=1)
     unit = np.broadcast_to(state["headers"].cpu().numpy().view(np.float32).astype(np.float64), codes.shape)
-    count = state["shape"].prod()
+    count = int(state["shape"].prod())
     return [torch.tensor(each).flatten()[:count] for each in ((codes - 2 ** (state["bits"] - 1)) * unit, unit)]
 
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import sys
-import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,15 +12,23 @@ import pytest
 import torch
 import torch.distributed as distributed
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import tinsmith
+from tinsmith.audit import mps_audit
 from tinsmith.errors import NonFiniteGradientWarning, UsageError
 from tinsmith.optim import SGD, AdamW, Lion, step_in_backward
+from tinsmith.optim.shards import Split
 
 RULES = {
     "adamw 8": AdamW,
@@ -182,7 +189,8 @@ def whole_state_is_gathered_and_broadcast(_):
     given_steps(*runs[0], range(2))
     weights, state = get_state_dict(*runs[0], options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    set_state_dict(*runs[1], model_state_dict=weights, optim_state_dict=state, options=options)
+    set_model_state_dict(runs[1][0], weights, options=options)
+    set_optimizer_state_dict(*runs[1], state, options=options)
     for run in runs:
         given_steps(*run, range(2, 4))
     assert_same_weights(runs)
@@ -215,6 +223,15 @@ def state_on_disk_changes_nothing(folder):
     assert_same_weights(runs)
 
 
+def mps_tensors_travel_through_the_cpu(_):
+    rank = distributed.get_rank()
+    with mps_audit() as report:
+        held = torch.arange(6.0).chunk(2)[rank].to("mps")
+        moved = Split(distributed.group.WORLD, rank, 2).moved(held, [0, 3, 6], [0, 5, 6])
+        assert (moved.device.type, moved.tolist()) == ("mps", [[0, 1, 2, 3, 4], [5]][rank])
+    assert not report.findings, report
+
+
 def what_cannot_work_is_refused(_):
     for model in (DistributedDataParallel(make_model()), sharded(make_model())):
         with pytest.raises(UsageError, match=r"DDP|FSDP"):
@@ -234,21 +251,18 @@ SCENARIOS = [
     whole_state_is_gathered_and_broadcast,
     another_width_is_encoded_as_one_process_would,
     state_on_disk_changes_nothing,
+    mps_tensors_travel_through_the_cpu,
     what_cannot_work_is_refused,
 ]
 
 
 def main(rank, folder):
     torch.set_num_threads(1)
-    meeting = (folder / "meeting").as_uri()
-    distributed.init_process_group("gloo", meeting, timedelta(seconds=120), world_size=2, rank=rank)
+    store = distributed.FileStore(str(folder / "meeting"), 2)
+    distributed.init_process_group("gloo", store=store, timeout=timedelta(seconds=300), world_size=2, rank=rank)
     for scenario in SCENARIOS:
-        try:
-            scenario(folder)
-            verdict = "passed"
-        except (Exception, pytest.fail.Exception):
-            verdict = traceback.format_exc()
-        (folder / f"{scenario.__name__}.{rank}").write_text(verdict)
+        scenario(folder)
+        (folder / f"{scenario.__name__}.{rank}").touch()
     distributed.destroy_process_group()
 
 
