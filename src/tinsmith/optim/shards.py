@@ -47,7 +47,7 @@ class Split:
     group: "distributed.ProcessGroup | None" = None
     rank: int = 0
     size: int = 1
-    carrier: str = "cpu"  # the kind of device whose tensors the group takes
+    device_type: str = "cpu"  # the mesh's. No back end takes MPS tensors, so those travel through the CPU.
 
     def bounds(self, rows: int) -> list[int]:
         """Where each process's rows start, as `torch.chunk` has it, and where the last one's end."""
@@ -81,7 +81,7 @@ class Split:
         def overlaps(start: int, stop: int, bounds: Sequence[int]) -> list[int]:
             return [max(0, min(stop, high) - max(start, low)) for low, high in itertools.pairwise(bounds)]
 
-        sent = values.reshape(-1).to(self.carrier)
+        sent = self._carried(values.reshape(-1))
         counts = overlaps(*self.own(target), source)
         received = sent.new_empty(sum(counts))
         distributed.all_to_all_single(received, sent, counts, overlaps(*self.own(source), target), group=self.group)
@@ -91,9 +91,12 @@ class Split:
         """The sum over the processes, the same in each. A collective."""
         if self.size == 1:
             return value
-        summed = torch.tensor(value, dtype=torch.float64, device=self.carrier)
+        summed = self._carried(torch.tensor([value], dtype=torch.float64, device="cpu"))
         distributed.all_reduce(summed, group=self.group)
         return summed.item()
+
+    def _carried(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu() if self.device_type in ("cpu", "mps") else tensor.to(self.device_type)
 
 
 WHOLE = Split()
@@ -111,8 +114,7 @@ def split_of(parameter: Any) -> Split:
             f"a parameter of shape {list(parameter.shape)} is placed as {placements}; Tinsmith's optimizers take "
             "parameters that are split by rows along one axis of the mesh, as fully_shard makes them by default"
         )
-    carrier = "cpu" if mesh.device_type == "mps" else mesh.device_type  # no back end takes MPS tensors
-    return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]), carrier)
+    return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]), mesh.device_type)
 
 
 def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:

@@ -1,5 +1,7 @@
 """How large the state is, and what a step allocates."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -72,7 +74,16 @@ def test_the_portable_step_is_bounded_whatever_the_size(runner):
     assert MIB < large <= min(small + MIB, 256 * MIB)
 
 
-def test_loading_makes_no_widened_copy():
+def test_loading_the_live_tensors_makes_no_copy():
+    """A distributed checkpoint is read into them, and then handed back."""
     optimizer = stepped_optimizer(CPU, 2048)
     saved = optimizer.state_dict()
-    assert peak_allocation(CPU.device, lambda: optimizer.load_state_dict(saved)) <= 2.06 * 2048 * 4096
+    saved["state"][0] = saved["state"][0] | {"step": 7}
+    assert peak_allocation(CPU.device, lambda: optimizer.load_state_dict(saved)) <= 4096
+    assert optimizer.state_dict()["state"][0]["step"] == 7
+
+
+def test_loading_makes_no_widened_copy():
+    optimizer = stepped_optimizer(CPU, 2048)
+    saved = copy.deepcopy(optimizer.state_dict())
+    assert 0 < peak_allocation(CPU.device, lambda: optimizer.load_state_dict(saved)) <= 2.06 * 2048 * 4096

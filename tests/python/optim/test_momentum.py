@@ -20,7 +20,7 @@ from tinsmith.optim import SGD, AdamW, Lion, step_in_backward
 from tinsmith.optim.state import state_bytes
 
 from support.adam import assert_same_state, every_dtype, every_width, exact, parameter, random, spacing, step
-from support.runners import CPU
+from support.runners import CPU, PORTABLE, REAL_GPUS, name_of
 
 FIXTURE = Path(__file__).parent / "fixtures" / "momentum_format_1.pt"
 HeavyBall = functools.partial(SGD, momentum=0.9)
@@ -47,6 +47,8 @@ def assert_rounded(got, expected, unit):
 @every_width
 @every_dtype
 def test_lion_follows_its_paper(every_runner, dtype, bits):
+    if every_runner.backend == "emulator" and dtype != torch.bfloat16:
+        pytest.skip("the emulator compiles each variant anew, and Adam's tests cover the conversions")
     weights = parameter(random(4500), every_runner, dtype)
     optimizer = Lion([weights], lr=0.1, betas=(0.7, 0.9), weight_decay=0.5, state_bits=bits)
     moment = torch.zeros(4500, dtype=torch.float64)
@@ -87,7 +89,8 @@ def test_sgd_follows_torchs(every_runner, options):
 
 @given(count=st.integers(0, 9000), bits=st.sampled_from([4, 8, 16, 32]), octaves=st.integers(-60, 40))
 def test_any_size_and_scale_is_stored_within_a_unit(runner, count, bits, octaves):
-    weights, gradient = parameter(torch.zeros(count), runner), random(count, scale=2.0**octaves)
+    weights = parameter(torch.zeros(count), runner, torch.bfloat16)
+    gradient = random(count, scale=2.0**octaves).bfloat16()
     optimizer = HeavyBall([weights], lr=1.0, state_bits=bits)
     weights.grad = gradient.to(runner.device)
     optimizer.step()
@@ -226,6 +229,7 @@ def test_another_rules_state_is_refused():
                 optimizer.load_state_dict(other.state_dict())
 
 
+@pytest.mark.parametrize("runner", [CPU, PORTABLE, *REAL_GPUS], ids=name_of)
 def test_format_1_opens_for_good(runner):
     """The fixture must never be written again. It holds a group for each width, and the moment that each stores."""
     fixture = torch.load(FIXTURE, weights_only=True)

@@ -227,7 +227,7 @@ def mps_tensors_travel_through_the_cpu(_):
     rank = distributed.get_rank()
     with mps_audit() as report:
         held = torch.arange(6.0).chunk(2)[rank].to("mps")
-        moved = Split(distributed.group.WORLD, rank, 2).moved(held, [0, 3, 6], [0, 5, 6])
+        moved = Split(distributed.group.WORLD, rank, 2, "mps").moved(held, [0, 3, 6], [0, 5, 6])
         assert (moved.device.type, moved.tolist()) == ("mps", [[0, 1, 2, 3, 4], [5]][rank])
     assert not report.findings, report
 
