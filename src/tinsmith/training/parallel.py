@@ -144,6 +144,8 @@ class SpreadTask:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _replicate(self) -> None:
+        # Some models leave parameters unused, such as experts. If none is, DDP gives advice that no user could take.
+        self._root.unused = nn.Parameter(torch.zeros(1, device=self.precision.device))
         # Later versions of torch warn of `broadcast_buffers`, and earlier ones do not know its successor.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             self._root = nn.parallel.DistributedDataParallel(

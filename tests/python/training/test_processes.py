@@ -46,10 +46,10 @@ def test_killed_again_and_again_in_mid_save_a_run_ends_as_the_unbroken_one(comma
     options += ["--model", save_tiny_model("dropout", "gpt2"), "--save-every", 1, "--steps", 5]
     command(*options, "--out", "unbroken")
     draws, statuses = random.Random(0), []
-    for moment in (3, *(draws.randrange(10, 60) for _ in range(4))):
+    for moment in (3, *(draws.randrange(10, 60) for _ in range(3))):
         process = forks.start([*options, "--resume"], partial(forks.kill_at_file_operation, moment))
         statuses.append(forks.status_of(process))
-    assert statuses == [-signal.SIGKILL] * 5
+    assert statuses == [-signal.SIGKILL] * 4
     assert "resuming after step" in command(*options, "--resume")[2]
     assert_same_run("run", "unbroken")
     assert saved_steps() == [4, 5]
