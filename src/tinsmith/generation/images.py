@@ -88,7 +88,8 @@ def pictures_of(loader: Loader, samples: Sequence[Tensor]) -> Iterator[Image.Ima
         for sample in samples:
             picture = latents.decode(vae, sample)
             if picture is None and vae.dtype != torch.float32 and sample.isfinite().all():
-                picture = latents.decode(vae.float(), sample)
+                with loader.borrowed(VAE, torch.float32) as wide:
+                    picture = latents.decode(wide, sample)
             yield picture
 
 

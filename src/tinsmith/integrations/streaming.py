@@ -125,8 +125,9 @@ def check_complete(misfits: Collection[str], missing: Collection[str], location:
         )
 
 
-def assign(model: PreTrainedModel, names: list[str], value: Tensor) -> None:
-    if isinstance(old := model.get_parameter_or_buffer(names[0]), nn.Parameter):
+def assign(model: nn.Module, names: list[str], value: Tensor) -> None:
+    owner, _, attribute = names[0].rpartition(".")
+    if isinstance(old := getattr(model.get_submodule(owner), attribute), nn.Parameter):
         value = nn.Parameter(value, requires_grad=old.requires_grad)
     for name in names:
         owner, _, attribute = name.rpartition(".")

@@ -29,6 +29,8 @@ from tinsmith.training.settings import NO_FP16, Settings
 from tinsmith.training.task import Batch
 from tinsmith.training.trainable import check_continuation, describe_start
 
+_MOST_FACTOR = 32
+
 
 class DiffusionTask:
     """A training row is a picture. A held-out row is a picture at one of the levels of noise."""
@@ -128,6 +130,10 @@ def _check_options(settings: Settings, pipeline: Pipeline) -> None:
         raise UsageError("--seq-len is for language models; the size of a picture is --resolution")
     if settings.parallel == "fsdp":
         raise UsageError("--parallel fsdp is for language models; give --parallel ddp")
+    if (settings.factor or 0) > _MOST_FACTOR:
+        raise UsageError(
+            f"LyCORIS would split this model's layers in another way; give --factor {_MOST_FACTOR} or less"
+        )
     if settings.from_scratch and (settings.method != "full" or pipeline.adapter):
         raise UsageError("--from-scratch trains a pipeline's whole denoiser, with no adapter; give --method full")
     if settings.text_encoder_dtype == "fp16" and trained_encoders(settings, pipeline):

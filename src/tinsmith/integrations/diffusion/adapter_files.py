@@ -33,17 +33,24 @@ def save_adapters(models: Mapping[str, Any], loader: Loader, folder: Path) -> No
         else:
             prefix = "" if own == folder else _CLIP_PREFIX
             for key, tensor in _scaled(model, ".lora_B.weight", config.lora_alpha / config.r):
-                lora[f"{name}.{prefix}{key.removeprefix(prefix)}"] = tensor
+                # transformers, which loads a text encoder's, finds DoRA's magnitudes only under their whole name.
+                ending = ".weight" if prefix and key.endswith("magnitude_vector") else ""
+                lora[f"{name}.{prefix}{key.removeprefix(prefix)}{ending}"] = tensor
     if lora:
         _save(lora, folder / LORA_FILE)
 
 
 def _for_lycoris(model: Any, config: Any) -> Iterator[tuple[str, Tensor]]:
     for key, tensor in _scaled(model, ".lokr_w1", config.alpha / config.r):
-        layer, _, factor = key.rpartition(".")
-        name = f"lycoris_{layer.replace('.', '_')}"
-        yield f"{name}.{factor}", tensor
-        yield f"{name}.alpha", torch.tensor(float(config.r), device="cpu")
+        path, _, factor = key.rpartition(".")
+        name, layer = f"lycoris_{path.replace('.', '_')}", model.get_submodule(path)
+        sides = zip(layer.lokr_w1[ADAPTER_NAME].shape, layer.get_base_layer().weight.shape, strict=False)
+        # Unlike peft's, LyCORIS's first factor is never the larger. A layer so narrow gets its whole change instead.
+        if all(first * first <= whole for first, whole in sides):
+            yield f"{name}.{factor}", tensor
+            yield f"{name}.alpha", torch.tensor(float(config.r), device="cpu")
+        elif factor == "lokr_w1":
+            yield f"{name}.diff", layer.get_delta_weight(ADAPTER_NAME).detach().cpu()
 
 
 def _scaled(model: Any, ending: str, scale: float) -> Iterator[tuple[str, Tensor]]:

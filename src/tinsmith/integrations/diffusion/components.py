@@ -1,6 +1,5 @@
 """Loads one component of a pipeline at a time, and of that one tensor at a time."""
 
-import gc
 import hashlib
 import os
 from collections.abc import Iterator
@@ -91,8 +90,9 @@ class Loader:
             with torch.no_grad():
                 yield model
         finally:
-            model._modules.clear()
-            gc.collect()
+            for module in list(model.modules()):
+                module._parameters.clear()
+                module._buffers.clear()
             if self.device.type in ("cuda", "mps"):
                 getattr(torch, self.device.type).empty_cache()
 
@@ -169,12 +169,7 @@ def _fill(model: Any, stored: StoredWeights, device: torch.device, scheme: str, 
     streaming.check_complete(misfits, expected.keys() - keys.keys(), location)
     packable = streaming.packable_weights(model, scheme, location)
     for name, key in keys.items():
-        owner, _, attribute = name.rpartition(".")
-        value = stored.read(key).to(expected[name].dtype).to(device)
-        module = model.get_submodule(owner)
-        setattr(module, attribute, nn.Parameter(value) if attribute in module._parameters else value)
+        streaming.assign(model, [name], stored.read(key).to(expected[name].dtype).to(device))
         if name in packable:
             streaming.pack_layer(name, packable[name], scheme, device)
-    for layer in packable.values():
-        layer.requires_grad_(False)  # a bias may have come after its weight
     nn.Module.to(model, device)

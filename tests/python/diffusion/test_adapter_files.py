@@ -1,0 +1,104 @@
+"""Each library that loads an adapter must compute what the model that was trained did."""
+
+import copy
+from dataclasses import replace
+
+import diffusers
+import peft
+import pytest
+import torch
+from lycoris import create_lycoris_from_weights
+from safetensors.torch import load_file
+
+from tinsmith.errors import UsageError
+from tinsmith.integrations.diffusion.adapter_files import save_adapters
+from tinsmith.integrations.diffusion.files import open_pipeline
+from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.training.diffusion import diffusion_subject
+from tinsmith.training.diffusion_model import hold_for_training, loader_for
+from tinsmith.training.settings import Settings
+
+from support import pipelines
+
+
+def held_for(settings):
+    pipeline = open_pipeline(settings.model)
+    return hold_for_training(settings, loader_for(settings, pipeline, torch.device("cpu"), torch.float32))
+
+
+def trained(model, folder, **options):
+    """With an adapter that is far from its start, and whose alpha is no simple multiple of its rank."""
+    held = held_for(Settings(str(model), folder, rank=2, alpha=3.0, train_text_encoder=True, **options))
+    torch.manual_seed(1)
+    for parameter in (each for each in held.models.parameters() if each.requires_grad):
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    folder.mkdir()
+    save_adapters(dict(held.models.items()), held.loader, folder)
+    return held
+
+
+@torch.no_grad()
+def output(family, name, model):
+    if name.startswith("text"):
+        return model.eval()(torch.arange(40, 54)[None]).last_hidden_state
+    return model.eval()(**pipelines.denoiser_inputs(family)).sample
+
+
+def assert_alike(family, held, model_named):
+    for name, model in held.models.items():
+        torch.testing.assert_close(
+            output(family, name, model_named(name)), output(family, name, model), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(("family", "dora"), [("sd", False), ("sd", True), ("sdxl", False), ("flux", False)])
+def test_diffusers_and_peft_load_a_lora(family, dora, saved, tmp_path):
+    held = trained(saved(family), folder := tmp_path / "final", method="lora", dora=dora)
+    pipeline, name = diffusers.DiffusionPipeline.from_pretrained(saved(family)), next(iter(held.models))
+    plain = copy.deepcopy(pipeline.components[name])
+    assert (output(family, name, plain) - output(family, name, held.models[name])).abs().max() > 0.01
+    pipeline.load_lora_weights(folder)
+    assert_alike(family, held, pipeline.components.get)
+    with_peft = peft.PeftModel.from_pretrained(plain, folder)
+    assert_alike(family, held, (pipeline.components | {name: with_peft}).get)
+
+
+@pytest.mark.parametrize(("family", "factor"), [("sd", 4), ("flux", 8)])
+def test_peft_and_lycoris_load_a_lokr(family, factor, saved, tmp_path):
+    held = trained(saved(family), folder := tmp_path / "final", method="lokr", factor=factor)
+    plain = diffusers.DiffusionPipeline.from_pretrained(saved(family)).components
+    folders = {name: folder / name if name.startswith("text") else folder for name in held.models}
+    assert_alike(family, held, lambda name: peft.PeftModel.from_pretrained(copy.deepcopy(plain[name]), folders[name]))
+    for name, own in folders.items():
+        network, _ = create_lycoris_from_weights(1.0, str(own / "lycoris.safetensors"), plain[name])
+        network.apply_to()
+    assert_alike(family, held, plain.get)
+
+
+@pytest.mark.parametrize(("family", "method", "quantize"), [("sdxl", "lora", None), ("flux", "lokr", "nf4")])
+def test_an_export_is_the_model_that_was_trained(family, method, quantize, saved, tinsmith_command, tmp_path):
+    held = trained(saved(family), tmp_path / "final", method=method, quantize=quantize)
+    tinsmith_command("export", tmp_path, "--out", tmp_path / "merged", "--device", "cpu")
+    assert_alike(family, held, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").components.get)
+
+
+def test_an_export_can_be_narrowed_but_for_its_vae(saved, tinsmith_command, tmp_path):
+    tinsmith_command("export", saved("flux"), "--out", tmp_path / "narrow", "--dtype", "bf16", "--device", "cpu")
+    dtypes = {
+        path.parent.name: {each.dtype for each in load_file(path).values()} for path in tmp_path.rglob("*tensors")
+    }
+    assert dtypes.pop("vae") == {torch.float32}
+    assert list(dtypes.values()) == [{torch.bfloat16}] * 3
+
+
+def test_a_run_goes_on_from_an_adapter_or_merges_it(saved, tmp_path):
+    held = trained(saved("flux"), tmp_path / "final", method="lora", quantize="int8")
+    assert any(isinstance(module, QuantizedLinear) for module in held.loader.load("text_encoder_2").modules())
+    settings = Settings(str(tmp_path), tmp_path, method="lora")
+    further, whole = held_for(settings), held_for(replace(settings, method="full", train_text_encoder=True))
+    for each in (further, whole):
+        assert_alike("flux", held, each.models.__getitem__)
+    assert all(each.requires_grad == ("lora" in name) for name, each in further.models.named_parameters())
+    assert all(each.requires_grad and "lora" not in name for name, each in whole.models.named_parameters())
+    with pytest.raises(UsageError, match="was made with another --rank"):
+        diffusion_subject(replace(settings, rank=4), [])

@@ -1,0 +1,70 @@
+"""diffusers' schedulers are the oracles: a denoiser that gave the training target must lead them to the picture."""
+
+import json
+import shutil
+from statistics import NormalDist
+
+import pytest
+import torch
+
+from tinsmith.errors import UsageError
+from tinsmith.integrations.diffusion.denoiser import flow_mu, open_scheduler
+from tinsmith.integrations.diffusion.files import open_pipeline
+from tinsmith.training.diffusion_objective import objective_of
+
+CLEAN, NOISE = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def with_scheduler(model, copy, name=None, **changes):
+    shutil.copytree(model, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+    index = {"scheduler": ["diffusers", name]} if name else {}
+    for file, change in (("model_index.json", index), ("scheduler/scheduler_config.json", changes)):
+        (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | change))
+    return open_pipeline(str(copy))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("sd", {}),
+        ("sd-v", {}),
+        ("sd-v", {"prediction_type": "sample"}),
+        ("sd-v", {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}),
+        ("sdxl", {}),
+        ("sdxl", {"prediction_type": "v_prediction"}),
+    ],
+)
+def test_the_target_takes_the_scheduler_through_the_inputs_of_training(family, changes, saved, tmp_path):
+    pipeline = with_scheduler(saved(family), tmp_path / "copy", **changes)
+    objective, scheduler = objective_of(pipeline), open_scheduler(pipeline)
+    scheduler.set_timesteps(10)
+    sample = None
+    for timestep in scheduler.timesteps:
+        exercise = objective(CLEAN, NOISE, (float(timestep) + 0.5) / 1000)
+        assert exercise.timestep == timestep
+        sample = scheduler.add_noise(CLEAN, NOISE, timestep[None]) if sample is None else sample
+        torch.testing.assert_close(scheduler.scale_model_input(sample, timestep), exercise.noisy, atol=1e-4, rtol=1e-4)
+        sample = scheduler.step(exercise.target, timestep, sample).prev_sample
+    assert (sample - CLEAN).square().mean() < 2e-3
+
+
+@pytest.mark.parametrize("changes", [{}, {"use_dynamic_shifting": False}, {"time_shift_type": "linear"}])
+def test_the_flow_target_does_so_too_with_the_schedulers_shift(changes, saved, tmp_path):
+    pipeline = with_scheduler(saved("flux"), tmp_path / "copy", **changes)
+    objective, scheduler = objective_of(pipeline), open_scheduler(pipeline)
+    logits = torch.tensor([2.0, 0.5, 0.0, -1.5])
+    scheduler.set_timesteps(sigmas=logits.sigmoid().tolist(), mu=flow_mu(scheduler.config, CLEAN.shape))
+    sample = scheduler.scale_noise(CLEAN, scheduler.timesteps[:1], NOISE)
+    for logit, timestep in zip(logits.tolist(), scheduler.timesteps, strict=True):
+        exercise = objective(CLEAN, NOISE, NormalDist().cdf(logit))
+        assert exercise.timestep == pytest.approx(float(timestep), rel=1e-5)
+        torch.testing.assert_close(sample, exercise.noisy)
+        sample = scheduler.step(exercise.target, timestep, sample).prev_sample
+    torch.testing.assert_close(sample, CLEAN)
+
+
+def test_a_scheduler_with_another_kind_of_target_is_refused(saved, tmp_path):
+    with pytest.raises(UsageError, match="EDMEulerScheduler, for which Tinsmith knows no training target"):
+        objective_of(
+            with_scheduler(saved("sdxl"), tmp_path / "copy", "EDMEulerScheduler", sigma_min=0.002, sigma_max=80)
+        )

@@ -1,0 +1,171 @@
+import io
+import json
+import math
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageCms
+
+from tinsmith.data.images.buckets import buckets, framing_of
+from tinsmith.data.images.dataset import frame_examples, split
+from tinsmith.data.images.folder import read_examples
+from tinsmith.data.images.pictures import inspect_picture, read_picture
+from tinsmith.errors import UsageError
+
+from support import pipelines
+
+UPRIGHT = np.asarray(pipelines.picture(0, (24, 16)))
+# How a camera stores the picture above, for each of EXIF's orientations.
+STORED = {
+    1: UPRIGHT,
+    2: UPRIGHT[:, ::-1],
+    3: UPRIGHT[::-1, ::-1],
+    4: UPRIGHT[::-1],
+    5: UPRIGHT.swapaxes(0, 1),
+    6: np.rot90(UPRIGHT),
+    7: UPRIGHT[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(UPRIGHT, -1),
+}
+
+
+def colour_of(image, path, **options):
+    image.save(path, **options)
+    picture = read_picture(path)
+    assert picture.mode == "RGB"
+    return picture.getpixel((0, 0))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+def test_every_orientation_comes_out_upright(suffix, tmp_path):
+    lossless = {"jpg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}.get(suffix, {})
+    for orientation, pixels in STORED.items():
+        exif, path = Image.Exif(), tmp_path / f"{orientation}.{suffix}"
+        exif[ExifTags.Base.Orientation] = orientation
+        Image.fromarray(pixels).save(path, exif=exif, **lossless)
+        assert inspect_picture(path)[1] == (24, 16), orientation
+        assert np.abs(np.asarray(read_picture(path), dtype=int) - UPRIGHT).max() <= 4, orientation
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "name", "options", "shown"),
+    [
+        ("RGBA", (255, 0, 0, 0), "clear.png", {}, (255, 255, 255)),
+        ("RGBA", (0, 0, 200, 128), "half.png", {}, (127, 127, 227)),
+        ("LA", (0, 64), "grey.png", {}, (191, 191, 191)),
+        ("P", 0, "palette.gif", {"transparency": 0}, (255, 255, 255)),
+        ("RGB", (1, 2, 3), "keyed.png", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("L", 90, "grey.jpg", {}, (90, 90, 90)),
+        ("1", 1, "bits.bmp", {}, (255, 255, 255)),
+        ("CMYK", (255, 0, 0, 0), "cyan.jpg", {}, (0, 255, 255)),
+        ("I;16", 100 * 257, "deep.png", {}, (100, 100, 100)),
+        ("I;16", 700, "deep keyed.png", {"transparency": 700}, (255, 255, 255)),
+        ("I;16B", 100 * 257, "deep.tiff", {}, (100, 100, 100)),
+        ("F", 0.2, "float.tiff", {}, (51, 51, 51)),
+        ("RGB", (9, 80, 200), "odd profile.png", {"icc_profile": b"not a profile"}, (9, 80, 200)),
+    ],
+)
+def test_colours_are_those_that_a_viewer_shows(mode, value, name, options, shown, tmp_path):
+    assert colour_of(Image.new(mode, (8, 8), value), tmp_path / name, **options) == pytest.approx(shown, abs=1)
+
+
+def test_a_colour_profile_is_applied(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_is_blue = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    shown = colour_of(Image.new("RGB", (8, 8), (200, 50, 0)), tmp_path / "swapped.png", icc_profile=red_is_blue)
+    assert shown == pytest.approx((0, 50, 200), abs=2)
+
+
+def png_claiming(side):
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + file.getvalue()[24:29]
+    return file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
+
+
+def test_a_bad_file_is_named(tmp_path):
+    pipelines.picture(0, (64, 64)).save(path := tmp_path / "bad.jpg")
+    faults = [
+        (path.read_bytes()[:-200], "is damaged or cut short"),
+        (b"", "is no image"),
+        (png_claiming(9000), "has more than the limit of 80,000,000 pixels"),
+        (png_claiming(50_000), "has more than the limit of 80,000,000 pixels"),
+    ]
+    for content, message in faults:
+        path.write_bytes(content)
+        with pytest.raises(UsageError, match=f"bad.jpg {message}"):
+            read_picture(path)
+
+
+@given(st.integers(16, 9000), st.floats(-math.log(3.9), math.log(3.9)), st.sampled_from([512, 768, 1024, 1040]))
+def test_a_picture_loses_little_to_its_bucket(height, log_ratio, resolution):
+    width = max(1, round(height * math.exp(log_ratio)))
+    framing = framing_of((width, height), resolution, 16)
+    across, down = framing.bucket
+    assert across % 16 == down % 16 == 0
+    assert 0.9 * resolution**2 < across * down <= resolution**2
+    assert across * down / (width * height * framing.scale**2) > 0.85
+    assert len(buckets(resolution, 16)) <= 17
+
+
+def test_the_crop_is_the_centre_that_sdxl_is_told_of():
+    pixels = np.zeros((64, 72, 3), np.uint8)
+    pixels[:, 4:68] = 200
+    framing = framing_of((72, 64), 64, 8)
+    assert framing.frame == (64, 72, 0, 4, 64, 64)
+    assert (np.asarray(framing.apply(Image.fromarray(pixels))) == 200).all()
+
+
+def test_captions_come_from_metadata_then_files_then_the_option(tmp_path, tinsmith_command):
+    folder = tmp_path / "photos"
+    (folder / "more").mkdir(parents=True)
+    for seed, name in enumerate(["a.JPG", "b.png", "c.png", "more/e\u0301.png", "more/f.png"]):
+        pipelines.picture(seed, (80, 40)).save(folder / name)
+    for hidden in (".DS_Store", "._a.JPG"):
+        (folder / hidden).write_bytes(b"\0\5\26\7")
+    (folder / "a.txt").write_text("from a file\r\n", encoding="utf-16")
+    (folder / "b.png.TXT").write_text("\ufeffbeside the whole name", encoding="utf-8")
+    (folder / "c.txt").write_text(" \n")
+    (folder / "more" / "f.txt").write_text("overruled")
+    lines = [{"file_name": "\u00e9.png", "text": "listed"}, {"file_name": "./f.png", "Caption": "also listed"}]
+    (folder / "more" / "metadata.jsonl").write_text("\n\n".join(map(json.dumps, lines)))
+
+    assert "no caption (c.png)" in tinsmith_command("data", folder, status=2).err
+    result = tinsmith_command("data", folder, "--dump", "--caption", "the default", "--resolution", 512)
+    captions = [json.loads(line)["text"] for line in result.out.splitlines()]
+    assert captions == ["from a file", "beside the whole name", "the default", "also listed", "listed"]
+    assert "5 images: 5 at 640 x 384" in result.err
+    assert "left out" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"file_name": "gone.png", "text": "x"}', "the folder has no image gone.png"),
+        ('{"file_name": "0.png", "text": "x"}', "0.png is listed again"),
+        ('{"file_name": "1.png", "title": "x"}', "--text-field"),
+        ('{"file_name": "1.png", "text": ["x"]}', "is not text"),
+        ('{"text": "x"}', "file_name"),
+    ],
+)
+def test_a_mistake_in_the_metadata_gives_its_line(line, message, tmp_path):
+    pipelines.write_pictures(tmp_path, [(8, 8)] * 2)
+    (tmp_path / "metadata.jsonl").write_text(f'{{"file_name": "0.png", "text": "fine"}}\n{line}\n')
+    with pytest.raises(UsageError, match=f"metadata.jsonl, line 2: .*{message}"):
+        read_examples(tmp_path, None)
+
+
+def test_a_phones_photos_are_not_left_out_in_silence(tmp_path):
+    (pipelines.write_pictures(tmp_path, [(8, 8)]) / "IMG_1.HEIC").touch()
+    with pytest.raises(UsageError, match=r"IMG_1\.HEIC.*export them"):
+        read_examples(tmp_path, None)
+
+
+def test_a_copy_of_a_held_out_picture_is_held_out_too(tmp_path):
+    for path in list(pipelines.write_pictures(tmp_path, [(8, 8)] * 5).glob("*.png")):
+        path.with_stem(f"{path.stem} copy").write_bytes(path.read_bytes())
+    images = split(frame_examples(read_examples(tmp_path, "")[0], 8, 8), 8, None)
+    assert len({row.example.digest for row in images.held_out}) == 1
+    assert (len(images.train), len(images.held_out)) == (8, 2)
