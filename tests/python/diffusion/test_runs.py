@@ -36,7 +36,7 @@ def weights(folder):
 def test_a_bf16_run_passes_the_audit_and_resumes_exactly(family, saved, finetune, tinsmith_command, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     options = (*RUNS[family], "--dtype", "bf16", "--activation-checkpointing", "on", "--batch-size", 2)
-    finetune(saved(family), whole, *options, "--steps", 4, "--save-every", 2)
+    finetune(saved(family), whole, *options, "--steps", 3, "--save-every", 2)
     shutil.copytree(whole, broken)
     for later in (broken / "final", max((broken / "checkpoints").iterdir()), tmp_path / "cache" / "images"):
         shutil.rmtree(later)
@@ -104,7 +104,7 @@ def test_an_epoch_shows_every_row_once_and_no_step_mixes_buckets():
 
 def test_a_run_is_not_resumed_on_an_edited_image(saved, photos, finetune, tinsmith_command, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "photos")
-    finetune(saved("flux"), tmp_path / "run", "--data", folder, "--steps", 1)
+    finetune(saved("flux"), tmp_path / "run", "--data", folder, "--steps", 1, "--from-scratch")
     pipelines.picture(99, (50, 50)).save(folder / "1.png")
     result = tinsmith_command("finetune", "--resume", "--out", tmp_path / "run", "--steps", 2, status=2)
     assert "does not give the rows" in result.err
@@ -120,6 +120,14 @@ def test_a_plan_needs_no_weights_and_counts_the_pixels(saved, tinsmith_command, 
     assert 3 < large["activations_bytes"] / small["activations_bytes"] <= 4
 
 
+def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_command):
+    options = ("--mac", "16GB", "--train-text-encoder", "--activation-checkpointing", "on", "--json")
+    plan, made = tinsmith_command("plan", "--model", saved("sdxl"), *options).json, pipelines.pipeline("sdxl")
+    weights = 2 * sum(each.num_parameters() for each in (made.unet, made.text_encoder, made.text_encoder_2))
+    assert plan["weights_bytes"] == pytest.approx(weights, rel=0.01)
+    assert plan["activations_bytes"] > 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -127,6 +135,7 @@ def test_a_plan_needs_no_weights_and_counts_the_pixels(saved, tinsmith_command, 
         (("--train-text-encoder", "--text-encoder-dtype", "fp16"), "small gradients vanish"),
         (("--resolution", 33), "multiples of 4 pixels; give --resolution 32"),
         (("--resolution", 4096), "limit of 2048"),
+        (("--method", "lokr", "--factor", 64), "give --factor 32 or less"),
         (("--seq-len", 64), "is for language models"),
         (("--held-out-images", 5), "leaves none of 5"),
         (("--data", __file__), "needs --data to be a folder of images"),
