@@ -11,6 +11,7 @@ class BackwardEnd:
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
+        self._callback: Callable[[], object]
         self._wait()
 
     @property
@@ -33,5 +34,5 @@ class BackwardEnd:
             hook = node.register_hook(resume)
             self._callback = weakref.ref(resume)
 
-        self._callback: Callable[[], object] = weakref.ref(callback)
+        self._callback = weakref.ref(callback)
         torch.autograd.Variable._execution_engine.queue_callback(callback)
