@@ -10,20 +10,16 @@ import argparse
 import gc
 import importlib.util
 import json
-import time
 from typing import Any
 
 import peft
 import torch
+from stepping import add_workload, measure_steps, random_model
 from torch import nn
-from training_step import MODELS, SIZES, WARM_UP_STEPS
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tinsmith
-from tinsmith import devices
 from tinsmith.integrations.causal_lm import checkpoint_activations
 
-ARCHITECTURES = MODELS | {"llama-8b": ((4096, 14336, 32, 32, 8), {"vocab_size": 128256})}
 RANK = 16
 STACKS = {
     "tinsmith": "tinsmith.quantize, tinsmith.patch and Tinsmith's 8-bit AdamW",
@@ -45,14 +41,12 @@ def quantize_with_peers(model: Any) -> None:
     model.is_loaded_in_4bit = True  # which makes peft use its layers for bitsandbytes
 
 
-def build(stack: str, config: LlamaConfig, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+def build(stack: str, options: argparse.Namespace) -> tuple[nn.Module, torch.optim.Optimizer]:
     if stack == "peers":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = random_model(options)
     if stack == "peers":
         quantize_with_peers(model)
     else:
@@ -73,49 +67,16 @@ def build(stack: str, config: LlamaConfig, device: torch.device) -> tuple[nn.Mod
 
 
 def measure(stack: str, options: argparse.Namespace) -> dict[str, object]:
-    device = tinsmith.device(options.device)
-    sizes, others = ARCHITECTURES[options.model]
-    config = LlamaConfig(**dict(zip(SIZES, sizes, strict=True)), **others, max_position_embeddings=options.seq_len)
-    model, optimizer = build(stack, config, device)
-    generator = torch.Generator().manual_seed(0)
-    shape = (WARM_UP_STEPS + options.steps, options.batch_size, options.seq_len)
-    batches = torch.randint(config.vocab_size, shape, generator=generator).to(device)
-
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
+    model, optimizer = build(stack, options)
     with tinsmith.use_backend("native" if stack == "native" else "auto"):
-        for tokens in batches[:WARM_UP_STEPS]:
-            step(tokens)
-        devices.synchronize(device)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        started = time.perf_counter()
-        losses = [step(tokens) for tokens in batches[WARM_UP_STEPS:]]
-        devices.synchronize(device)
-        seconds = time.perf_counter() - started
-    return {
-        "stack": stack,
-        "last_loss": round(losses[-1].item(), 4),
-        "peak_gib": round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if device.type == "cuda" else None,
-        "tokens_per_second": round(batches[WARM_UP_STEPS:].numel() / seconds),
-        "device": devices.device_name(device),
-    }
+        return {"stack": stack, **measure_steps(model, optimizer, options)}
 
 
 def main() -> None:
     stacks = "\n".join(f"{name}: {meaning}" for name, meaning in STACKS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=stacks, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", choices=ARCHITECTURES, default="llama-8b")
+    add_workload(parser, "llama-8b", batch_size=1, seq_len=8192)
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=list(STACKS))
-    parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--seq-len", type=int, default=8192)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--device")
     options = parser.parse_args()
     has_peers = all(importlib.util.find_spec(name) for name in ("bitsandbytes", "liger_kernel"))
     # Liger changes transformers for the whole process, so the peers go last.

@@ -1,6 +1,6 @@
-"""Peak memory and tokens/s of whole training steps, with and without `tinsmith.patch`.
+"""Peak memory and tokens/s of whole steps of a full fine-tune, beside the peers.
 
-    python benchmarks/training_step.py --model llama-1b --batch-size 4 --seq-len 2048
+    python benchmarks/training_step.py --model mistral-7b --batch-size 1 --checkpoint
 
 The architectures are real; the weights and tokens are random, in bf16. Each stack prints one line of JSON.
 """
@@ -8,79 +8,78 @@ The architectures are real; the weights and tokens are random, in bf16. Each sta
 import argparse
 import gc
 import json
-import time
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from stepping import add_workload, measure_steps, random_model
+from torch import nn
 
 import tinsmith
-from tinsmith import devices
 from tinsmith.integrations.causal_lm import checkpoint_activations
 
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-MODELS = {
-    "tiny": ((64, 128, 2, 4, 2), {"vocab_size": 512}),
-    "llama-1b": ((2048, 8192, 16, 32, 8), {"vocab_size": 128256, "tie_word_embeddings": True}),
-    "mistral-7b": ((4096, 14336, 32, 32, 8), {"vocab_size": 32000}),
-}
-# The model is plain or patched, and the optimizer torch's fused AdamW or Tinsmith's.
-STACKS = ("plain+torch", "patched+torch", "patched+8bit")
-WARM_UP_STEPS = 2
+RATE = 1e-5
+# The model's kernels, then the AdamW, then whether that steps in the backward pass. Liger changes transformers for the
+# whole process, so its stacks come last.
+STACKS = (
+    "patched+4bit+backward",
+    "patched+8bit+backward",
+    "patched+8bit",
+    "patched+torch",
+    "plain+torch",
+    "liger+torch",
+    "liger+flashoptim+backward",
+    "liger+bitsandbytes",
+)
+
+
+def make_optimizer(name: str, model: nn.Module, in_backward: bool) -> torch.optim.Optimizer:
+    if name == "torch":
+        return torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    if name == "bitsandbytes":
+        import bitsandbytes
+
+        return bitsandbytes.optim.AdamW8bit(model.parameters(), lr=RATE)
+    if name == "flashoptim":
+        import flashoptim
+
+        optimizer = flashoptim.FlashAdamW(model.parameters(), lr=RATE)
+        release = flashoptim.enable_gradient_release(model, optimizer) if in_backward else None
+    else:
+        optimizer = tinsmith.optim.AdamW(model.parameters(), lr=RATE, state_bits=int(name.removesuffix("bit")))
+        release = tinsmith.optim.step_in_backward(optimizer) if in_backward else None
+    optimizer.release = release  # removed after the measurement, or its hooks would keep the model alive
+    return optimizer
 
 
 def measure(stack: str, options: argparse.Namespace) -> dict[str, object]:
-    device = tinsmith.device(options.device)
-    sizes, others = MODELS[options.model]
-    config = LlamaConfig(**dict(zip(SIZES, sizes, strict=True)), **others, max_position_embeddings=options.seq_len)
-    torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    if stack.startswith("patched"):
+    kernels, optimizer_name, *in_backward = stack.split("+")
+    if kernels == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    model = random_model(options)
+    if kernels == "patched":
         tinsmith.patch(model)
     if options.checkpoint:
         checkpoint_activations(model)
-    kind = torch.optim.AdamW if stack.endswith("torch") else tinsmith.optim.AdamW
-    optimizer = kind(model.parameters(), lr=1e-5, fused=True)
-
-    def step() -> torch.Tensor:
-        tokens = torch.randint(config.vocab_size, (options.batch_size, options.seq_len), device=device)
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    for _ in range(WARM_UP_STEPS):
-        step()
-    devices.synchronize(device)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    started = time.perf_counter()
-    losses = [step() for _ in range(options.steps)]
-    devices.synchronize(device)
-    seconds = time.perf_counter() - started
-    return {
-        "stack": stack,
-        "last_loss": round(losses[-1].item(), 4),  # the stacks see the same weights and tokens
-        # Only CUDA's allocator records its peak.
-        "peak_gib": round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if device.type == "cuda" else None,
-        "tokens_per_second": round(options.steps * options.batch_size * options.seq_len / seconds),
-        "device": devices.device_name(device),
-    }
+    optimizer = make_optimizer(optimizer_name, model, bool(in_backward))
+    figures = measure_steps(model, optimizer, options)
+    if in_backward:
+        optimizer.release.remove()
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=MODELS, default="llama-1b")
+    add_workload(parser, "llama-1b", batch_size=4, seq_len=2048)
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--checkpoint", action="store_true", help="recompute each layer in the backward pass")
-    parser.add_argument("--device")
     options = parser.parse_args()
-    for stack in options.stacks:
-        print(json.dumps(measure(stack, options)), flush=True)
+    for stack in sorted(options.stacks, key=STACKS.index):
+        try:
+            figures = measure(stack, options)
+        except ModuleNotFoundError as error:
+            figures = {"skipped": f"{error.name} is not installed"}
+        print(json.dumps({"stack": stack, **figures}), flush=True)
         gc.collect()  # torch's optimizers hold reference cycles
 
 

@@ -55,13 +55,15 @@ def unpack(packed: Tensor, packing: Packing, dtype: torch.dtype, rows: slice = s
     if step != 1:
         raise UsageError(f"the rows to dequantise must be neighbours; got {rows}")
     output = packed.new_empty((max(0, end - first), packing.columns), dtype=dtype)
-    if output.numel() and not output.is_meta:
+    if output.numel():
         unpack_into(output, packed, packing, first, 0, current_backend())
     return output
 
 
 def unpack_into(output: Tensor, packed: Tensor, packing: Packing, row: int, column: int, backend: str) -> None:
     """Fills a contiguous matrix with the rectangle that begins at this row and column."""
+    if output.is_meta:
+        return
     way = route_rows(DEQUANTIZE, (output.dtype, packing.bits), output, backend)
     if way is Route.PORTABLE:
         portable.dequantize(packed, packing, row, column, output)

@@ -1,15 +1,16 @@
-"""Peak memory, on the device and on the host, of `tinsmith finetune` with QLoRA, of resuming it and of exporting it.
+"""Peak memory, on the device and on the host, of `tinsmith finetune`, of resuming it, and of exporting an adapter.
 
-    python benchmarks/adapter_run.py SCRATCH_FOLDER --model llama-8b --seq-len 8192
+    python benchmarks/whole_run.py SCRATCH_FOLDER --model llama-8b --seq-len 8192 --method lora --quantize nf4
 
-It writes a model with random weights and an export, each of the model's size in bf16, and removes them. Each command
-runs in a process of its own, and prints a line of JSON for each of its phases and one for the whole.
+Other options go to `finetune`. It writes a model with random weights and a run, and removes them. Each command runs in
+a process of its own, and prints a line of JSON for each of its phases and one for the whole. The plan comes first.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import shutil
 import string
 import tempfile
 import threading
@@ -21,9 +22,8 @@ from sys import stderr, stdout
 
 import psutil
 import torch
-from adapter_step import ARCHITECTURES
-from training_step import SIZES
-from transformers import AutoModelForCausalLM, LlamaConfig
+from stepping import add_workload, config_of
+from transformers import AutoModelForCausalLM
 
 import tinsmith
 from tinsmith import cli
@@ -82,8 +82,7 @@ class Meter:
 
 
 def write_inputs(folder: Path, options: argparse.Namespace) -> None:
-    sizes, others = ARCHITECTURES[options.model]
-    config = LlamaConfig(**dict(zip(SIZES, sizes, strict=True)), **others, max_position_embeddings=options.seq_len)
+    config = config_of(options)
     config.save_pretrained(folder / "model")
     open_config(None).tokenizer.save_pretrained(folder / "model")  # a token for each byte
     blanks = dict(empty_model(AutoModelForCausalLM, config, torch.bfloat16).named_parameters())
@@ -93,7 +92,7 @@ def write_inputs(folder: Path, options: argparse.Namespace) -> None:
         for name, blank in blanks.items()
     )
     write_shards(folder / "model", tensors, sum(blank.nbytes for blank in blanks.values()))
-    text = random.Random(0).choices(string.ascii_lowercase + " \n", k=ROWS * options.seq_len)
+    text = random.Random(0).choices(string.ascii_lowercase + " \n", k=ROWS * options.batch_size * options.seq_len)
     (folder / "data.txt").write_text("".join(text))
 
 
@@ -107,9 +106,7 @@ def command(name: str, *words: object) -> None:
 
 
 def apart(function: Callable[..., None], *arguments: object) -> None:
-    process = multiprocessing.get_context("spawn").Process(
-        target=function, args=arguments
-    )
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
     process.start()
     process.join()
     if process.exitcode:
@@ -117,21 +114,27 @@ def apart(function: Callable[..., None], *arguments: object) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("--model", choices=ARCHITECTURES, default="llama-8b")
-    parser.add_argument("--seq-len", type=int, default=8192)
-    parser.add_argument("--device")
-    options = parser.parse_args()
+    add_workload(parser, "llama-8b", batch_size=1, seq_len=8192)
+    options, others = parser.parse_known_args()
     device = ("--device", options.device) if options.device else ()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         folder, out = Path(scratch), Path(scratch, "run")
         apart(write_inputs, folder, options)
-        inputs = ("--model", folder / "model", "--data", folder / "data.txt", "--seq-len", options.seq_len)
-        method = ("--method", "lora", "--quantize", "nf4", "--batch-size", 1, "--activation-checkpointing", "on")
-        apart(command, "finetune", "finetune", *inputs, *method, "--steps", 3, "--out", out, *device)
-        apart(command, "resume", "finetune", "--resume", "--steps", 5, "--out", out, *device)
-        apart(command, "export", "export", out, "--out", folder / "merged", *device)
+        rows = ("--seq-len", options.seq_len, "--batch-size", options.batch_size)
+        words = ("--model", folder / "model", "--data", folder / "data.txt", *rows, *device, *others)
+        apart(command, "plan", "plan", *words)
+        apart(command, "finetune", "finetune", *words, "--steps", options.steps, "--out", out)
+        shutil.rmtree(out / "final")  # which, with one checkpoint only, spares the disk
+        further = ("--steps", options.steps + 1, "--keep-checkpoints", 0)
+        apart(command, "resume", "finetune", "--resume", *further, "--out", out, *device)
+        steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        print(json.dumps({"step_seconds": [round(step["seconds"], 2) for step in steps]}), flush=True)
+        if (out / "final" / "adapter_config.json").exists():
+            apart(command, "export", "export", out, "--out", folder / "merged", *device)
 
 
 if __name__ == "__main__":
