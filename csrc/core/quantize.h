@@ -144,9 +144,10 @@ TS_FUNCTION U32 code_of(F32 value, F32 inverse, u32 bits) {
 
 // One of the block's words of codes, the first code in the lowest bits.
 TS_FUNCTION U32 word_of_codes(const TS_THREAD F32* values, u32 word, F32 inverse, u32 bits) {
+  const u32 count = 32U / bits;
   U32 codes = splat(0U);
   TS_ROLLED
-  for (u32 k = 0; k < 32U / bits; ++k) codes |= code_of(values[word * (32U / bits) + k], inverse, bits) << (k * bits);
+  for (u32 k = 0; k < count; ++k) codes |= code_of(values[word * count + k], inverse, bits) << (k * bits);
   return codes;
 }
 
