@@ -29,9 +29,9 @@ class SavedAdapter:
 
 
 def find_adapter(location: str) -> SavedAdapter | None:
-    """None unless `location` is a folder with an adapter and no model of its own."""
+    """None unless `location` is a folder with an adapter. If it also holds a model, the adapter is for that."""
     folder = Path(location)
-    if not (folder / CONFIG).is_file() or (folder / "config.json").is_file():
+    if not (folder / CONFIG).is_file():
         return None
     config = _read(folder / CONFIG)
     record = _read(folder / RECORD) if (folder / RECORD).exists() else {"format": _FORMAT, "quantize": "none"}
@@ -43,7 +43,9 @@ def find_adapter(location: str) -> SavedAdapter | None:
         raise UsageError(
             f"{folder} has no {WEIGHTS}; Tinsmith never loads pickles, so save the adapter again with peft"
         )
-    base = _locate_base(folder, config.get("base_model_name_or_path"), record.get("relative_base"))
+    has_model = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+    named = location if has_model else config.get("base_model_name_or_path")
+    base = _locate_base(folder, named, record.get("relative_base"))
     method = str(config.get("peft_type")).lower()
     return SavedAdapter(folder, base, method, record["quantize"], _DTYPES.get(str(record.get("dtype"))))
 

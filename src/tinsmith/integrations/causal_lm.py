@@ -146,7 +146,8 @@ def load_weights(
 
     A `quantize` of None is what the adapter was trained on. For the meta device no weights are read.
     """
-    empty = empty_model(transformers.AutoModelForCausalLM, files.config, dtype)
+    with _loading(files.location):
+        empty = empty_model(transformers.AutoModelForCausalLM, files.config, dtype)
     model = fill_model(empty, files.location, files.adapter, files.cached_only, device, quantize, trainable=trainable)
     if files.generation_config is not None:
         model.generation_config = copy.deepcopy(files.generation_config)

@@ -36,7 +36,8 @@ def from_pretrained(
     base = name if adapter is None else adapter.base
     config, cached_only = causal_lm.open_config(base)
     causal_lm.refuse_foreign_quantization(base, config)
-    empty = empty_model(model_class, config, dtype or (adapter and adapter.dtype) or config.dtype or torch.float32)
+    usual: Any = (adapter and adapter.dtype) or config.dtype or torch.float32
+    empty = empty_model(model_class, config, dtype or usual)
     model = causal_lm.fill_model(empty, name, adapter, cached_only, target, quantize)
     for owner in (name, base) if model.can_generate() else ():
         if (generation := causal_lm.open_generation_config(owner, cached_only=cached_only)) is not None:

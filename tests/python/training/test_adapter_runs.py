@@ -20,7 +20,7 @@ from tinsmith.export import shards
 from tinsmith.integrations.adapter_folder import RECORD, WEIGHTS, find_adapter
 
 from support.adapters import adapted, dequantized_twin, lokr, lora
-from support.families import eager_model, tokens_of
+from support.families import eager_gemma_with_vision, eager_model, tokens_of
 from support.tiny_model import tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::FutureWarning")
@@ -172,6 +172,24 @@ def test_an_adapter_that_does_not_match_is_an_error(fault, export):
         logits("adapter")
     status, _, errors = export("adapter", "--out", "merged")
     assert (status, fault in errors, Path("merged").exists()) == (2, True, False)
+
+
+def test_an_adapter_in_its_model_s_own_folder_is_not_overlooked():
+    expected = peft_adapter(lora())
+    shutil.copytree("adapter", "base", dirs_exist_ok=True)
+    Path("base").rename("both")
+    assert_close(logits("both"), expected)
+
+
+@pytest.mark.parametrize("kind", ["experts", "vision"])
+def test_models_whose_files_name_their_weights_otherwise(kind, finetune, export):
+    (eager_model("mixtral") if kind == "experts" else eager_gemma_with_vision()).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    status, _, errors = finetune("--model", "base", "--method", "lora", "--quantize", "int8", *QUICK)
+    assert status == 0, errors
+    status, _, errors = export("run", "--out", "merged", "--dtype", "f32")
+    assert status == 0, errors
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), logits("run"))
 
 
 def test_the_record_s_format():
