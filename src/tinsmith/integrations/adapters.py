@@ -158,7 +158,15 @@ def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:
         ends = tuple(f".{target}" for target in wanted) or ""
         if any(_is_transposed(layer) and f".{name}".endswith(ends) for name, layer in layers.items()):
             raise UsageError("peft has no LoKr for the transposed layers of GPT-2 and its kin; give --method lora")
-    return wanted or _ALL_LINEAR
+    return wanted or _attention_beside_experts(layers) or _ALL_LINEAR
+
+
+def _attention_beside_experts(layers: dict[str, nn.Module]) -> list[str]:
+    """peft's "all-linear" would take in stacked experts too, whose adapters can be neither fused nor exported."""
+    if not any(name.endswith(".experts") for name in layers):
+        return []
+    linear = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
+    return sorted({name.rpartition(".")[2] for name in linear if "attn." in name or "attention." in name})
 
 
 def _is_transposed(layer: nn.Module) -> bool:

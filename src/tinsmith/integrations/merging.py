@@ -7,13 +7,15 @@ import torch
 from peft import PeftMixedModel, PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.messages import first_line
 from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+from tinsmith.ops.rows import blocks
+from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -54,7 +56,7 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
     if isinstance(base, QuantizedLinear):
         base.unpack()
     own = dict(base.named_parameters(recurse=False))
-    dtypes = {name: dtype or parameter.dtype for name, parameter in own.items()}
+    dtypes = {name: parameter.dtype for name, parameter in own.items()}
     for name in dtypes:
         setattr(base, name, nn.Parameter(own.pop(name).to(torch.float32, copy=True), requires_grad=False))
     try:
@@ -65,8 +67,23 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
             raise
         raise UsageError(f"peft cannot merge this adapter ({first_line(error)}); use it unmerged") from error
     for name, parameter in base.named_parameters(recurse=False):
-        parameter.data = parameter.data.to(dtypes[name])
+        parameter.data = _rounded(parameter.data, dtypes[name], dtype or dtypes[name])
     return base
+
+
+def _rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """A weight that was bf16 is the nearest bf16 to itself plus a small change, so nearest rounding would drop those.
+
+    Stochastic rounding keeps them on average. Its noise is a hash of the element's index, so a merge repeats.
+    """
+    if not before == dtype == torch.bfloat16:
+        return total.to(dtype)
+    result = total.new_empty(total.shape, dtype=dtype)
+    values, rounded = total.reshape(-1), result.view(-1)
+    for part in blocks(len(values), 1):
+        counter = torch.tensor(noise_counter(0, 0, 0, part.start), dtype=torch.int32, device=total.device)
+        rounded[part] = narrow(values[part], dtype, draw_noise(counter, values[part]).weight)
+    return result
 
 
 def untie(config: PreTrainedConfig) -> None:

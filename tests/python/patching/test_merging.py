@@ -77,6 +77,19 @@ def test_a_small_delta_survives_at_any_width(inputs, outputs, transposed, scheme
     torch.testing.assert_close(weight.double(), base + 0.001 * last @ first, rtol=2**-22, atol=1e-10)
 
 
+def test_a_change_far_below_bf16_s_spacing_survives_on_average():
+    layer = nn.Linear(512, 512, dtype=torch.bfloat16)
+    nn.init.ones_(layer.weight)
+    model = peft.get_peft_model(nn.Sequential(layer), peft.LoraConfig(r=1, lora_alpha=1, target_modules=["0"]))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.constant_(parameter, 2**-5)
+    weight = tinsmith.merge(model)[0].weight
+    assert set(weight.unique().tolist()) == {1, 1 + 2**-7}
+    assert (weight.double() - 1).mean().item() == pytest.approx(2**-10, rel=0.03)  # six standard errors
+    assert torch.equal(tinsmith.merge(model)[0].weight, weight)
+
+
 def test_a_convolution_and_the_dtype_of_the_result():
     model = adapted(nn.Sequential(nn.Conv2d(4, 8, 3)), peft.LoKrConfig(r=2, target_modules=["0"]))
     x = torch.randn(1, 4, 5, 5)
