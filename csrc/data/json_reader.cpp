@@ -18,14 +18,19 @@ void JsonReader::step(Cursor& cursor) {
   } else if (open_wrapper_ != 0) {
     take_member(cursor);
     return;
-  } else if (cursor.accept("[")) {
-    open_array_ = line;
+  } else if (cursor.sees("[")) {
+    open_array(cursor);
     return;
   } else if (wrapped_ && cursor.accept("{")) {
     open_wrapper_ = line;
     return;
   }
   const JsonValue record = take_json_value(cursor);
+  if (record.json.starts_with('"') && cursor.peek() == '"') {
+    throw InputError(line,
+                     "not valid JSON: its quotes are doubled, as a spreadsheet saves them; use the original file, or "
+                     "add a header and name it .csv");
+  }
   emit(line, Event::kRecord, record.json);
   if (record.repeats_name) emit(line, Event::kSkipped, json_string("all but the last value of a repeated name"));
 }
@@ -41,6 +46,20 @@ bool JsonReader::skip_between_records(Cursor& cursor) {
   cursor.take_while([](char next) { return (next >= 'a' && next <= 'z') || (next >= 'A' && next <= 'Z'); });
   emit(cursor.start().line, Event::kSkipped, json_string("a code fence"));
   return true;
+}
+
+// With a list on each line, its strings are more likely a prompt and its answer than texts of their own.
+void JsonReader::open_array(Cursor& cursor) {
+  cursor.take();
+  if (Cursor inside = cursor; had_array_) {
+    inside.skip_any_of(" \t\n");
+    if (inside.peek() == '"') {
+      throw InputError(cursor.start().line, R"(here is a second list of strings, which have no names; write each list )"
+                                            R"(as {"prompt": "...", "completion": "..."}, or join all texts in one)");
+    }
+  }
+  open_array_ = cursor.start().line;
+  had_array_ = true;
 }
 
 void JsonReader::take_member(Cursor& cursor) {

@@ -19,9 +19,11 @@ class JsonReader final : public Reader {
 
  private:
   bool skip_between_records(Cursor& cursor);
+  void open_array(Cursor& cursor);
   void take_member(Cursor& cursor);
 
   bool wrapped_;
+  bool had_array_ = false;
   // The lines on which they were opened, or 0.
   std::int64_t open_array_ = 0;
   std::int64_t open_wrapper_ = 0;

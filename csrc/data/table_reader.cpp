@@ -16,6 +16,12 @@ std::size_t filled_width(const Cells& cells) {
   return static_cast<std::size_t>(cells.rend() - std::find_if(cells.rbegin(), cells.rend(), filled));
 }
 
+// What Markdown puts under a header: |---|:-:|
+bool is_rule(const Cells& cells) {
+  const auto is_dashes = [](const std::string& cell) { return cell.find_first_not_of("-:") == std::string::npos; };
+  return std::ranges::all_of(cells, is_dashes);
+}
+
 }  // namespace
 
 void TableReader::step(Cursor& cursor) {
@@ -25,15 +31,18 @@ void TableReader::step(Cursor& cursor) {
   }
   if (cursor.skip_any_of("\n")) return;
   const std::int64_t line = cursor.start().line;
-  const Cells cells = take_row(cursor, delimiter_);
+  const auto [cells, lost_spaces] = take_row(cursor, delimiter_);
   if (filled_width(cells) == 0) return;
-  if (cells == header_) {
+  if (repeats_header(cells, line)) {
     emit(line, Event::kSkipped, json_string("a repeated header"));
   } else if (cells == Cells{"```"}) {
     emit(line, Event::kSkipped, json_string("a code fence"));
+  } else if (delimiter_ == '|' && is_rule(cells)) {
+    emit(line, Event::kSkipped, json_string("a row of dashes"));
   } else {
     check_width(cells, line);
     emit(line, Event::kRecord, as_object(cells));
+    if (lost_spaces) emit(line, Event::kSkipped, json_string("spaces around a cell, which double quotes would keep"));
   }
 }
 
@@ -45,20 +54,32 @@ void TableReader::take_header(Cursor& cursor) {
     if (cursor.take_line().find_first_not_of(" \t,;") != std::string_view::npos) titles.push_back(line);
   }
   const std::int64_t line = cursor.place().line;
-  header_ = take_row(cursor, header.delimiter);
+  const Cells names = take_row(cursor, header.delimiter).cells;
   delimiter_ = header.delimiter;
-  named_ = filled_width(header_);
+  named_ = filled_width(names);
   for (const std::int64_t title : titles) emit(title, Event::kSkipped, json_string("what stands above the header"));
 
   std::set<std::string> seen;
-  for (const std::string& name : header_) {
-    const std::string plain = plain_name(name);
+  for (const std::string& name : names) {
+    const std::string& plain = header_.emplace_back(plain_name(name));
     const bool repeated = !seen.insert(plain).second;
     if (repeated && std::ranges::count(known_, plain) > 0) {
       throw InputError(line, "two columns are named " + json_string(name) + "; rename one of them");
     }
     keys_.push_back(json_string(plain.empty() || repeated ? "column " + std::to_string(keys_.size() + 1) : name));
   }
+}
+
+// Tables joined with `cat` keep their headers, which need not agree.
+bool TableReader::repeats_header(const Cells& cells, std::int64_t line) const {
+  if (cells.size() != header_.size() || std::ranges::count(header_, plain_name(cells.front())) == 0) return false;
+  Cells names(cells.size());
+  std::ranges::transform(cells, names.begin(), plain_name);
+  if (names == header_) return true;
+  if (std::multiset(names.begin(), names.end()) != std::multiset(header_.begin(), header_.end())) return false;
+  throw InputError(line,
+                   "the header is repeated with its columns in another order; put them in one order, or keep "
+                   "the tables as files of one folder");
 }
 
 void TableReader::check_width(const Cells& cells, std::int64_t line) const {

@@ -26,12 +26,13 @@ class TableReader final : public Reader {
 
  private:
   void take_header(Cursor& cursor);
+  [[nodiscard]] bool repeats_header(const Cells& cells, std::int64_t line) const;
   void check_width(const Cells& cells, std::int64_t line) const;
   [[nodiscard]] std::string as_object(const Cells& cells) const;
 
   std::vector<std::string> known_;
   char delimiter_;
-  Cells header_;
+  Cells header_;           // as plain names
   Cells keys_;             // as JSON, and all different
   std::size_t named_ = 0;  // the columns up to the last that has a name
 };

@@ -9,8 +9,8 @@ namespace {
 
 bool ends_cell(char next, char delimiter) { return next == delimiter || next == '\n' || next == Cursor::kEnd; }
 
-void skip_spaces(Cursor& cursor, char delimiter) {
-  cursor.take_while([&](char next) { return next == ' ' && next != delimiter; });
+bool skip_spaces(Cursor& cursor, char delimiter) {
+  return !cursor.take_while([&](char next) { return next == ' ' && next != delimiter; }).empty();
 }
 
 // Nothing if the cell only happens to begin with a quotation, as in: "Hello" he said
@@ -38,24 +38,25 @@ std::optional<std::string> take_quoted(Cursor& cursor, char delimiter) {
                                             R"(; write a quote inside a cell as "", and close every cell)");
 }
 
-std::string take_cell(Cursor& cursor, char delimiter) {
-  skip_spaces(cursor, delimiter);
+std::string take_cell(Cursor& cursor, char delimiter, bool& lost_spaces) {
+  const bool is_indented = skip_spaces(cursor, delimiter);
   if (cursor.peek() == '"') {
     if (std::optional<std::string> cell = take_quoted(cursor, delimiter)) return std::move(*cell);
   }
   const std::string_view cell = cursor.take_while([&](char next) { return !ends_cell(next, delimiter); });
+  lost_spaces |= !cell.empty() && (is_indented || cell.ends_with(' '));
   return std::string(cell.substr(0, cell.find_last_not_of(' ') + 1));
 }
 
 }  // namespace
 
-Cells take_row(Cursor& cursor, char delimiter) {
+Row take_row(Cursor& cursor, char delimiter) {
   cursor.accept(kByteOrderMark);  // files joined with `cat` keep theirs
-  Cells cells;
+  Row row;
   while (true) {
-    cells.push_back(take_cell(cursor, delimiter));
-    if (cursor.peek() == Cursor::kEnd || cursor.take() == "\n") return cells;
-    if (cells.size() == kMostCells) {
+    row.cells.push_back(take_cell(cursor, delimiter, row.lost_spaces));
+    if (cursor.peek() == Cursor::kEnd || cursor.take() == "\n") return row;
+    if (row.cells.size() == kMostCells) {
       throw RecordTooLarge(cursor.start().line, "the row has more than the limit of " + std::to_string(kMostCells) +
                                                     " cells; put each record on a line of its own");
     }

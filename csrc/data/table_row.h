@@ -14,7 +14,12 @@ inline constexpr char kNoDelimiter = '\n';         // the whole row is one cell
 
 using Cells = std::vector<std::string>;
 
+struct Row {
+  Cells cells;
+  bool lost_spaces = false;  // around a cell without quotes, where they may have been meant
+};
+
 // Spaces around a cell are dropped, unless they are inside its quotes. Throws InputError.
-Cells take_row(Cursor& cursor, char delimiter);
+Row take_row(Cursor& cursor, char delimiter);
 
 }  // namespace tinsmith::data

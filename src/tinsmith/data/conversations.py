@@ -4,11 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tinsmith.data.scanning import TypedNumber
+
 RECORD_EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_ALIASES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 _KEY_ALIASES = {"role": ("from", "speaker"), "content": ("value", "text")}
@@ -69,14 +71,16 @@ def _message(value: Any, name: str) -> Message:
         raise RecordError(f'{name} has no "content"; add its text or remove the message')
     if fields.get("weight", 1) not in (0, 1):
         raise RecordError(f'{name} has the "weight" {show(fields["weight"])}; use 1 to train on it or 0 not to')
-    return {**fields, "role": role, "content": _text(content, name)}
+    return {**fields, "role": role, "content": text_of(content, name)}
 
 
-def _text(content: Any, name: str) -> str:
+def text_of(content: Any, name: str) -> str:
     if isinstance(content, list):
         return "".join(_part_text(part, name) for part in content)
     if isinstance(content, dict):
         return _part_text(content, name)
+    if isinstance(content, TypedNumber):
+        return content.typed
     return content if isinstance(content, str) else json.dumps(content, default=str)
 
 

@@ -17,7 +17,7 @@ from tinsmith.data.conversations import RecordError
 from tinsmith.data.layouts import layouts_of
 from tinsmith.data.library import InputError
 from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import Format, scan
+from tinsmith.data.scanning import STARTS_AS_JSON, Format, scan
 from tinsmith.errors import UsageError
 
 FORMATS = {
@@ -36,7 +36,7 @@ _OTHER_MAGICS = {
     b"{\\rtf": "rich text; save it as plain text (in TextEdit: Format, Make Plain Text)",
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with: git lfs pull",
 }
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_DELIMITER = re.compile(r'"?[,;\t]"?')
 
 
 def suffix_of(path: Path) -> str:
@@ -71,12 +71,16 @@ class DataFile:
     def _format_by_content(self) -> str:
         """Some editors add ".txt" to any name, and spreadsheets save tables under it."""
         start = next((piece for _, _, piece in scan(self.chunks(), Format.TEXT)), "")
-        if _STARTS_AS_JSON.match(start):
+        if STARTS_AS_JSON.match(start):
             return "json"
-        header = tuple(re.split(r'"?[,;\t]"?', start[:1000].partition("\n")[0].strip('"')))
-        with suppress(RecordError):
-            is_prose = any(name.startswith(" ") for name in header)
-            if not is_prose and (layouts_of(header, self.options)[0].kind == "pair" or self.options.text_field):
+        first, _, rest = start.lstrip("\n").partition("\n")
+        header = tuple(_DELIMITER.split(first[:1000].strip('"')))
+        second = rest.lstrip("\n").partition("\n")[0]
+        has_columns = len(header) > 1 and (second.startswith('"') or _DELIMITER.search(second))
+        is_prose = any(name.startswith(" ") for name in header)
+        if not is_prose and (has_columns or self.options.text_field):
+            with suppress(RecordError):
+                layouts_of(header, self.options)
                 return "csv"
         return "text"
 

@@ -22,7 +22,11 @@ def json_events(file: DataFile) -> Events:
         if first or not _opens_with_list_of_records(file):
             raise error from None
         return _unwrapped(file)
-    return _unwrapped(file) if len(first) == 1 and _wraps_records(first[0], file) else scan(file.chunks(), Format.JSON)
+    if len(first) == 1 and _wraps_records(first[0], file):
+        return _unwrapped(file)
+    if split := file.options.data_split:
+        raise InputError(1, f"the records are in no list named {show(split)}; leave out --data-split")
+    return scan(file.chunks(), Format.JSON)
 
 
 def _wraps_records(value: Any, file: DataFile) -> bool:

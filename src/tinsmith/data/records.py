@@ -2,14 +2,15 @@
 
 import json
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tinsmith.data.conversations import Conversation, Message, RecordError, messages_of, show, tools_of
+from tinsmith.data.conversations import Conversation, Message, RecordError, messages_of, show, text_of, tools_of
 from tinsmith.data.layouts import Layout, layouts_of
 from tinsmith.data.library import InputError
 from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import TypedNumber, parse_json
+from tinsmith.data.scanning import STARTS_AS_JSON, TypedNumber, parse_json
 
 _BETWEEN_PROMPTS = "\n\n"
 
@@ -44,13 +45,23 @@ def fields_of(value: Any) -> dict[str, Any]:
     """A bare string is a text, and a bare list a conversation."""
     if not isinstance(value, dict | str | list):
         raise RecordError(f'the record must be an object such as {{"text": "..."}}, not {show(value)}')
+    if isinstance(value, str) and STARTS_AS_JSON.match(value):
+        raise RecordError(
+            'the record is a string that holds JSON; encode it only once, or if it is text, write {"text": "..."}'
+        )
     return value if isinstance(value, dict) else {"text" if isinstance(value, str) else "messages": value}
 
 
 def choose_layout(fields: dict[str, Any], options: DataOptions) -> Layout:
-    # A table that mixes kinds of record leaves the others' fields empty.
+    """A table that mixes kinds of record leaves the others' fields empty.
+
+    A prompt that lacks its answer is no other kind: the "text" beside it, as Alpaca has one, is that prompt again.
+    """
     layouts = layouts_of(tuple(fields), options)
-    return next((layout for layout in layouts if fields[layout.answer] not in (None, "")), layouts[0])
+    filled = (each for each in layouts if not all(is_blank(fields[key]) for key in (each.answer, *each.prompts)))
+    layout = next(filled, layouts[0])
+    # A "system" that is no text describes something else, and is listed as not trained on.
+    return replace(layout, system=None) if layout.system and _system(fields, layout.system) is None else layout
 
 
 def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | str:
@@ -62,7 +73,7 @@ def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | s
         return Text(_text(fields, layout.answer))
 
     tools = tools_of(_unpacked(fields[layout.tools], layout.tools)) if layout.tools else None
-    system = _text(fields, layout.system) if layout.system else ""
+    system = (layout.system and _system(fields, layout.system)) or ""
     if layout.kind == "messages":
         messages = messages_of(_unpacked(answer, layout.answer), layout.answer)
     elif isinstance(first := fields[layout.prompts[0]], list) and len(layout.prompts) == 1:
@@ -82,6 +93,14 @@ def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | s
         messages.insert(0, opening)
     conversation = Conversation(line, messages, tools)
     return conversation if conversation.answer_positions() else "with no answer from the assistant"
+
+
+def _system(fields: dict[str, Any], key: str) -> str | None:
+    if not isinstance(fields[key], list | dict):
+        return _text(fields, key)
+    with suppress(RecordError):
+        return text_of(fields[key], key)
+    return None
 
 
 def _is_missing(value: Any) -> bool:

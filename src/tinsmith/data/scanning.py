@@ -2,11 +2,14 @@
 
 import enum
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from tinsmith.data import library
+
+STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 class Format(enum.IntEnum):

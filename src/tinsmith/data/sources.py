@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tinsmith.data import arrow
 from tinsmith.data.conversations import RecordError
-from tinsmith.data.files import ACCEPTED, DataFile
+from tinsmith.data.files import ACCEPTED, FORMATS, DataFile, suffix_of
 from tinsmith.data.folders import files_in
 from tinsmith.data.json_files import Events, json_events
 from tinsmith.data.layouts import likely_names
@@ -30,7 +31,9 @@ class Source:
         self.options = options
         self._hub_data: Any = None
         paths, self._folder_notes = files_in(path, options) if os.path.isdir(path) else ([path], [])  # noqa: PTH112
-        self._files = [DataFile(each, options) for each in paths]
+        # In a folder, the split has chosen the files.
+        of_files = options if paths == [path] else replace(options, data_split=None)
+        self._files = [DataFile(each, of_files) for each in paths]
         if arrow.names_hub_data(path):
             self._hub_data = arrow.open_hub_data(path.as_posix(), options)
         self._formats = [self._format_of(file) for file in self._files]
@@ -84,9 +87,15 @@ class Source:
                     survey.add(place, record)
                     yield place, record
             except InputError as error:
-                raise UsageError(f"{self.origins.name((index, error.line))}: {error}") from None
+                raise UsageError(f"{self.origins.name((index, error.line))}: {error}{self._doubt(index)}") from None
             if is_empty and len(self._files) > 1:
                 survey.skipped.add("found nothing to train on in # of the files", (index, 1))
+
+    def _doubt(self, index: int) -> str:
+        """For a file that only its first lines made a table or JSON."""
+        is_named_as_text = FORMATS.get(suffix_of(self._files[index].path)) == "text" and not self.options.data_format
+        is_guessed = is_named_as_text and self._formats[index] in ("csv", "json")
+        return ". If the file is plain text, add --data-format text" if is_guessed else ""
 
     def _passages(self, index: int) -> Entries:
         chunks = self._files[index].chunks

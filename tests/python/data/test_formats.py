@@ -49,6 +49,8 @@ SAVED = {
     "titled.csv": '"Shop" report,\n# Exported: today, by a model\n,\nDetails,Values\n' + table(),
     "other case.csv": table((" Prompt", "COMPLETION ")),
     "empty rows.csv": table(lineterminator=",\n   \n,,\n"),
+    "other headers.csv": table(rows=[PAIRS[0].values()]) + table(("Prompt", "Completion"), [PAIRS[1].values()]),
+    "markdown.csv": table(delimiter="|").replace("\r\n", "\n:--|---\n", 1),
     "joined.csv": "\ufeff".join(table(rows=[pair.values()]) for pair in PAIRS),
 }
 
@@ -71,6 +73,9 @@ def test_a_file_as_people_save_it_gives_the_clean_records(dump, name):
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, "", {"messages": [CHAT[0] | {"weight": 0}, CHAT[1]]}),
         ({"messages": json.dumps(CHAT), "tools": '[{"a": 1}]'}, "", {"messages": CHAT, "tools": [{"a": 1}]}),
         ({"conversations": [{"messages": CHAT}]}, "", {"messages": CHAT}),
+        ({"system": [{"type": "text", "text": "s"}], "messages": CHAT}, "", {"messages": [SYSTEM, *CHAT]}),
+        ({"system": {"os": "linux"}, "messages": CHAT}, "", {"messages": CHAT}),
+        ({"prompt": "", "completion": None, "text": "t"}, "", {"text": "t"}),
         ({"messages": None, "text": "t"}, "", {"text": "t"}),
         ({"examples": PAIRS, "text": "t"}, "", {"text": "t"}),
         ({"body": "b", "text": "t"}, "--text-field BODY", {"text": "b"}),
@@ -113,6 +118,42 @@ def test_nothing_is_passed_over_in_silence(dump):
     assert "a benchmark" in dump.notes
 
 
+def test_a_prompt_without_its_answer_is_not_trained_on_as_text(dump):
+    content = "instruction,output,text\nq,a,### q a\nr,,### r\n"
+    assert dump("a.csv", content) == [{"prompt": "q", "completion": "a"}]
+    assert 'skipped 1 whose "output" is empty (line 3)' in dump.notes
+
+
+def test_spaces_that_a_cell_loses_are_named(dump):
+    found = dump("a.csv", 'prompt,completion\na," b"\nc, "d"\ne, f\n')
+    assert [each["completion"] for each in found] == [" b", "d", "f"]
+    assert "spaces around a cell, which double quotes would keep (line 4)" in dump.notes
+
+
+def test_a_message_keeps_a_number_as_typed(dump):
+    (found,) = dump("a.jsonl", json.dumps({"messages": CHAT}).replace('"a"', "1.10"))
+    assert found["messages"][1]["content"] == "1.10"
+
+
+@pytest.mark.parametrize("header", [("text",), ("id", "text")])
+@pytest.mark.parametrize("filler", ["", "x" * 300_000], ids=["short", "past the search"])
+def test_a_table_inside_a_cell_is_not_the_header(dump, header, filler):
+    text = f"See:\n| Input | Output |\nquestion,answer\n{filler}."
+    assert dump("a.csv", table(header, [("1", text)[-len(header) :]])) == [{"text": text}]
+
+
+def test_a_title_may_be_a_fields_name(dump):
+    assert dump("a.csv", "Messages\n\ntext,category\na,x\n") == [{"text": "a"}]
+    assert dump("a.csv", "text\nQuestion, he said\n") == [{"text": "Question, he said"}]
+
+
+def test_a_text_file_is_a_table_only_with_a_header_and_a_row(dump):
+    assert dump("a.txt", "text\tcategory\r\na\tx\r\n".encode("utf-16")) == [{"text": "a"}]
+    for prose in ("Question;Answer\nAn essay\n", "Text\none, two\n"):
+        assert dump("a.txt", prose) == [{"text": prose}]
+    assert "add --data-format text" in dump.refusal("a.txt", "Input,Output\nOne, two, three\n")
+
+
 def test_a_single_column_needs_no_quotes(dump):
     assert dump("a.csv", 'text\none, two; three\n"Tin" he said\n') == [
         {"text": "one, two; three"},
@@ -142,6 +183,11 @@ def test_a_named_encoding_and_delimiter(dump):
         ("a.csv", "prompt,completion\nbroken\nline,c\n", "", "a.csv, line 2: the row has 1 cell"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "", "a.csv, line 3: a cell opens with a quote"),
         ("a.csv", 'prompt,completion\n"c,d\ne,"f"\n', "", "a.csv, line 2: the quoted cell"),
+        ("a.csv", "prompt,completion\na,b\ncompletion,prompt\n", "", "a.csv, line 3: the header is repeated with"),
+        ("a.jsonl", '"{""text"": ""a""}"', "", "a.jsonl, line 1: not valid JSON: its quotes are doubled"),
+        ("a.json", json.dumps(PRETTY), "", "a.json, line 1: the record is a string that holds JSON"),
+        ("a.jsonl", '["q", "a"]\n["r", "b"]', "", "a.jsonl, line 2: here is a second list of strings"),
+        ("a.json", PRETTY, "--data-split test", "leave out --data-split"),
         ("a.csv", "text,Text\na,b\n", "", "a.csv, line 1: two columns"),
         ("a.csv", "hello,there\nwhat,text\nis,it\n", "", 'a.csv, line 2: the fields are ["hello", "there"]'),
         ("a.csv", "prompt,completion\n", "", "nothing but a header"),
@@ -227,7 +273,7 @@ def test_a_folder(dump):
 
 def test_a_folders_test_split_is_not_trained_on(dump):
     dump("set/train-00.jsonl", LINES[0])
-    dump("set/test.jsonl", LINES[1])
+    dump("set/test.jsonl", json.dumps({"data": PAIRS[1:]}))
     assert dump("set") == PAIRS[:1]
     assert "test.jsonl" in dump.notes
     assert dump("set", None, "--data-split test") == PAIRS[1:]
