@@ -104,7 +104,8 @@ def score(arguments: argparse.Namespace, base: str | None, batch_size: int) -> l
     images = ImageSet(side, [], frame_examples(examples, side, geometry.multiple))
     models = [*_base(arguments, pipeline, base), (arguments.model, pipeline)]
     # The same for both, so that what differs is what training changed.
-    precision, quantize = _precision(arguments), arguments.quantize or (pipeline.adapter and pipeline.adapter.quantize)
+    precision = _precision(arguments)
+    quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
     for line in (*images.notes, *notes):
         note(line)
     results = []

@@ -1,5 +1,6 @@
 import functools
 import json
+import logging
 from dataclasses import dataclass
 
 import pytest
@@ -13,6 +14,12 @@ from support import pipelines
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TINSMITH_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _quiet_lycoris(monkeypatch):
+    """Its log goes on writing to the stream of the test that imported it."""
+    monkeypatch.setattr(logging.getLogger("LyCORIS"), "disabled", True)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from accelerate import init_empty_weights
+from diffusers.utils import logging
 from torch import nn
 
 from tinsmith.errors import UsageError
@@ -69,7 +69,7 @@ class Loader:
         model = empty_component(self.pipeline, component, dtype or self.dtype_of(component))
         scheme, location = self.scheme_of(component), f"the {component} of {self.pipeline.name}"
         if self.device.type == "meta":
-            for name, layer in streaming.packable_weights(model.to("meta"), scheme, location).items():
+            for name, layer in streaming.packable_weights(model, scheme, location).items():
                 streaming.pack_layer(name, layer, scheme, self.device)
         elif isinstance(model, transformers.PreTrainedModel):
             model = streaming.stream_model(model, open_stored(self.pipeline, component), self.device, scheme, location)
@@ -111,20 +111,20 @@ class Loader:
 
 def quieten() -> None:
     causal_lm.quieten()
-    diffusers.logging.disable_progress_bar()
+    logging.disable_progress_bar()
     if "DIFFUSERS_VERBOSITY" not in os.environ:
-        diffusers.logging.set_verbosity_error()
+        logging.set_verbosity_error()
 
 
 def empty_component(pipeline: Pipeline, component: str, dtype: torch.dtype) -> Any:
-    """With its weights on the meta device."""
+    """On the meta device."""
     kind, config = component_class(pipeline, component), pipeline.config(component)
     if config.get("quantization_config"):
         raise UsageError(f"the {component} of {pipeline.name} is quantised; give --model the 16- or 32-bit original")
     with reading(pipeline, component):
         if issubclass(kind, transformers.PreTrainedModel):
             return streaming.empty_model(kind, kind.config_class.from_dict(config), dtype)
-        with init_empty_weights():
+        with torch.device("meta"):
             return nn.Module.to(kind.from_config(config), dtype)  # diffusers' own `to` warns of every cast
 
 
@@ -172,4 +172,3 @@ def _fill(model: Any, stored: StoredWeights, device: torch.device, scheme: str, 
         streaming.assign(model, [name], stored.read(key).to(expected[name].dtype).to(device))
         if name in packable:
             streaming.pack_layer(name, packable[name], scheme, device)
-    nn.Module.to(model, device)

@@ -62,7 +62,7 @@ def open_scheduler(pipeline: Pipeline) -> Any:
     # diffusers' pipeline corrects the same two mistakes of the first published configurations.
     corrections = {"steps_offset": 1, "clip_sample": False} if pipeline.family is SD else {}
     with reading(pipeline, "scheduler"):
-        return kind.from_config(pipeline.config("scheduler") | corrections)  # type: ignore[attr-defined]
+        return kind.from_config(pipeline.config("scheduler") | corrections)
 
 
 def flow_mu(config: Any, latent_shape: tuple[int, ...]) -> float:

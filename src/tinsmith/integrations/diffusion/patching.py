@@ -78,9 +78,10 @@ def _narrow_angles(_: type) -> dict[str, Any]:
     """diffusers takes float64 wherever there is one. fp32 is within 1e-4 radians of that, and the same everywhere."""
 
     def forward(self: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+        columns: Any = ids.float().unbind(1)  # diffusers takes tensors, though its annotation leaves them out
         axes = [
             get_1d_rotary_pos_embed(width, positions, self.theta, use_real=True, freqs_dtype=torch.float32)
-            for width, positions in zip(self.axes_dim, ids.float().unbind(1), strict=False)
+            for width, positions in zip(self.axes_dim, columns, strict=False)
         ]
         return torch.cat([cos for cos, _ in axes], -1), torch.cat([sin for _, sin in axes], -1)
 
