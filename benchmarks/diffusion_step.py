@@ -1,10 +1,11 @@
 """The peak memory of fine-tuning real diffusion architectures with random weights, on a CUDA card.
 
-    python benchmarks/diffusion_step.py sd21 sdxl flux-int8 flux-nf4 [--peer | --plan]
+    python benchmarks/diffusion_step.py sd21 sdxl flux-int8 flux-nf4 [--peer | --plan | --generate]
 
-Tinsmith's figure is that of a whole `tinsmith finetune`, from encoding the pictures to the last step, with its own
+Tinsmith's figure is that of a whole `tinsmith finetune`, from encoding the pictures to the last grid, with its own
 attention kernel in Metal's tiles. The peer is diffusers, peft and torch's AdamW, all in bf16, with attention that
-stores its scores, as torch's does on a Mac. Both checkpoint their activations. `--plan` needs no card.
+stores its scores, as torch's does on a Mac. Both checkpoint their activations. `--plan` needs no card, and `--generate`
+draws one picture and then eight.
 """
 
 import argparse
@@ -81,20 +82,36 @@ def ours(name: str, model: Path) -> dict[str, float]:
         pixels = np.random.default_rng(index).integers(0, 256, (1024, 1024, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(photos / f"{index}.jpg")
     words = [f"--data={photos}", f"--out={run}", f"--cache-dir={model.with_name('cache')}", f"--steps={STEPS}"]
-    words += ["--caption=a dog", "--keep-checkpoints=0", "--sample-count=0", *options(name, model)]
+    words += ["--caption=a dog", "--keep-checkpoints=0", "--sample-count=1", "--sample-steps=1", *options(name, model)]
     launches = library.ops()._launches("attention", "cuda")
+    figures = {}
+
+    def instead_of_saving(task: diffusion.DiffusionTask, _: Path) -> None:
+        figures["planned_gib"] = task.plan.choice.needs.peak / GIB
+        figures["peak_of_steps_gib"] = torch.cuda.max_memory_allocated() / GIB
+
     with (
         tinsmith.use_backend("native"),
         as_on_metal(),
-        mock.patch.object(diffusion.DiffusionTask, "save", autospec=True) as save,
+        mock.patch.object(diffusion.DiffusionTask, "save", instead_of_saving),
     ):
         if cli.main(["finetune", *words]) != 0:
             raise SystemExit(f"{name} failed")
-    return {
-        "planned_gib": save.call_args.args[0].plan.choice.needs.peak / GIB,
+    return figures | {
         "attention_launches": library.ops()._launches("attention", "cuda") - launches,
         "last_loss": json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["loss"],
     }
+
+
+def drawn(name: str, model: Path) -> dict[str, float]:
+    figures = {}
+    for count in (1, 8):
+        words = [f"--model={model}", "--prompt=a dog", f"--count={count}", "--steps=1", f"--out={model.parent}"]
+        with contextlib.redirect_stdout(io.StringIO()), tinsmith.use_backend("native"), as_on_metal():
+            if cli.main(["generate", *words, f"--quantize={WORKLOADS[name].get('quantize', 'none')}"]) != 0:
+                raise SystemExit(f"{name} failed")
+        figures[f"peak_of_{count}_gib"] = torch.cuda.max_memory_allocated() / GIB
+    return figures
 
 
 def peer(name: str, model: Path) -> dict[str, float]:
@@ -147,6 +164,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--peer", dest="way", action="store_const", const=peer, default=ours)
     parser.add_argument("--plan", dest="way", action="store_const", const=planned)
+    parser.add_argument("--generate", dest="way", action="store_const", const=drawn)
     arguments = parser.parse_args()
     for name in arguments.workloads:
         figures = {key: round(value, 3) for key, value in measure(name, arguments.way).items()}
