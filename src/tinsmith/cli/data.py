@@ -3,7 +3,6 @@
 import argparse
 import io
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +14,16 @@ from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
+from tinsmith.training.config import as_path
 from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import DEFAULT_SEQ_LEN
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_CLOSED_PIPE_STATUS = 141
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME")
+    parser.add_argument("path", type=as_path, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME")
     parser.add_argument("--model", metavar="ID|DIR", help="also count this model's tokens, and show those trained on")
     parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
     parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
@@ -35,19 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, options = Path(os.path.expanduser(arguments.path)), data_options(arguments)  # noqa: PTH111
+    path, options = arguments.path, data_options(arguments)
     describe = images.describe if images.are_meant(path, options, arguments) else _describe
     notes, lines = describe(path, options, arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        print("\n".join(notes), file=sys.stderr if arguments.dump else sys.stdout)
-        if arguments.dump:
-            sys.stdout.writelines(lines)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _CLOSED_PIPE_STATUS
+    print("\n".join(notes), file=sys.stderr if arguments.dump else sys.stdout)
+    if arguments.dump:
+        sys.stdout.writelines(lines)
     return 0
 
 
