@@ -25,7 +25,10 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "out": ("DIR", "a new or empty folder for the run (default: runs/DATA-N)"),
         "from_scratch": (None, "start from random weights: of --model's config, or else of a small Llama"),
         "resume": (None, "continue the run in --out from its last whole checkpoint"),
-        "allow_changes": (None, "let --resume take another rate, schedule, decay, clipping or --state-bits"),
+        "allow_changes": (
+            None,
+            "let --resume take another rate, schedule, decay, clipping, --state-bits, data or model",
+        ),
     },
     "what is trained": {
         "method": (None, "every weight, or an adapter"),

@@ -56,14 +56,14 @@ def finish_checkpoint(path: Path, manifest: Manifest, checksums: Mapping[str, st
 
 def prune_checkpoints(checkpoints: Path, step: int, keep: int) -> None:
     """After a good save of `step`. Any later ones were found damaged, or the run would have gone on from there."""
-    kept = [path for number, path in _newest_first(checkpoints) if number <= step][:keep]
+    kept = [path for number, path in newest_first(checkpoints) if number <= step][:keep]
     for path in checkpoints.iterdir():
         if _OURS.fullmatch(path.name) and path not in kept:
             shutil.rmtree(path, ignore_errors=True)
 
 
 def last_whole_checkpoint(checkpoints: Path) -> Checkpoint | None:
-    found = _newest_first(checkpoints)
+    found = newest_first(checkpoints)
     for _, path in found:
         try:
             checkpoint = read_checkpoint(path)
@@ -102,6 +102,6 @@ def _verify(checkpoint: Checkpoint) -> None:
         list(pool.map(check, {name for names in checkpoint.manifest.tensors.values() for name in names}))
 
 
-def _newest_first(checkpoints: Path) -> list[tuple[int, Path]]:
+def newest_first(checkpoints: Path) -> list[tuple[int, Path]]:
     named = ((_WHOLE.fullmatch(path.name), path) for path in checkpoints.glob("*"))
     return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)

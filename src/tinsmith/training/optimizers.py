@@ -7,11 +7,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tinsmith import optim
+from tinsmith.optim.state import state_bytes
 from tinsmith.training.settings import Settings
 
 # The optimizer does the clipping. If it has a `last_grad_norm` that is not finite, it has skipped its step.
 OptimizerFactory = Callable[[list[nn.Parameter], Settings], Optimizer]
 
+MOMENTS = {"adamw": 2, "lion": 1, "sgd": 1}
+_NAMING_BYTES = 1024  # for the names and shapes of one parameter's tensors
 _RULES: dict[str, tuple[str, dict[str, float]]] = {
     "adamw": ("AdamW", {}),
     "lion": ("Lion", {}),
@@ -41,6 +44,6 @@ def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimi
 
 
 def state_size(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
-    """Bytes, a little too many rather than too few: a block's header takes under one bit for each of its elements."""
-    moments = 2 if settings.optimizer == "adamw" else 1
-    return sum(each.numel() for each in parameters) * (moments * settings.state_bits + 1) // 8
+    """Bytes in a checkpoint."""
+    moments = MOMENTS[settings.optimizer]
+    return sum(state_bytes(each.numel(), settings.state_bits, moments) + _NAMING_BYTES for each in parameters)

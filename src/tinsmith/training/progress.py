@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from tinsmith.planning.sizes import GIB
 from tinsmith.training.loop import StepRecord
 from tinsmith.training.notes import note
 from tinsmith.training.processes import launched
@@ -19,7 +21,6 @@ from tinsmith.training.slowdown import SlowdownWatch
 _SECONDS_BETWEEN_LINES = 10.0
 _AVERAGED_STEPS = 20
 _BAR_WIDTH = 16
-_GIBIBYTE = 2**30
 
 
 class ProgressReport:
@@ -47,7 +48,8 @@ class ProgressReport:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._live:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def update(self, record: StepRecord) -> None:
         self._recent.append(record)
@@ -59,7 +61,8 @@ class ProgressReport:
         if record.held_out_loss is not None:
             note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}")
         if self._live:
-            self._bar.update(self._line, completed=record.step, description=self._describe(record), refresh=True)
+            with suppress(OSError):  # the terminal has been closed, and the run has yet to be saved
+                self._bar.update(self._line, completed=record.step, description=self._describe(record), refresh=True)
         elif record.step == self._steps or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES:
             note(self._describe(record))
             self._last_line_time = time.monotonic()
@@ -71,5 +74,5 @@ class ProgressReport:
         loss = "-" if record.loss is None else f"{record.loss:.3f}"
         return (
             f"step {record.step}/{self._steps}  loss {loss}  {speed:,.0f} tokens/s  "
-            f"memory {record.memory_bytes / _GIBIBYTE:.1f} GiB  {left} left"
+            f"memory {record.memory_bytes / GIB:.1f} GiB  {left} left"
         )

@@ -56,14 +56,17 @@ def open_run(
             return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None
 
         options, path, saved = processes.on_main(open_on_main)
-        processes.each(lambda: _require_visible(saved))
-        checkpoint = read_checkpoint(Path(saved)) if saved else None
-        yield Run(settings_of(typed_options(options, "the run")), RunFolder(Path(path)), checkpoint, processes)
+        agreed, folder = settings_of(typed_options(options, "the run")), RunFolder(Path(path))
+        if saved:
+            processes.each(lambda: _require_visible(Path(saved), "or copy that folder to each"))
+        if agreed.parallel == "fsdp" and agreed.keep_checkpoints:
+            processes.each(lambda: _require_visible(folder.metrics, "since each writes its own shard of a checkpoint"))
+        yield Run(agreed, folder, read_checkpoint(Path(saved)) if saved else None, processes)
 
 
-def _require_visible(checkpoint: str | None) -> None:
-    if checkpoint and not Path(checkpoint).is_dir():
-        raise UsageError(f"not every machine has {checkpoint}; put --out on a shared disk, or copy that folder to each")
+def _require_visible(path: Path, remark: str) -> None:
+    if not path.exists():
+        raise UsageError(f"not every machine has {path}; put --out on a shared disk, {remark}")
 
 
 def _reopen(
@@ -120,25 +123,37 @@ def _changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
     ]
 
 
-def refuse_other_inputs(run: Run, fingerprints: Mapping[str, str]) -> None:
-    """Paths may differ, as on another machine. What they hold may not."""
+def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
+    """Whether the rows have changed. Paths may differ, as on another machine, but what they hold only if allowed.
+
+    A later library may read the same files differently, and that must not lock the weights in their checkpoint.
+    """
     if run.checkpoint is None:
-        return
+        return False
     manifest, settings = run.checkpoint.manifest, run.settings
     differing = {name for name, digest in fingerprints.items() if manifest.fingerprints.get(name, digest) != digest}
+
+    def object_to(difference: str, remedy: str, cost: str) -> None:
+        if not settings.allow_changes:
+            raise UsageError(f"cannot resume {run.folder.path}: {difference}. {remedy}, or add --allow-changes: {cost}")
+        note(f"warning: {difference}; {cost}")
+
     if differing - {"data"}:
-        raise UsageError(
-            f"cannot resume {run.folder.path}: --model {settings.model} is not what the run began with, which was "
-            f"{manifest.options['model']} as it stood then; give that model"
+        object_to(
+            f"--model {settings.model} is not what the run began with, which was {manifest.options['model']} as it "
+            "stood then",
+            "Give that model",
+            "what was trained then goes onto this one, which is sound only if they are the same model",
         )
-    if differing:
+    if "data" in differing:
         changes = _changes(manifest.options, options_of(settings), tuple(vars(DataOptions())))
-        cause = "; ".join(changes) or "the data or the tokenizer has changed"
-        raise UsageError(
-            f"cannot resume {run.folder.path}: --data {settings.data} does not give the rows that "
-            f"{manifest.options['data']} gave ({cause}). Restore that, "
-            f"or start a new run from its weights with --model {run.folder.path}"
+        cause = "; ".join(changes) or "the data, the tokenizer or the library that runs it has changed"
+        object_to(
+            f"--data {settings.data} does not give the rows that {manifest.options['data']} gave ({cause})",
+            "Restore that",
+            "some rows will be repeated or skipped, and held-out ones may have been trained on",
         )
+    return "data" in differing
 
 
 def portable_options(settings: Settings) -> Options:

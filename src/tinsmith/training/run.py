@@ -20,11 +20,11 @@ from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.parallel import SpreadTask, save_model
 from tinsmith.training.plot import plot_loss
 from tinsmith.training.progress import ProgressReport
-from tinsmith.training.resume import Run, portable_options, refuse_other_inputs, save_settings
+from tinsmith.training.resume import Run, check_inputs, portable_options, save_settings
 from tinsmith.training.saving import Position, Saver, restore
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.signals import StopRequest, stop_on_signal
-from tinsmith.training.space import check_space
+from tinsmith.training.space import check_space, check_space_for_model
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -63,7 +63,7 @@ class _Training:
         self.in_backward = task.plan.steps_in_backward
         self.schedule = Schedule(self.settings, task.row_count(), task.row_groups)
         fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
-        run.processes.each(lambda: refuse_other_inputs(run, fingerprints))
+        self.has_other_rows = any(run.processes.each(lambda: check_inputs(run, fingerprints)))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
             raise UsageError(f"--data {self.settings.data} differs between the machines; give each the same")
         self.position = Position(run.checkpoint.manifest.step if run.checkpoint else 0)
@@ -78,6 +78,7 @@ class _Training:
 
     def complete(self) -> Outcome:
         run, settings = self.run, self.settings
+        unsaved = None
         with ExitStack() as until_the_end:
             with self._optimizer() as optimizer:
                 self._begin(optimizer)
@@ -88,7 +89,7 @@ class _Training:
                     self._observe()
                 self._take_steps(optimizer, log, stop)
                 if not self._diverged:
-                    self.saver.save(optimizer, self.position)
+                    unsaved = self.saver.save(optimizer, self.position)  # the smaller model may fit all the same
             if not self._diverged:
                 note("saving the model")
                 save_model(self.task, run.processes, run.folder.save_final)
@@ -104,6 +105,8 @@ class _Training:
             finally:  # someone who will not wait for the last score still gets the rest
                 if run.processes.is_main:
                     self._write_reports(outcome, log)
+        if unsaved:
+            raise UsageError(f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved}")
         self._judge(outcome)
         return outcome
 
@@ -131,6 +134,8 @@ class _Training:
         self._announce(optimizer, len(steps))
         if run.checkpoint:
             self.position = restore(run.checkpoint, self.parameters, optimizer)
+            if self.has_other_rows:
+                self.position.held_out_loss_before = None
             note(f"resuming after step {self.position.step:,}, from {run.checkpoint.path}")
         else:
             self.position.held_out_loss_before = before = held_out_loss(self.task, settings.batch_size)
@@ -183,10 +188,17 @@ class _Training:
                 # While steps fail, a new checkpoint could only push out a good one.
                 is_due = is_due or bool(saves)
                 if is_due and not record.skipped:
-                    self.saver.save(optimizer, position)
+                    self._save_on_the_way(optimizer)
                     is_due = False
                 if record.step < self.schedule.steps:
                     self._observe()
+
+    def _save_on_the_way(self, optimizer: Optimizer) -> None:
+        """Stopping would throw away the very steps that could not be saved, so the run goes on while it can end."""
+        run, step = self.run, self.position.step
+        if unsaved := self.saver.save(optimizer, self.position):
+            note(f"warning: step {step:,} is not saved: {unsaved}. The next checkpoint will try again")
+            run.processes.on_main(lambda: check_space_for_model(run, self.parameters.values(), "then add --resume"))
 
     @property
     def _diverged(self) -> bool:

@@ -20,6 +20,7 @@ from tinsmith.training.resume import Run, portable_options
 from tinsmith.training.tensor_files import write_tensors
 
 _SECONDS_A_MINUTE = 60
+_REMEDY = "make room there"
 
 
 @dataclass
@@ -44,24 +45,37 @@ class Saver:
         steps, minutes = self._run.settings.save_every, self._run.settings.save_minutes
         return bool(steps and step % steps == 0) or 0 < minutes * _SECONDS_A_MINUTE <= time.monotonic() - self._saved_at
 
-    def save(self, optimizer: Optimizer, position: Position) -> None:
+    def save(self, optimizer: Optimizer, position: Position) -> str | None:
+        """If the disk does not take the checkpoint, all processes return the reason, and older ones stay."""
+        if not self._run.settings.keep_checkpoints or position.step == self.saved_step:
+            return None
+        try:
+            self._write(optimizer, position)
+        except UsageError as error:
+            # Only now has every process stopped writing.
+            self._run.processes.on_main(self._run.folder.remove_partial_saves)
+            return str(error)
+        finally:
+            self._saved_at = time.monotonic()
+        self.saved_step = position.step
+        return None
+
+    def _write(self, optimizer: Optimizer, position: Position) -> None:
         run, folder, processes = self._run, self._run.folder, self._run.processes
-        if not run.settings.keep_checkpoints or position.step == self.saved_step:
-            return
         path = checkpoint_path(folder.checkpoints, position.step)
         partial = durable.aside(path)
         tensors, numbers = self._contents(optimizer)
         own = {name: own_part(tensor) for name, tensor in tensors.items() if processes.is_main or is_sharded(tensor)}
 
         def begin() -> None:
-            with folder.writing():
+            with folder.writing(remedy=_REMEDY):
                 durable.sync(folder.metrics)  # the log must never end before the checkpoint
                 durable.begin_folder(path)
                 size = sum(tensor.nbytes for tensor in tensors.values())
-                folder.require_space(size, "a checkpoint", "then add --resume")
+                folder.require_space(size, "a checkpoint")
 
         def write() -> tuple[dict[str, str], dict[str, str]]:
-            with folder.writing(partial):
+            with folder.writing(remedy=_REMEDY):
                 written = write_tensors(partial, f"rank-{processes.rank}", own)
                 for file in written[1]:
                     durable.sync(partial / file)
@@ -73,14 +87,13 @@ class Saver:
             manifest = Manifest(
                 **vars(position), options=options, fingerprints=self._fingerprints, tensors=pieces, state=numbers
             )
-            with folder.writing(partial):
+            with folder.writing(remedy=_REMEDY):
                 finish_checkpoint(path, manifest, {file: each for _, sums in written for file, each in sums.items()})
                 prune_checkpoints(folder.checkpoints, position.step, run.settings.keep_checkpoints)
 
         processes.on_main(begin)
         written = processes.each(write)
         processes.on_main(finish)
-        self.saved_step, self._saved_at = position.step, time.monotonic()
         note(f"saved {path}")
 
     def _contents(self, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, dict[str, int]]]:

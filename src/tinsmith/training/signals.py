@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and `kill` into a request to stop, so that neither lands in the middle of an update."""
+"""Turning Ctrl-C, `kill` and a closed terminal into a request to stop, so that none interrupts an update."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STDERR = 2
 _NOTICE = b"\nstopping after this step to save the run; Ctrl-C again quits without saving\n"
 

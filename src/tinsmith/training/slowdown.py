@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from tinsmith.planning.sizes import GIB
 from tinsmith.training.loop import StepRecord
 
 _LEAST_STEPS = 10
@@ -9,7 +10,6 @@ _LEAST_SECONDS = 10.0
 _SLOW_SHARE = 2 / 3
 _SLOW_STRETCHES = 2
 _NOTABLE_SWAP_BYTES = 256 << 20
-_GIBIBYTE = 2**30
 
 
 class SlowdownWatch:
@@ -38,7 +38,7 @@ class SlowdownWatch:
             return None
         swapped = record.swap_bytes - self._swap_then
         cause = (
-            f"swap has grown by {swapped / _GIBIBYTE:.1f} GiB; close other programs, or see `tinsmith plan`"
+            f"swap has grown by {swapped / GIB:.1f} GiB; close other programs, or see `tinsmith plan`"
             if swapped >= _NOTABLE_SWAP_BYTES
             else "look for other busy programs, heat, or a low-power mode"
         )

@@ -4,25 +4,30 @@ from collections.abc import Collection
 
 from torch import nn
 
+from tinsmith.training.checkpoint import newest_first
 from tinsmith.training.notes import disk_size, note
 from tinsmith.training.optimizers import state_size
 from tinsmith.training.resume import Run
 
 
+def check_space_for_model(run: Run, parameters: Collection[nn.Parameter], remedy: str) -> None:
+    run.folder.require_space(sum(parameter.nbytes for parameter in parameters), "the trained model", remedy)
+
+
 def check_space(run: Run, parameters: Collection[nn.Parameter], steps: range) -> None:
     """`steps` are those still to take. How many checkpoints the clock will ask for cannot be known."""
     settings, folder = run.settings, run.folder
-    model = sum(parameter.nbytes for parameter in parameters)
     if not settings.keep_checkpoints or not steps:
-        folder.require_space(model, "the trained model", "or give --out a folder on another disk")
+        check_space_for_model(run, parameters, "or give --out a folder on another disk")
         return
+    model = sum(parameter.nbytes for parameter in parameters)
     size = model + state_size(parameters, settings)
     held = sum(file.stat().st_size for file in folder.checkpoints.glob("*/*"))
 
     def needed(saves: int) -> int:
         # The oldest goes only once the newest is whole.
-        kept = settings.keep_checkpoints
-        return max(size, min(saves, kept + 1) * size - held, min(saves, kept) * size - held + model)
+        count, kept = len(newest_first(folder.checkpoints)) + saves, settings.keep_checkpoints
+        return max(size, min(count, kept + 1) * size - held, min(count, kept) * size - held + model)
 
     certain = 1 + (len(steps[:-1]) // settings.save_every if settings.save_every else 0)
     folder.require_space(

@@ -26,9 +26,9 @@ def _finetune(options, environment, prepare, output):
 
     os.environ.update(environment)
     run.plot_loss = lambda *arguments: None
-    if prepare:
-        prepare()
     with Path(output).open("w", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
+        if prepare:
+            prepare()
         sys.exit(main(["finetune", *map(str, options)]))
 
 
@@ -68,6 +68,11 @@ def kill_at_file_operation(number):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(count)
+
+
+def work_on_a_disk_of_its_own():
+    Path(os.environ["RANK"]).mkdir()
+    os.chdir(os.environ["RANK"])
 
 
 def keep_each_replica(*, through_host=False, terminate_rank=None):

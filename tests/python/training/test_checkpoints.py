@@ -1,6 +1,7 @@
 """The last whole checkpoint survives whatever happens to the next one."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import math
@@ -22,11 +23,11 @@ from tinsmith.training import parallel, tensor_files
 from tinsmith.training.checkpoint import last_whole_checkpoint
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.resume import Run
-from tinsmith.training.run_folder import RunFolder
+from tinsmith.training.run_folder import RunFolder, claim_run_folder
 from tinsmith.training.saving import Position, Saver, restore
 from tinsmith.training.settings import Settings
 
-from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows
+from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows, weights
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 FORMAT_1 = Path(__file__).with_name("fixtures") / "run_format_1"
@@ -87,20 +88,45 @@ def test_a_damaged_checkpoint_is_passed_over(finetune, name, damage):
     assert_refused(finetune("--resume"), "every checkpoint")
 
 
-def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
-    def chunks(tensor):
-        yield b"half"
-        raise OSError(errno.ENOSPC, "No space left on device")
+def fill_the_disk(tensor):
+    yield b"half"
+    raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as full, after_step(3, lambda: full.setattr(tensor_files, "_chunks", chunks)):
-        assert_refused(finetune("--save-every", 2, "--keep-checkpoints", 1), "No space left")
-    assert saved_steps() == [2]
+
+def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
+    with monkeypatch.context() as full, after_step(3, lambda: full.setattr(tensor_files, "_chunks", fill_the_disk)):
+        result = finetune("--save-every", 2, "--keep-checkpoints", 1)
+    assert_refused(result, "the model is saved in run/final, but its checkpoint is not: cannot write to run (No space")
+    assert "warning: step 4 is not saved" in result[2]
+    assert (len(metrics()), saved_steps()) == (5, [2])
+    assert weights()
     left_by_a_kill = Path("run/checkpoints/step-00000003.partial")
     left_by_a_kill.mkdir()
     seen = []
     with after_step(3, lambda: seen.extend(checkpoints())):
         assert "resuming after step 2" in finetune("--resume")[2]
     assert [path.name for path in seen] == ["step-00000002"]
+
+
+def test_a_run_outlives_a_shortage_of_room_only_if_its_model_would_fit(finetune, model_folder, monkeypatch):
+    disk = SimpleNamespace(free=10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    size = (model_folder / "model.safetensors").stat().st_size
+    options = ("--dtype", "fp32", "--save-every", 1, "--steps", 3, "--keep-checkpoints", 3)
+    with after_step(2, lambda: setattr(disk, "free", size)), after_step(3, lambda: setattr(disk, "free", 10**9)):
+        assert finetune(*options)[0] == 0
+    assert saved_steps() == [1, 3]
+    with after_step(2, lambda: setattr(disk, "free", size // 2)):
+        assert_refused(finetune(*options, "--out", "full"), "for the trained model; make room, then add --resume")
+    assert (len(metrics("full")), saved_steps("full")) == (2, [1])
+
+
+def test_a_resumed_run_asks_for_room_beside_the_checkpoints_that_stay(finetune, monkeypatch):
+    finetune("--steps", 1)
+    size = sum(file.stat().st_size for file in checkpoints()[0].iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size + 1000))
+    assert_refused(finetune("--resume", "--steps", 2), "lower --keep-checkpoints")
+    assert len(metrics()) == 1
 
 
 def test_room_for_the_checkpoints_is_checked_beforehand(finetune, model_folder, monkeypatch):
@@ -134,6 +160,25 @@ def test_two_runs_cannot_share_a_folder(finetune):
     assert_refused(answers[0], "in use by a run that is still going")
     assert_refused(answers[1], "never overwrites")
     assert len(metrics()) == 2
+
+
+def test_the_log_is_not_what_is_locked(finetune):
+    """On an SMB share, a locked file can be used through no other descriptor."""
+
+    def lock_the_log():
+        with Path("run/metrics.jsonl").open("ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    with after_step(1, lock_the_log):
+        assert finetune("--steps", 1)[0] == 0
+
+
+def test_a_run_that_fails_before_its_first_step_gives_all_of_its_folder_back():
+    with claim_run_folder(Path("new/run"), "") as folder:
+        (folder.path / "offloaded").mkdir()
+        folder.samples.mkdir()
+        (folder.samples / "step-000000.png").touch()
+    assert not Path("new").exists()
 
 
 def test_a_row_whose_loss_is_not_finite_is_named(finetune, monkeypatch):

@@ -101,7 +101,7 @@ def test_a_run_that_does_harm_says_so(finetune):
     assert "warning: the held-out loss rose" in stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_the_run_with_its_model_saved(finetune, number):
     # A shell's background job inherits SIGINT as ignored.
     previous = signal.signal(number, signal.default_int_handler)

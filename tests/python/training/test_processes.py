@@ -119,6 +119,12 @@ def test_a_mistake_that_the_main_process_finds_stops_all(options):
     assert all("never overwrites" in output for output in outputs)
 
 
+def test_shards_with_no_shared_disk_are_refused_at_the_start(options):
+    statuses, outputs = forks.as_torchrun(2, [*options, "--parallel", "fsdp"], forks.work_on_a_disk_of_its_own)
+    assert statuses == [2, 2]
+    assert all("put --out on a shared disk" in output for output in outputs)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_over_nccl(command, options, parallel):

@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tinsmith.training.run_folder import locate_model
+
 from support.runs import (
     assert_refused,
     assert_same_run,
@@ -145,6 +147,33 @@ def test_an_adapters_base_must_be_the_same_to_the_last_weight(finetune, model_fo
     changed["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
     save_file(changed, file, {"format": "pt"})
     assert_refused(finetune("--model", "base", "--resume", "--steps", 2), "--model base is not what the run began")
+
+
+@pytest.mark.usefixtures("broken")
+def test_inputs_that_are_read_differently_do_not_lock_the_weights_in(finetune, chat_file):
+    Path("edited.jsonl").write_text(chat_file.read_text().replace("tin", "tan", 1))
+    options = ("--resume", "--data", "edited.jsonl", "--model", save_tiny_model("other", seed=1))
+    assert_refused(finetune(*options), "--allow-changes")
+    status, stdout, stderr = finetune(*options, "--allow-changes")
+    assert (status, len(metrics())) == (0, 8)
+    assert "held-out loss before: not available" in stdout
+    assert all(f"warning: {option}" in stderr for option in ("--model other", "--data edited.jsonl"))
+    assert finetune(*options)[0] == 0
+
+
+@pytest.mark.usefixtures("broken")
+def test_a_killed_run_says_how_to_get_its_newest_weights(command, capsys):
+    ending = "--resume --out run --steps 3"
+    assert_refused(command("--model", "run", "--out", "next"), ending)
+    assert command(*ending.split())[0] == 0
+    saved = load_file(checkpoints()[-1] / "rank-0-0000.safetensors")
+    assert all(torch.equal(saved[f"weight/{name}"], weight) for name, weight in weights().items())
+    locate_model("run")
+    assert not capsys.readouterr().err
+    with killed_after_step(7):
+        command("--resume", "--out", "run", "--steps", 8)
+    locate_model("run")
+    assert "run/final is of step 3, and the run has gone on since" in capsys.readouterr().err
 
 
 def test_a_finished_run_with_no_checkpoint_is_not_started_again(finetune):
