@@ -47,7 +47,9 @@ def finish_folder(path: Path) -> None:
     for entry in (*aside(path).rglob("*"), aside(path)):
         sync(entry)
     replaced = path.with_name(f"{path.name}.old")
-    if path.exists():
+    if path.is_symlink():  # what it leads to was put there by the user
+        path.unlink()
+    elif path.exists():
         shutil.rmtree(replaced, ignore_errors=True)
         path.rename(replaced)
     aside(path).rename(path)

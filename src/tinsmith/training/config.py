@@ -106,7 +106,7 @@ def typed_options(table: Mapping[str, Any], path: Path | str) -> Options:
 
 def _converted(value: object, kind: type) -> object:
     """None if the value is of another kind."""
-    if isinstance(value, str) and kind in (Path, tuple):
+    if isinstance(value, str) and value and kind in (Path, tuple):
         return as_path(value) if kind is Path else as_names(value)
     if isinstance(value, list) and kind is tuple and all(isinstance(each, str) for each in value):
         return tuple(value)

@@ -82,6 +82,8 @@ def _reopen(
                 f"start from its weights with --model {folder.path} and another --out"
             )
         if not has_settings and not given.keys() & {"model", "data", "from_scratch"}:
+            if "out" not in given:
+                raise UsageError("--resume does not say which run to continue; give --out its folder")
             raise UsageError(f"{folder.path} holds no run to resume; check --out, or give --model and --data too")
         note(f"{folder.path} has no checkpoint, so the run starts at its first step")
         return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None

@@ -86,10 +86,14 @@ class RunFolder:
         """After a failure `partial` is removed: it is of no use, and the disk may be full."""
         try:
             yield
-        except OSError as error:
+        except Exception as error:
+            # tokenizers and safetensors raise no OSError, but pass on Rust's words for one.
+            if not isinstance(error, OSError) and "(os error " not in str(error):
+                raise
             if partial is not None:
                 shutil.rmtree(partial, ignore_errors=True)
-            raise UsageError(f"cannot write to {self.path} ({error.strerror or error}); {remedy}") from None
+            cause = getattr(error, "strerror", None) or error
+            raise UsageError(f"cannot write to {self.path} ({cause}); {remedy}") from None
 
 
 @contextmanager
@@ -101,6 +105,8 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
     candidates = (RUNS / f"{name}-{number}" for number in itertools.count(1)) if out is None else (out,)
     for path in candidates:
         folder = RunFolder(path)
+        if str(path) != str(path).encode(errors="replace").decode():  # safetensors and tokenizers take no other name
+            raise UsageError(f"the name {str(path)!a} is not UTF-8; give --out another")
         try:
             created = [each for each in (path, *path.parents) if not each.exists()]
             is_new = _claim(folder)
@@ -112,6 +118,8 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
         except OSError as error:
             raise UsageError(f"cannot write to {path} ({error.strerror}); give --out a folder you can write") from None
     else:
+        if resume:
+            raise UsageError(f"{out} is not a run's folder; give --out the one that holds checkpoints/")
         remedy = "add --resume to continue that run, or change --out" if is_run else "change --out"
         raise UsageError(f"{out} already exists and is not an empty folder; a run never overwrites, so {remedy}")
     with lock:

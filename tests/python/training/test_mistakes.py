@@ -129,3 +129,25 @@ def test_a_mistake_in_the_data_is_reported_before_torch_is_imported(model_folder
     assert_refused((done.returncode, done.stdout, done.stderr), "chat.jsonl, line 2")
     assert "Traceback" not in done.stderr
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_disk_that_fills_under_the_tokenizer(finetune, monkeypatch):
+    monkeypatch.setattr(
+        "tinsmith.training.language.LanguageTask.save",
+        lambda task, folder: task.encoder.tokenizer.backend_tokenizer.save("/dev/full"),
+    )
+    assert_refused(finetune("--steps", 1), "No space left on device")
+    assert not list(Path("run").glob("final*"))
+
+
+def test_paths_that_name_no_run(command, capsys):
+    Path("other/files").mkdir(parents=True)
+    assert_refused(command("--resume"), "does not say which run")
+    assert_refused(command("--resume", "--out", "other"), "other is not a run's folder")
+    assert_refused(command("--out", "caf\udce9"), "is not UTF-8")
+    Path("empty.toml").write_text('data = ""')
+    assert_refused(command("--config", "empty.toml"), "data must be a path")
+    with pytest.raises(SystemExit, match="2"):
+        command("--data", "")
+    assert "--data: the path is empty" in capsys.readouterr().err

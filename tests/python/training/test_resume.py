@@ -176,6 +176,14 @@ def test_a_killed_run_says_how_to_get_its_newest_weights(command, capsys):
     assert "run/final is of step 3, and the run has gone on since" in capsys.readouterr().err
 
 
+def test_a_model_that_was_moved_away_and_linked_is_left_there(finetune):
+    finetune("--steps", 1)
+    Path("run/final").symlink_to(Path("run/final").rename("kept").absolute())
+    assert finetune("--resume", "--steps", 2)[0] == 0
+    assert [(path.name, path.is_symlink()) for path in Path("run").glob("final*")] == [("final", False)]
+    assert Path("kept/model.safetensors").is_file()
+
+
 def test_a_finished_run_with_no_checkpoint_is_not_started_again(finetune):
     finetune("--steps", 1, "--keep-checkpoints", 0)
     assert not Path("run/checkpoints").exists()
