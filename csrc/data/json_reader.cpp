@@ -37,7 +37,10 @@ void JsonReader::step(Cursor& cursor) {
 
 // A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
 bool JsonReader::skip_between_records(Cursor& cursor) {
-  if (cursor.skip_any_of(" \t\n,") || cursor.accept(kByteOrderMark) || cursor.accept("\u00A0")) return true;
+  if (cursor.skip_any_of(" \t\n\v\f,") || cursor.accept(kByteOrderMark)) return true;
+  for (const std::string_view blank : {"\u0085", "\u00A0", "\u200B", "\u2028", "\u2029", "\u3000"}) {
+    if (cursor.accept(blank)) return true;
+  }
   if (skip_json_comment(cursor)) {
     emit(cursor.start().line, Event::kSkipped, json_string("a comment"));
     return true;

@@ -18,6 +18,7 @@ enum class Event : char {
   kSkipped = '1',  // something on this line is passed over; the value says what
   kList = '2',     // the records that follow are those of the member with this name
   kMember = '3',   // a member that stands beside the lists of records; the value is its name
+  kRemark = '4',   // the record before may not be what was meant; the value is a sentence, with # for a count
 };
 
 // `text` as a JSON string.

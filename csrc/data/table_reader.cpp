@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "data/errors.h"
 
@@ -22,6 +23,17 @@ bool is_rule(const Cells& cells) {
   return std::ranges::all_of(cells, is_dashes);
 }
 
+// Many programs write TSV with no quoting at all. There, a cell that opens with a quote swallows the rows after it.
+bool may_be_several_rows(std::string_view typed, std::size_t width) {
+  Cursor cursor(typed, true);
+  std::size_t lines = 0;
+  for (; cursor.peek() != Cursor::kEnd; ++lines) {
+    const std::string_view line = cursor.take_line();
+    if (line.starts_with('\t') || std::cmp_not_equal(std::ranges::count(line, '\t') + 1, width)) return false;
+  }
+  return lines > 1;
+}
+
 }  // namespace
 
 void TableReader::step(Cursor& cursor) {
@@ -31,7 +43,7 @@ void TableReader::step(Cursor& cursor) {
   }
   if (cursor.skip_any_of("\n")) return;
   const std::int64_t line = cursor.start().line;
-  const auto [cells, lost_spaces] = take_row(cursor, delimiter_);
+  const auto [cells, lost_spaces, kept_quotes] = take_row(cursor, delimiter_);
   if (filled_width(cells) == 0) return;
   if (repeats_header(cells, line)) {
     emit(line, Event::kSkipped, json_string("a repeated header"));
@@ -43,6 +55,15 @@ void TableReader::step(Cursor& cursor) {
     check_width(cells, line);
     emit(line, Event::kRecord, as_object(cells));
     if (lost_spaces) emit(line, Event::kSkipped, json_string("spaces around a cell, which double quotes would keep"));
+    if (kept_quotes) {
+      emit(line, Event::kRemark,
+           json_string(R"(kept the quotes around a cell in # of the rows, as those inside it are not written as "")"));
+    }
+    if (delimiter_ == '\t' && may_be_several_rows(cursor.taken(), cells.size())) {
+      emit(line, Event::kRemark,
+           json_string(R"(warning: in # of the rows, quotes join lines that look like rows of their own; if they )"
+                       R"(are, put the cell in quotes and write its own as "")"));
+    }
   }
 }
 

@@ -38,13 +38,14 @@ std::optional<std::string> take_quoted(Cursor& cursor, char delimiter) {
                                             R"(; write a quote inside a cell as "", and close every cell)");
 }
 
-std::string take_cell(Cursor& cursor, char delimiter, bool& lost_spaces) {
+std::string take_cell(Cursor& cursor, char delimiter, Row& row) {
   const bool is_indented = skip_spaces(cursor, delimiter);
   if (cursor.peek() == '"') {
     if (std::optional<std::string> cell = take_quoted(cursor, delimiter)) return std::move(*cell);
   }
   const std::string_view cell = cursor.take_while([&](char next) { return !ends_cell(next, delimiter); });
-  lost_spaces |= !cell.empty() && (is_indented || cell.ends_with(' '));
+  row.lost_spaces |= !cell.empty() && (is_indented || cell.ends_with(' '));
+  row.kept_quotes |= cell.starts_with('"') && cell.ends_with('"');
   return std::string(cell.substr(0, cell.find_last_not_of(' ') + 1));
 }
 
@@ -54,7 +55,7 @@ Row take_row(Cursor& cursor, char delimiter) {
   cursor.accept(kByteOrderMark);  // files joined with `cat` keep theirs
   Row row;
   while (true) {
-    row.cells.push_back(take_cell(cursor, delimiter, row.lost_spaces));
+    row.cells.push_back(take_cell(cursor, delimiter, row));
     if (cursor.peek() == Cursor::kEnd || cursor.take() == "\n") return row;
     if (row.cells.size() == kMostCells) {
       throw RecordTooLarge(cursor.start().line, "the row has more than the limit of " + std::to_string(kMostCells) +

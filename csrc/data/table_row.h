@@ -17,6 +17,7 @@ using Cells = std::vector<std::string>;
 struct Row {
   Cells cells;
   bool lost_spaces = false;  // around a cell without quotes, where they may have been meant
+  bool kept_quotes = false;  // around a cell whose inner quotes are not doubled, where they may not have been
 };
 
 // Spaces around a cell are dropped, unless they are inside its quotes. Throws InputError.

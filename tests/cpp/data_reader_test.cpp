@@ -107,6 +107,14 @@ TEST(TableReader, RefusesARowOfAnotherWidth) {
   EXPECT_STARTS(table("text\tn\nb"), "2: the row has 1 cell");
 }
 
+TEST(TableReader, LooksForNoHeaderInsideACell) {
+  EXPECT_EQ(table("text\n\"a\ntext|text\""), "[2,0,{\"text\":\"a\ntext|text\"}]");
+}
+
+TEST(TableReader, RefusesARepeatedHeaderInAnotherOrder) {
+  EXPECT_STARTS(table("text,n\na,1\nN,Text"), "3: the header is repeated");
+}
+
 // Under the sanitizers, this also shows that no input makes a reader leave its text.
 TEST(Readers, GiveTheSameWhereverTheBytesAreDivided) {
   constexpr std::array kWords{"{\"a\":", "{}", "[", "]", "}",      ",",  "\"",  "\"b\"", "\\",    "\\u00e9",

@@ -66,9 +66,9 @@ class DataFile:
                 f"{self.path}: cannot train on a {suffix} file. Convert it to {ACCEPTED}; or, if it is one of those, "
                 "say which with --data-format"
             )
-        return self._format_by_content() if FORMATS[suffix] == "text" else FORMATS[suffix]
+        return self._format_by_content(FORMATS[suffix]) if FORMATS[suffix] in ("text", "csv") else FORMATS[suffix]
 
-    def _format_by_content(self) -> str:
+    def _format_by_content(self, by_name: str) -> str:
         """Some editors add ".txt" to any name, and spreadsheets save tables under it."""
         start = next((piece for _, _, piece in scan(self.chunks(), Format.TEXT)), "")
         if STARTS_AS_JSON.match(start):
@@ -82,7 +82,7 @@ class DataFile:
             with suppress(RecordError):
                 layouts_of(header, self.options)
                 return "csv"
-        return "text"
+        return by_name
 
     def chunks(self) -> Iterator[bytes]:
         """Unzipped, and as UTF-8 if an encoding is named."""

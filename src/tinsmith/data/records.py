@@ -88,11 +88,16 @@ def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | s
             return pair
         messages = pair.messages()
 
-    opening = {"role": "system", "content": system}
-    if system.strip() and opening not in messages[:1]:
-        messages.insert(0, opening)
-    conversation = Conversation(line, messages, tools)
+    conversation = Conversation(line, _opened_by(system, messages) if system.strip() else messages, tools)
     return conversation if conversation.answer_positions() else "with no answer from the assistant"
+
+
+def _opened_by(system: str, messages: list[Message]) -> list[Message]:
+    """Many templates refuse or drop a second system message."""
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    joined = _BETWEEN_PROMPTS.join(dict.fromkeys([system, messages[0]["content"]]))
+    return [messages[0] | {"content": joined}, *messages[1:]]
 
 
 def _system(fields: dict[str, Any], key: str) -> str | None:

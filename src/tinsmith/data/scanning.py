@@ -26,6 +26,7 @@ class Event(enum.IntEnum):
     SKIPPED = 1
     LIST = 2
     MEMBER = 3
+    REMARK = 4
 
 
 class TypedNumber(float):

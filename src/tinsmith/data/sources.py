@@ -106,8 +106,8 @@ class Source:
     def _records(self, index: int, survey: Survey) -> Entries:
         for line, event, value in self._events(index):
             place = index, line
-            if event == Event.SKIPPED:
-                survey.skipped.add(f"passed over on # of the lines: {value}", place)
+            if event in (Event.SKIPPED, Event.REMARK):
+                survey.skipped.add(value if event == Event.REMARK else f"passed over on # of the lines: {value}", place)
                 continue
             if event == Event.MEMBER:
                 survey.add_unused([value])

@@ -28,6 +28,7 @@ try:
 except ImportError as error:
     raise missing_extra("--tasks", error.name or "lm-eval", "eval") from None
 
+_LOADING_REMEDY = "check the task's file, the path of its data (from the working directory), and the network"
 _TASK_SUFFIXES = (".yaml", ".yml")
 _GROUP_NAME = re.compile(r"""^group:\s*["']?([^\s"'#]+)""", re.MULTILINE)
 
@@ -47,7 +48,7 @@ class Tasks:
         self._options = options
         # It warns of every model that it did not load itself.
         logging.getLogger(HFLM.__module__).setLevel(logging.ERROR)
-        with _explained("cannot load the tasks", "check the task's file, the path of its data, and the network"):
+        with _explained("cannot load the tasks", _LOADING_REMEDY):
             manager, specs = _resolve(names, options.include_path)
             transformers.set_seed(DEFAULT_OTHER_SEED)
             random.seed(DEFAULT_RANDOM_SEED)
@@ -118,6 +119,8 @@ def _resolve(names: Sequence[str], include_path: Path | None) -> tuple[Any, list
         manager = TaskManager(include_path=folders)
     for name in plain:
         if not (found := manager.match_tasks([name])):
+            if Path(name).is_dir():
+                raise UsageError(f"the folder {name} has no task in a .yaml file; name the task's file in --tasks")
             near = difflib.get_close_matches(name, manager.all_tasks)
             remedy = f"did you mean {', '.join(near)}?" if near else "`lm-eval ls tasks` lists them"
             raise UsageError(f"lm-eval has no task {name!r}; {remedy}")

@@ -23,7 +23,9 @@ class Prompter:
         self._encoder = (ChatEncoder if templated else Encoder)(files.tokenizer, files.stop_ids)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.added_template = isinstance(self._encoder, ChatEncoder) and self._encoder.added_template
-        self._stops = [*stops, _PLAIN_TEMPLATE_STOP] if self.added_template else stops
+        # A shell leaves the backslash in "\n".
+        meant = [stop.replace("\\n", "\n").replace("\\t", "\t") for stop in stops]
+        self._stops = list(dict.fromkeys([*stops, *meant, *[_PLAIN_TEMPLATE_STOP] * self.added_template]))
         # Special tokens are left out of the text, where a stop string would never find them.
         added = files.tokenizer.added_tokens_decoder.items()
         named = [index for index, token in added if token.special and token.content in stops]

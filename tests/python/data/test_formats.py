@@ -38,6 +38,8 @@ SAVED = {
     "from a chat.json": f"```json\n// today\n{PRETTY}\n```",
     "zipped.jsonl.gz": gzip.compress(LINES[0].encode() + b"\n") + gzip.compress(LINES[1].encode()),
     "zipped in secret.csv": gzip.compress(table().encode()),
+    "misnamed.csv": "\n".join(LINES),
+    "odd blanks.jsonl": "\n\f\n\u2028\n\u3000\n".join(LINES),
     "plain.CSV": table(),
     "semicolons.csv": table(delimiter=";"),
     "bars.csv": table(delimiter="|"),
@@ -74,6 +76,8 @@ def test_a_file_as_people_save_it_gives_the_clean_records(dump, name):
         ({"messages": json.dumps(CHAT), "tools": '[{"a": 1}]'}, "", {"messages": CHAT, "tools": [{"a": 1}]}),
         ({"conversations": [{"messages": CHAT}]}, "", {"messages": CHAT}),
         ({"system": [{"type": "text", "text": "s"}], "messages": CHAT}, "", {"messages": [SYSTEM, *CHAT]}),
+        ({"system": "s", "messages": [SYSTEM, *CHAT]}, "", {"messages": [SYSTEM, *CHAT]}),
+        ({"system": "r", "messages": [SYSTEM, *CHAT]}, "", {"messages": [SYSTEM | {"content": "r\n\ns"}, *CHAT]}),
         ({"system": {"os": "linux"}, "messages": CHAT}, "", {"messages": CHAT}),
         ({"prompt": "", "completion": None, "text": "t"}, "", {"text": "t"}),
         ({"messages": None, "text": "t"}, "", {"text": "t"}),
@@ -128,6 +132,13 @@ def test_spaces_that_a_cell_loses_are_named(dump):
     found = dump("a.csv", 'prompt,completion\na," b"\nc, "d"\ne, f\n')
     assert [each["completion"] for each in found] == [" b", "d", "f"]
     assert "spaces around a cell, which double quotes would keep (line 4)" in dump.notes
+
+
+def test_doubtful_quotes_are_named(dump):
+    assert dump("a.csv", 'text,n\n"say "tin" now",1\n') == [{"text": '"say "tin" now"'}]
+    assert 'as those inside it are not written as "" (line 2)' in dump.notes
+    assert len(dump("a.tsv", 'text\tn\n"Tin\t1\nlead\t2\n5"\t3\n"two\nlines"\t4\n')) == 2
+    assert "warning: in 1 of the rows, quotes join lines that look like rows of their own" in dump.notes
 
 
 def test_a_message_keeps_a_number_as_typed(dump):

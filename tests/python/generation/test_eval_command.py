@@ -180,13 +180,23 @@ def test_a_mistake_is_named(command, chat_model, options, words):
     assert (status, out, words in err) == (2, "", True)
 
 
-def test_a_group_with_a_writing_task_takes_the_plain_template(scores, text_model, task_file, monkeypatch):
+@pytest.fixture
+def only_local_tasks(task_file, monkeypatch):
+    """Indexing lm-eval's own tasks takes seconds."""
     from lm_eval.tasks import TaskManager
 
-    # Indexing lm-eval's own tasks takes seconds.
     monkeypatch.setattr(
         "tinsmith.evaluation.tasks.TaskManager", lambda include_path, **_: TaskManager(None, include_path, False)
     )
+
+
+def test_a_folder_with_no_task_is_named(command, chat_model, task_file, only_local_tasks):
+    Path(task_file).rename("tasks/metals.yml")
+    status, _, err = command("eval", "--model", chat_model, "--tasks", "tasks")
+    assert (status, "the folder tasks has no task in a .yaml file" in err) == (2, True)
+
+
+def test_a_group_with_a_writing_task_takes_the_plain_template(scores, text_model, task_file, only_local_tasks):
     writing = {"task": "naming", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}
     writing |= {"include": "metals.yaml", "generation_kwargs": {"until": ["\n"], "max_gen_toks": 3}}
     Path("tasks/naming.yaml").write_text(yaml.safe_dump(writing))

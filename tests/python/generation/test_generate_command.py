@@ -82,6 +82,13 @@ def test_a_stop_string_ends_only_its_row_and_is_never_printed(generate, chat_mod
     assert whole["text"] == second
 
 
+def test_a_stop_typed_with_a_backslash_matches_a_line_break(generate, chat_model, monkeypatch):
+    (line_break,) = AutoTokenizer.from_pretrained(chat_model).encode("\n", add_special_tokens=False)
+    monkeypatch.setattr(Decoder, "advance", lambda *_: torch.eye(260)[[line_break]])
+    record = json.loads(generate("--prompt", "tin", "--stop", r"\n", "--json")[1])
+    assert (record["tokens"][1:], record["ending"]) == ([line_break], "stop_string")
+
+
 def test_a_special_token_can_be_a_stop(generate, monkeypatch):
     monkeypatch.setattr(Decoder, "advance", lambda *_: torch.eye(260)[2:3])
     record = json.loads(generate("--prompt", "tin", "--stop", "<|start|>", "--json")[1])
