@@ -10,11 +10,11 @@ from typing import Any
 
 from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.cli.run_options import path_argument
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
-from tinsmith.training.config import as_path
 from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import DEFAULT_SEQ_LEN
 
@@ -23,7 +23,9 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=as_path, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME")
+    parser.add_argument(
+        "path", type=path_argument, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME"
+    )
     parser.add_argument("--model", metavar="ID|DIR", help="also count this model's tokens, and show those trained on")
     parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
     parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")

@@ -11,11 +11,11 @@ from tinsmith.cli import image_inference
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.cli.run_options import path_argument
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
 from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
-from tinsmith.training.config import as_path
 from tinsmith.training.run_folder import locate_model
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     option = parser.add_argument_group("scores").add_argument
-    option("--data", type=as_path, metavar="PATH", help="a file, folder or Hub data set to give the loss on")
+    option("--data", type=path_argument, metavar="PATH", help="a file, folder or Hub data set to give the loss on")
     option("--tasks", nargs="+", metavar="NAMES", help="lm-eval's tasks, task files or folders, with commas between")
     option("--seq-len", type=at_least(1), metavar="N", help="tokens in a window (default: 1024, or the model's limit)")
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--base", metavar="ID|DIR", help="the model to compare with (default: the one that a run began from)")
     option("--no-base", action="store_true", help="score a run alone")
     option = parser.add_argument_group("tasks").add_argument
-    option("--include-path", type=as_path, metavar="DIR", help="a folder of task files, whose names --tasks may use")
+    option(
+        "--include-path", type=path_argument, metavar="DIR", help="a folder of task files, whose names --tasks may use"
+    )
     option("--num-fewshot", type=at_least(0), metavar="N", help="examples in each prompt (default: the task's)")
     option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
     option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from tinsmith.cli.data_options import data_options
 from tinsmith.cli.images import examples_in, open_quietly, refuse_given, require_text
 from tinsmith.cli.model_options import at_least
+from tinsmith.cli.run_options import path_argument
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import Pipeline
-from tinsmith.training.config import as_path
 from tinsmith.training.notes import note
 from tinsmith.training.settings import CHOICES, MOST_SAMPLE_STEPS
 
@@ -37,7 +37,7 @@ _LESS_MEMORY = "lower --resolution, or use --dtype bf16, --quantize nf4 or a sma
 
 def add_drawing_options(parser: argparse.ArgumentParser) -> None:
     option = _add_shared_options(parser, "N|WxH")
-    option("--out", type=as_path, metavar="PATH", help=f"a folder, or one .png file (default: {_DEFAULT_FOLDER})")
+    option("--out", type=path_argument, metavar="PATH", help=f"a folder, or one .png file (default: {_DEFAULT_FOLDER})")
     option("--count", type=at_least(1), metavar="N", help="pictures of each prompt, with seeds in a row (default: 1)")
     option("--steps", type=at_least(1), metavar="N", help=f"denoising steps (default: {_DEFAULT_STEPS})")
     option("--guidance", type=float, metavar="X", help="how closely to follow the prompt (default: the family's)")
@@ -47,7 +47,7 @@ def add_drawing_options(parser: argparse.ArgumentParser) -> None:
 def add_scoring_options(parser: argparse.ArgumentParser) -> None:
     option = _add_shared_options(parser, "N")
     option("--caption", metavar="TEXT", help="for images that have none")
-    option("--cache-dir", type=as_path, metavar="DIR", help="where latents and text embeddings are kept")
+    option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
 
 
 def _add_shared_options(parser: argparse.ArgumentParser, size: str) -> Any:

@@ -93,18 +93,20 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
 }
 
 
-def _path(text: str) -> Path:
+def path_argument(text: str) -> Path:
     if not text:  # as from an unset shell variable; pathlib would take it for the working folder
         raise argparse.ArgumentTypeError("the path is empty; name a file or a folder")
     return as_path(text)
 
 
-_PARSERS: dict[type, Callable[[str], object]] = {Path: _path, tuple: as_names}
+_PARSERS: dict[type, Callable[[str], object]] = {Path: path_argument, tuple: as_names}
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     """Each is None unless it is given, so that a configuration file or a saved run can lie underneath."""
-    parser.add_argument("--config", type=_path, metavar="FILE.toml", help="options from a file; flags win over it")
+    parser.add_argument(
+        "--config", type=path_argument, metavar="FILE.toml", help="options from a file; flags win over it"
+    )
     for title, options in _GROUPS.items():
         group = parser.add_argument_group(title)
         for name, (metavar, meaning) in options.items():
