@@ -208,6 +208,8 @@ class _Training:
         settings, saved = self.settings, self.saver.saved_step
         if self._diverged:
             way_back = f". Step {saved:,} is saved: go on from it with --resume --allow-changes" if saved else ""
+            if saved and saved >= self.position.step - self.position.skips_in_a_row:
+                way_back += ". It holds the weights that failed; to go back further, delete it first"
             raise UsageError(
                 f"the loss or its gradient was not finite in each of the last {self.position.skips_in_a_row} steps, "
                 f"so no model was saved; lower --lr from {settings.lr:g}, or check that the weights of "

@@ -193,7 +193,9 @@ def test_a_row_whose_loss_is_not_finite_is_named(finetune, monkeypatch):
 
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint(finetune, monkeypatch):
     with monkeypatch.context() as faults, after_step(2, lambda: spoil_rows(faults, lambda rows: True)):
-        assert_refused(finetune("--steps", 14, "--save-every", 1, "--keep-checkpoints", 1), "Step 2 is saved")
+        result = finetune("--steps", 14, "--save-every", 1, "--keep-checkpoints", 1)
+    assert_refused(result, "Step 2 is saved")
+    assert "holds the weights that failed" in result[2]
     assert (len(metrics()), saved_steps()) == (12, [2])
     assert finetune("--resume", "--steps", 3, "--lr", 1e-5, "--allow-changes")[0] == 0
     assert [record["skipped"] for record in metrics()] == [False] * 3
