@@ -15,7 +15,7 @@ from tinsmith.integrations.merging import fold
 from tinsmith.integrations.messages import some_of
 from tinsmith.integrations.stored_weights import StoredWeights, placeholder
 from tinsmith.integrations.streaming import assign, names_by_tensor, packable_weights
-from tinsmith.nn.quantization import is_conv1d
+from tinsmith.nn.quantized import is_conv1d
 from tinsmith.ops.quantization import Packing, pack, unpack
 
 # The other ways to start an adapter also change the weights under it.

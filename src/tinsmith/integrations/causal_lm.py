@@ -172,7 +172,9 @@ def fill_model(
     else:
         with _loading(base):
             stored = open_weights(base, empty.config, cached_only=cached_only)
-        model = stream_model(empty, stored, device, scheme, base)
+        # Another dtype would give other codes than the adapter learnt. Further training records its own.
+        packed_from = None if adapter is None or trainable else adapter.dtype
+        model = stream_model(empty, stored, device, scheme, base, packed_from)
     if adapter is not None:
         from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
 

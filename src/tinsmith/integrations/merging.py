@@ -31,11 +31,11 @@ def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool 
         raise UsageError(f"tinsmith.merge: dtype must be torch.bfloat16, torch.float16 or torch.float32; got {dtype}")
     if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
         raise UsageError("this model has neither an adapter that can be merged nor a packed layer; use it as it is")
-    if isinstance(model, PeftModel | PeftMixedModel):
-        if not isinstance(model.base_model, BaseTuner):
-            raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
-        model = model.base_model.model
-    model = _plain(model if in_place else copy.deepcopy(model), dtype)
+    if any(isinstance(each, PeftModel) and not isinstance(each.base_model, BaseTuner) for each in model.modules()):
+        raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
+    model = _unwrapped(model) if in_place else copy.deepcopy(_unwrapped(model))
+    _follow_widening(model)
+    model = _plain(model, dtype)
     for module in model.modules():
         for name in ("peft_config", "_hf_peft_config_loaded"):
             vars(module).pop(name, None)
@@ -91,7 +91,23 @@ def untie(config: PreTrainedConfig) -> None:
         each.tie_word_embeddings = False
 
 
+def _unwrapped(module: Any) -> Any:
+    while isinstance(module, PeftModel | PeftMixedModel | BaseTuner):
+        module = module.model if isinstance(module, BaseTuner) else module.base_model
+    return module
+
+
+def _follow_widening(model: nn.Module) -> None:
+    """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so passes the packed layers."""
+    for owner in model.modules():
+        if isinstance(owner, PreTrainedModel) and all(each.dtype == torch.float32 for each in owner.parameters()):
+            for layer in owner.modules():
+                if isinstance(layer, QuantizedLinear):
+                    layer.float()
+
+
 def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:
+    module = _unwrapped(module)
     if isinstance(module, AuxiliaryTrainingWrapper | BaseTunerLayer):
         own_way = getattr(module, "unload_and_optionally_merge_module", None)
         module = own_way(merge=True, safe_merge=False, adapter_names=None) if own_way else fold(module, dtype)

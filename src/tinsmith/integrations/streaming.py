@@ -29,9 +29,17 @@ def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) 
 
 
 def stream_model(
-    empty: PreTrainedModel, stored: StoredWeights, device: torch.device, quantize: str, location: str
+    empty: PreTrainedModel,
+    stored: StoredWeights,
+    device: torch.device,
+    quantize: str,
+    location: str,
+    packed_from: torch.dtype | None = None,
 ) -> PreTrainedModel:
-    """A model like the `empty` one, with the stored weights. `location` is theirs, for messages."""
+    """A model like the `empty` one, with the stored weights. `location` is theirs, for messages.
+
+    `packed_from` is what a weight is cast to before it is packed, if not to the model's dtype.
+    """
     keys = _deferred_keys(empty, stored)
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
@@ -62,9 +70,11 @@ def stream_model(
             packable.pop(name, None)
             continue
         dtype = model.get_parameter_or_buffer(name).dtype
-        assign(model, aliases[name], stored.read(keys[name]).to(device).to(dtype))
-        if name in packable:
-            pack_layer(name, packable.pop(name), quantize, device)
+        read_as = packed_from if packed_from and name in packable else dtype
+        assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
+        if (layer := packable.pop(name, None)) is not None:
+            pack_layer(name, layer, quantize, device)
+            vars(layer)["weight_dtype"] = dtype
     for name, layer in packable.items():  # transformers has put these together from several tensors
         pack_layer(name, layer, quantize, device)
     return model.to(device)  # type: ignore[arg-type]

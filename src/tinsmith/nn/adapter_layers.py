@@ -14,11 +14,10 @@ from tinsmith.nn import projection
 from tinsmith.nn.factors import Factors
 from tinsmith.nn.instances import apply_change, is_unobserved
 from tinsmith.nn.projection import Projection
-from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D, is_conv1d
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
-_CONV1D = ("transformers.pytorch_utils", "Conv1D")
 _MOST_DECODED_TOKENS = 16
 _INVITED = "_tinsmith_lean_adapters"
 
@@ -31,15 +30,19 @@ def make_lean(layer: nn.Module) -> bool:
     return change is not None
 
 
-def make_lean_over_packed(model: nn.Module) -> None:
+def follow_packing(model: nn.Module) -> None:
+    """Makes the adapters that were there before their layers were packed like those that come afterwards."""
     for module in model.modules():
         if isinstance(module._modules.get("base_layer"), QuantizedLinear):
             make_lean(module)
+            for part in module.modules():
+                if vars(part).get("fan_in_fan_out"):  # a Conv1D's weight is no longer transposed
+                    vars(part)["fan_in_fan_out"] = False
 
 
 def invite(layer: nn.Module) -> None:
     """If this is a linear layer, an adapter that it gets later is made lean, as that of a packed layer is."""
-    if type(layer) is nn.Linear or _kind(layer) == _CONV1D:
+    if type(layer) is nn.Linear or is_conv1d(layer):
         vars(layer)[_INVITED] = True
 
 
@@ -78,14 +81,14 @@ def as_projection(layer: Any, x: Tensor) -> Projection | None:
         return None
     if type(base) is QuantizedLinear:
         weight, packing = base.packed, base.packing
-    elif type(base) in (nn.Linear, UnpackedConv1D) or _kind(base) == _CONV1D:
+    elif type(base) in (nn.Linear, UnpackedConv1D) or is_conv1d(base):
         weight, packing = base.weight, None
     else:
         return None
     frozen = all(each is None or (_is_local(each, x) and not each.requires_grad) for each in (weight, base.bias))
     if not frozen or not is_unobserved(base) or not (packing or autocast or weight.dtype == dtype):
         return None
-    weight = weight.t() if _kind(base) == _CONV1D else weight
+    weight = weight.t() if is_conv1d(base) else weight
     return Projection(weight, packing, base.bias, factors, scale, dtype, current_backend())
 
 

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from tinsmith.nn.factors import Factors
 from tinsmith.ops.quantization import Packing, multiply
@@ -52,8 +51,9 @@ class _Saving(torch.autograd.Function):
         return x.new_empty((*x.shape[:-1], step.width))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # once_differentiable can drop the term of a second derivative without a word
+            raise RuntimeError("Tinsmith's adapter layers cannot be differentiated twice; leave out create_graph=True")
         x, *_ = ctx.saved_tensors
         for_x = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
         with torch._C._DisableAutocast():

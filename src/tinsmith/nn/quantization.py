@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from tinsmith.errors import UsageError
-from tinsmith.nn.adapter_layers import make_lean_over_packed
-from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+from tinsmith.nn.adapter_layers import follow_packing
+from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D, is_conv1d
 from tinsmith.ops.quantization import check_scheme, pack
 from tinsmith.ops.quantization.weights import UNPACKABLE, is_packable
 
@@ -34,7 +34,9 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
             raise UsageError(f"{name or 'the layer'}: {UNPACKABLE}")
     for layer in layers.values():
         QuantizedLinear.convert(layer, pack(weight_of(layer), scheme), scheme)
-    make_lean_over_packed(model)
+    follow_packing(model)
+    if next(model.parameters(), None) is None:
+        next(module for module in model.modules() if isinstance(module, QuantizedLinear)).add_marker()
     return model
 
 
@@ -47,10 +49,6 @@ def packable_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.
         for name, module in model.named_modules()
         if id(module) not in left and _is_plain(module) and owners[id(module.weight)] == 1
     }
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 def weight_of(layer: Any) -> Tensor:

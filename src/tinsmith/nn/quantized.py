@@ -6,12 +6,16 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
 from tinsmith.nn.quantized_weight import WeightView
-from tinsmith.ops.quantization import SCHEMES, Packing, multiply, pack, quantized_linear, unpack
+from tinsmith.ops.quantization import SCHEMES, Packing, pack, quantized_linear, unpack
 
 _ALIGNMENT = 16  # bytes, for the kernels' wide loads
+_MARKER = "marker"
+
+
+def is_conv1d(module: object) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 class QuantizedLinear(nn.Linear):
@@ -56,10 +60,9 @@ class QuantizedLinear(nn.Linear):
     def convert(cls, layer: nn.Module, packed: Tensor, scheme: str) -> None:
         """Makes an `nn.Linear` or a `Conv1D` one of these. It stays the same object, with its hooks."""
         weight = cast(Tensor, layer._parameters.pop("weight"))
-        is_conv1d = not isinstance(layer, nn.Linear)
-        was_conv1d = is_conv1d or isinstance(layer, UnpackedConv1D)
+        packing = Packing(SCHEMES[scheme], *(weight.t() if is_conv1d(layer) else weight).shape)
+        was_conv1d = is_conv1d(layer) or isinstance(layer, UnpackedConv1D)
         layer.__class__ = cls
-        packing = Packing(SCHEMES[scheme], *(weight.t() if is_conv1d else weight).shape)
         cast(Self, layer)._adopt(packed, packing, weight.dtype, was_conv1d)
 
     def _adopt(self, packed: Tensor, packing: Packing, dtype: torch.dtype, was_conv1d: bool) -> None:
@@ -80,12 +83,12 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.packed, self.packing, self.bias)
 
-    def multiply(
-        self, x: Tensor, *, transposed: bool = False, add_to: Tensor | None = None, backend: str | None = None
-    ) -> Tensor:
-        """`x @ weight.T`, or `x @ weight`, without the bias and outside autograd. `add_to` gains it in place."""
-        backend = backend or current_backend()
-        return multiply(x, self.packed, self.packing, backend, transposed=transposed, add_to=add_to)
+    def add_marker(self) -> None:
+        """An empty parameter, which is not saved. peft and others ask a model's first one for its device and dtype."""
+        self.register_parameter(_MARKER, nn.Parameter(self._nothing(), requires_grad=False))
+
+    def _nothing(self) -> Tensor:
+        return self.packed.new_empty(0, dtype=self.weight_dtype)
 
     def dequantized(self, dtype: torch.dtype | None = None, rows: slice = slice(None)) -> Tensor:
         """These rows of the [out, in] weight."""
@@ -98,6 +101,7 @@ class QuantizedLinear(nn.Linear):
             parameter = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)
         cast(nn.Module, self).__class__ = UnpackedConv1D if self.was_conv1d else nn.Linear
         del self.packed, self.packing, self.weight_dtype, self.was_conv1d
+        self._parameters.pop(_MARKER, None)
         self._parameters = {"weight": parameter, **self._parameters}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -118,7 +122,7 @@ class QuantizedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = self.packed
-        probe = fn(torch.empty(0, dtype=self.weight_dtype, device=packed.device))
+        probe = fn(self._nothing())
         self.weight_dtype = probe.dtype
         # Of all the conversions only `Module.type` casts integers too.
         casts = fn(packed.new_empty(0)).dtype != torch.uint8
@@ -132,6 +136,7 @@ class QuantizedLinear(nn.Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.packed
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + _MARKER, None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         _, missing, _, errors = rest
@@ -148,6 +153,8 @@ class QuantizedLinear(nn.Linear):
             except UsageError as error:
                 errors.append(f"{key}: {error}")
         others = {name: value for name, value in state_dict.items() if name != key}
+        if _MARKER in self._parameters:
+            others[prefix + _MARKER] = self._nothing()
         return super()._load_from_state_dict(others, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:

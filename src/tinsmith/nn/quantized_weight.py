@@ -75,7 +75,9 @@ class WeightView(Tensor):
         if func in _NEED_STORAGE:
             args = (args[0]._read(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        # `weight += change` gives its own operand back, which may go on to become the layer's `weight.data`.
+        return result._read() if isinstance(result, cls) and not result._is_current() else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -146,6 +146,13 @@ def test_a_step_between_the_two_passes_is_noticed():
         total.backward()
 
 
+def test_a_second_derivative_is_refused_and_not_dropped():
+    model = adapted(tinsmith.quantize(block()[:1], "nf4"), peft.LoraConfig(target_modules=["0"]))
+    x = torch.ones(1, 72, requires_grad=True)
+    with pytest.raises(RuntimeError, match="differentiated twice"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
 @pytest.mark.parametrize("name", ["lora", "lokr", "lokr with whole factors"])
 def test_training_passes_the_mps_audit(name, small_chunks):
     model = eager_model().to(torch.bfloat16)

@@ -98,6 +98,35 @@ def test_a_convolution_and_the_dtype_of_the_result():
     assert torch.equal(tinsmith.merge(model, dtype=torch.bfloat16)[0].weight, merged[0].weight.bfloat16())
 
 
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("targets", [["attn.c_proj"], "all-linear"], ids=["square", "oblong"])
+def test_conv1d_that_is_packed_under_its_adapter(targets, dora):
+    config = lora(target_modules=targets, use_dora=dora)
+    model = tinsmith.quantize(adapted(eager_model("gpt2"), config), "int8")
+    twin = adapted(dequantized_twin(eager_model("gpt2"), "int8"), config)
+    peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model))
+    expected = logits(twin)
+    assert_close(logits(model), expected)
+    assert_close(logits(tinsmith.merge(model)), expected)
+    assert_close(logits(model.merge_and_unload()), expected)
+
+
+def test_a_model_that_peft_has_prepared_for_training():
+    model = peft.prepare_model_for_kbit_training(tinsmith.quantize(eager_model("mistral").bfloat16(), "nf4"))
+    model = adapted(model, lora(target_modules=["q_proj"]))
+    assert_close(logits(tinsmith.merge(model)), logits(model))
+
+
+@pytest.mark.parametrize("kind", [peft.LoraConfig, peft.VeraConfig])
+def test_peft_s_wrapper_inside_a_module_with_no_weights_but_packed_ones(kind):
+    inner = tinsmith.quantize(nn.Sequential(nn.Linear(70, 9, bias=False)), "nf4")
+    model, x = nn.Sequential(adapted(inner, kind(r=2, target_modules=["0"]))), torch.randn(5, 70)
+    merged, expected = tinsmith.merge(model), model(x)
+    assert [name for name, _ in merged.named_parameters()] == ["0.0.weight"]
+    assert_close(merged(x), expected)
+    assert_close(model[0].merge_and_unload()(x), expected)
+
+
 def test_refusals():
     prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     for model in (eager_model(), peft.get_peft_model(tinsmith.quantize(eager_model(), "int8"), prefix), "a path"):

@@ -136,6 +136,22 @@ def test_a_write_is_never_rounded_or_lost(write):
     assert list(layer.state_dict()) == ["weight", "bias"]
 
 
+def test_a_weight_that_was_added_to_can_be_put_back():
+    layer = tinsmith.quantize(perceptron()[0], "nf4")
+    weight, expected = layer.weight.data, layer.dequantized() + 1
+    weight += 1
+    layer.weight.data = weight
+    assert torch.equal(layer.weight, expected)
+
+
+def test_a_model_without_biases_still_tells_its_device_and_dtype():
+    model, other = (tinsmith.quantize(perceptron()[2:].to(device, BF16), "nf4") for device in ("cpu", "meta"))
+    assert list(model.state_dict()) == ["2.weight"]
+    other.load_state_dict(model.state_dict(), assign=True)
+    (marker,) = other.parameters()
+    assert (marker.device.type, marker.dtype, marker.numel(), marker.requires_grad) == ("cpu", BF16, 0, False)
+
+
 def test_casts_and_moves_leave_the_bytes_alone():
     model = tinsmith.quantize(perceptron(), "nf4")
     packed = model[0].packed.clone()

@@ -192,6 +192,18 @@ def test_models_whose_files_name_their_weights_otherwise(kind, finetune, export)
     assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), logits("run"))
 
 
+@pytest.mark.parametrize("trained", ["bfloat16", "float32"])
+def test_the_base_is_packed_as_in_training_whatever_dtype_it_runs_in(trained):
+    peft_adapter(lora())
+    Path("adapter", RECORD).write_text(json.dumps({"format": 1, "quantize": "nf4", "dtype": trained}))
+    original = AutoModelForCausalLM.from_pretrained("base", dtype=getattr(torch, trained))
+    expected = tinsmith.quantize(original, "nf4").model.layers[0].mlp.up_proj.packed
+    for dtype in (torch.bfloat16, torch.float32):
+        layer = tinsmith.from_pretrained("adapter", dtype=dtype, device="cpu").model.layers[0].mlp.up_proj.base_layer
+        assert torch.equal(layer.packed, expected)
+        assert layer.weight.dtype == dtype
+
+
 def test_the_record_s_format():
     peft_adapter(lora())
     shutil.copy(FIXTURE, record := Path("adapter", RECORD))
