@@ -91,6 +91,8 @@ def _project(down: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
     if not torch.is_grad_enabled() or not _trains(down):
         return down(gated)  # only a weight's gradient needs the input
     if type(down) is nn.Linear and is_unobserved(down):
+        if not torch.compiler.is_compiling() and is_recomputed():
+            return down(gated)  # a checkpoint within a checkpoint would cost the host a fifth of its time
         linear = functools.partial(functional.linear, weight=down.weight, bias=down.bias)
         return without_saving(linear, gated, glu, gate, up, random=False)
     if is_unobserved(down) and (step := as_projection(down, gated)):
