@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mac", metavar="SIZE", help="plan for a Mac with this much memory, such as 32GB")
+    parser.add_argument("--processes", type=int, default=1, metavar="N", help="plan for one of N under torchrun")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
     add_run_options(parser)
 
@@ -30,8 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     mac = None if arguments.mac is None else parse_size(arguments.mac, "--mac")
     if mac and settings.memory_limit:
         raise UsageError("--mac and --memory-limit both say how much memory there is; give only one")
+    if arguments.processes < 1:
+        raise UsageError(f"--processes must be at least 1, not {arguments.processes}")
     if settings.resume:
-        raise UsageError("a plan is not resumed; for a run that has begun, give --config the config.toml in its folder")
+        raise UsageError(
+            "a plan is not resumed; for a run that has begun, give --config the settings.toml in its folder"
+        )
     subject = (images.subject_of if is_pipeline(settings.model) else _language_subject)(settings, "data" in given)
 
     import torch
@@ -40,7 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     from tinsmith.training.fitting import make_plan
     from tinsmith.training.planner import Planner, planner_here
 
-    planner = Planner(subject, mac_budget(mac), torch.device("mps")) if mac else planner_here(subject, settings)
+    if mac:
+        planner = Planner(subject, mac_budget(mac), torch.device("mps"), arguments.processes)
+    else:
+        planner = planner_here(subject, settings, processes=arguments.processes)
     plan = make_plan(planner, settings)
     print(json.dumps(_as_data(plan), indent=2) if arguments.json else _as_text(plan))
     return 0
@@ -71,7 +79,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "activation_checkpointing": plan.checkpoints,
         "step_in_backward": plan.steps_in_backward,
         "notes": plan.notes,
-        "remedies": [{"options": options, "peak_bytes": peak} for options, peak in remedies],
+        "remedies": [{"options": each.options, "peak_bytes": each.peak, "exact": each.is_exact} for each in remedies],
     }
 
 

@@ -44,19 +44,19 @@ def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs
     gradients = sum(parameter.nbytes for parameter in trained)
     state = sum(state_bytes(each.numel(), updating.state_bits, updating.moments) for each in trained) // updating.shards
     releasing, keeping = peaks or (0, 0)
+    loaded = weights  # a model is sharded only once it is whole
     if updating.shards > 1:
         whole = _gathered(model, weights)
-        weights, gradients = (size // updating.shards + whole * size // weights for size in (weights, gradients))
+        weights, gradients = (size // updating.shards + whole * size // loaded for size in (weights, gradients))
     if updating.in_backward:
         gradients, passing = max((parameter.nbytes for parameter in trained), default=0), releasing
     elif updating.accumulates or updating.shards > 1:
         passing = gradients + releasing
     else:
         passing = keeping
-    activations = max(0, passing - gradients)
-    if updating.offloads:
-        return Needs(weights, buffer_bytes(state, host=updating.shares_host_memory), gradients, activations, state)
-    return Needs(weights, state, gradients, activations, 0)
+    held = buffer_bytes(state, host=updating.shares_host_memory) if updating.offloads else state
+    activations = max(0, passing - gradients, loaded - weights - held - gradients)
+    return Needs(weights, held, gradients, activations, state if updating.offloads else 0)
 
 
 def _gathered(model: nn.Module, weights: int) -> int:

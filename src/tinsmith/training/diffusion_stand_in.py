@@ -23,6 +23,7 @@ class DiffusionSubject:
     resolution: int
     row_count: int | None = None  # of the fullest bucket
     can_checkpoint = True
+    can_shard = False
 
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn:
         held = hold_for_training(settings, loader_for(settings, self.pipeline, torch.device("meta"), dtype))

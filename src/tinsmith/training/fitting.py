@@ -96,7 +96,7 @@ def fit(planner: Planner, settings: Settings) -> Plan:
         return plan
     remedies = plan.remedies()
     advice = f"add {_either(remedies)}" if remedies else NO_REMEDY
-    raise UsageError(f"{plan.verdict}; {advice}. To try all the same, raise --memory-limit")
+    raise UsageError(f"{plan.verdict}; {advice}. To try all the same, give a larger --memory-limit")
 
 
 def _either(remedies: list[Remedy]) -> str:

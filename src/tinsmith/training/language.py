@@ -123,7 +123,7 @@ def language_subject(settings: Settings, source: Source | None) -> LanguageSubje
 
 
 def _subject(files: causal_lm.ModelFiles, length: int, dataset: Dataset) -> LanguageSubject:
-    return LanguageSubject(files, min(padded_size(dataset.train.longest), length), len(dataset.train))
+    return LanguageSubject(files, min(padded_size(dataset.train.longest), length), dataset.train)
 
 
 def _row_length(settings: Settings, context_length: int | None) -> int:

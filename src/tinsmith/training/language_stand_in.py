@@ -1,25 +1,29 @@
 """A language model's run, as the planner sees it."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import transformers
 
+from tinsmith.data.rows import Rows
 from tinsmith.integrations.causal_lm import ModelFiles, checkpoint_activations
-from tinsmith.integrations.patching import patch
+from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.training.planner import Changes, StandIn
 from tinsmith.training.settings import Settings
 from tinsmith.training.trainable import build_model
 
 _SHORTEST_USEFUL_ROW = 128
+_SAMPLED_BATCHES = 32
 
 
 @dataclass(frozen=True)
 class LanguageSubject:
     files: ModelFiles
     length: int  # of the longest row
-    row_count: int | None = None
+    rows: Rows | None = None
+    can_shard = True
 
     @property
     def can_checkpoint(self) -> bool:
@@ -30,16 +34,25 @@ class LanguageSubject:
         patch(model)
         if checkpoints:
             checkpoint_activations(model)
-        tokens = torch.empty(self._shape(settings, rows), dtype=torch.int64, device="meta")
+        tokens = torch.empty(self._shape(settings, rows, keeps_samples_apart(model)), dtype=torch.int64, device="meta")
         return StandIn(model, lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss)
 
     def describe_batch(self, settings: Settings) -> str:
-        return "batches of {:,} x {:,} tokens".format(*self._shape(settings, settings.batch_size))
+        return "batches of up to {:,} x {:,} tokens".format(*self._shape(settings, settings.batch_size, packs=False))
 
     def smaller_rows(self) -> Iterator[Changes]:
         length = self.length
         while (length := length // 2) >= _SHORTEST_USEFUL_ROW:
             yield {"seq_len": length}
 
-    def _shape(self, settings: Settings, rows: int) -> tuple[int, int]:
-        return min(rows, self.row_count or rows), min(self.length, settings.seq_len or self.length)
+    def _shape(self, settings: Settings, count: int, packs: bool) -> tuple[int, int]:
+        length = min(self.length, settings.seq_len or self.length)
+        if self.rows is None:
+            return count, length
+        count = min(count, len(self.rows))
+        if packs and length == self.length:
+            # One long row among short ones must not count as a batch of long ones.
+            draws = (random.Random(seed).sample(range(len(self.rows)), count) for seed in range(_SAMPLED_BATCHES))
+            fullest = max(self.rows.batch(rows, packed=True).inputs.size for rows in draws)
+            count = min(count, -(-fullest // length) + 1)
+        return count, length

@@ -1,6 +1,7 @@
 """Turns a run's settings into the memory that it needs, and makes the choices that were left open."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +15,13 @@ from tinsmith.planning.budget import Budget, device_budget
 from tinsmith.planning.needs import Needs, Updating, needs_of
 from tinsmith.planning.rehearsal import Peaks, rehearse
 from tinsmith.planning.sizes import parse_size
+from tinsmith.training.optimizers import MOMENTS
 from tinsmith.training.precision import choose_precision
+from tinsmith.training.processes import launched
 from tinsmith.training.settings import Settings
 
 Changes = dict[str, Any]  # to the fields of `Settings`
 
-_MOMENTS = {"adamw": 2, "lion": 1, "sgd": 1}
 # The rest is for the allocator's slack, the process itself and other programs.
 _COMFORTABLE_SHARE = 0.75
 # Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
@@ -40,6 +42,9 @@ class Subject(Protocol):
     @property
     def can_checkpoint(self) -> bool: ...
 
+    @property
+    def can_shard(self) -> bool: ...
+
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn: ...
 
     def describe_batch(self, settings: Settings) -> str: ...
@@ -57,16 +62,15 @@ class Choice:
 
 
 class Planner:
-    def __init__(self, subject: Subject, budget: Budget, device: torch.device) -> None:
+    def __init__(self, subject: Subject, budget: Budget, device: torch.device, processes: int = 1) -> None:
         """`device` need not exist: only its kind is asked for."""
-        self.subject, self.budget, self.device = subject, budget, device
-        self.processes = int(os.environ.get("WORLD_SIZE", "1"))
+        self.subject, self.budget, self.device, self.processes = subject, budget, device, processes
         self._stand_in = functools.cache(subject.stand_in)
         self._peaks = functools.cache(self._rehearse)
 
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves room to spare, or else the leanest. None of them changes a result."""
-        comfortable = _COMFORTABLE_SHARE * self.budget.size
+        comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
         for checkpoints in self._checkpointing(settings):
             choice = self.estimate(settings, checkpoints, settings.step_in_backward == "on")
             if self._may_step_in_backward(settings):
@@ -90,7 +94,7 @@ class Planner:
     def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
         updating = Updating(
             settings.state_bits,
-            _MOMENTS[settings.optimizer],
+            MOMENTS[settings.optimizer],
             in_backward,
             accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
             offloads=settings.offload_dir is not None,
@@ -128,14 +132,18 @@ class Planner:
             return rehearse(stand_in.model, stand_in.loss, self.device.type)
         # A model whose sizes depend on its values cannot run without any, and fails in its own way.
         except Exception:
+            logging.getLogger(__name__).debug("the rehearsal failed", exc_info=True)
             return None
 
 
-def planner_here(subject: Subject, settings: Settings, device: torch.device | None = None) -> Planner:
-    """For a device of this machine."""
+def planner_here(
+    subject: Subject, settings: Settings, device: torch.device | None = None, processes: int | None = None
+) -> Planner:
+    """For a device of this machine, and by default for the processes that torchrun has started."""
     device = device or devices.device(settings.device)
+    processes = processes or launched().count
     if settings.memory_limit is not None:
         budget = Budget(parse_size(settings.memory_limit, "--memory-limit"), "of --memory-limit")
     else:
-        budget = device_budget(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    return Planner(subject, budget, device)
+        budget = device_budget(device, min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes))))
+    return Planner(subject, budget, device, processes)

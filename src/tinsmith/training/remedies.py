@@ -15,14 +15,16 @@ from tinsmith.training.settings import CHOICES, Settings
 
 _MOST_REMEDIES = 5
 _LEAST_STATE_BITS = 4
+_EXACT = {"activation_checkpointing", "batch_size", "grad_accum", "offload_dir", "parallel", "step_in_backward"}
 
 
 class Remedy(NamedTuple):
     options: str  # as typed
     peak: int
+    is_exact: bool  # whether the run still learns the same
 
     def __str__(self) -> str:
-        return f"{self.options} ({show_size(self.peak)})"
+        return f"{self.options} ({show_size(self.peak)}{'' if self.is_exact else '; changes the result'})"
 
 
 def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
@@ -40,7 +42,7 @@ def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remed
         tries = (leanest | smaller for smaller in planner.subject.smaller_rows())
         found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
     del found[_MOST_REMEDIES - 1 : -1]  # the last is the surest
-    return [Remedy(_as_typed(changes), peak) for changes, peak in found]
+    return [Remedy(_as_typed(settings, changes), peak, _is_exact(settings, changes)) for changes, peak in found]
 
 
 def _first_that_fits(
@@ -48,6 +50,8 @@ def _first_that_fits(
 ) -> tuple[Changes, int] | None:
     for changes in tries:
         try:
+            if settings.resume and not _can_resume(settings, changes):
+                continue
             peak = planner.fits(replace(settings, **changes), size) if changes else None
         except UsageError:  # these options do not go with the others, or with this model
             continue
@@ -61,7 +65,7 @@ def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
     if settings.method == "full":
         releases: Changes = {"step_in_backward": "on"} | ({"grad_accum": 1} if settings.grad_accum > 1 else {})
         if planner.processes > 1:
-            releases = {"parallel": "fsdp"}
+            releases = {"parallel": "fsdp"} if planner.subject.can_shard and planner.device.type != "mps" else {}
         states: list[Changes] = [{}]
         if settings.offload_dir is None:
             states += [{"state_bits": bits} for bits in (8, _LEAST_STATE_BITS) if bits < settings.state_bits]
@@ -97,5 +101,20 @@ def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[C
         yield changes | {"batch_size": rows} | passes
 
 
-def _as_typed(changes: Changes) -> str:
-    return " ".join(f"{flag(name)} {value}" for name, value in changes.items())
+def _is_exact(settings: Settings, changes: Changes) -> bool:
+    clips_otherwise = "step_in_backward" in changes and settings.clipping_norm is not None
+    return changes.keys() <= _EXACT and _keeps_rows(settings, changes) and not clips_otherwise
+
+
+def _can_resume(settings: Settings, changes: Changes) -> bool:
+    return changes.keys() <= _EXACT | {"state_bits"} and _keeps_rows(settings, changes)
+
+
+def _keeps_rows(settings: Settings, changes: Changes) -> bool:
+    changed = replace(settings, **changes)
+    return changed.batch_size * changed.grad_accum == settings.batch_size * settings.grad_accum
+
+
+def _as_typed(settings: Settings, changes: Changes) -> str:
+    consent = ["--allow-changes"] if settings.resume and not _is_exact(settings, changes) else []
+    return " ".join([*(f"{flag(name)} {value}" for name, value in changes.items()), *consent])

@@ -1,6 +1,7 @@
 """`tinsmith plan`, and what `finetune` does with the plan."""
 
 import json
+import re
 import shlex
 from itertools import accumulate
 from pathlib import Path
@@ -120,13 +121,31 @@ def test_what_is_picked_is_said_and_changes_no_weight(finetune, measurable):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_processes_share_a_sharded_model(plan, monkeypatch):
-    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 12}), "--mac", "512GB"]
-    alone = plan(*options)
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    sharded = plan(*options, "--parallel", "fsdp")
+def test_processes_share_a_sharded_model_once_it_is_loaded(plan):
+    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 12}), "--memory-limit", "512GB"]
+    options += ["--seq-len", 16, "--dtype", "bf16", "--parallel", "fsdp"]
+    alone, sharded, scattered = (plan(*options, "--processes", count) for count in (1, 4, 1000))
     assert sharded["state_bytes"] == alone["state_bytes"] // 4
     assert alone["weights_bytes"] / 4 < sharded["weights_bytes"] < alone["weights_bytes"] * 0.6
+    assert scattered["peak_bytes"] == alone["weights_bytes"]
+
+
+def test_one_long_row_does_not_count_as_a_batch_of_them(plan, model_folder):
+    texts = ["x" * CONTEXT_LENGTH] * 3 + ["tin"] * 300
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    options = ["--model", model_folder, "--batch-size", 64]
+    assert plan(*options, "--data", "rows.jsonl")["peak_bytes"] < plan(*options)["peak_bytes"] / 4
+
+
+def test_a_resumed_run_is_offered_only_what_it_takes(finetune, measurable):
+    options = [*measurable, "--batch-size", 2, "--activation-checkpointing", "on"]
+    assert finetune(*options, "--steps", 1)[0] == 0
+    further = [*options, "--steps", 2, "--resume", "--memory-limit", "14MB"]
+    status, _, stderr = finetune(*further)
+    assert status == 2
+    assert "--method" not in stderr
+    assert "changes the result" in stderr
+    assert finetune(*further, *re.findall(r"add (--.*?) \(", stderr)[0].split())[0] == 0
 
 
 def test_a_model_that_cannot_be_rehearsed_is_checkpointed_and_says_so(plan, model_folder, monkeypatch):
@@ -144,7 +163,9 @@ def test_a_model_that_cannot_checkpoint_says_so_only_if_asked(plan, finetune, mo
     assert "leave out --activation-checkpointing" in stderr
 
 
-@pytest.mark.parametrize("options", ["--mac lots", "--mac 0GB", "--mac 8 --memory-limit 4GB", "--resume --out run"])
+@pytest.mark.parametrize(
+    "options", ["--processes 0", "--mac lots", "--mac 0GB", "--mac 8 --memory-limit 4GB", "--resume --out run"]
+)
 def test_mistakes_are_named(model_folder, capsys, options):
     assert main(["plan", "--model", str(model_folder), *options.split()]) == 2
     assert capsys.readouterr().err.startswith("tinsmith: error: ")
