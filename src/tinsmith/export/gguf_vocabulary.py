@@ -42,7 +42,9 @@ class Vocabulary:
             raise refusal(f"its tokenizer, a {type(tokenizer).__name__}, has no tokenizer.json")
         self._tokenizer, self._size = tokenizer, size
         description = json.loads(tokenizer.backend_tokenizer.to_str())
-        self._model, self._added = description["model"], description["added_tokens"]
+        self._model = description["model"]
+        # A token that was added with no row in the embedding, as for padding, is one that the model never meets.
+        self._added = [token for token in description["added_tokens"] if token["id"] < size]
         if self._model["type"] != "BPE":
             raise refusal(f"its tokenizer is of the kind {self._model['type']}, and only BPE is supported")
         self._words = {index: word for word, index in self._model["vocab"].items()}
@@ -84,7 +86,7 @@ class Vocabulary:
     def _add_roles(self, writer: "GGUFWriter", stop_ids: Iterable[int]) -> None:
         tokenizer = self._tokenizer
         # The tokenizer's own comes first, because a chat template may ask for it by name.
-        stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None]
+        stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in self._words]
         if not stops:
             raise refusal("it has no token that ends an answer")
         slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
@@ -100,7 +102,7 @@ class Vocabulary:
             writer.add_pad_token_id: tokenizer.pad_token_id,
         }
         for add, index in roles.items():
-            if index is not None:
+            if index in self._words:
                 add(index)
         writer.add_add_bos_token(self._begins_with_bos())
         writer.add_add_eos_token(False)  # it would end every prompt
@@ -128,6 +130,8 @@ def _splitter(description: dict[str, Any]) -> str | None:
             return None
     elif "ByteLevel" in kinds and all(step["type"] == "NFC" for step in normalizers):
         rules = tuple(rule for step in splitters if (rule := _rule(step)) is not None)
+        if not rules and not model["merges"]:  # each byte is a token, however the text is split
+            rules = ("gpt-2",)
         if name := _SPLITTERS.get((rules, model["ignore_merges"])):
             return name
     raise refusal(f"llama.cpp is not known to split text as its tokenizer does ({', '.join(sorted(kinds))})")

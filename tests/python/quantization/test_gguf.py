@@ -14,6 +14,8 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+import tinsmith
+from tinsmith.cli import main
 from tinsmith.errors import UsageError
 from tinsmith.export.gguf import check_gguf, write_gguf
 
@@ -153,6 +155,29 @@ def test_llama_cpp_gives_the_same_answer_and_stops_at_any_stop_token(tmp_path):
     assert run("llama-simple", "-m", path, "-n", "20", "Tin").decode().strip() == "<s>Tin" + tokenizer.decode(
         answer[:end]
     )
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_what_the_commands_train_from_scratch_and_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(20 * TEXT, encoding="utf-8")
+    (tmp_path / "tiny.json").write_text('{"num_hidden_layers": 1}')
+    options = "--model tiny.json --data text.txt --method lora --quantize nf4 --steps 2 --lr 1e-2 --seq-len 32"
+    assert main(["finetune", "--from-scratch", *options.split(), "--out", "run", "--dtype", "fp32"]) == 0
+    assert main(["export", "run", "--out", "model.gguf"]) == 0
+    run("llama-debug", "-m", "model.gguf", "-t", "1", "-p", TEXT, "--save-logits", "--logits-output-dir", tmp_path)
+    logits = torch.frombuffer(bytearray((tmp_path / "llamacpp-model.bin").read_bytes()), dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained("run/final")(TEXT, return_tensors="pt").input_ids
+    expected = tinsmith.from_pretrained("run", device="cpu")(tokens).logits[0, -1]
+    assert (logits - expected).norm() < 0.005 * expected.norm()
+
+
+def test_an_added_token_that_has_no_embedding_is_left_out(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    fields = gguf.GGUFReader(export(tmp_path, tiny_model(), tokenizer)).fields
+    assert len(fields["tokenizer.ggml.tokens"].contents()) == len(tokenizer) - 1
+    assert "tokenizer.ggml.padding_token_id" not in fields
 
 
 def test_the_file_holds_the_template_the_stop_tokens_and_the_weights(tmp_path):
