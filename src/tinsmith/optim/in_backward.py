@@ -1,30 +1,25 @@
 """Updates each parameter as soon as its gradient is complete, so that the gradients never exist all at once."""
 
 import functools
-import gc
 import math
 import threading
+import warnings
+import weakref
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from tinsmith.errors import UsageError
 from tinsmith.native.routing import route
-from tinsmith.optim import norm, options, shards
+from tinsmith.optim import norm, options, shards, wrappers
 from tinsmith.optim.backward_end import BackwardEnd
 from tinsmith.optim.base import Optimizer
 from tinsmith.optim.batch import Batch
 from tinsmith.optim.rules import Rule
 from tinsmith.optim.self_test import SQUARE_SUM
 from tinsmith.optim.sorting import settle
-
-_ACCUMULATION = (
-    "step_in_backward cannot accumulate gradients, since every backward() is a whole step{}. "
-    "Call backward() once for each step(), or leave step_in_backward out"
-)
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
@@ -34,6 +29,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
     is clipped to that norm by itself, since the global norm is known too late. `step()` and `zero_grad()` may still
     be called. Gradient accumulation, DDP, FSDP and `GradScaler` are refused. `remove()` on the result undoes it.
     """
+    optimizer = wrappers.unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"step_in_backward needs one of Tinsmith's optimizers, not {type(optimizer).__name__}")
     if optimizer._in_backward is not None:
@@ -62,18 +58,19 @@ class InBackward:
         self._step: _Step | None = None
         self._passes = 0  # since step() or zero_grad()
         self._loop_calls_step = False
-        self._searched_for_ddp = False
-        self._refuse_other_processes(search=True)
+        self._wrappers_checked = False
+        wrappers.refuse_other_processes(optimizer)
         self._watch([parameter for group in optimizer.param_groups for parameter in group["params"]])
         optimizer._in_backward = self
 
     def remove(self) -> None:
         """Gradients are kept again, and `step()` updates the weights."""
-        self._abandon()
         while self._hooks:
             self._hooks.pop().remove()
-        if self._optimizer._in_backward is self:
-            self._optimizer._in_backward = None
+        if optimizer := vars(self).get("_optimizer"):
+            optimizer._in_backward = None
+            self._abandon()
+            del self._optimizer  # a spent handle must not keep the state, or its folder
 
     def __enter__(self) -> "InBackward":
         return self
@@ -87,30 +84,52 @@ class InBackward:
                 raise UsageError("step_in_backward cannot be used with FSDP or other DTensors; leave it out")
             if torch.nn.parameter.is_lazy(parameter):
                 raise UsageError("step_in_backward needs initialised parameters; run the lazy modules once before it")
+            if _is_watched(parameter):
+                raise UsageError(
+                    f"another optimizer already steps a parameter of shape {list(parameter.shape)} in backward, and "
+                    "would take its gradients; call remove() on that one's handle first"
+                )
             if parameter.requires_grad:
                 options.check_dtypes(parameter.dtype, parameter.dtype)
                 options.check_parameter(parameter)
+        # The garbage collector cannot see through a hook that runs after accumulation, so a strong reference there
+        # would keep model and optimizer for good. It can see through the other kind, which therefore holds this handle.
+        on_gradient = functools.partial(InBackward._on_gradient, weakref.proxy(self))
         for parameter in filter(Tensor.is_floating_point, parameters):
             # A frozen parameter may be thawed later. It takes no hook, but it keeps one.
             trainable = parameter.requires_grad
-            self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient))
+            self._hooks.append(parameter.requires_grad_().register_hook(self._keep_alive))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
             parameter.requires_grad_(trainable)
 
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def _keep_alive(self, _: Tensor) -> None:
+        pass
+
     def _on_step(self) -> None:
-        passes = self._passes
-        self._on_zero_grad()
+        passes = self._count_passes()
         if hasattr(self._optimizer, "found_inf"):
-            raise UsageError(
-                "step_in_backward cannot be used with GradScaler: the last backward() has updated the weights with "
-                "gradients that were still scaled. Train in bfloat16, or leave step_in_backward out"
-            )
+            # The scaler takes these back only after a step that returns, and later steps would go on unscaling.
+            for name in ("found_inf", "grad_scale"):
+                vars(self._optimizer).pop(name, None)
+            raise UsageError(wrappers.LOSS_SCALING.format(": the last backward() has stepped with scaled gradients"))
         if passes > 1:
-            raise UsageError(_ACCUMULATION.format(f": {passes} were taken before this step()"))
+            raise UsageError(wrappers.ACCUMULATION.format(f": {passes} were taken before this step()"))
         self._loop_calls_step |= passes == 1
 
     def _on_zero_grad(self) -> None:
+        if self._count_passes() and self._loop_calls_step:
+            warnings.warn(
+                "zero_grad() came too late to discard the last backward(): under step_in_backward it was a step. "
+                "Freeze the parameters, or give backward() its `inputs`, for a pass that must not train them.",
+                stacklevel=3,
+            )
+
+    def _count_passes(self) -> int:
+        """Those since the last call."""
         self._abandon()
-        self._passes = 0
+        passes, self._passes = self._passes, 0
+        return passes
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -129,10 +148,12 @@ class InBackward:
         self._abandon()
         optimizer = self._optimizer
         if self._loop_calls_step and self._passes:
-            raise UsageError(_ACCUMULATION.format(""))
+            raise UsageError(wrappers.ACCUMULATION.format(""))
         options.check_not_capturing()
-        self._refuse_other_processes(search=not self._searched_for_ddp)
-        self._searched_for_ddp = True
+        if not self._wrappers_checked:
+            wrappers.refuse_other_processes(optimizer)
+            wrappers.refuse_accelerates_plans(optimizer)
+            self._wrappers_checked = True
         rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))
         members = [(number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]]
         waiting = {parameter: (number, index) for index, (number, parameter) in enumerate(members)}
@@ -173,22 +194,10 @@ class InBackward:
             self._step = None
             self._optimizer._store.end()
 
-    def _refuse_other_processes(self, *, search: bool) -> None:
-        if not (distributed.is_available() and distributed.is_initialized()):
-            return
-        if distributed.get_world_size() > 1 or (search and self._is_wrapped_by_ddp()):
-            raise UsageError(
-                "step_in_backward cannot be used with DistributedDataParallel (DDP) or in a group of processes: it "
-                "would update the weights before the gradients are averaged. Leave it out"
-            )
 
-    def _is_wrapped_by_ddp(self) -> bool:
-        """DDP leaves no mark on the parameters, so its instances are looked for."""
-        ours = {parameter for group in self._optimizer.param_groups for parameter in group["params"]}
-        wrappers = (
-            each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
-        )
-        return any(not ours.isdisjoint(wrapper.parameters()) for wrapper in wrappers)
+def _is_watched(parameter: Tensor) -> bool:
+    hooks = parameter._backward_hooks or {}
+    return any(isinstance(getattr(hook, "__self__", None), InBackward) for hook in hooks.values())
 
 
 def _clipped(gradient: Tensor, limit: float, square_sums: list[Tensor]) -> Tensor:

@@ -16,12 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def test_in_two_processes(tmp_path):
-    processes = [subprocess.Popen([sys.executable, scenarios.__file__, str(rank), tmp_path]) for rank in range(2)]
-    try:
-        assert [each.wait(900) for each in processes] == [0, 0]
-    finally:
-        for each in processes:
-            each.kill()
+    subprocess.run([sys.executable, scenarios.__file__, tmp_path], check=True, timeout=900)
     assert all((tmp_path / f"{each.__name__}.{rank}").exists() for each in scenarios.SCENARIOS for rank in range(2))
 
     for rule in ("adamw 8", "lion 4"):  # saved by two, resumed by one

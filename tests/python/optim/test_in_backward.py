@@ -1,6 +1,7 @@
 """Stepping during the backward pass gives the plain run's weights, or refuses."""
 
 import copy
+import gc
 import math
 import warnings
 import weakref
@@ -99,6 +100,43 @@ def test_a_gradient_is_freed_before_the_next_is_made():
     assert alive == [0, 0, 0, 0]
 
 
+def test_a_gradient_is_not_copied_on_its_way():
+    weights, addresses = parameter(torch.zeros(8), CPU), []
+    weights.register_post_accumulate_grad_hook(lambda each: addresses.append(each.grad.data_ptr()))
+    step_in_backward(AdamW([weights]))
+    doubled = weights * 2
+    doubled.grad_fn.register_hook(lambda made, _: addresses.append(made[0].data_ptr()))
+    doubled.sum().backward()
+    assert addresses[0] == addresses[1]
+
+
+def test_the_optimizer_lives_as_long_as_its_parameters_and_no_longer():
+    model = Tied()
+    optimizer = weakref.ref(step_in_backward(AdamW(model.parameters()))._optimizer)
+    gc.collect()
+    model().backward()
+    assert optimizer().state[model.table]["step"] == 1
+    table = weakref.ref(model.table)
+    del model
+    gc.collect()
+    assert (optimizer(), table()) == (None, None)
+
+
+def test_a_second_optimizer_must_wait_for_the_first_ones_handle():
+    model = Tied()
+    handle, second = step_in_backward(AdamW(model.parameters())), Lion([model.table])
+    first = weakref.ref(handle._optimizer)
+    with pytest.raises(UsageError, match="another optimizer"):
+        step_in_backward(second)
+    handle.remove()
+    step_in_backward(second)
+    handle.remove()
+    model().backward()
+    assert second.state[model.table]["step"] == 1
+    gc.collect()
+    assert first() is None
+
+
 def test_it_can_be_undone_and_survives_loading():
     plain, early = twins(CPU)
     with step_in_backward(early[1]):
@@ -189,6 +227,18 @@ def test_accumulation_is_refused(reentrant):
     assert all(map(torch.equal, model.parameters(), before.parameters()))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_pass_that_was_meant_to_be_discarded_brings_a_warning():
+    model, optimizer = next(twins(CPU))
+    step_in_backward(optimizer)
+    model().backward()
+    optimizer.zero_grad()  # a loop without step() means nothing by it
+    plain_step(model, optimizer)
+    model().backward()  # as a generator's loss reaches the discriminator
+    with pytest.warns(UserWarning, match="too late"):
+        optimizer.zero_grad()
+
+
 def test_a_weight_that_reentrant_checkpoints_share_is_refused():
     model, optimizer = next(twins(CPU, reentrant=True))
     model.layers[1] = model.layers[0]
@@ -211,11 +261,16 @@ def test_a_backward_pass_that_fails_does_not_spoil_the_next(runner):
 
 def test_a_gradient_scaler_is_refused():
     model, optimizer = next(twins(CPU, dtype=torch.float32))
-    step_in_backward(optimizer)
+    handle = step_in_backward(optimizer)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model()).backward()
     with pytest.raises(UsageError, match="GradScaler"):
         scaler.step(optimizer)
+    handle.remove()
+    copied = copy.deepcopy((model, optimizer))
+    for each in ((model, optimizer), copied):
+        plain_step(*each)
+    assert_same_run((model, optimizer), copied)
 
 
 def test_what_it_cannot_step_is_refused_at_once():

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -267,4 +268,6 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    # Forked, since the imports take several times as long as the scenarios. A failure in one process ends the other.
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")
