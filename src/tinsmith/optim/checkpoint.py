@@ -108,13 +108,16 @@ def taken_in(source: State, live: State | None, parameter: Tensor, group: Group,
     """A copy of checked state. But distributed checkpoints load into the live tensors, which then need no copy."""
     if live and live["bits"] == source["bits"] and keeper.suits(live, parameter, group):
         pairs = zip(keeper.tensors(live), keeper.tensors(source), strict=True)
-        if all(_same_memory(shards.local(ours), shards.local(theirs)) for ours, theirs in pairs):
+        if all(_same_memory(ours, theirs) for ours, theirs in pairs):
             return live | {"step": source["step"]}
     return keeper.converted(source, parameter, group, index)
 
 
 def _same_memory(one: Tensor, other: Tensor) -> bool:
-    return len({(each.device, each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (one, other)}) == 1
+    """Empty shards have no address to tell them apart, so their splits must agree too."""
+    parts = shards.local(one), shards.local(other)
+    places = {(each.device, each.data_ptr(), each.dtype, each.shape, each.stride()) for each in parts}
+    return len(places) == 1 and shards.split_of(one) == shards.split_of(other)
 
 
 def as_primitive(option: Any) -> Any:

@@ -59,7 +59,7 @@ class InBackward:
         self._passes = 0  # since step() or zero_grad()
         self._loop_calls_step = False
         self._wrappers_checked = False
-        wrappers.refuse_other_processes(optimizer)
+        wrappers.refuse_other_processes(optimizer, search=True)
         self._watch([parameter for group in optimizer.param_groups for parameter in group["params"]])
         optimizer._in_backward = self
 
@@ -150,8 +150,8 @@ class InBackward:
         if self._loop_calls_step and self._passes:
             raise UsageError(wrappers.ACCUMULATION.format(""))
         options.check_not_capturing()
+        wrappers.refuse_other_processes(optimizer, search=not self._wrappers_checked)
         if not self._wrappers_checked:
-            wrappers.refuse_other_processes(optimizer)
             wrappers.refuse_accelerates_plans(optimizer)
             self._wrappers_checked = True
         rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))

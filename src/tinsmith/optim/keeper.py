@@ -51,22 +51,28 @@ class Keeper:
         return state_of(parameter.shape, bits, tensors)
 
     def converted(self, source: State, parameter: Tensor, group: Group, index: int) -> State:
-        """A copy of the state in the store, at the group's width. At the same width no bit changes."""
+        """A copy of the state in the store, at the group's width. At the same width no bit changes.
+
+        Processes exchange nothing for state that has this width and is split as the parameter is. Some may then copy
+        while others do not, as those with an empty shard.
+        """
         state = self.fresh(parameter, group) | {"step": source["step"]}
         bits, split = state["bits"], shards.split_of(parameter)
         if bits == 0 or source["bits"] == 0:
             return state
-        targets = list(map(shards.local, self.tensors(state)))
+        targets, saved = list(map(shards.local, self.tensors(state))), self.tensors(source)
+        bounds, saved_bounds = (split.state_bounds(parameter.shape, each) for each in (bits, source["bits"]))
+        alike = bounds == saved_bounds and all(shards.split_of(each) == split for each in saved)
+        saved = list(map(shards.local if alike else shards.whole, saved))
         if source["bits"] == bits and is_packed(bits):
-            for target, saved in zip(targets, self.tensors(source), strict=True):
-                alike = shards.is_distributed(saved) and shards.split_of(saved) == split
-                _fill(target, shards.local(saved) if alike else split.rows_of(shards.whole(saved)))
+            for target, values in zip(targets, saved, strict=True):
+                _fill(target, values if alike else split.rows_of(values))
             return state
 
         rule = self.algorithm.rule_of(group)
-        begin, end = split.own(split.state_bounds(parameter.shape, bits))
-        whole = list(map(shards.whole, self.tensors(source)))
-        for start, stop, flat in moments_of(whole, source["bits"], begin, end):
+        begin, end = split.own(bounds)
+        absent = begin if alike else 0
+        for start, stop, flat in moments_of(saved, source["bits"], begin - absent, end - absent):
             moments = [in_blocks(moment.to(parameter.device), bits) for moment in flat]
             if not all(moment.isfinite().all() for moment in moments) or any((each < 0).any() for each in moments[1:]):
                 raise UsageError(f"the saved moments of parameter {index} hold NaN, infinity or a negative square")

@@ -41,6 +41,8 @@ def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
 
 
 def check_foreign_options(options: Mapping[str, Any], refused: tuple[str, ...] = ()) -> None:
+    if options.get("offload_dir") is not None:
+        raise UsageError("offload_dir holds for all groups; give it to the optimizer, not to a parameter group")
     for name in options:
         if name in _REFUSED_IN_GROUPS or name in refused or (name in _FIXED and options[name] != _FIXED[name]):
             raise UsageError(f"Tinsmith's optimizers do not support {name}={options[name]!r}; leave it out")

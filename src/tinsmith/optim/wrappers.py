@@ -25,12 +25,11 @@ def unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return wrapped
 
 
-def refuse_other_processes(optimizer: torch.optim.Optimizer) -> None:
+def refuse_other_processes(optimizer: torch.optim.Optimizer, *, search: bool) -> None:
+    """Only a search finds DDP in a group of one process, and that is too slow for every step."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return
-    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    replicas = _instances(torch.nn.parallel.DistributedDataParallel)
-    if distributed.get_world_size() > 1 or any(not ours.isdisjoint(each.parameters()) for each in replicas):
+    if distributed.get_world_size() > 1 or (search and _is_replicated(optimizer)):
         raise UsageError(
             "step_in_backward cannot be used with DistributedDataParallel (DDP) or in a group of processes: it "
             "would update the weights before the gradients are averaged. Leave it out"
@@ -47,6 +46,11 @@ def refuse_accelerates_plans(optimizer: torch.optim.Optimizer) -> None:
             raise UsageError(LOSS_SCALING.format(", which fp16 mixed precision brings"))
         if not wrapper.gradient_state.sync_gradients:
             raise UsageError(ACCUMULATION.format(", and gradient_accumulation_steps is above 1"))
+
+
+def _is_replicated(optimizer: torch.optim.Optimizer) -> bool:
+    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return any(not ours.isdisjoint(each.parameters()) for each in _instances(torch.nn.parallel.DistributedDataParallel))
 
 
 def _instances(kind: type) -> list[Any]:

@@ -124,5 +124,5 @@ def test_what_is_no_folder_is_refused(folder):
 
 
 def test_a_group_cannot_have_a_folder_of_its_own(tmp_path):
-    with pytest.raises(UsageError, match="offload_dir"):
+    with pytest.raises(UsageError, match="offload_dir holds for all groups"):
         AdamW([{"params": weights(), "offload_dir": tmp_path}])

@@ -197,6 +197,20 @@ def whole_state_is_gathered_and_broadcast(_):
     assert_same_weights(runs)
 
 
+def a_run_goes_back_to_a_copy_of_its_state(folder):
+    """To the process with an empty shard, the copy looks like the state itself."""
+    for options in ({}, {"offload_dir": folder / "back"}):
+        runs = pair("adamw 8")
+        runs[0] = runs[0][0], AdamW(runs[0][0].parameters(), lr=0.01, **options)
+        for model, optimizer in runs:
+            given_steps(model, optimizer, [0])
+            saved = copy.deepcopy(optimizer.state_dict())
+            given_steps(model, optimizer, [1])
+            optimizer.load_state_dict(saved)
+            given_steps(model, optimizer, [2])
+        assert_same_weights(runs)
+
+
 def another_width_is_encoded_as_one_process_would(_):
     for old, new in (("adamw 4", "adamw 8"), ("adamw 8", "adamw 16"), ("adamw 16", "adamw 4")):
         sources, runs = pair(old), pair(new)
@@ -250,6 +264,7 @@ SCENARIOS = [
     two_processes_resume_and_save_for_one,
     two_processes_resume_from_one,
     whole_state_is_gathered_and_broadcast,
+    a_run_goes_back_to_a_copy_of_its_state,
     another_width_is_encoded_as_one_process_would,
     state_on_disk_changes_nothing,
     mps_tensors_travel_through_the_cpu,
