@@ -179,9 +179,9 @@ class InBackward:
         optimizer._apply(batch, step.rules[number], optimizer._route(batch, group), group["compile_backend"])
 
     def _finish(self) -> None:
-        step, optimizer = self._step, self._optimizer
-        if step is None:
+        if self._step is None:
             return
+        step, optimizer = self._step, self._optimizer
         self._abandon()
         self._passes += 1
         if step.limit is not None:
