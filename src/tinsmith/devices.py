@@ -111,6 +111,12 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def release_cache(device: torch.device) -> None:
+    """Give the allocator's unused memory back. On a Mac, the host can then have it."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
 def device_name(device: torch.device) -> str:
     """What a person calls the device, such as "NVIDIA H100 80GB HBM3"."""
     if device.type == "mps":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tinsmith.devices import synchronize
+from tinsmith.devices import release_cache, synchronize
 
 _WARM_UPS = 3
 _REPEATS = 21
@@ -64,5 +64,4 @@ def contend(name: str, measure: Callable[[], Row], device: torch.device) -> Row:
         return Row(name, note=f"fails here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}")
     finally:
         gc.collect()
-        if device.type != "cpu":
-            torch.get_device_module(device).empty_cache()
+        release_cache(device)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 import tinsmith
 from tinsmith import optim
+from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
 from tinsmith.training.identity import fingerprints_of
 from tinsmith.training.log import Log
@@ -92,6 +93,7 @@ class _Training:
                     unsaved = self.saver.save(optimizer, self.position)  # the smaller model may fit all the same
             if not self._diverged:
                 note("saving the model")
+                release_cache(self.task.precision.device)
                 save_model(self.task, run.processes, run.folder.save_final)
             status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
             outcome = Outcome(self.position.step, self.schedule.steps, before, None, run.folder.final, status)
