@@ -2,9 +2,9 @@
 
     python benchmarks/diffusion_learning.py OTHER_PHOTOS SUBJECT_PHOTOS OUT
 
-It pretrains a small Stable Diffusion at 64 pixels on crops of OTHER_PHOTOS, in plain torch, each captioned with its
+It pretrains a small Stable Diffusion at 32 pixels on crops of OTHER_PHOTOS, in plain torch, each captioned with its
 file's name. Then `tinsmith finetune` adapts that to SUBJECT_PHOTOS. OUT/METHOD.png has a row of the subject's photos,
-a row of samples from before and one from after. It takes a minute or two on a GPU.
+a row of samples from before and one from after. It takes minutes on one CPU core.
 """
 
 import argparse
@@ -21,11 +21,11 @@ from torch.nn import functional
 import tinsmith
 from tinsmith import cli
 
-SIDE = 64
+SIDE = 32
 CROPS_OF_EACH = 512
 SAMPLES = 8
 PROMPT = "a photo of a dog"
-RATES = {"full": 3e-4, "lora": 2e-3}
+RATES = {"full": 1e-3, "lora": 2e-3}
 
 
 def crops_of(folder: Path) -> tuple[torch.Tensor, list[str]]:
@@ -55,12 +55,14 @@ def fit(model: torch.nn.Module, loss_of, steps: int) -> None:
 def pretrained_vae(images: torch.Tensor, steps: int, rows: int) -> diffusers.AutoencoderKL:
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     vae = diffusers.AutoencoderKL(
-        block_out_channels=(32, 32), norm_num_groups=8, sample_size=SIDE, mid_block_add_attention=False, **blocks
+        block_out_channels=(32, 32), norm_num_groups=1, sample_size=SIDE, mid_block_add_attention=False, **blocks
     ).to(images.device)
+    vae.quant_conv.bias.data[vae.config.latent_channels :] = -12  # so short a training must start with sharp latents
 
     def loss_of() -> torch.Tensor:
-        # With the channels in any order, it learns colours that the photos lack.
+        # With the channels in any order and sign, it learns colours that the photos lack.
         batch = images[torch.randint(len(images), (rows,))][:, torch.randperm(3)]
+        batch = batch * torch.randn_like(batch[..., :1, :1]).sign()
         latents = vae.encode(batch).latent_dist
         return functional.l1_loss(vae.decode(latents.sample()).sample, batch) + 1e-6 * latents.kl().mean()
 
@@ -70,10 +72,11 @@ def pretrained_vae(images: torch.Tensor, steps: int, rows: int) -> diffusers.Aut
 
 def pretrain(folder: Path, steps: int, rows: int) -> diffusers.StableDiffusionPipeline:
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("high")
     images, names = crops_of(folder)
     images = images.to(device := tinsmith.device())
-    vae = pretrained_vae(images, steps // 2, rows // 2)
+    vae = pretrained_vae(images, 3 * steps, rows // 2)
     latents = torch.cat([vae.encode(part).latent_dist.mean for part in images.split(rows)])
     vae.register_to_config(scaling_factor=1 / latents.std().item())
     latents *= vae.config.scaling_factor
@@ -131,14 +134,14 @@ def main() -> None:
     for name in ("other_photos", "subject_photos", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--method", choices=RATES, default="full")
-    parser.add_argument("--pretraining-steps", type=int, default=1000)
-    parser.add_argument("--pretraining-rows", type=int, default=64)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--pretraining-steps", type=int, default=300)
+    parser.add_argument("--pretraining-rows", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=800)
     arguments = parser.parse_args()
     base, run = arguments.out / "pretrained", arguments.out / arguments.method
     if not base.exists():
         pretrain(arguments.other_photos, arguments.pretraining_steps, arguments.pretraining_rows).save_pretrained(base)
-    data = ("--data", arguments.subject_photos, "--caption", PROMPT, "--sample-count", 0, "--eval-every", 50)
+    data = ("--data", arguments.subject_photos, "--caption", PROMPT, "--sample-count", 0, "--eval-every", 100)
     how = ("--method", arguments.method, "--lr", RATES[arguments.method], "--steps", arguments.steps)
     command("finetune", "--model", base, "--out", run, *data, *how)
     rows = [sorted(arguments.subject_photos.iterdir()), samples(base, run / "before"), samples(run, run / "after")]

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.integrations.diffusion.components import Loader
 from tinsmith.training.schedule import Schedule
@@ -84,9 +85,11 @@ def test_accumulation_changes_nothing_and_encoders_leave_before_the_denoiser_com
 
     with monkeypatch.context() as patched:
         patched.setattr(Loader, "load", watched)
-        finetune(saved("flux"), tmp_path / "at once", "--batch-size", 3)
+        finetune(saved("flux"), tmp_path / "at once", "--batch-size", 3, "--device", tinsmith.device())
     assert [name for name, _ in loaded] == ["vae", "text_encoder", "text_encoder_2", "transformer"]
-    again = finetune(saved("flux"), tmp_path / "in parts", "--batch-size", 1, "--grad-accum", 3)
+    again = finetune(
+        saved("flux"), tmp_path / "in parts", "--batch-size", 1, "--grad-accum", 3, "--device", tinsmith.device()
+    )
     assert "encoding" not in again.err
     assert losses(tmp_path / "in parts") == pytest.approx(losses(tmp_path / "at once"), rel=1e-4)
 
