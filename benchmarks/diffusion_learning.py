@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--method", choices=RATES, default="full")
     parser.add_argument("--pretraining-steps", type=int, default=300)
     parser.add_argument("--pretraining-rows", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     base, run = arguments.out / "pretrained", arguments.out / arguments.method
     if not base.exists():

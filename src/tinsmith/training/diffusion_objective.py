@@ -32,7 +32,8 @@ def objective_of(pipeline: Pipeline) -> Objective:
     config, flows = scheduler.config, isinstance(scheduler, diffusers.FlowMatchEulerDiscreteScheduler)
     if pipeline.family is FLUX and flows and not config.invert_sigmas:
         return _flow_matching(config)
-    is_discrete = "beta_schedule" in config and config.get("timestep_type", "discrete") == "discrete"
+    # A configuration keeps the keys of the scheduler that it was first written for, so those prove nothing.
+    is_discrete = hasattr(scheduler, "alphas_cumprod") and config.get("timestep_type", "discrete") == "discrete"
     predicted = config.get("prediction_type", "epsilon")
     if pipeline.family is not FLUX and is_discrete and predicted in ("epsilon", "v_prediction", "sample"):
         # Whichever scheduler samples, these are the levels that it counts on.

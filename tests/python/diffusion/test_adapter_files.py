@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.adapter_files import save_adapters
+from tinsmith.integrations.diffusion.components import Loader
 from tinsmith.integrations.diffusion.files import open_pipeline
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.training.diffusion import diffusion_subject
@@ -102,3 +103,12 @@ def test_a_run_goes_on_from_an_adapter_or_merges_it(saved, tmp_path):
     assert all(each.requires_grad and "lora" not in name for name, each in whole.models.named_parameters())
     with pytest.raises(UsageError, match="was made with another --rank"):
         diffusion_subject(replace(settings, rank=4), [])
+
+
+def test_weights_are_packed_as_in_training_whatever_dtype_they_run_in(saved, tmp_path):
+    held = trained(saved("flux"), tmp_path / "final", method="lora", quantize="nf4")
+    narrow = Loader(open_pipeline(str(tmp_path)), torch.device("cpu"), torch.bfloat16).load("transformer")
+    layers = {name: each for name, each in narrow.named_modules() if isinstance(each, QuantizedLinear)}
+    assert {layer.weight_dtype for layer in layers.values()} == {torch.bfloat16}
+    for name, layer in layers.items():
+        assert torch.equal(layer.packed, held.denoiser.model.get_submodule(name).packed)

@@ -68,14 +68,17 @@ class Loader:
         """
         model = empty_component(self.pipeline, component, dtype or self.dtype_of(component))
         scheme, location = self.scheme_of(component), f"the {component} of {self.pipeline.name}"
+        adapter = self.pipeline.adapters.get(component)
         if self.device.type == "meta":
             for name, layer in streaming.packable_weights(model, scheme, location).items():
                 streaming.pack_layer(name, layer, scheme, self.device)
         elif isinstance(model, transformers.PreTrainedModel):
             model = streaming.stream_model(model, open_stored(self.pipeline, component), self.device, scheme, location)
         else:
-            _fill(model, open_stored(self.pipeline, component), self.device, scheme, location)
-        if (adapter := self.pipeline.adapters.get(component)) is not None:
+            # Another dtype would give other codes than the adapter learnt. Further training records its own.
+            packed_from = None if adapter is None or trainable else adapter.dtype
+            _fill(model, open_stored(self.pipeline, component), self.device, scheme, location, packed_from)
+        if adapter is not None:
             from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
 
             load_adapter(model, adapter, trainable=trainable)
@@ -162,13 +165,18 @@ def reading(pipeline: Pipeline, component: str) -> Iterator[None]:
         ) from error
 
 
-def _fill(model: Any, stored: StoredWeights, device: torch.device, scheme: str, location: str) -> None:
+def _fill(
+    model: Any, stored: StoredWeights, device: torch.device, scheme: str, location: str, packed_from: torch.dtype | None
+) -> None:
     keys = {name: key for key, name in locate_weights(model, stored).items()}
     expected = model.state_dict()
     misfits = [name for name, key in keys.items() if stored.shapes[key] != expected[name].shape]
     streaming.check_complete(misfits, expected.keys() - keys.keys(), location)
     packable = streaming.packable_weights(model, scheme, location)
     for name, key in keys.items():
-        streaming.assign(model, [name], stored.read(key).to(expected[name].dtype).to(device))
+        dtype = expected[name].dtype
+        read_as = packed_from if packed_from and name in packable else dtype
+        streaming.assign(model, [name], stored.read(key).to(read_as).to(device))
         if name in packable:
             streaming.pack_layer(name, packable[name], scheme, device)
+            nn.Module.to(packable[name], dtype)
