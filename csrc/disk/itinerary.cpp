@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 namespace tinsmith::disk {
@@ -18,10 +19,13 @@ void Itinerary::begin(std::vector<Piece> pieces, Order order) {
   pieces_ = std::move(pieces);
   order_ = order;
   if (order == Order::kGuessed) {
-    std::ranges::stable_sort(pieces_, {}, [this](const Piece& piece) {
+    std::multimap<std::size_t, Piece> sorted;  // which keeps equals in their order
+    for (Piece& piece : pieces_) {
       const auto found = learned_.find(name_of(piece));
-      return found == learned_.end() ? kNowhere : found->second;
-    });
+      sorted.emplace(found == learned_.end() ? kNowhere : found->second, std::move(piece));
+    }
+    pieces_.clear();
+    for (auto& [place, piece] : sorted) pieces_.push_back(std::move(piece));
   }
   for (std::size_t place = 0; place < pieces_.size(); ++place) expected_.emplace(name_of(pieces_[place]), place);
 }

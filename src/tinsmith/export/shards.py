@@ -35,7 +35,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total_byte
         size += tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"{stem}-{number}").rename(folder / file)

@@ -47,7 +47,7 @@ def find_adapter(location: str) -> SavedAdapter | None:
     named = location if has_model else config.get("base_model_name_or_path")
     base = _locate_base(folder, named, record.get("relative_base"))
     method = str(config.get("peft_type")).lower()
-    return SavedAdapter(folder, base, method, record["quantize"], _DTYPES.get(str(record.get("dtype"))))
+    return SavedAdapter(folder, base, method, str(record["quantize"]), _DTYPES.get(str(record.get("dtype"))))
 
 
 def lasting_name(base: str) -> str:

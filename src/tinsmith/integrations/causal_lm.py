@@ -167,6 +167,7 @@ def fill_model(
     """`load_weights` for a model of any kind."""
     base, recorded = (location, "none") if adapter is None else (adapter.base, adapter.quantize)
     scheme = quantize or recorded
+    model: PreTrainedModel
     if device.type == "meta":
         model = empty.eval() if scheme == "none" else quantization.quantize(empty.eval(), scheme)
     else:

@@ -77,7 +77,8 @@ def stream_model(
             vars(layer)["weight_dtype"] = dtype
     for name, layer in packable.items():  # transformers has put these together from several tensors
         pack_layer(name, layer, quantize, device)
-    return model.to(device)  # type: ignore[arg-type]
+    model.to(device)
+    return model
 
 
 def packable_weights(model: nn.Module, quantize: str, location: str) -> dict[str, nn.Module]:

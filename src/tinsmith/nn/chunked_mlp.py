@@ -56,7 +56,7 @@ class ChunkedMLP:
         inner = down.learn(gradient, self._glu(halves)) if self.down.trained else None
         for_gated = x.new_empty(halves[0].shape)
         down.pass_back(gradient, inner, for_gated)
-        for_halves = list(glu_backward(for_gated, *halves, self.activation, self.down.backend))
+        for_halves = list(glu_backward(for_gated, halves[0], halves[1], self.activation, self.down.backend))
         del halves, for_gated
         if len(widening) == 1:
             for_halves = [torch.cat(for_halves, dim=1)]
@@ -72,7 +72,7 @@ class ChunkedMLP:
         return (outputs if len(outputs) == 2 else list(outputs[0].chunk(2, dim=1))), narrowed
 
     def _glu(self, halves: list[Tensor]) -> Tensor:
-        gated: Tensor = glu_forward(*halves, self.activation, self.down.backend)
+        gated: Tensor = glu_forward(halves[0], halves[1], self.activation, self.down.backend)
         return gated
 
     def _chunk_tokens(self) -> int:

@@ -37,7 +37,7 @@ def run(step: Step, x: Tensor) -> Tensor:
     x = x.to(step.dtype)
     # The work comes after the saving. torch stops recomputing a checkpoint once it has all that was saved, so a step
     # that ends a checkpoint is not computed twice.
-    output: Tensor = _Saving.apply(step, x, *step.trained)  # type: ignore[no-untyped-call]
+    output: Tensor = _Saving.apply(step, x, *step.trained)
     with torch.no_grad(), torch._C._DisableAutocast():
         step.fill(_rows(x), _rows(output.detach()))
     return output

@@ -77,7 +77,7 @@ def pinned(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., 
 
 def is_recomputed() -> bool:
     """Whether this code runs under a checkpoint: torch's usual kind takes what is saved, and its older kind runs it."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None or torch._C._current_graph_task_id() >= 0
 
 

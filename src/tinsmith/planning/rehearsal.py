@@ -43,7 +43,7 @@ def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) 
 
 class _Ledger(TorchDispatchMode):
     def __init__(self, device_type: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.releasing = self.keeping = 0
         self._device_type = device_type
         self._held = self._released = 0

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -27,7 +28,8 @@ class LanguageSubject:
 
     @property
     def can_checkpoint(self) -> bool:
-        return bool(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.files.config)].supports_gradient_checkpointing)
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.files.config)]
+        return bool(kind.supports_gradient_checkpointing)
 
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn:
         model = build_model(settings, self.files, dtype, torch.device("meta")).train()
