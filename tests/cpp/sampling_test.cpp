@@ -26,7 +26,7 @@ constexpr std::size_t kLargeVocabulary = 152'000;
 Shares exact_shares(const std::vector<float>& logits, const SamplingOptions& options) {
   std::vector<std::int64_t> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](auto left, auto right) { return logits[left] > logits[right]; });
+  std::ranges::sort(order, {}, [&](auto token) { return std::pair(-logits[token], token); });
   if (options.top_k != 0) order.resize(std::min(order.size(), options.top_k));
   const auto weight = [&](std::int64_t word) {
     return std::exp((logits[word] - logits[order[0]]) / options.temperature);
