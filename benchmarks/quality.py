@@ -19,7 +19,7 @@ import torch
 
 from tinsmith.data.sources import read_source
 from tinsmith.integrations.causal_lm import quieten
-from tinsmith.training.language import load_language_task
+from tinsmith.training.language.task import load_language_task
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
 from tinsmith.training.optimizers import OptimizerFactory, make_optimizer
 from tinsmith.training.schedule import Schedule

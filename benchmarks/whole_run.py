@@ -30,7 +30,9 @@ from tinsmith import cli
 from tinsmith.export.shards import write_shards
 from tinsmith.integrations.from_scratch import open_config
 from tinsmith.integrations.streaming import empty_model
-from tinsmith.training import language, run, saving
+from tinsmith.training import run
+from tinsmith.training.language import task as language
+from tinsmith.training.storage import saving
 
 PHASES = {
     "loading": (language, "build_model"),

@@ -15,8 +15,8 @@ from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
-from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import DEFAULT_SEQ_LEN
+from tinsmith.training.storage.locating import locate_model
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

@@ -6,7 +6,7 @@ from pathlib import Path
 from tinsmith.cli.finetune import load_or_fall_back
 from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, with_defaults
 from tinsmith.data.sources import read_source
-from tinsmith.training.resume import open_run
+from tinsmith.training.storage.resume import open_run
 
 MODEL = DEFAULT_MODEL
 # Not in the sample, so the answer shows a manner that was learned rather than a line that was memorised.
@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     source = read_source(SAMPLE)
     with open_run(given, with_defaults, name="demo") as opened:
         from tinsmith.integrations.causal_lm import quieten
-        from tinsmith.training.fitting import explain_out_of_memory
-        from tinsmith.training.language import load_language_task
+        from tinsmith.training.language.task import load_language_task
+        from tinsmith.training.memory.fitting import explain_out_of_memory
         from tinsmith.training.run import run_training
 
         quieten()

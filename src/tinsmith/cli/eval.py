@@ -16,7 +16,7 @@ from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
 from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.storage.locating import locate_model
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks

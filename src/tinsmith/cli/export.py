@@ -8,7 +8,7 @@ from tinsmith.cli import images
 from tinsmith.errors import UsageError
 from tinsmith.export.destination import check_free
 from tinsmith.integrations.diffusion.files import is_pipeline
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.storage.locating import locate_model
 
 _DTYPES = {"hf": ("bf16", "f16", "f32"), "gguf": ("f16", "q8_0")}
 _SPELLINGS = {"fp16": "f16", "fp32": "f32"}

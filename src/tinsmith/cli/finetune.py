@@ -18,12 +18,12 @@ from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.awake import stay_awake
-from tinsmith.training.log import require_tensorboard
 from tinsmith.training.notes import note
 from tinsmith.training.processes import join_processes
-from tinsmith.training.resume import Run, open_run
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.reports.log import require_tensorboard
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage.locating import locate_model
+from tinsmith.training.storage.resume import Run, open_run
 
 if TYPE_CHECKING:
     from tinsmith.training.task import Task
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
-        from tinsmith.training.fitting import explain_out_of_memory
+        from tinsmith.training.memory.fitting import explain_out_of_memory
         from tinsmith.training.run import run_training
 
         if opened.settings.resume and "device" not in given:
@@ -71,7 +71,7 @@ def _loader(settings: Settings) -> Callable[[Settings], "Task"]:
     source = read_source(settings.data, settings.data_options)
 
     from tinsmith.integrations.causal_lm import quieten
-    from tinsmith.training.language import load_language_task
+    from tinsmith.training.language.task import load_language_task
 
     quieten()
     return lambda chosen: load_language_task(chosen, source)

@@ -13,7 +13,7 @@ from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.config import as_path
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.storage.locating import locate_model
 
 _TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty")
 

@@ -161,7 +161,7 @@ def _loader(
 
 
 def _explaining_out_of_memory() -> AbstractContextManager[None]:
-    from tinsmith.training.fitting import explain_out_of_memory
+    from tinsmith.training.memory.fitting import explain_out_of_memory
 
     return explain_out_of_memory(lambda: _LESS_MEMORY)
 

@@ -14,7 +14,7 @@ from tinsmith.integrations.diffusion.files import Pipeline, is_pipeline, open_pi
 from tinsmith.training.settings import IMAGE_OPTIONS, Settings
 
 if TYPE_CHECKING:
-    from tinsmith.training.planner import Subject
+    from tinsmith.training.memory.planner import Subject
     from tinsmith.training.task import Task
 
 # Without a model to say otherwise, `data` shows the buckets of SDXL and Flux.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tinsmith.training.run_folder import locate_model
 from tinsmith.training.settings import CHOICES
+from tinsmith.training.storage.locating import locate_model
 
 if TYPE_CHECKING:
     from tinsmith.integrations.causal_lm import ModelFiles
@@ -62,7 +62,7 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     """The model, with its weights."""
     from tinsmith.integrations.causal_lm import load_weights
     from tinsmith.integrations.patching import patch
-    from tinsmith.training.fitting import explain_out_of_memory
+    from tinsmith.training.memory.fitting import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
         model = load_weights(files, precision.dtype, precision.device, quantize)

@@ -10,12 +10,12 @@ from tinsmith.cli.run_options import add_run_options, given_options, with_defaul
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import is_pipeline
-from tinsmith.planning.sizes import parse_size, show_size
+from tinsmith.sizes import parse_size, show_size
 from tinsmith.training.settings import Settings
 
 if TYPE_CHECKING:
-    from tinsmith.training.fitting import Plan
-    from tinsmith.training.planner import Subject
+    from tinsmith.training.memory.fitting import Plan
+    from tinsmith.training.memory.planner import Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from tinsmith.planning.budget import mac_budget
-    from tinsmith.training.fitting import make_plan
-    from tinsmith.training.planner import Planner, planner_here
+    from tinsmith.training.memory.fitting import make_plan
+    from tinsmith.training.memory.planner import Planner, planner_here
 
     if mac:
         planner = Planner(subject, mac_budget(mac), torch.device("mps"), arguments.processes)
@@ -59,7 +59,7 @@ def _language_subject(settings: Settings, has_data: bool) -> "Subject":
     source = read_source(settings.data, settings.data_options) if has_data else None
 
     from tinsmith.integrations.causal_lm import quieten
-    from tinsmith.training.language import language_subject
+    from tinsmith.training.language.task import language_subject
 
     quieten()
     return language_subject(settings, source)
@@ -84,7 +84,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
 
 
 def _as_text(plan: "Plan") -> str:
-    from tinsmith.training.fitting import NO_REMEDY
+    from tinsmith.training.memory.fitting import NO_REMEDY
 
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")

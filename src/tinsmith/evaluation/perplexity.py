@@ -10,7 +10,7 @@ from tinsmith.data.dataset import load_dataset
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.training.language import LanguageTask
+from tinsmith.training.language.task import LanguageTask
 from tinsmith.training.precision import Precision
 
 _LARGEST_LOSS = 700  # whose exponential is still a number

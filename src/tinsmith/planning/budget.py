@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tinsmith import devices
-from tinsmith.planning.sizes import GIB
+from tinsmith.sizes import GIB
 
 _LARGEST_SMALL_MAC = 32 * GIB
 

@@ -17,17 +17,17 @@ from tinsmith.integrations.diffusion.files import VAE, Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.integrations.diffusion.text import describe_cuts
 from tinsmith.integrations.patching import patch
+from tinsmith.training.adapters import check_continuation, describe_start
 from tinsmith.training.diffusion_batches import LEVELS, Batches
 from tinsmith.training.diffusion_grids import Grids
 from tinsmith.training.diffusion_model import Held, hold_for_training, loader_for, trained_encoders
 from tinsmith.training.diffusion_stand_in import DiffusionSubject
-from tinsmith.training.fitting import Plan, fit
+from tinsmith.training.memory.fitting import Plan, fit
+from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.notes import note
-from tinsmith.training.planner import planner_here
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import NO_FP16, Settings
 from tinsmith.training.task import Batch
-from tinsmith.training.trainable import check_continuation, describe_start
 
 _MOST_FACTOR = 32
 

@@ -13,8 +13,8 @@ from tinsmith.integrations.diffusion.denoiser import Denoiser
 from tinsmith.integrations.diffusion.files import FLUX, Pipeline
 from tinsmith.integrations.diffusion.text import Embedding
 from tinsmith.integrations.patching import patch
+from tinsmith.training.adapters import adapter_options
 from tinsmith.training.settings import Settings
-from tinsmith.training.trainable import adapter_options
 
 # For each text encoder, its embedding; or, if the run holds that encoder, its input under this name.
 Texts = dict[str, Embedding]

@@ -9,7 +9,7 @@ from tinsmith.integrations.diffusion import text
 from tinsmith.integrations.diffusion.files import Pipeline
 from tinsmith.integrations.diffusion.latents import Geometry
 from tinsmith.training.diffusion_model import TOKENS, Inputs, Texts, hold_for_training, loader_for
-from tinsmith.training.planner import Changes, StandIn
+from tinsmith.training.memory.planner import Changes, StandIn
 from tinsmith.training.settings import Settings
 
 _SMALLER_RESOLUTIONS = (1024, 768, 512, 384, 256)

@@ -13,19 +13,20 @@ import tinsmith
 from tinsmith import optim
 from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
-from tinsmith.training.identity import fingerprints_of
-from tinsmith.training.log import Log
+from tinsmith.sizes import disk_size
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
-from tinsmith.training.notes import disk_size, note
+from tinsmith.training.notes import note
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.parallel import SpreadTask, save_model
-from tinsmith.training.plot import plot_loss
-from tinsmith.training.progress import ProgressReport
-from tinsmith.training.resume import Run, check_inputs, portable_options, save_settings
-from tinsmith.training.saving import Position, Saver, restore
+from tinsmith.training.reports.log import Log
+from tinsmith.training.reports.plot import plot_loss
+from tinsmith.training.reports.progress import ProgressReport
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.signals import StopRequest, stop_on_signal
-from tinsmith.training.space import check_space, check_space_for_model
+from tinsmith.training.storage.identity import check_inputs, fingerprints_of
+from tinsmith.training.storage.resume import Run, portable_options, save_settings
+from tinsmith.training.storage.saving import Position, Saver, restore
+from tinsmith.training.storage.space import check_space, check_space_for_model
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10

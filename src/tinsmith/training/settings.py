@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tinsmith.data.options import DataOptions, flag
 from tinsmith.errors import UsageError
-from tinsmith.planning.sizes import parse_size
+from tinsmith.sizes import parse_size
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
     "method": ("full", "lora", "lokr"),

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from tinsmith.training.fitting import Plan
+from tinsmith.training.memory.fitting import Plan
 from tinsmith.training.precision import Precision
 
 

@@ -68,7 +68,7 @@ def tinsmith_command(capsys):
 @pytest.fixture
 def finetune(tinsmith_command, photos, monkeypatch):
     """Later options win. The plan's rehearsal would take longer than the run, and has tests of its own."""
-    monkeypatch.setattr("tinsmith.training.planner.rehearse", lambda *_: Peaks(0, 0))
+    monkeypatch.setattr("tinsmith.training.memory.planner.rehearse", lambda *_: Peaks(0, 0))
 
     def command(model, out, *options, status=0):
         usual = ("--data", photos, "--resolution", pipelines.SIZE, "--steps", 2, "--lr", 1e-2, "--device", "cpu")

@@ -13,8 +13,9 @@ from tinsmith.cli import main
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("tinsmith.cli.finetune", "tinsmith.training.run", "tinsmith.training.language", "torch.distributed.fsdp"),
-        *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2", "peft", "pytest"),
+        *("tinsmith.cli.finetune", "tinsmith.training.run", "tinsmith.training.language.task"),
+        *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
+        *("torch.distributed.fsdp", "peft", "pytest"),
     ]
 )
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")

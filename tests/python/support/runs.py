@@ -9,8 +9,8 @@ from unittest import mock
 
 from safetensors.torch import load_file
 
-from tinsmith.training.language import LanguageTask
-from tinsmith.training.run_folder import RunFolder
+from tinsmith.training.language.task import LanguageTask
+from tinsmith.training.storage.folder import RunFolder
 from tinsmith.training.task import Batch
 
 MEASUREMENTS = ("seconds", "tokens_per_second", "memory_bytes", "swap_bytes")

@@ -19,13 +19,15 @@ from safetensors.torch import load_file
 
 from tinsmith import durable
 from tinsmith.audit import mps_audit
-from tinsmith.training import parallel, tensor_files
-from tinsmith.training.checkpoint import last_whole_checkpoint
+from tinsmith.training import parallel
 from tinsmith.training.optimizers import make_optimizer
-from tinsmith.training.resume import Run
-from tinsmith.training.run_folder import RunFolder, claim_run_folder
-from tinsmith.training.saving import Position, Saver, restore
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage import tensor_files
+from tinsmith.training.storage.checkpoint import last_whole_checkpoint
+from tinsmith.training.storage.claiming import claim_run_folder
+from tinsmith.training.storage.folder import RunFolder
+from tinsmith.training.storage.resume import Run
+from tinsmith.training.storage.saving import Position, Saver, restore
 
 from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows, weights
 

@@ -14,7 +14,7 @@ from tinsmith.data.conversations import Conversation
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.encoder import ChatEncoder
 from tinsmith.integrations.logits import PositionLogits
-from tinsmith.training.language import LanguageTask
+from tinsmith.training.language.task import LanguageTask
 from tinsmith.training.loop import held_out_loss, train
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.precision import Precision, choose_precision

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinsmith.training.language import LanguageTask
+from tinsmith.training.language.task import LanguageTask
 
 from support.runs import assert_refused
 from support.tiny_model import save_tiny_model, tiny_model
@@ -134,7 +134,7 @@ def test_a_mistake_in_the_data_is_reported_before_torch_is_imported(model_folder
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_disk_that_fills_under_the_tokenizer(finetune, monkeypatch):
     monkeypatch.setattr(
-        "tinsmith.training.language.LanguageTask.save",
+        "tinsmith.training.language.task.LanguageTask.save",
         lambda task, folder: task.encoder.tokenizer.backend_tokenizer.save("/dev/full"),
     )
     assert_refused(finetune("--steps", 1), "No space left on device")

@@ -18,9 +18,9 @@ from tinsmith.integrations.from_scratch import open_config
 from tinsmith.training import awake
 from tinsmith.training.config import KINDS, options_of, read_config, settings_of, to_toml
 from tinsmith.training.loop import StepRecord
+from tinsmith.training.reports.slowdown import SlowdownWatch
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings
-from tinsmith.training.slowdown import SlowdownWatch
 
 from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, losses, metrics
 

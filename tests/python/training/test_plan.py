@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tinsmith.cli import main
-from tinsmith.planning.sizes import GIB, parse_size
+from tinsmith.sizes import GIB, parse_size
 
 from support.tiny_model import CONTEXT_LENGTH, save_tiny_model
 

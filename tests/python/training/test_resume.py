@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.storage.locating import locate_model
 
 from support.runs import (
     assert_refused,

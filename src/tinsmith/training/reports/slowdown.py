@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from tinsmith.planning.sizes import GIB
+from tinsmith.sizes import GIB
 from tinsmith.training.loop import StepRecord
 
 _LEAST_STEPS = 10

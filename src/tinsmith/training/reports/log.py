@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.errors import missing_extra
-from tinsmith.training.resume import Run
+from tinsmith.training.storage.resume import Run
 
 if TYPE_CHECKING:
     from tinsmith.training.loop import StepRecord

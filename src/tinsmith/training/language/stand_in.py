@@ -11,9 +11,9 @@ import transformers
 from tinsmith.data.rows import Rows
 from tinsmith.integrations.causal_lm import ModelFiles, checkpoint_activations
 from tinsmith.integrations.patching import keeps_samples_apart, patch
-from tinsmith.training.planner import Changes, StandIn
+from tinsmith.training.language.model import build_model
+from tinsmith.training.memory.planner import Changes, StandIn
 from tinsmith.training.settings import Settings
-from tinsmith.training.trainable import build_model
 
 _SHORTEST_USEFUL_ROW = 128
 _SAMPLED_BATCHES = 32

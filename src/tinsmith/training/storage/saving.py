@@ -13,11 +13,17 @@ from torch.optim import Optimizer
 
 from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
 from tinsmith.training.notes import note
 from tinsmith.training.parallel import is_sharded, own_part, own_rows
-from tinsmith.training.resume import Run, portable_options
-from tinsmith.training.tensor_files import write_tensors
+from tinsmith.training.storage.checkpoint import (
+    Checkpoint,
+    Manifest,
+    checkpoint_path,
+    finish_checkpoint,
+    prune_checkpoints,
+)
+from tinsmith.training.storage.resume import Run, portable_options
+from tinsmith.training.storage.tensor_files import write_tensors
 
 _SECONDS_A_MINUTE = 60
 _REMEDY = "make room there"

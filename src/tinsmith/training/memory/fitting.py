@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from tinsmith.errors import UsageError
-from tinsmith.planning.sizes import show_size
-from tinsmith.training.planner import Choice, Planner
-from tinsmith.training.remedies import Remedy, find_remedies
+from tinsmith.sizes import show_size
+from tinsmith.training.memory.planner import Choice, Planner
+from tinsmith.training.memory.remedies import Remedy, find_remedies
 from tinsmith.training.settings import Settings
 
 NO_REMEDY = "no option makes this model fit"

@@ -14,7 +14,7 @@ from tinsmith import devices
 from tinsmith.planning.budget import Budget, device_budget
 from tinsmith.planning.needs import Needs, Updating, needs_of
 from tinsmith.planning.rehearsal import Peaks, rehearse
-from tinsmith.planning.sizes import parse_size
+from tinsmith.sizes import parse_size
 from tinsmith.training.optimizers import MOMENTS
 from tinsmith.training.precision import choose_precision
 from tinsmith.training.processes import launched

@@ -1,27 +1,18 @@
 """The language model that a run trains: its weights, whole or packed, and its adapter."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tinsmith.data.options import flag
-from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm, from_scratch
 from tinsmith.integrations.adapter_folder import CONFIG as ADAPTER_CONFIG
-from tinsmith.integrations.adapter_folder import SavedAdapter
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.nn.quantization import quantize
-from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.training.run_folder import locate_model
+from tinsmith.training.adapters import adapter_options, check_continuation, packing_of
 from tinsmith.training.settings import Settings
-
-if TYPE_CHECKING:
-    from tinsmith.integrations.adapters import AdapterOptions
+from tinsmith.training.storage.locating import locate_model
 
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
 
@@ -63,29 +54,6 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
     return model
 
 
-def adapter_options(settings: Settings) -> "AdapterOptions":
-    from tinsmith.integrations.adapters import AdapterOptions
-
-    return AdapterOptions(**{each.name: getattr(settings, each.name) for each in fields(AdapterOptions)})
-
-
-def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.Module) -> list[str]:
-    """Notes on what the options alone do not tell."""
-    notes = [] if packing_of(model) == "none" else [f"the linear layers are frozen and packed as {packing_of(model)}"]
-    if adapter is not None and settings.method == "full":
-        notes.append(
-            f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained; "
-            f"--method {adapter.method} would go on training the adapter"
-        )
-    elif adapter is not None:
-        notes.append(f"training goes on from the adapter in {settings.model}, over {adapter.base}")
-    return notes
-
-
-def packing_of(model: nn.Module) -> str:
-    return next((module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)), "none")
-
-
 def save_trained(
     model: PreTrainedModel, base: str | None, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
 ) -> None:
@@ -101,17 +69,3 @@ def save_trained(
     causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return None
-
-
-def check_continuation(settings: Settings, adapter: SavedAdapter) -> None:
-    from tinsmith.integrations.adapters import AdapterOptions, read_options
-
-    saved = read_options(adapter)
-    for each in fields(AdapterOptions):
-        asked, present = getattr(settings, each.name), getattr(saved, each.name)
-        if asked is not each.default and (set(asked) != set(present) if isinstance(asked, tuple) else asked != present):
-            remedy = f"give --method {present}" if each.name == "method" else f"leave out {flag(each.name)}"
-            raise UsageError(
-                f"the adapter in {settings.model} was made with another {flag(each.name)}; {remedy} to go on "
-                "training it, or `tinsmith export` it and give --model the result to start a new one"
-            )

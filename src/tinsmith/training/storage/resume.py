@@ -1,20 +1,21 @@
 """Opening a run: new, or from where it was saved, and then only with options that keep it the same run."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tinsmith import durable
-from tinsmith.data.options import DataOptions, flag
+from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
-from tinsmith.training.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
 from tinsmith.training.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
 from tinsmith.training.notes import note
 from tinsmith.training.processes import ALONE, Processes
-from tinsmith.training.run_folder import RunFolder, claim_run_folder, latest_run
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
+from tinsmith.training.storage.claiming import claim_run_folder, latest_run
+from tinsmith.training.storage.folder import RunFolder
 
 # With any of these changed, the saved tensors would mean something else, or rows would be repeated or skipped.
 _FIXED = (
@@ -98,7 +99,7 @@ def _reopen(
 
 def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
     def changes(*names: str) -> list[str]:
-        return _changes(_meaning(old), _meaning(new), names)
+        return describe_changes(_meaning(old), _meaning(new), names)
 
     fixed, tunable = changes(*_FIXED, "dtype"), changes(*_TUNABLE)
     if old.batch_size * old.grad_accum != new.batch_size * new.grad_accum:
@@ -117,45 +118,12 @@ def _meaning(settings: Settings) -> Options:
     return {"quantize": "none"} | options_of(settings) | {"max_grad_norm": settings.clipping_norm or 0.0}
 
 
-def _changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
+def describe_changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
     return [
         f"{flag(name)} was {old.get(name, 'not given')} and is now {new.get(name, 'not given')}"
         for name in names
         if old.get(name) != new.get(name)
     ]
-
-
-def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
-    """Whether the rows have changed. Paths may differ, as on another machine, but what they hold only if allowed.
-
-    A later library may read the same files differently, and that must not lock the weights in their checkpoint.
-    """
-    if run.checkpoint is None:
-        return False
-    manifest, settings = run.checkpoint.manifest, run.settings
-    differing = {name for name, digest in fingerprints.items() if manifest.fingerprints.get(name, digest) != digest}
-
-    def object_to(difference: str, remedy: str, cost: str) -> None:
-        if not settings.allow_changes:
-            raise UsageError(f"cannot resume {run.folder.path}: {difference}. {remedy}, or add --allow-changes: {cost}")
-        note(f"warning: {difference}; {cost}")
-
-    if differing - {"data"}:
-        object_to(
-            f"--model {settings.model} is not what the run began with, which was {manifest.options['model']} as it "
-            "stood then",
-            "Give that model",
-            "what was trained then goes onto this one, which is sound only if they are the same model",
-        )
-    if "data" in differing:
-        changes = _changes(manifest.options, options_of(settings), tuple(vars(DataOptions())))
-        cause = "; ".join(changes) or "the data, the tokenizer or the library that runs it has changed"
-        object_to(
-            f"--data {settings.data} does not give the rows that {manifest.options['data']} gave ({cause})",
-            "Restore that",
-            "some rows will be repeated or skipped, and held-out ones may have been trained on",
-        )
-    return "data" in differing
 
 
 def portable_options(settings: Settings) -> Options:

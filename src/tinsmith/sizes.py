@@ -1,4 +1,4 @@
-"""Sizes of memory, as people write and read them. This module is light."""
+"""Sizes of memory and of files, as people write and read them. This module is light."""
 
 import re
 
@@ -8,6 +8,7 @@ GIB = 1 << 30
 _MIB = 1 << 20
 # Memory is sold in powers of two: a "32 GB" Mac has 32 GiB.
 _UNITS = {"m": _MIB, "g": GIB, "t": GIB << 10}
+_DISK_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6}
 _SIZE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mgt])(?:i?b)?)?\s*", re.IGNORECASE)
 
 
@@ -24,3 +25,8 @@ def show_size(size: int) -> str:
     if size >= GIB:
         return f"{size / GIB:,.1f} GiB"
     return f"{size / _MIB:,.0f} MiB" if size >= 10 * _MIB else f"{size / _MIB:.2f} MiB"
+
+
+def disk_size(size: float) -> str:
+    unit = next((unit for unit, least in _DISK_UNITS.items() if size >= least), "MB")
+    return f"{size / _DISK_UNITS[unit]:,.1f} {unit}"

@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from torch import nn
 
-from tinsmith.training.checkpoint import newest_first
-from tinsmith.training.notes import disk_size, note
+from tinsmith.sizes import disk_size
+from tinsmith.training.notes import note
 from tinsmith.training.optimizers import state_size
-from tinsmith.training.resume import Run
+from tinsmith.training.storage.checkpoint import newest_first
+from tinsmith.training.storage.resume import Run
 
 
 def check_space_for_model(run: Run, parameters: Collection[nn.Parameter], remedy: str) -> None:

@@ -9,8 +9,8 @@ import torch
 
 from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
-from tinsmith.planning.sizes import show_size
-from tinsmith.training.planner import Changes, Planner
+from tinsmith.sizes import show_size
+from tinsmith.training.memory.planner import Changes, Planner
 from tinsmith.training.settings import CHOICES, Settings
 
 _MOST_REMEDIES = 5

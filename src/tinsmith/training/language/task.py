@@ -21,13 +21,14 @@ from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, summed_loss
-from tinsmith.training.fitting import Plan, fit
-from tinsmith.training.language_stand_in import LanguageSubject
-from tinsmith.training.planner import planner_here
+from tinsmith.training.adapters import describe_start
+from tinsmith.training.language.model import build_model, open_configuration, open_files, save_trained
+from tinsmith.training.language.stand_in import LanguageSubject
+from tinsmith.training.memory.fitting import Plan, fit
+from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import DEFAULT_SEQ_LEN, Settings
 from tinsmith.training.task import Batch
-from tinsmith.training.trainable import build_model, describe_start, open_configuration, open_files, save_trained
 
 
 class LanguageTask:

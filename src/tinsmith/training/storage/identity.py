@@ -1,0 +1,72 @@
+"""Fingerprints of what a run starts from, by which a resumed run knows that it has the same."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from tinsmith.data.options import DataOptions
+from tinsmith.errors import UsageError
+from tinsmith.training.config import options_of
+from tinsmith.training.notes import note
+from tinsmith.training.settings import Settings
+from tinsmith.training.storage.resume import Run, describe_changes
+from tinsmith.training.storage.tensor_files import fingerprint
+from tinsmith.training.task import Task
+
+_SAMPLED_ELEMENTS = 4096
+
+
+def fingerprints_of(task: Task, settings: Settings) -> dict[str, str]:
+    """Call it before the first step, and before a checkpoint is loaded."""
+    found = {"data": task.fingerprint}
+    tensors = {name: each for name, each in task.model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
+    if settings.method != "full":
+        # No checkpoint holds the frozen base, so every byte of it counts.
+        found["base"] = fingerprint({name: each for name, each in tensors.items() if not each.requires_grad})
+    elif not settings.from_scratch:
+        # The checkpoint replaces these weights, and a sample tells well enough if another model is named by mistake.
+        samples = {name: each.detach().reshape(-1)[:_SAMPLED_ELEMENTS] for name, each in tensors.items()}
+        found["start"] = fingerprint(samples)
+    # The weights' shapes do not tell the number of heads, say.
+    with suppress(OSError, ValueError, RuntimeError):
+        path = Path(settings.model).expanduser()
+        config = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+        found["config"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+    return found
+
+
+def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
+    """Whether the rows have changed. Paths may differ, as on another machine, but what they hold only if allowed.
+
+    A later library may read the same files differently, and that must not lock the weights in their checkpoint.
+    """
+    if run.checkpoint is None:
+        return False
+    manifest, settings = run.checkpoint.manifest, run.settings
+    differing = {name for name, digest in fingerprints.items() if manifest.fingerprints.get(name, digest) != digest}
+
+    def object_to(difference: str, remedy: str, cost: str) -> None:
+        if not settings.allow_changes:
+            raise UsageError(f"cannot resume {run.folder.path}: {difference}. {remedy}, or add --allow-changes: {cost}")
+        note(f"warning: {difference}; {cost}")
+
+    if differing - {"data"}:
+        object_to(
+            f"--model {settings.model} is not what the run began with, which was {manifest.options['model']} as it "
+            "stood then",
+            "Give that model",
+            "what was trained then goes onto this one, which is sound only if they are the same model",
+        )
+    if "data" in differing:
+        changes = describe_changes(manifest.options, options_of(settings), tuple(vars(DataOptions())))
+        cause = "; ".join(changes) or "the data, the tokenizer or the library that runs it has changed"
+        object_to(
+            f"--data {settings.data} does not give the rows that {manifest.options['data']} gave ({cause})",
+            "Restore that",
+            "some rows will be repeated or skipped, and held-out ones may have been trained on",
+        )
+    return "data" in differing
