@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tinsmith import audit, ops, optim
+    from tinsmith import audit, errors, ops, optim
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
     from tinsmith.integrations.loading import from_pretrained
@@ -17,6 +17,7 @@ __all__ = [
     "PatchReport",
     "audit",
     "device",
+    "errors",
     "from_pretrained",
     "merge",
     "ops",
@@ -29,7 +30,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 # Names load on first use, so that `tinsmith --help` does not wait for torch.
-_SUBMODULES = ("audit", "ops", "optim")
+_SUBMODULES = ("audit", "errors", "ops", "optim")
 _FUNCTIONS = {
     "PatchReport": "integrations.patching",
     "device": "devices",

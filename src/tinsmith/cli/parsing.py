@@ -1,0 +1,56 @@
+"""argparse, with a mistake told in one line that says what was probably meant."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+USAGE_STATUS = 2
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # argparse would print the usage first, which for `finetune` is a screenful.
+        self.exit(USAGE_STATUS, f"tinsmith: error: {message} (see `{self.prog} --help`)\n")
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+    def refuse_unknown_flags(self, words: Sequence[str]) -> None:
+        """Before parsing, or a mistyped `--model` would be reported as a missing one."""
+        if any(action.nargs == argparse.REMAINDER for action in self._actions):
+            return  # the flags are another program's
+        for word in words:
+            if word in ("--", "-h", "--help"):
+                return
+            flag = word.partition("=")[0]
+            if flag.startswith("--") and flag not in self.flags and " " not in word:
+                self.error(f"there is no option {flag}{self._advice(flag)}")
+
+    def _advice(self, flag: str) -> str:
+        bare = [action.metavar for action in self._actions if not action.option_strings and action.required]
+        if bare and flag in ("--data", "--model"):  # as other commands have it
+            return f"; write `{self.prog} {bare[0]}`"
+        return suggestion(flag, self.flags)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Ends a message about an unknown word, if a known one is like it."""
+    names = {name.lstrip("-"): name for name in known}
+    wanted = word.lstrip("-").replace("_", "-").lower()
+    parts = wanted.split("-")
+    initials = "".join(part[:1] for part in parts)
+    close = (
+        difflib.get_close_matches(wanted, names, n=1, cutoff=0.8)
+        or [name for name in names if _shortens(name.split("-"), parts) or (len(parts) > 1 and name == initials)]
+        or [name for name in names if _shortens(parts, name.split("-"))]
+        or difflib.get_close_matches(wanted, names, n=1, cutoff=0.7)
+    )
+    return f"; did you mean {' or '.join(names[name] for name in close)}?" if close else ""
+
+
+def _shortens(short: Sequence[str], long: Sequence[str]) -> bool:
+    """Whether each word of `short` begins a word of `long`, in order: grad-accum, gradient-accumulation-steps."""
+    rest = iter(long)
+    return all(len(part) > 2 and any(word.startswith(part) for word in rest) for part in short)
