@@ -5,13 +5,17 @@
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <system_error>
 #include <vector>
 
+#include "data/answers.h"
 #include "data/errors.h"
 #include "data/json_reader.h"
+#include "data/line_breaks.h"
+#include "data/pack_rows.h"
 #include "data/split.h"
 #include "data/store_writer.h"
 #include "data/table_reader.h"
@@ -47,8 +51,15 @@ struct StoreFacts {
 };
 
 struct BatchFacts {
-  std::size_t rows, width, inputs;
-  View values;  // [3, rows, width]: the inputs, the targets and the positions
+  std::size_t rows, width, inputs, targets;
+  View values;          // [3, rows, width]: the inputs, the targets and the positions
+  View places, labels;  // of the chosen targets
+};
+
+struct OpenWriter {
+  StoreWriter store;
+  LineBreaks line_breaks;
+  std::vector<std::int32_t> unknown;
 };
 
 struct OpenStore {
@@ -57,6 +68,7 @@ struct OpenStore {
   Store store;
   Split split;
   std::vector<std::int64_t> batch;
+  ChosenTargets chosen;
 };
 
 namespace {
@@ -94,6 +106,10 @@ std::vector<std::string> lines_of(const char* text) {
   return lines;
 }
 
+std::optional<std::int32_t> unless_negative(std::int64_t token) {
+  return token < 0 ? std::nullopt : std::optional(static_cast<std::int32_t>(token));
+}
+
 }  // namespace
 
 // `known` has a name on each line. It and `delimiter` are for tables.
@@ -120,40 +136,84 @@ TINSMITH_EXPORT std::size_t tinsmith_piece_end(Outcome* outcome, const char* tex
   return guarded(outcome, [&] { return start + piece_end(std::string_view(text, size).substr(start)); });
 }
 
-// A negative `bos` means none.
-TINSMITH_EXPORT StoreWriter* tinsmith_writer_open(Outcome* outcome, std::int64_t file, std::int64_t scratch,
-                                                  std::size_t max_length, std::int64_t bos) {
+TINSMITH_EXPORT std::size_t tinsmith_shared_length(Outcome* /*outcome*/, const std::int32_t* first,
+                                                   std::size_t first_count, const std::int32_t* second,
+                                                   std::size_t second_count) {
+  return shared_length({first, first_count}, {second, second_count});
+}
+
+// A negative `closing` means none. `marked` has room for one token more than `whole`; returns how many it got.
+TINSMITH_EXPORT std::size_t tinsmith_mark(Outcome* outcome, const std::int32_t* prompt, std::size_t prompt_count,
+                                          const std::int32_t* whole, std::size_t whole_count, std::int64_t closing,
+                                          const std::int64_t* stops, std::size_t stop_count, std::int64_t is_turn,
+                                          std::int32_t* marked) {
   return guarded(outcome, [&] {
-    const auto opening = bos < 0 ? std::nullopt : std::optional(static_cast<std::int32_t>(bos));
-    return new StoreWriter(static_cast<int>(file), static_cast<int>(scratch), max_length, opening);
+    const auto mark = is_turn != 0 ? mark_turn : mark_completion;
+    const auto tokens =
+        mark({prompt, prompt_count}, {whole, whole_count}, {unless_negative(closing), {stops, stop_count}});
+    std::ranges::copy(tokens, marked);
+    return tokens.size();
   });
 }
 
-TINSMITH_EXPORT std::int64_t tinsmith_writer_add_example(Outcome* outcome, StoreWriter* writer,
-                                                         const std::int32_t* tokens, const bool* trained,
+TINSMITH_EXPORT std::int64_t tinsmith_absorb(Outcome* /*outcome*/, std::int32_t* later, std::size_t later_count,
+                                             const std::int32_t* earlier, std::size_t earlier_count) {
+  return absorb({later, later_count}, {{earlier, earlier_count}});
+}
+
+// A negative `bos` means none.
+TINSMITH_EXPORT OpenWriter* tinsmith_writer_open(Outcome* outcome, std::int64_t file, std::int64_t scratch,
+                                                 std::size_t max_length, std::int64_t bos) {
+  return guarded(outcome, [&] {
+    return new OpenWriter{
+        {static_cast<int>(file), static_cast<int>(scratch), max_length, unless_negative(bos)}, {}, {}};
+  });
+}
+
+TINSMITH_EXPORT std::int64_t tinsmith_writer_add_example(Outcome* outcome, OpenWriter* open, const std::int32_t* marked,
                                                          std::size_t count, std::int64_t file, std::int64_t line,
-                                                         std::int64_t opens_group) {
-  return guarded(
-      outcome, [&] { return writer->add_example({tokens, count}, {trained, count}, {file, line}, opens_group != 0); });
+                                                         std::int64_t opens_group, std::int64_t trains_all) {
+  return guarded(outcome, [&] {
+    return open->store.add_example({{marked, count}}, {file, line}, opens_group != 0, trains_all != 0);
+  });
 }
 
-// `line_breaks` may be null.
-TINSMITH_EXPORT void tinsmith_writer_add_text(Outcome* outcome, StoreWriter* writer, const std::int32_t* tokens,
-                                              const std::uint8_t* line_breaks, std::size_t count, std::int64_t file,
-                                              std::int64_t line) {
-  guarded(outcome,
-          [&] { writer->add_text({tokens, count}, {line_breaks, line_breaks == nullptr ? 0 : count}, {file, line}); });
+// The tokens whose line breaks the writer has yet to learn.
+TINSMITH_EXPORT void tinsmith_writer_unknown(Outcome* outcome, OpenWriter* open, const std::int32_t* tokens,
+                                             std::size_t count, View* unknown) {
+  guarded(outcome, [&] {
+    open->unknown = open->line_breaks.unknown({tokens, count});
+    *unknown = View(open->unknown);
+  });
 }
 
-TINSMITH_EXPORT std::int64_t tinsmith_writer_end_text(Outcome* outcome, StoreWriter* writer) {
-  return guarded(outcome, [&] { return writer->end_text(); });
+TINSMITH_EXPORT void tinsmith_writer_learn(Outcome* outcome, OpenWriter* open, const std::int32_t* tokens,
+                                           std::size_t count, const std::uint8_t* line_breaks) {
+  guarded(outcome, [&] {
+    for (std::size_t index = 0; index < count; ++index) open->line_breaks.learn(tokens[index], line_breaks[index]);
+  });
 }
 
-TINSMITH_EXPORT void tinsmith_writer_finish(Outcome* outcome, StoreWriter* writer, const char* summary) {
-  guarded(outcome, [&] { writer->finish(summary); });
+TINSMITH_EXPORT void tinsmith_writer_add_text(Outcome* outcome, OpenWriter* open, const std::int32_t* first,
+                                              std::size_t count, std::int64_t file, std::int64_t line,
+                                              std::int64_t counts_lines) {
+  guarded(outcome, [&] {
+    const Tokens tokens(first, count);
+    open->store.add_text(tokens, open->line_breaks.in_each(counts_lines != 0 ? tokens : Tokens()), {file, line});
+  });
 }
 
-TINSMITH_EXPORT void tinsmith_writer_close(Outcome* /*outcome*/, StoreWriter* writer) { delete writer; }
+// A negative `closing` means none.
+TINSMITH_EXPORT std::int64_t tinsmith_writer_end_text(Outcome* outcome, OpenWriter* open, std::int64_t closing,
+                                                      std::int64_t file, std::int64_t line) {
+  return guarded(outcome, [&] { return open->store.end_text(unless_negative(closing), {file, line}); });
+}
+
+TINSMITH_EXPORT void tinsmith_writer_finish(Outcome* outcome, OpenWriter* open, const char* summary) {
+  guarded(outcome, [&] { open->store.finish(summary); });
+}
+
+TINSMITH_EXPORT void tinsmith_writer_close(Outcome* /*outcome*/, OpenWriter* open) { delete open; }
 
 TINSMITH_EXPORT OpenStore* tinsmith_store_open(Outcome* outcome, std::int64_t file, std::uint64_t held_out_tokens,
                                                StoreFacts* facts) {
@@ -197,7 +257,8 @@ TINSMITH_EXPORT void tinsmith_store_batch(Outcome* outcome, OpenStore* open, std
     const std::span values(open->batch);
     fill_rows(samples, plan, {values.first(places), values.subspan(places, places), values.last(places)});
     open->store.release_pages();
-    *facts = {plan.rows, plan.width, inputs, View(values)};
+    const ChosenTargets& chosen = open->chosen = choose_targets(values.subspan(places, places));
+    *facts = {plan.rows, plan.width, inputs, chosen.count, View(values), View(chosen.places), View(chosen.labels)};
   });
 }
 

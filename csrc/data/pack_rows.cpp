@@ -105,4 +105,18 @@ void fill_rows(std::span<const Sample> samples, const RowPlan& plan, const Packe
   }
 }
 
+ChosenTargets choose_targets(std::span<const std::int64_t> targets) {
+  const std::int64_t count = std::ssize(targets) - std::ranges::count(targets, kIgnoredTarget);
+  const auto size = static_cast<std::size_t>(padded_size(count));
+  ChosenTargets chosen{static_cast<std::size_t>(count), {}, {}};
+  for (const bool ignored : {false, true}) {
+    for (std::size_t place = 0; place < targets.size() && chosen.places.size() < size; ++place) {
+      if ((targets[place] == kIgnoredTarget) != ignored) continue;
+      chosen.places.push_back(static_cast<std::int64_t>(place));
+      chosen.labels.push_back(targets[place]);
+    }
+  }
+  return chosen;
+}
+
 }  // namespace tinsmith::data

@@ -6,21 +6,11 @@
 #include <span>
 #include <vector>
 
+#include "data/sample.h"
+
 namespace tinsmith::data {
 
 inline constexpr std::int64_t kIgnoredTarget = -100;
-
-// A token is marked by its sign: one whose prediction carries no loss is stored as its complement.
-constexpr std::int32_t untrained(std::int32_t token) { return ~token; }
-constexpr bool is_trained(std::int32_t marked) { return marked >= 0; }
-constexpr std::int32_t token_of(std::int32_t marked) { return is_trained(marked) ? marked : ~marked; }
-
-// Its inputs are all its tokens but the last, and its targets all but the first.
-struct Sample {
-  std::span<const std::int32_t> tokens;  // marked
-
-  [[nodiscard]] std::size_t length() const { return tokens.size() - 1; }
-};
 
 struct RowPlan {
   std::size_t rows = 0;
@@ -51,5 +41,14 @@ struct PackedRows {
 
 // Positions start again at each sample. Padding counts on from the last sample, which cannot see it.
 void fill_rows(std::span<const Sample> samples, const RowPlan& plan, const PackedRows& rows);
+
+struct ChosenTargets {
+  std::size_t count = 0;             // of those that are not ignored
+  std::vector<std::int64_t> places;  // theirs, and then those of ignored ones, up to a padded size
+  std::vector<std::int64_t> labels;  // the target at each of `places`
+};
+
+// Where the loss needs logits. This is found on the host, which would have to wait for a device to tell it the size.
+ChosenTargets choose_targets(std::span<const std::int64_t> targets);
 
 }  // namespace tinsmith::data

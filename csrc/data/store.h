@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "data/file.h"
-#include "data/pack_rows.h"
+#include "data/sample.h"
 #include "data/store_format.h"
 
 namespace tinsmith::data {

@@ -4,8 +4,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "data/pack_rows.h"
-
 namespace tinsmith::data {
 namespace {
 
@@ -18,10 +16,6 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-void require_tokens(Tokens tokens) {
-  require(std::ranges::all_of(tokens, is_trained), "tinsmith token store: a token is negative");
-}
-
 }  // namespace
 
 StoreWriter::StoreWriter(int file, int scratch, std::size_t max_length, std::optional<std::int32_t> bos)
@@ -30,14 +24,15 @@ StoreWriter::StoreWriter(int file, int scratch, std::size_t max_length, std::opt
   header_.max_length = max_length;
 }
 
-bool StoreWriter::add_example(Tokens tokens, std::span<const bool> trained, Origin origin, bool opens_group) {
-  require(trained.size() == tokens.size(), "tinsmith token store: each token needs a flag");
-  require(row_.empty(), "tinsmith token store: a text is still open");
-  require_tokens(tokens);
-  const std::size_t kept = std::min<std::size_t>(tokens.size(), header_.max_length + 1);
-  if (kept < 2 || std::ranges::count(trained.subspan(1, kept - 1), true) == 0) return false;
-  for (std::size_t index = 0; index < kept; ++index) {
-    row_.push_back(trained[index] ? tokens[index] : untrained(tokens[index]));
+bool StoreWriter::add_example(Sample example, Origin origin, bool opens_group, bool trains_all) {
+  require(!text_is_open_, "tinsmith token store: a text is still open");
+  for (const std::int32_t marked :
+       example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.max_length + 1))) {
+    row_.push_back(trains_all ? token_of(marked) : marked);
+  }
+  if (row_.empty() || std::none_of(row_.begin() + 1, row_.end(), is_trained)) {
+    row_.clear();
+    return false;
   }
   write_row(origin, opens_group);
   return true;
@@ -45,8 +40,10 @@ bool StoreWriter::add_example(Tokens tokens, std::span<const bool> trained, Orig
 
 void StoreWriter::add_text(Tokens tokens, std::span<const std::uint8_t> line_breaks, Origin origin) {
   require(line_breaks.empty() || line_breaks.size() == tokens.size(), "tinsmith token store: each token needs a count");
-  require_tokens(tokens);
-  for (std::size_t index = 0; index < tokens.size(); ++index) {
+  require(std::ranges::all_of(tokens, is_trained), "tinsmith token store: a token is negative");
+  const bool repeats_bos = !std::exchange(text_is_open_, true) && !tokens.empty() && tokens.front() == bos_;
+  for (std::size_t index = repeats_bos ? 1 : 0; index < tokens.size(); ++index) {
+    last_of_text_ = tokens[index];
     if (row_.empty() && bos_) row_.push_back(*bos_);
     if (row_.size() == 1) text_origin_ = origin;
     row_.push_back(tokens[index]);
@@ -58,7 +55,10 @@ void StoreWriter::add_text(Tokens tokens, std::span<const std::uint8_t> line_bre
   }
 }
 
-bool StoreWriter::end_text() {
+bool StoreWriter::end_text(std::optional<std::int32_t> closing, Origin origin) {
+  if (closing && last_of_text_ && last_of_text_ != closing) add_text({&*closing, 1}, {}, origin);
+  last_of_text_.reset();
+  text_is_open_ = false;
   const bool has_rest = row_.size() > 1;
   if (has_rest) write_row(text_origin_, true);
   row_.clear();

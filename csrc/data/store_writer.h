@@ -9,11 +9,10 @@
 #include <vector>
 
 #include "data/file.h"
+#include "data/sample.h"
 #include "data/store_format.h"
 
 namespace tinsmith::data {
-
-using Tokens = std::span<const std::int32_t>;
 
 class StoreWriter {
  public:
@@ -21,13 +20,15 @@ class StoreWriter {
   StoreWriter(int file, int scratch, std::size_t max_length, std::optional<std::int32_t> bos);
 
   // One row, cut at the limit. Returns false, and adds nothing, if no target is left in it.
-  bool add_example(Tokens tokens, std::span<const bool> trained, Origin origin, bool opens_group);
+  bool add_example(Sample example, Origin origin, bool opens_group, bool trains_all = false);
 
   // More of a running text. Its rows are opened by BOS or else by the token before, so each token is a target once.
+  // A BOS of the text's own, at its start, is therefore dropped.
   // `origin` is that of the first token; `line_breaks` counts those in each token, or is empty.
   void add_text(Tokens tokens, std::span<const std::uint8_t> line_breaks, Origin origin);
+  // Adds `closing`, which stands at `origin`, to a text that ends in another token.
   // Returns false if the text was too short to have a target.
-  bool end_text();
+  bool end_text(std::optional<std::int32_t> closing = {}, Origin origin = {});
 
   void finish(std::string_view summary);
 
@@ -40,6 +41,8 @@ class StoreWriter {
   std::optional<std::int32_t> bos_;
   std::vector<std::int32_t> row_;
   Origin text_origin_;
+  std::optional<std::int32_t> last_of_text_;
+  bool text_is_open_ = false;
   bool text_has_rows_ = false;
 };
 

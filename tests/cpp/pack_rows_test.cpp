@@ -82,6 +82,20 @@ TEST(PackRows, RefusesWhatItWouldHaveToCutOrDrop) {
   EXPECT_THROW(pack(Samples({3, 0}), {4}), std::invalid_argument);
 }
 
+TEST(PackRows, ChoosesTheTargetsAndFillsUpWithIgnoredPlaces) {
+  Values targets(20, kIgnoredTarget);
+  EXPECT_TRUE(choose_targets(targets).places.empty());
+  targets[1] = 0;
+  targets[19] = 7;
+  const ChosenTargets chosen = choose_targets(targets);
+  EXPECT_EQ(chosen.count, 2U);
+  EXPECT_EQ(chosen.places, (Values{1, 19, 0, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14}));
+  Values labels{0, 7};
+  labels.resize(16, kIgnoredTarget);
+  EXPECT_EQ(chosen.labels, labels);
+  EXPECT_EQ(choose_targets(std::span(targets).first(3)).places, (Values{1, 0, 2}));
+}
+
 void expect_each_sample_whole(const Samples& samples, const Packed& packed) {
   std::size_t inputs = 0;
   for (const Sample& sample : samples.all()) {

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "data/errors.h"
+#include "data/line_breaks.h"
 #include "data/split.h"
 #include "data/store_writer.h"
 
@@ -72,13 +73,45 @@ TEST(TokenStore, OrElseWithTheTokenBefore) {
 
 TEST(TokenStore, CutsAnExampleAndDropsOneLeftWithNoTarget) {
   Draft draft(2);
-  EXPECT_TRUE(draft.writer.add_example(Row{7, 0, 3, 99}, std::array{false, false, true, true}, {}, true));
-  EXPECT_FALSE(draft.writer.add_example(Row{1, 2, 3, 4}, std::array{true, false, false, true}, {}, true));
-  EXPECT_THROW(draft.writer.add_example(Row{1, -2}, std::array{true, true}, {}, true), std::invalid_argument);
+  EXPECT_TRUE(draft.writer.add_example({Row{~7, ~0, 3, 99}}, {}, true));
+  EXPECT_FALSE(draft.writer.add_example({Row{1, ~2, ~3, 4}}, {}, true));
+  EXPECT_FALSE(draft.writer.add_example({}, {}, true));
+  EXPECT_THROW(draft.writer.add_text(Row{1, -2}, {}, {}), std::invalid_argument);
   const Store store = draft.finish();
   EXPECT_EQ(rows_of(store), (std::vector<Row>{{-8, -1, 3}}));
   EXPECT_EQ(store.header().targets, 1U);
   EXPECT_EQ(store.header().largest_token, 7);
+}
+
+TEST(TokenStore, TrainsOnAPromptTooIfAsked) {
+  Draft draft(2);
+  EXPECT_TRUE(draft.writer.add_example({Row{~1, ~2, ~3, 4}}, {}, true, true));
+  EXPECT_EQ(rows_of(draft.finish()), (std::vector<Row>{{1, 2, 3}}));
+}
+
+TEST(TokenStore, DoublesNeitherTheOpeningNorTheClosingOfAText) {
+  Draft draft(3, 9);
+  draft.writer.add_text(Row{9, 1}, {}, {});
+  draft.writer.add_text(Row{9, 8}, {}, {});
+  EXPECT_TRUE(draft.writer.end_text(8));
+  draft.writer.add_text(Row{9}, {}, {});
+  EXPECT_FALSE(draft.writer.end_text(8));
+  draft.writer.add_text(Row{2, 3, 4}, {}, {0, 5});
+  EXPECT_TRUE(draft.writer.end_text(8, {0, 7}));
+  const Store store = draft.finish();
+  EXPECT_EQ(rows_of(store), (std::vector<Row>{{9, 1, 9, 8}, {9, 2, 3, 4}, {9, 8}}));
+  EXPECT_EQ(store.rows().back().origin.line, 7);
+}
+
+TEST(LineBreaks, AreAskedForOnceForEachToken) {
+  LineBreaks breaks;
+  EXPECT_EQ(breaks.unknown(Row{70'000, 3, 70'000, 0}), (Row{0, 3, 70'000}));
+  breaks.learn(70'000, 2);
+  breaks.learn(0, 0);
+  EXPECT_EQ(breaks.unknown(Row{70'000, 3, 0}), Row{3});
+  EXPECT_EQ(breaks.in_each(Row{70'000, 0}), (std::vector<std::uint8_t>{2, 0}));
+  EXPECT_THROW(static_cast<void>(breaks.in_each(Row{3})), std::invalid_argument);
+  EXPECT_THROW(breaks.learn(-1, 0), std::invalid_argument);
 }
 
 TEST(TokenStore, KeepsMoreThanItsBuffersHold) {
@@ -115,13 +148,11 @@ TEST(TokenStore, ReportsAFailedWrite) { EXPECT_THROW(StoreWriter(-1, -1, 2, {}).
 TEST(Split, PutsEveryGroupWholeIntoOnePart) {
   std::seed_seq seed{3};
   std::mt19937 random(seed);
-  std::array<bool, 9> trained{};
-  trained.fill(true);
   for (int trial = 0; trial < 50; ++trial) {
     Draft draft(8);
     for (auto count = 1 + random() % 200; count > 0; --count) {
       const Row tokens(2 + random() % 8, 1);
-      draft.writer.add_example(tokens, std::span(trained).first(tokens.size()), {}, random() % 3 != 0);
+      draft.writer.add_example({tokens}, {}, random() % 3 != 0);
     }
     const Store store = draft.finish();
     const Split split(store, 1000);

@@ -3,21 +3,18 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import date
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tinsmith.data.conversations import Conversation, Message, RecordError
+from tinsmith.data.examples import Example, Tokens, mark_answer, shared_length
 from tinsmith.data.scanning import pieces_of
 from tinsmith.errors import UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-Tokens = NDArray[np.int32]
 
 # A tokenizer holds hundreds of bytes per token while it works, so long text goes through it in batches of pieces.
 BATCH_CHARACTERS = 1 << 20
@@ -34,12 +31,6 @@ _PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-
-
-@dataclass(frozen=True)
-class Example:
-    tokens: Tokens
-    trained: NDArray[np.bool_]  # for each token, whether predicting it counts towards the loss
 
 
 class Encoder:
@@ -86,11 +77,10 @@ class Encoder:
     def plain_example(self, prompt: str, completion: str) -> Example:
         """The completion follows the very tokens that generation is given, even where the two would merge."""
         given, tokens = self.plain_prompt(prompt), self.plain_prompt(prompt + completion)
-        if _shared_length(given, tokens) < len(given):
+        if shared_length(given, tokens) < len(given):
             tokens = np.concatenate([given, self._tokens(completion)])
-        if self.stop_ids and not np.isin(tokens[-1:], self.stop_ids).any():
-            tokens = np.append(tokens, np.int32(self.stop_ids[0] if self.eos_id is None else self.eos_id))
-        return Example(tokens, np.arange(len(tokens)) >= len(given))
+        ending = next(iter(self.stop_ids), None) if self.eos_id is None else self.eos_id
+        return mark_answer(given, tokens, ending, self.stop_ids, is_turn=False)
 
     def show(self, example: Example, *, whole: bool = False) -> str:
         """On one line, with [[ ]] around what is trained on. Unless `whole`, long stretches lose their middle."""
@@ -153,12 +143,11 @@ class ChatEncoder(Encoder):
         positions = conversation.answer_positions()
         for position in positions:
             # Past the limit only the whole length is of interest, and every turn costs as much as all before it.
-            if max_length and examples and len(examples[-1].tokens) > max_length and position != positions[-1]:
+            if max_length and examples and len(examples[-1]) > max_length and position != positions[-1]:
                 continue
             example = self._turn(conversation.messages[:position], conversation.messages[position], conversation.tools)
-            if examples and _shared_length(examples[-1].tokens, example.tokens) == len(examples[-1].tokens):
-                earlier = examples.pop()
-                example.trained[: len(earlier.trained)] |= earlier.trained
+            if examples and example.absorb(examples[-1]):
+                examples.pop()
             examples.append(example)
         return examples
 
@@ -170,16 +159,8 @@ class ChatEncoder(Encoder):
         if not whole.startswith(prompt):
             # The template words the past differently once the answer is there. Generation sees the prompt's wording.
             stand_in = self._render([*history, {"role": "assistant", "content": _PLACEHOLDER}], tools)
-            whole = prompt + whole[_shared_length(_characters(whole), _characters(stand_in)) :]
-
-        tokens = self._tokens(whole)
-        start = _shared_length(self._tokens(prompt), tokens)
-        ends = np.flatnonzero(tokens[start:] == self._end_of_turn)
-        if ends.size:
-            tokens = tokens[: start + ends[-1] + 1]  # what follows belongs to the template: the model has stopped
-        elif tokens[-1] not in self.stop_ids:
-            tokens = np.append(tokens, np.int32(self._end_of_turn))
-        return Example(tokens, np.arange(len(tokens)) >= start)
+            whole = prompt + whole[shared_length(_characters(whole), _characters(stand_in)) :]
+        return mark_answer(self._tokens(prompt), self._tokens(whole), self._end_of_turn, self.stop_ids, is_turn=True)
 
     def _find_end_of_turn(self) -> int:
         """The token with which the template closes an answer, or EOS if it has none."""
@@ -231,9 +212,3 @@ def _batches(sizes: list[int]) -> Iterator[tuple[int, int]]:
 
 def _characters(text: str) -> Tokens:
     return np.frombuffer(text.encode("utf-32-le"), np.int32)
-
-
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if differences.size else length

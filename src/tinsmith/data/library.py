@@ -14,6 +14,7 @@ from tinsmith.errors import KernelUnavailableError
 _NAME = "libtinsmith_data.dylib" if sys.platform == "darwin" else "libtinsmith_data.so"
 _Word = ctypes.c_int64
 _Pair = ctypes.c_uint64 * 2
+_Argument = int | bytes | ctypes.Structure | ctypes.Array[ctypes.c_int32]
 
 
 class InputError(ValueError):
@@ -51,7 +52,10 @@ class StoreFacts(ctypes.Structure):
 
 
 class BatchFacts(ctypes.Structure):
-    _fields_ = (("rows", _Word), ("width", _Word), ("inputs", _Word), ("values", View))
+    _fields_ = (
+        *((name, _Word) for name in ("rows", "width", "inputs", "targets")),
+        *((name, View) for name in ("values", "places", "labels")),
+    )
 
 
 class _Outcome(ctypes.Structure):
@@ -82,7 +86,7 @@ def _function(name: str) -> Any:
     return function
 
 
-def call(name: str, *arguments: int | bytes | ctypes.Structure | None) -> int:
+def call(name: str, *arguments: _Argument) -> int:
     """Every integer and address is 64 bits wide, and a structure is passed by its address."""
     outcome = _Outcome()
     passed = [
@@ -95,13 +99,17 @@ def call(name: str, *arguments: int | bytes | ctypes.Structure | None) -> int:
     return result
 
 
+def optional_token(token: int | None) -> int:
+    return -1 if token is None else token
+
+
 class Handle:
     """A reader, a writer or a store, which lives as long as this does."""
 
-    def __init__(self, kind: str, *arguments: int | bytes | ctypes.Structure) -> None:
+    def __init__(self, kind: str, *arguments: _Argument) -> None:
         self._kind = kind
         self._address = call(f"{kind}_open", *arguments)
         weakref.finalize(self, call, f"{kind}_close", self._address)
 
-    def call(self, method: str, *arguments: int | bytes | ctypes.Structure | None) -> int:
+    def call(self, method: str, *arguments: _Argument) -> int:
         return call(f"{self._kind}_{method}", self._address, *arguments)

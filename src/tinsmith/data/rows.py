@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinsmith.data import library
-from tinsmith.data.encoder import Example
+from tinsmith.data.examples import Example, span
 from tinsmith.data.tally import Origins
 
 IGNORED = -100  # a target that carries no loss; torch's default `ignore_index`
@@ -21,11 +21,10 @@ class TokenBatch:
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]  # the token that follows each input, or IGNORED
     token_count: int  # inputs that are not padding
-    positions: NDArray[np.int64] | None = None  # only if some row holds several samples: they restart at each
-
-    @property
-    def target_count(self) -> int:
-        return int(np.count_nonzero(self.targets != IGNORED))
+    positions: NDArray[np.int64] | None  # only if some row holds several samples: they restart at each
+    target_count: int
+    places: NDArray[np.int64]  # of the targets in the flattened rows, and then of others up to one of few sizes
+    labels: NDArray[np.int64]  # the target at each of those places
 
 
 class Store(library.Handle):
@@ -55,10 +54,13 @@ class Rows:
     def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
         """If `packed`, short rows are laid end to end, for a model that keeps them apart by their positions."""
         facts = library.BatchFacts()
-        self._store.call("batch", self._part, np.array(indices, np.int64).tobytes(), len(indices), packed, facts)
-        values = np.frombuffer(bytearray(facts.values.copy()), np.int64)
+        self._store.call("batch", self._part, *span(np.array(indices, np.int64)), packed, facts)
+        values, places, labels = (
+            np.frombuffer(bytearray(view.copy()), np.int64) for view in (facts.values, facts.places, facts.labels)
+        )
         inputs, targets, positions = values.reshape(3, facts.rows, facts.width)
-        return TokenBatch(inputs, targets, facts.inputs, positions if facts.rows < len(indices) else None)
+        restarts = positions if facts.rows < len(indices) else None
+        return TokenBatch(inputs, targets, facts.inputs, restarts, facts.targets, places, labels)
 
     def origin(self, index: int) -> str:
         """Where a row comes from, as "FILE, line N"."""
@@ -67,7 +69,7 @@ class Rows:
 
     def example(self, index: int) -> Example:
         _, marked = self._row(index)
-        return Example(np.maximum(marked, ~marked), marked >= 0)
+        return Example(marked)
 
     def _row(self, index: int) -> tuple[library.Origin, NDArray[np.int32]]:
         origin, marked = library.Origin(), library.View()

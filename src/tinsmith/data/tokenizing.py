@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tinsmith.data import library
 from tinsmith.data.conversations import Conversation, RecordError
-from tinsmith.data.encoder import BATCH_CHARACTERS, ChatEncoder, Encoder, Example, Tokens
+from tinsmith.data.encoder import BATCH_CHARACTERS, ChatEncoder, Encoder
+from tinsmith.data.examples import Example, Tokens, span
 from tinsmith.data.records import Pair, Passage, Text
 from tinsmith.data.sources import Source
 from tinsmith.data.tally import Place, Tally
@@ -19,6 +19,7 @@ from tinsmith.errors import UsageError
 
 _BATCH_TEXTS = 1024
 _PROGRESS_SECONDS = 15
+_TOO_SHORT = "skipped # too short to train on, with under two tokens"
 
 
 @dataclass
@@ -39,7 +40,7 @@ class StoreBuilder:
         self._source = source
         self._encoder = encoder
         self._max_length = max_length
-        bos_id = -1 if encoder.bos_id is None else encoder.bos_id
+        bos_id = library.optional_token(encoder.bos_id)
         self._writer = library.Handle("writer", file.fileno(), scratch.fileno(), max_length, bos_id)
         self._losses = Losses()
         self._waiting: list[tuple[Place, Text | Passage]] = []
@@ -47,9 +48,7 @@ class StoreBuilder:
         self._last_character = ""
         self._closing: int | None = None
         self._open_text: Place | None = None
-        self._last_token = -1
         self._end_place: Place = 0, 0
-        self._line_breaks = np.empty(0, np.int16)  # in each token, or -1 if not yet known
 
     def build(self, closes_text: bool) -> None:
         self._closing = self._encoder.eos_id if closes_text else None
@@ -78,36 +77,32 @@ class StoreBuilder:
             texts.append(("" if _opens_text(record) else self._last_character, record.text))
             self._last_character = record.text[-1]
         for (place, record), tokens in zip(waiting, self._encoder.continuations(texts), strict=True):
-            opens = _opens_text(record)
-            if opens:
+            if _opens_text(record):
                 self._end_text()
                 self._open_text = place
-            # Every row gets its BOS from the writer.
-            self._add_text(tokens[opens and tokens[:1].tolist() == [self._encoder.bos_id] :], place, record)
+            self._add_text(tokens, place, record)
 
     def _add_text(self, tokens: Tokens, place: Place, record: Text | Passage) -> None:
-        if not tokens.size:
-            return
-        breaks = self._breaks_in(tokens).tobytes() if isinstance(record, Passage) else None
-        self._writer.call("add_text", tokens.tobytes(), breaks, len(tokens), *place)
-        self._last_token = int(tokens[-1])
-        self._end_place = place[0], place[1] + (record.text.count("\n", 0, -1) if breaks else 0)
+        # The line breaks inside a record are not those of its file.
+        if counts_lines := isinstance(record, Passage):
+            self._teach_line_breaks(tokens)
+        self._writer.call("add_text", *span(tokens), *place, counts_lines)
+        if tokens.size:
+            self._end_place = place[0], place[1] + (record.text.count("\n", 0, -1) if counts_lines else 0)
+
+    def _teach_line_breaks(self, tokens: Tokens) -> None:
+        view = library.View()
+        self._writer.call("unknown", *span(tokens), view)
+        unknown = np.frombuffer(view.copy(), np.int32)
+        counts = [self._encoder.tokenizer.decode([token]).count("\n") for token in unknown.tolist()]
+        self._writer.call("learn", *span(unknown), np.array(counts).astype(np.uint8).tobytes())
 
     def _end_text(self) -> None:
-        if self._open_text is None:
-            return
-        if self._closing is not None and self._last_token not in (self._closing, -1):
-            self._writer.call("add_text", np.int32(self._closing).tobytes(), None, 1, *self._end_place)
-        if not self._writer.call("end_text"):
-            self._losses.tally.add("skipped # too short to train on, with under two tokens", self._open_text)
-        self._open_text, self._last_token = None, -1
-
-    def _breaks_in(self, tokens: Tokens) -> NDArray[np.uint8]:
-        missing = max(int(tokens.max()) + 1 - len(self._line_breaks), 0)
-        self._line_breaks = np.pad(self._line_breaks, (0, missing), constant_values=-1)
-        for token in np.unique(tokens[self._line_breaks[tokens] < 0]).tolist():
-            self._line_breaks[token] = self._encoder.tokenizer.decode([token]).count("\n")
-        return self._line_breaks[tokens].astype(np.uint8)
+        if self._open_text and not self._writer.call(
+            "end_text", library.optional_token(self._closing), *self._end_place
+        ):
+            self._losses.tally.add(_TOO_SHORT, self._open_text)
+        self._open_text = None
 
     def _add_answers(self, place: Place, record: Pair | Conversation) -> None:
         self._add_waiting()
@@ -116,20 +111,17 @@ class StoreBuilder:
             examples = self._examples(record, place)
         except RecordError as error:
             raise UsageError(f"{self._source.origins.name(place)}: {error}") from None
-        kept = 0
+        kept, trains_all = 0, self._source.options.train_on == "all"
         for example in examples:
-            trained = example.trained | (self._source.options.train_on == "all")
-            kept += self._writer.call(
-                "add_example", example.tokens.tobytes(), trained.tobytes(), len(trained), *place, kept == 0
-            )
-        length = max(len(example.tokens) - 1 for example in examples)
+            kept += self._writer.call("add_example", *span(example.marked), *place, kept == 0, trains_all)
+        length = max(map(len, examples)) - 1
         self._losses.longest = max(self._losses.longest, length)
         if length > self._max_length:
             self._losses.tally.add(
                 "truncated # to {limit}" if kept else "skipped # whose prompt alone fills {limit}", place
             )
         elif not kept:
-            self._losses.tally.add("skipped # too short to train on, with under two tokens", place)
+            self._losses.tally.add(_TOO_SHORT, place)
 
     def _examples(self, record: Pair | Conversation, place: Place) -> list[Example]:
         if isinstance(self._encoder, ChatEncoder):

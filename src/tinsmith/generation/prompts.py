@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tinsmith.data.conversations import Message, RecordError
-from tinsmith.data.encoder import ChatEncoder, Encoder, Tokens
+from tinsmith.data.encoder import ChatEncoder, Encoder
+from tinsmith.data.examples import Tokens
 from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Request, check_length
 from tinsmith.integrations.causal_lm import ModelFiles

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinsmith.data.encoder import Example
-from tinsmith.data.rows import IGNORED
+from tinsmith.data.examples import Example
+from tinsmith.data.rows import IGNORED, padded_size
 
 from support.token_rows import rows_of
 
@@ -14,7 +14,7 @@ LIMIT = 100
 def examples_of(lengths):
     """All tokens differ, and none is 0."""
     tokens = np.split(np.arange(1, sum(lengths) + len(lengths) + 1, dtype=np.int32), np.cumsum(np.add(lengths, 1))[:-1])
-    return [Example(each, (each % 3 > 0) | (len(each) == 2)) for each in tokens]
+    return [Example(np.where((each % 3 > 0) | (len(each) == 2), each, ~each)) for each in tokens]
 
 
 def samples_in(batch):
@@ -40,6 +40,10 @@ def test_packing_keeps_every_sample_and_never_takes_more_room(lengths):
     assert samples_in(packed) == samples_in(padded) == expected
     assert packed.inputs.size <= padded.inputs.size
     assert packed.token_count == padded.token_count == sum(lengths)
+    targets = packed.targets.ravel()
+    assert packed.target_count == np.count_nonzero(targets != IGNORED)
+    places = np.argsort(targets == IGNORED, kind="stable")[: padded_size(packed.target_count)]
+    assert (packed.places.tolist(), packed.labels.tolist()) == (places.tolist(), targets[places].tolist())
 
 
 def test_hundreds_of_lengths_give_few_shapes():

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -76,12 +75,8 @@ class LanguageTask:
         return answer.text.strip() + ("" if answer.ending == "stop_token" else " [...]")
 
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
-        targets = batch.targets.ravel()
-        # The targets come first; ignored positions then fill up to one of few sizes. Chosen on the host, since on
-        # the device a size that depends on data would make the host wait.
-        positions = np.argsort(targets == IGNORED, kind="stable")[: padded_size(batch.target_count)]
         inputs, chosen, labels = (
-            torch.from_numpy(array).to(self.precision.device) for array in (batch.inputs, positions, targets[positions])
+            torch.from_numpy(array).to(self.precision.device) for array in (batch.inputs, batch.places, batch.labels)
         )
         if not has_fused_loss(self.model):
             logits = self._logits(inputs, chosen)
