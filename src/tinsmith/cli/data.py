@@ -10,7 +10,7 @@ from typing import Any
 
 from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.run_options import path_argument
+from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
@@ -26,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", type=path_argument, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME"
     )
-    parser.add_argument("--model", metavar="ID|DIR", help="also count this model's tokens, and show those trained on")
+    parser.add_argument(
+        "--model",
+        type=model_argument,
+        metavar="ID|DIR",
+        help="also count this model's tokens, and show those trained on",
+    )
     parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
     parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     parser.add_argument("--dump", action="store_true", help="print every record, as one JSON object a line")

@@ -1,10 +1,9 @@
 """`tinsmith demo`: a small model learns, from a few dozen model-written conversations, to answer as a tinsmith."""
 
 import argparse
-from pathlib import Path
 
 from tinsmith.cli.finetune import load_or_fall_back
-from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, with_defaults
+from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
 from tinsmith.data.sources import read_source
 from tinsmith.training.storage.resume import open_run
 
@@ -16,7 +15,7 @@ _ANSWER_TOKENS = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (default: runs/demo-N)")
+    parser.add_argument("--out", type=path_argument, metavar="DIR", help="a new or empty folder (default: runs/demo-N)")
     parser.add_argument("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first that there is)")
 
 

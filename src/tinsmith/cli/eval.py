@@ -11,7 +11,7 @@ from tinsmith.cli import image_inference
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
-from tinsmith.cli.run_options import path_argument
+from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
@@ -36,7 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
     option("--json", action="store_true", help="print one JSON object in place of the table")
     option = parser.add_mutually_exclusive_group().add_argument
-    option("--base", metavar="ID|DIR", help="the model to compare with (default: the one that a run began from)")
+    option(
+        "--base",
+        type=model_argument,
+        metavar="ID|DIR",
+        help="the model to compare with (default: the one that a run began from)",
+    )
     option("--no-base", action="store_true", help="score a run alone")
     option = parser.add_argument_group("tasks").add_argument
     option(
@@ -102,6 +107,8 @@ def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 def _check(arguments: argparse.Namespace) -> None:
     if arguments.data is None and not _task_names(arguments):
         raise UsageError("there is nothing to score; give --data PATH or --tasks NAMES")
+    if arguments.tasks and not _task_names(arguments):
+        raise UsageError("--tasks names no task; name one, or leave it out")
     for name, needed in (("seq_len", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
         if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
             raise UsageError(f"--{name.replace('_', '-')} is for --{needed}; leave it out")

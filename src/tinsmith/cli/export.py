@@ -2,9 +2,9 @@
 
 import argparse
 import os
-from pathlib import Path
 
 from tinsmith.cli import images
+from tinsmith.cli.run_options import path_argument
 from tinsmith.errors import UsageError
 from tinsmith.export.destination import check_free
 from tinsmith.integrations.diffusion.files import is_pipeline
@@ -15,8 +15,12 @@ _SPELLINGS = {"fp16": "f16", "fp32": "f32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's folder, an adapter's or a model's")
-    parser.add_argument("--out", metavar="PATH", required=True, help="a new folder, or for GGUF a new file")
+    parser.add_argument(
+        "run_dir", type=path_argument, metavar="RUN_DIR", help="a run's folder, an adapter's or a model's"
+    )
+    parser.add_argument(
+        "--out", type=path_argument, metavar="PATH", required=True, help="a new folder, or for GGUF a new file"
+    )
     parser.add_argument(
         "--format",
         choices=_DTYPES,
@@ -32,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    out, source = (Path(os.path.expanduser(text)) for text in (arguments.out, arguments.run_dir))  # noqa: PTH111
+    out, source = arguments.out, arguments.run_dir
     kind = arguments.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if arguments.dtype not in (None, *_DTYPES[kind]):
         raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}; give {' or '.join(_DTYPES[kind])}")

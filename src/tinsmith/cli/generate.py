@@ -8,11 +8,11 @@ from typing import Any
 from tinsmith.cli import image_inference
 from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.cli.run_options import path_argument
 from tinsmith.data.decoding import read_text
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.integrations.diffusion.files import is_pipeline
-from tinsmith.training.config import as_path
 from tinsmith.training.storage.locating import locate_model
 
 _TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty")
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument_group("prompts").add_argument
     several: dict[str, Any] = {"action": "append", "default": []}
     option("--prompt", metavar="TEXT", help="a question, or a text to continue; repeat it for several", **several)
-    option("--prompt-file", type=as_path, metavar="PATH", help="a file with a prompt on each line")
+    option("--prompt-file", type=path_argument, metavar="PATH", help="a file with a prompt on each line")
     option("--chat", action="store_true", help="hold a conversation on the terminal")
     option("--system", metavar="TEXT", help="a system message")
     option("--raw", action="store_true", help="continue the prompt as it stands, without the model's chat template")

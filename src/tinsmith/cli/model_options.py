@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.cli.run_options import model_argument
 from tinsmith.training.settings import CHOICES
 from tinsmith.training.storage.locating import locate_model
 
@@ -18,7 +19,8 @@ _LESS_MEMORY = "lower --batch-size, or use --dtype bf16, --quantize nf4, shorter
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument_group("the model").add_argument
-    option("--model", required=True, metavar="ID|DIR", help="a Hub name, or a model's, an adapter's or a run's folder")
+    kinds = "a Hub name, or a model's, an adapter's or a run's folder"
+    option("--model", type=model_argument, required=True, metavar="ID|DIR", help=kinds)
     option("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first of these that there is)")
     option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
     option("--quantize", choices=CHOICES["quantize"], help="pack the weights (default: as an adapter was trained)")

@@ -99,6 +99,12 @@ def path_argument(text: str) -> Path:
     return as_path(text)
 
 
+def model_argument(text: str) -> str:
+    if not text.strip():  # likewise
+        raise argparse.ArgumentTypeError("the name is empty; give a folder, or a model on the Hugging Face Hub")
+    return text
+
+
 _PARSERS: dict[type, Callable[[str], object]] = {Path: path_argument, tuple: as_names}
 
 

@@ -171,6 +171,7 @@ def test_scoring_passes_the_mps_audit(scores, chat_model, task_file, monkeypatch
         (("--data", "text.txt", "--seq-len", 129), "128 positions"),
         (("--data", "text.txt", "--limit", 3), "--limit is for --tasks"),
         (("--data", "text.txt", "--base", "./absent"), "given to --base"),
+        (("--data", "text.txt", "--tasks", ""), "names no task"),
         (("--tasks", "absent.yaml"), "check --tasks"),
     ],
 )
