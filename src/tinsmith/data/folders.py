@@ -32,8 +32,9 @@ def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]
     def words(path: Path) -> set[str]:
         return set(re.split(r"[^a-z]+", path.relative_to(folder).as_posix().lower()))
 
+    files = without(found, list(filter(_is_run, found)), "as the folders of runs")
     # Unlike pathlib's, this check does not raise on a path that cannot be searched; reading it then tells why.
-    files = without(found, [path for path in found if os.path.isdir(path)], "as links to folders")  # noqa: PTH112
+    files = without(files, [path for path in files if os.path.isdir(path)], "as links to folders")  # noqa: PTH112
     if not options.data_format:
         unknown = [path for path in files if suffix_of(path) not in FORMATS]
         files = without(files, unknown, "as of no known kind (see --data-format)")
@@ -52,11 +53,18 @@ def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Everything below `folder` that is not hidden, in no order."""
+    """Everything below `folder` that is not hidden, in no order. A run's folder stands for all that it holds."""
     try:
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "~$", "__MACOSX"))]
     except OSError as error:
         raise UsageError(f"cannot read {folder} ({error.strerror}); check its permissions") from None
     for entry in entries:
         # A link to a folder could lead in a circle.
-        yield from walk(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else [Path(entry.path)]
+        path = Path(entry.path)
+        yield from walk(path) if entry.is_dir(follow_symlinks=False) and not _is_run(path) else [path]
+
+
+def _is_run(path: Path) -> bool:
+    """With `--data .` a run lies among its own data, which must be the same when the run is resumed."""
+    log, *others = (os.path.lexists(path / name) for name in ("metrics.jsonl", "settings.toml", "summary.json"))
+    return log and any(others)

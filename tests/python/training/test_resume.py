@@ -93,6 +93,16 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(command, model_fo
     assert [path.name for path in Path("runs").iterdir()] == ["chat-1"]
 
 
+def test_a_run_inside_the_folder_of_its_data_is_no_data(command, model_folder, chat_file):
+    shutil.copy(chat_file, "chat.jsonl")
+    options = ["--model", model_folder, "--data", "."]
+    assert command(*options, "--steps", 1)[0] == 0
+    status, _, stderr = command(*options, "--steps", 2, "--resume")
+    folder = Path("runs", f"{Path.cwd().name}-1")
+    assert (status, len(metrics(folder))) == (0, 2)
+    assert f"as the folders of runs: {folder}" in stderr
+
+
 def test_a_finished_run_goes_on_for_more_steps(finetune, command):
     options = ("--schedule", "constant", "--warmup-steps", 2)
     finetune(*options, "--steps", 7, "--out", "unbroken")

@@ -46,7 +46,7 @@ def open_run(
 
         def open_on_main() -> tuple[Options, str, str | None]:
             settings = None if given.get("resume") and "out" in given else complete(given)
-            stem = name or (settings.data.stem if settings else "")
+            stem = name or (_name_of(settings.data) if settings else "")
             out = given.get("out") or (latest_run(stem) if given.get("resume") else None)
             folder = held.enter_context(claim_run_folder(out, stem, resume=bool(given.get("resume"))))
             checkpoint = None
@@ -63,6 +63,10 @@ def open_run(
         if agreed.parallel == "fsdp" and agreed.keep_checkpoints:
             processes.each(lambda: _require_visible(folder.metrics, "since each writes its own shard of a checkpoint"))
         yield Run(agreed, folder, read_checkpoint(Path(saved)) if saved else None, processes)
+
+
+def _name_of(data: Path) -> str:
+    return (data.resolve() if data.name in ("", "..") else data).stem
 
 
 def _require_visible(path: Path, remark: str) -> None:
