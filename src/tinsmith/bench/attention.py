@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.backends import use_backend
-from tinsmith.bench.timing import Row, Table, contend, copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.memory import peaks
+from tinsmith.bench.request import Request, check
+from tinsmith.bench.tables import GIB, Row, Table
+from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
 from tinsmith.devices import usable_memory
 from tinsmith.ops import attention
 from tinsmith.ops.attention import kernel
 from tinsmith.ops.attention.delegation import torch_attention
 
-_GIB = 2**30
 _STORED_BYTES_PER_SCORE = 17  # at the peak of the backward pass
 _CHECKED_QUERIES = 16
 _TOLERANCE = 0.03
@@ -83,17 +85,17 @@ _CONTENDERS = (
 )
 
 
-def run(device: torch.device) -> Iterator[Table]:
-    for workload in _LARGE if device.type == "cuda" and usable_memory(device) >= 8 * _GIB else _SMALL:
+def run(request: Request) -> Iterator[Table]:
+    device = request.device
+    contenders = {each.name: each for each in _CONTENDERS if device.type in each.devices}
+    for workload in _LARGE if device.type == "cuda" and usable_memory(device) >= 8 * GIB else _SMALL:
         table = Table(
             f"Attention, {'forward and backward' if workload.queries > 1 else 'forward'}, bf16, {workload.name}: "
             f"batch {workload.batch}, {workload.heads} heads on {workload.key_heads}, {workload.keys:,} keys, "
-            f"width {workload.width}"
+            f"width {workload.width}",
+            request.rows(functools.partial(_measure, request, workload), contenders),
+            workload.name,
         )
-        for contender in _CONTENDERS:
-            if device.type in contender.devices:
-                measure = functools.partial(_measure, contender, workload, device)
-                table.rows.append(contend(contender.name, measure, device))
         if workload.queries == 1:
             cache_bytes = 4 * workload.batch * workload.key_heads * workload.keys * workload.width
             floor = cache_bytes / copy_bytes_per_millisecond(device)
@@ -102,9 +104,10 @@ def run(device: torch.device) -> Iterator[Table]:
         yield table
 
 
-def _measure(contender: _Contender, workload: _Workload, device: torch.device) -> Row:
-    if contender is _STORED and workload.scores * _STORED_BYTES_PER_SCORE > usable_memory(device):
-        return Row(contender.name, note="would not fit")
+def _measure(request: Request, workload: _Workload, contender: _Contender) -> Row:
+    device = request.device
+    if contender is _STORED:
+        request.require_memory(workload.scores * _STORED_BYTES_PER_SCORE)
     training = workload.queries > 1
     query_shape = (workload.batch, workload.heads, workload.queries, workload.width)
     key_shape = (workload.batch, workload.key_heads, workload.keys, workload.width)
@@ -121,9 +124,11 @@ def _measure(contender: _Contender, workload: _Workload, device: torch.device) -
     with use_backend(contender.backend or "auto"), contender.setting(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # torch explains at length why a kernel declines
         error = _error(step()[0], inputs, workload)
-        if not error < _TOLERANCE:
-            return Row(contender.name, note=f"wrong: its output is off by {error:.0%}")
-        return Row(contender.name, _milliseconds(step, device), extra_bytes=_extra_bytes(step, device))
+        check(error < _TOLERANCE, f"its output is off by {error:.0%}")
+        milliseconds = _milliseconds(step, device)
+        with peaks(device) as peak:
+            step()
+        return Row(milliseconds=milliseconds, extra_bytes=peak.rise)  # so with the output and the gradients
 
 
 def _milliseconds(step: Callable[[], object], device: torch.device) -> float:
@@ -162,13 +167,3 @@ def _error(output: Tensor, inputs: list[Tensor], workload: _Workload) -> float:
         scores[keys // workload.sample != own // workload.sample] = -torch.inf
     expected = scores.softmax(1) @ value
     return float((got[-len(own) :] - expected).norm() / expected.norm())
-
-
-def _extra_bytes(step: Callable[[], object], device: torch.device) -> int | None:
-    """The peak beyond the inputs, so with the output and the gradients. Only CUDA's allocator records one."""
-    if device.type != "cuda":
-        return None
-    torch.cuda.reset_peak_memory_stats(device)
-    held = torch.cuda.memory_allocated(device)
-    step()
-    return torch.cuda.max_memory_allocated(device) - held

@@ -1,31 +1,28 @@
 """The gated unit of Llama-3-8B's MLP."""
 
-import importlib
 from collections.abc import Iterator
-from typing import Any
+from pkgutil import resolve_name
 
 import torch
-from torch import Tensor
 
 from tinsmith import ops
 from tinsmith.bench import passes
-from tinsmith.bench.timing import Table, copy_bytes_per_millisecond
+from tinsmith.bench.request import Request
+from tinsmith.bench.tables import Table
+from tinsmith.bench.timing import copy_bytes_per_millisecond
 
 _WIDTH = 14336
 
 
-def run(device: torch.device) -> Iterator[Table]:
+def run(request: Request) -> Iterator[Table]:
+    device = request.device
     bandwidth = copy_bytes_per_millisecond(device)
     contenders: dict[str, passes.Function] = {
         "tinsmith": ops.glu,
         "eager torch": lambda gate, up: torch.nn.functional.silu(gate) * up,
-        "Liger": _liger,
+        "Liger": lambda *inputs: resolve_name("liger_kernel.ops.swiglu:LigerSiLUMulFunction").apply(*inputs),
     }
     for tokens, dtype in passes.workloads(device):
         inputs = [torch.randn(tokens, _WIDTH, dtype=dtype, device=device) for _ in range(2)]
-        title = f"SwiGLU, {passes.describe(tokens, dtype)}, width {_WIDTH:,}"
-        yield passes.compare(title, contenders, inputs, 8 * inputs[0].nbytes / bandwidth)
-
-
-def _liger(gate: Tensor, up: Tensor) -> Any:
-    return importlib.import_module("liger_kernel.ops.swiglu").LigerSiLUMulFunction.apply(gate, up)
+        floor = 8 * inputs[0].nbytes / bandwidth
+        yield passes.compare(request, "SwiGLU", f"width {_WIDTH:,}", contenders, inputs, floor)

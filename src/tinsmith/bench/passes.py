@@ -1,12 +1,14 @@
 """Times the forward and backward pass of an op beside its peers."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from tinsmith.bench.timing import Row, Table, contend, median_milliseconds
+from tinsmith.bench.memory import peaks
+from tinsmith.bench.request import Request, check
+from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.timing import dtype_name, median_milliseconds
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
@@ -23,7 +25,9 @@ def workloads(device: torch.device) -> list[tuple[int, torch.dtype]]:
 
 
 def compare(
-    title: str,
+    request: Request,
+    op: str,
+    sizes: str,
     contenders: Mapping[str, Function],
     inputs: Sequence[Tensor],
     floor_milliseconds: float | None,
@@ -31,11 +35,13 @@ def compare(
     queued: bool = True,
 ) -> Table:
     """The first contender that runs sets the right answer."""
-    device = inputs[0].device
+    device = request.device
+    shape = inputs[0].shape
+    tokens = shape[0] * shape[2] if len(shape) == 4 else shape[0]  # heads lie between the batch and the positions
     calls = _QUEUED_CALLS if queued and device.type != "cpu" else 1
     expected: list[Tensor] = []
 
-    def measure(name: str, function: Function) -> Row:
+    def measure(function: Function) -> Row:
         # Each gets its own tensors, since some peers overwrite their inputs and their incoming gradients.
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         outputs = _as_tuple(function(*leaves))
@@ -45,8 +51,8 @@ def compare(
         del outputs
         expected[:] = expected or samples
         for got, wanted in zip(samples, expected, strict=True):
-            if not (got - wanted).norm() <= _MOST_ERROR * wanted.norm():
-                return Row(name, note=f"wrong: off by {float((got - wanted).norm() / wanted.norm()):.0%}")
+            error = float((got - wanted).norm() / wanted.norm())
+            check(error <= _MOST_ERROR, f"off by {error:.0%}")
 
         def run() -> None:
             # A training step wakes autograd's thread once, not for each op.
@@ -54,21 +60,14 @@ def compare(
                 for _ in range(calls):
                     torch.autograd.grad(function(*leaves), leaves, upstream)
 
-        row = Row(name, median_milliseconds(run, device) / calls, floor_milliseconds)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-            kept = torch.cuda.memory_allocated(device) + sum(tensor.nbytes for tensor in (*leaves, *upstream))
+        milliseconds = median_milliseconds(run, device) / calls
+        with peaks(device) as peak:
             run()
-            row.extra_bytes = max(0, torch.cuda.max_memory_allocated(device) - kept)
-        return row
+        extra = max(0, peak.rise - sum(tensor.nbytes for tensor in (*leaves, *upstream)))
+        return Row(milliseconds=milliseconds, floor_milliseconds=floor_milliseconds, extra_bytes=extra)
 
-    return Table(
-        title, [contend(name, functools.partial(measure, name, each), device) for name, each in contenders.items()]
-    )
-
-
-def describe(tokens: int, dtype: torch.dtype) -> str:
-    return f"forward and backward, {str(dtype).removeprefix('torch.')}, {tokens:,} tokens"
+    case = f"{dtype_name(inputs[0].dtype)}, {tokens:,} tokens"
+    return Table(f"{op}, forward and backward, {case}, {sizes}", request.rows(measure, contenders), case)
 
 
 def _as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

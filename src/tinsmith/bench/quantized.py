@@ -1,8 +1,8 @@
 """The gate projection of Llama-3-8B's MLP, packed."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.bench import passes
-from tinsmith.bench.timing import Row, Table, contend, copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.request import Request, check
+from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.devices import has_fast_bf16
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import SCHEMES
 
@@ -21,24 +24,25 @@ _MOST_ERROR = 0.12  # against the 16-bit layer; NF4's own is 0.09
 _Contender = tuple[Callable[[], Tensor], int]  # with the bytes that it must move
 
 
-def run(device: torch.device) -> Iterator[Table]:
+def run(request: Request) -> Iterator[Table]:
+    device = request.device
     bandwidth = copy_bytes_per_millisecond(device)
     weight = torch.randn(_SHAPE, dtype=torch.bfloat16, device=device)
     layers = {f"tinsmith {scheme}": QuantizedLinear.from_weight(weight, None, scheme) for scheme in SCHEMES}
-    peer = functools.cache(lambda: _peer(weight))
+    peer = functools.cache(lambda: peer_layer(weight))
     calls = 1 if device.type == "cpu" else _QUEUED_CALLS
 
     def table(title: str, contenders: dict[str, _Contender]) -> Table:
         expected = next(iter(contenders.values()))[0]().float()
 
-        def measure(name: str, action: Callable[[], Tensor], moved: int) -> Row:
-            if not (action().float() - expected).norm() <= _MOST_ERROR * expected.norm():
-                return Row(name, note="wrong")
+        def measure(contender: _Contender) -> Row:
+            action, moved = contender
+            error = float((action().float() - expected).norm() / expected.norm())
+            check(error <= _MOST_ERROR, f"off by {error:.0%}")
             milliseconds = median_milliseconds(lambda: [action().shape for _ in range(calls)], device)
-            return Row(name, milliseconds / calls, moved / bandwidth)
+            return Row(milliseconds=milliseconds / calls, floor_milliseconds=moved / bandwidth)
 
-        rows = [contend(name, functools.partial(measure, name, *each), device) for name, each in contenders.items()]
-        return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", rows)
+        return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", request.rows(measure, contenders), title)
 
     nf4_bytes = layers["tinsmith nf4"].packed.nbytes
     yield table(
@@ -61,20 +65,21 @@ def run(device: torch.device) -> Iterator[Table]:
     token = weight.new_empty(1, 1, _SHAPE[1]).normal_()
     yield table("Decoding one token", products(torch.no_grad()(lambda layer: layer(token)), floor=True))
 
-    tokens = 256 if device.type == "cpu" else 2048
+    tokens = 2048 if device.type != "cpu" else 256 if has_fast_bf16(device) else 16
     x = weight.new_empty(tokens, _SHAPE[1]).normal_().requires_grad_()
     upstream = weight.new_empty(tokens, _SHAPE[0]).normal_()
     training = products(lambda layer: torch.autograd.grad(layer(x), x, upstream)[0], floor=False)
     yield table(f"Forward and backward, {tokens:,} tokens", training)
 
 
-def _peer(weight: Tensor) -> Any:
-    layers = importlib.import_module("bitsandbytes.nn")
+def peer_layer(weight: Tensor) -> Any:
+    """In the NF4 of bitsandbytes, with its scales quantised too."""
+    layers = resolve_name("bitsandbytes:nn")
     options = {"compress_statistics": True, "quant_type": "nf4"}
     layer = layers.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta", **options)
-    layer.weight = layers.Params4bit(weight.cpu(), requires_grad=False, module=layer, **options)
+    layer.weight = layers.Params4bit(weight, requires_grad=False, module=layer, **options)
     return layer.to(weight.device)
 
 
 def _peer_dequantized(layer: Any) -> Any:
-    return importlib.import_module("bitsandbytes.functional").dequantize_4bit(layer.weight, layer.weight.quant_state)
+    return resolve_name("bitsandbytes.functional:dequantize_4bit")(layer.weight, layer.weight.quant_state)

@@ -1,38 +1,35 @@
 """RMSNorm at Llama-3-8B's width."""
 
-import importlib
 from collections.abc import Iterator
-from typing import Any
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
 from tinsmith import ops
 from tinsmith.bench import passes
-from tinsmith.bench.timing import Table, copy_bytes_per_millisecond
+from tinsmith.bench.request import Request
+from tinsmith.bench.tables import Table
+from tinsmith.bench.timing import copy_bytes_per_millisecond
 
 _WIDTH = 4096
 _EPS = 1e-6
 
 
-def run(device: torch.device) -> Iterator[Table]:
+def run(request: Request) -> Iterator[Table]:
+    device = request.device
     bandwidth = copy_bytes_per_millisecond(device)
     contenders: dict[str, passes.Function] = {
         "tinsmith": lambda x, weight: ops.rms_norm(x, weight, _EPS),
         "eager torch": _eager,
         "torch's rms_norm": lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, _EPS),
-        "Liger": _liger,
+        "Liger": lambda *inputs: resolve_name("liger_kernel.ops.rms_norm:LigerRMSNormFunction").apply(*inputs, _EPS),
     }
     for tokens, dtype in passes.workloads(device):
         x, weight = (torch.randn(shape, dtype=dtype, device=device) for shape in ((tokens, _WIDTH), (_WIDTH,)))
-        title = f"RMSNorm, {passes.describe(tokens, dtype)}, width {_WIDTH:,}"
-        yield passes.compare(title, contenders, [x, weight], 5 * x.nbytes / bandwidth)
+        yield passes.compare(request, "RMSNorm", f"width {_WIDTH:,}", contenders, [x, weight], 5 * x.nbytes / bandwidth)
 
 
 def _eager(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + _EPS)).to(x.dtype)
-
-
-def _liger(x: Tensor, weight: Tensor) -> Any:
-    return importlib.import_module("liger_kernel.ops.rms_norm").LigerRMSNormFunction.apply(x, weight, _EPS)

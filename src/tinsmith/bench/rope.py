@@ -1,21 +1,25 @@
 """RoPE on the queries and keys of one Llama-3-8B layer, laid out as their projections leave them."""
 
-import importlib
 from collections.abc import Iterator
+from dataclasses import replace
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
 from tinsmith import ops
 from tinsmith.bench import passes
-from tinsmith.bench.timing import Table, copy_bytes_per_millisecond
+from tinsmith.bench.request import Request
+from tinsmith.bench.tables import Table
+from tinsmith.bench.timing import copy_bytes_per_millisecond
 
 _LENGTH = 2048
 _HEADS = (32, 8)
 _WIDTH = 128
 
 
-def run(device: torch.device) -> Iterator[Table]:
+def run(request: Request) -> Iterator[Table]:
+    device = request.device
     bandwidth = copy_bytes_per_millisecond(device)
     for tokens, dtype in passes.workloads(device):
         shapes = [(tokens // _LENGTH, _LENGTH, heads, _WIDTH) for heads in _HEADS]
@@ -23,9 +27,10 @@ def run(device: torch.device) -> Iterator[Table]:
         floor = 4 * sum(tensor.nbytes for tensor in inputs) / bandwidth
         frequencies = 500000 ** -(torch.arange(0, _WIDTH, 2, device=device) / _WIDTH)
         angles = torch.arange(_LENGTH, device=device).float().outer(frequencies)
-        title = f"{passes.describe(tokens, dtype)}, {_HEADS[0]} + {_HEADS[1]} heads of {_WIDTH}"
-        yield passes.compare(f"RoPE, {title}", _by_halves(angles, dtype), inputs, floor)
-        yield passes.compare(f"Interleaved RoPE, {title}", _interleaved(angles), inputs, floor)
+        sizes = f"{_HEADS[0]} + {_HEADS[1]} heads of {_WIDTH}"
+        yield passes.compare(request, "RoPE", sizes, _by_halves(angles, dtype), inputs, floor)
+        table = passes.compare(request, "Interleaved RoPE", sizes, _interleaved(angles), inputs, floor)
+        yield replace(table, case=f"{table.case}, interleaved")
 
 
 def _by_halves(angles: Tensor, dtype: torch.dtype) -> dict[str, passes.Function]:
@@ -37,7 +42,7 @@ def _by_halves(angles: Tensor, dtype: torch.dtype) -> dict[str, passes.Function]
         return x * full_cos + torch.cat((-second, first), -1) * full_sin
 
     def liger(queries: Tensor, keys: Tensor) -> tuple[Tensor, ...]:
-        function = importlib.import_module("liger_kernel.ops.rope").LigerRopeFunction
+        function = resolve_name("liger_kernel.ops.rope:LigerRopeFunction")
         return tuple(function.apply(queries, keys, full_cos, full_sin))
 
     return {

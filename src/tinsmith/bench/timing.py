@@ -1,49 +1,37 @@
-"""Wall-clock timing, and the tables that benchmarks report."""
+"""Wall-clock timing, and the two speeds of a machine that all others are read against."""
 
-import gc
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 import torch
 
-from tinsmith.devices import release_cache, synchronize
+from tinsmith.bench.request import Request
+from tinsmith.bench.tables import Row, Table
+from tinsmith.devices import has_fast_bf16, synchronize
 
 _WARM_UPS = 3
 _REPEATS = 21
-_PATIENCE_SECONDS = 4.0  # a slow contender gets fewer repeats
+_PATIENCE_SECONDS = 3.0  # a slow contender gets fewer repeats
 
 
-@dataclass
-class Row:
-    name: str
-    milliseconds: float | None = None
-    floor_milliseconds: float | None = None  # the bytes that must move, at this run's copy bandwidth
-    extra_bytes: int | None = None
-    note: str = ""
-
-
-@dataclass
-class Table:
-    title: str
-    rows: list[Row] = field(default_factory=list)
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """From before the call until the device is idle again, so the host's share counts."""
+    synchronize(device)
+    start = time.perf_counter()
+    action()
+    synchronize(device)
+    return time.perf_counter() - start
 
 
 def median_milliseconds(action: Callable[[], object], device: torch.device) -> float:
-    """From before the call until the device is idle again, so the host's share counts."""
-
     def timings(most: int, least: int) -> list[float]:
-        seconds: list[float] = []
-        while len(seconds) < least or (len(seconds) < most and sum(seconds) < _PATIENCE_SECONDS):
-            synchronize(device)
-            start = time.perf_counter()
-            action()
-            synchronize(device)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+        taken: list[float] = []
+        while len(taken) < least or (len(taken) < most and sum(taken) < _PATIENCE_SECONDS):
+            taken.append(seconds(action, device))
+        return taken
 
-    timings(_WARM_UPS, 2)
+    timings(_WARM_UPS, 1)
     return statistics.median(timings(_REPEATS, 3)) * 1e3
 
 
@@ -54,14 +42,18 @@ def copy_bytes_per_millisecond(device: torch.device) -> float:
     return 2 * source.nbytes / median_milliseconds(lambda: target.copy_(source), device)
 
 
-def contend(name: str, measure: Callable[[], Row], device: torch.device) -> Row:
-    """A peer that is missing, or fails on this device, is reported and does not end the run."""
-    try:
-        return measure()
-    except ImportError as error:
-        return Row(name, note=f"not installed ({error.name})")
-    except Exception as error:
-        return Row(name, note=f"fails here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}")
-    finally:
-        gc.collect()
-        release_cache(device)
+def fast_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_fast_bf16(device) else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+def run(request: Request) -> Iterator[Table]:
+    device, side = request.device, {"cuda": 8192, "cpu": 1024}.get(request.device.type, 4096)
+    matrix = torch.randn(side, side, dtype=fast_dtype(device), device=device)
+    product = {"TFLOP/s": 2 * side**3 / median_milliseconds(lambda: matrix @ matrix, device) / 1e9}
+    copy = {"GB/s, read and written": copy_bytes_per_millisecond(device) / 1e6}
+    rows = [Row(f"a {dtype_name(matrix.dtype)} product, side {side:,}", figures=product), Row("a copy", figures=copy)]
+    yield Table("The machine", rows)

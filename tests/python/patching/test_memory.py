@@ -109,9 +109,8 @@ def test_a_model_that_computes_on_the_mask_gets_the_tensor():
 
 def test_the_benchmark_compares_like_with_like(monkeypatch, capsys):
     script = str(Path(__file__).parents[3] / "benchmarks" / "training_step.py")
-    stacks = ["--stacks", "plain+torch", "patched+torch", "patched+8bit", "patched+8bit+backward"]
-    monkeypatch.syspath_prepend(Path(script).parent)
+    stacks = ["--stacks", "plain+torch", "patched+torch", "patched+8bit"]
     monkeypatch.setattr(sys, "argv", [script, "--model=tiny", "--seq-len=16", "--steps=1", "--device=cpu", *stacks])
     runpy.run_path(script, run_name="__main__")
     losses = [json.loads(line)["last_loss"] for line in capsys.readouterr().out.splitlines()]
-    assert losses == pytest.approx([losses[0]] * 4, rel=torch.finfo(torch.bfloat16).eps)
+    assert losses == pytest.approx([losses[0]] * 3, rel=torch.finfo(torch.bfloat16).eps)

@@ -13,12 +13,10 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(optimizer, "_MATRICES", [(64, 128), (128, 64)])
     monkeypatch.setattr(optimizer, "_LAYER", [(64, 128), (128, 64)])
     monkeypatch.setattr(optimizer, "copy_bytes_per_millisecond", lambda _: 1e6)
-    contenders = [
-        *optimizer._CONTENDERS[:4],
-        optimizer._Contender("absent", "no_such_package.AdamW"),
-        optimizer._Contender("uphill", "torch.optim.AdamW", {"maximize": True}),
-        optimizer._Contender("broken", "torch.optim.AdamW", {"no_such_option": 1}),
-    ]
+    contenders = {name: each for name, each in optimizer._CONTENDERS.items() if name.startswith(("tinsmith", "torch "))}
+    contenders["absent"] = ("no_such_package:AdamW", {}, 10)
+    contenders["uphill"] = ("torch.optim:AdamW", {"maximize": True}, 10)
+    contenders["broken"] = ("torch.optim:AdamW", {"no_such_option": 1}, 10)
     monkeypatch.setattr(optimizer, "_CONTENDERS", contenders)
 
 
@@ -39,4 +37,4 @@ def test_the_table_is_readable(capsys):
 
 def test_an_unknown_name_is_a_usage_error(capsys):
     assert main(["bench", "optimiser"]) == 2
-    assert "choose from: optimizer" in capsys.readouterr().err
+    assert "choose from: machine, optimizer" in capsys.readouterr().err

@@ -27,8 +27,11 @@ def test_tinsmith_and_torch_agree_and_are_timed(monkeypatch, capsys, name):
         assert all(row["milliseconds"] for row in rows)
 
 
-def test_a_contender_with_a_wrong_gradient_is_not_timed():
-    contenders = {"right": lambda x: x * x, "wrong": lambda x: x * x.detach()}
-    right, wrong = passes.compare("squares", contenders, [torch.arange(8.0)], None).rows
-    assert right.milliseconds is not None
-    assert (wrong.milliseconds, wrong.note) == (None, "wrong: off by 50%")
+def test_a_contender_with_a_wrong_gradient_is_not_timed(monkeypatch, capsys):
+    monkeypatch.setattr(passes, "workloads", lambda _: [(2, torch.float32)])
+    monkeypatch.setattr(glu, "copy_bytes_per_millisecond", lambda _: 1e6)
+    monkeypatch.setattr(glu.ops, "glu", lambda gate, up: torch.nn.functional.silu(gate) * (up + up.detach()) / 2)
+    assert main(["bench", "glu", "--device", "cpu", "--json"]) == 0
+    first, other, _ = json.loads(capsys.readouterr().out)["rows"]
+    assert first["milliseconds"] is not None
+    assert (other["milliseconds"], other["note"]) == (None, "wrong: off by 100%")

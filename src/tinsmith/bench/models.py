@@ -1,0 +1,60 @@
+"""Published architectures with random weights, and the sizes at which a device can train them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from tinsmith.bench.tables import GIB
+from tinsmith.devices import usable_memory
+from tinsmith.integrations.streaming import empty_model
+
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_ARCHITECTURES = {  # those sizes, the vocabulary's, and whether the head is tied
+    "tiny": (64, 128, 2, 4, 2, 512, False),
+    "SmolLM2-135M": (576, 1536, 30, 9, 3, 49152, True),
+    "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True),
+    "Mistral 7B": (4096, 14336, 32, 32, 8, 32000, False),
+    "Llama-3-8B": (4096, 14336, 32, 32, 8, 128256, False),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    rows: int
+    length: int
+    devices: tuple[str, ...] = ("cuda", "mps")
+    least_gib: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.rows} x {self.length:,} tokens"
+
+    def config(self, **others: Any) -> transformers.LlamaConfig:
+        names = (*_SIZES, "vocab_size", "tie_word_embeddings")
+        sizes: dict[str, Any] = dict(zip(names, _ARCHITECTURES[self.model], strict=True))
+        return transformers.LlamaConfig(**sizes, max_position_embeddings=self.length, **others)
+
+    def shapes(self) -> dict[str, torch.Size]:
+        model = empty_model(transformers.AutoModelForCausalLM, self.config(), torch.bfloat16)
+        return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def random_model(self, device: torch.device, dtype: torch.dtype, **others: Any) -> Any:
+        torch.manual_seed(0)
+        with device:
+            return transformers.AutoModelForCausalLM.from_config(self.config(**others), dtype=dtype)
+
+
+LLAMA_1B = (Workload("Llama-3.2-1B", 4, 2048, ("cuda",), 36), Workload("Llama-3.2-1B", 1, 1024, least_gib=20))
+MISTRAL = Workload("Mistral 7B", 1, 2048, least_gib=24)
+LLAMA_8B = (Workload("Llama-3-8B", 1, 8192, ("cuda",), 20), Workload("Llama-3-8B", 1, 2048, least_gib=20))
+_SMALL = (Workload("SmolLM2-135M", 1, 1024, least_gib=5), Workload("SmolLM2-135M", 1, 256))
+
+
+def largest_that_fits(device: torch.device, *workloads: Workload) -> tuple[Workload, str]:
+    """With a note if that is not the first."""
+    memory = usable_memory(device) / GIB
+    fitting = (each for each in (*workloads, *_SMALL) if device.type in each.devices and each.least_gib <= memory)
+    chosen = next(fitting, _SMALL[-1])
+    return chosen, "" if chosen is workloads[0] else f"Scaled down for this device from {workloads[0]}."

@@ -1,0 +1,98 @@
+"""What a benchmark is asked for, and how it tries its contenders."""
+
+import contextlib
+import gc
+import io
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from tinsmith.bench.tables import GIB, Row, gib
+from tinsmith.devices import release_cache, usable_memory
+from tinsmith.training.settings import Settings
+
+T = TypeVar("T")
+
+
+class NotMeasuredError(Exception):
+    """Its message stands in the row."""
+
+
+@dataclass(frozen=True)
+class Request:
+    device: torch.device
+    command: Callable[[Sequence[str]], int]  # `tinsmith` itself, which is a layer above this one
+    demo: Settings  # with the model of --model
+    data: Sequence[Path]
+    steps: int | None
+    only: Sequence[str]
+    scratch: Path | None
+
+    def wants(self, name: str) -> bool:
+        return not self.only or any(word.lower() in name.lower() for word in self.only)
+
+    def rows(self, measure: Callable[[T], Row], contenders: Mapping[str, T]) -> list[Row]:
+        """A peer that is missing, or fails on this device, is reported and does not end the run."""
+        rows = []
+        for name in filter(self.wants, contenders):
+            try:
+                with contextlib.redirect_stdout(sys.stderr):
+                    rows.append(measure(contenders[name]))
+            except Exception as error:
+                rows.append(Row(note=excuse(error)))
+            rows[-1].name = name
+            gc.collect()  # torch's optimizers hold reference cycles
+            release_cache(self.device)
+        return rows
+
+    def require_memory(self, size: float) -> None:
+        """Asked beforehand, since a Mac that runs out of memory swaps."""
+        if size > usable_memory(self.device):
+            raise NotMeasuredError(f"would not fit: it needs about {size / GIB:.0f} GiB")
+
+    def tinsmith(self, *words: object, **options: object) -> str:
+        """What a command prints, when it is run in this process and on this device."""
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in {"device": self.device, **options}.items()]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = self.command([*map(str, words), *flags])
+        if status > 128:  # the command has caught a signal, which was meant for the benchmark too
+            raise SystemExit(status)
+        if status:
+            raise RuntimeError(f"`tinsmith {words[0]}` ended with status {status}")
+        return output.getvalue()
+
+    def planned(self, **options: object) -> dict[str, float]:
+        return {"GiB planned": gib(json.loads(self.tinsmith("plan", "--json", **options))["peak_bytes"])}
+
+    @contextlib.contextmanager
+    def folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="tinsmith-bench-", dir=self.scratch) as name:
+            yield Path(name)
+
+
+def check(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise NotMeasuredError(f"wrong: {otherwise}")
+
+
+def excuse(error: Exception) -> str:
+    if isinstance(error, NotMeasuredError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return f"not installed ({error.name})"
+    return f"fails here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
+
+
+def apart(function: Callable[..., T], *arguments: object) -> T:
+    """In a new process, whose patches, memory and crashes are its own. It prints to stderr."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
+        return pool.submit(function, *arguments).result()
