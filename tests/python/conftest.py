@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: torch's sums depend on the count
 
 
 @pytest.fixture(autouse=True, scope="session")
