@@ -3,13 +3,28 @@ function(run)
   execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
+function(build source folder)
+  run("${CMAKE_COMMAND}" -S "${source}" -B "${folder}" "-DCMAKE_PREFIX_PATH=${SCRATCH}/prefix"
+      "-DCMAKE_CXX_COMPILER=${COMPILER}" "-DCMAKE_CXX_FLAGS=${FLAGS}" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
+  run("${CMAKE_COMMAND}" --build "${folder}" --parallel 2)
+endfunction()
+
 file(REMOVE_RECURSE "${SCRATCH}")
 run("${CMAKE_COMMAND}" --install "${BUILD}" --component cpp --prefix "${SCRATCH}/prefix")
-run("${CMAKE_COMMAND}" -S "${EXAMPLE}" -B "${SCRATCH}/build" "-DCMAKE_PREFIX_PATH=${SCRATCH}/prefix"
-    "-DCMAKE_CXX_COMPILER=${COMPILER}" "-DCMAKE_CXX_FLAGS=${FLAGS}" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
-run("${CMAKE_COMMAND}" --build "${SCRATCH}/build" --parallel 2)
+build("${EXAMPLE}" "${SCRATCH}/build")
 run("${SCRATCH}/build/fit")
 run("${SCRATCH}/build/check_gradients")
+
+# The project that the manual shows, from the blocks whose fences name its files.
+file(READ "${EXAMPLE}/../../docs/cpp.md" page)
+foreach(name CMakeLists.txt main.cpp)
+  if(NOT page MATCHES "```[a-z]+ ${name}\n([^`]+)```")
+    message(FATAL_ERROR "docs/cpp.md shows no ${name}.")
+  endif()
+  file(WRITE "${SCRATCH}/manual/${name}" "${CMAKE_MATCH_1}")
+endforeach()
+build("${SCRATCH}/manual" "${SCRATCH}/manual/build")
+run("${SCRATCH}/manual/build/trainer")
 
 # What follows a letter here depends on the words before it, so only a model whose attention works can recite it.
 set(verse "the tin is cut, the tin is bent, the rim is cut and the lid is sent. ")

@@ -1,0 +1,72 @@
+"""Prints a table of docs/macs.md: for each size of Mac, the first recipe whose plan leaves a tenth to spare.
+
+    python tools/mac_table.py "Llama-3.2-1B=meta-llama/Llama-3.2-1B" "Mine=path/to/folder"
+
+Only the models' configurations are read.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+
+from tinsmith.cli import main as tinsmith
+from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.planning.budget import mac_budget
+from tinsmith.sizes import GIB
+
+MACS = (8, 16, 24, 32, 36, 48, 64, 96, 128)
+RECIPES = {
+    "Full": "",
+    "In backward": "--step-in-backward on",
+    "4-bit": "--step-in-backward on --state-bits 4",
+    "On disk": "--step-in-backward on --offload-dir state",
+    "LoRA": "--method lora",
+    "int8": "--method lora --quantize int8",
+    "NF4": "--method lora --quantize nf4",
+}
+SHARE = 0.9  # of what Metal grants; above it, the plan says "barely"
+
+
+def planned_peak(model: str, recipe: str) -> int:
+    rows = "--batch-size 1" if is_pipeline(model) else "--batch-size 1 --seq-len 2048"
+    # A Mac that everything fits, so that no time goes into looking for remedies.
+    options = f"{rows} {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if status := tinsmith(["plan", "--model", model, *options.split()]):
+            raise SystemExit(status)
+    return int(json.loads(output.getvalue())["peak_bytes"])
+
+
+def column(model: str) -> list[str]:
+    peaks: dict[str, int] = {}
+    cells = []
+    for mac in MACS:
+        room = SHARE * mac_budget(mac * GIB).size
+        cell = "No room"
+        for recipe in RECIPES:
+            if recipe not in peaks:
+                peaks[recipe] = planned_peak(model, recipe)
+            if peaks[recipe] <= room:
+                cell = f"{recipe}, {peaks[recipe] / GIB:.1f}"
+                break
+        cells.append(cell)
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="[TITLE=]MODEL")
+    models = {each.partition("=")[0]: each.split("=", 1)[-1] for each in parser.parse_args().models}
+    columns = {
+        "Mac": [f"{mac} GB" for mac in MACS],
+        "Metal grants": [f"{mac_budget(mac * GIB).size / GIB:.1f}" for mac in MACS],
+        **{title: column(model) for title, model in models.items()},
+    }
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for cells in zip(*columns.values(), strict=True):
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
