@@ -32,7 +32,8 @@ from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.native import library
 from tinsmith.ops.attention.kernel import as_on_metal
-from tinsmith.training import diffusion, diffusion_model
+from tinsmith.training.diffusion import model as diffusion_model
+from tinsmith.training.diffusion.task import DiffusionTask
 from tinsmith.training.settings import Settings
 
 WORKLOADS = {
@@ -86,14 +87,14 @@ def ours(name: str, model: Path) -> dict[str, float]:
     launches = library.ops()._launches("attention", "cuda")
     figures = {}
 
-    def instead_of_saving(task: diffusion.DiffusionTask, _: Path) -> None:
+    def instead_of_saving(task: DiffusionTask, _: Path) -> None:
         figures["planned_gib"] = task.plan.choice.needs.peak / GIB
         figures["peak_of_steps_gib"] = torch.cuda.max_memory_allocated() / GIB
 
     with (
         tinsmith.use_backend("native"),
         as_on_metal(),
-        mock.patch.object(diffusion.DiffusionTask, "save", instead_of_saving),
+        mock.patch.object(DiffusionTask, "save", instead_of_saving),
     ):
         if cli.main(["finetune", *words]) != 0:
             raise SystemExit(f"{name} failed")

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tinsmith.cli import image_inference
+from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
@@ -51,14 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
     option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")
     add_data_options(parser)
-    image_inference.add_scoring_options(parser)
+    image_eval.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     if is_pipeline(arguments.model):
         began_from = _start_of_run(own_folder(arguments.model) or Path())
-        results = image_inference.score(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
+        results = image_eval.score(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
     else:
         results = _score_language(arguments)
     if arguments.json:
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     locate_model(arguments.model)
-    refuse_given(arguments, image_inference.SCORING_OPTIONS, "diffusion models")
+    refuse_given(arguments, image_eval.OPTIONS, "diffusion models")
     source = None if arguments.data is None else read_source(arguments.data, data_options(arguments))
 
     from tinsmith.evaluation.perplexity import Perplexity

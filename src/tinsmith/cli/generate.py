@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from tinsmith.cli import image_inference
+from tinsmith.cli import image_generate
 from tinsmith.cli.images import refuse_given
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import path_argument
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", type=int, metavar="N", help="makes the draws repeatable (default: a new one, which is shown)")
     option("--batch-size", type=at_least(1), default=8, metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
-    image_inference.add_drawing_options(parser)
+    image_generate.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     prompts = _prompts(arguments)
     if is_pipeline(arguments.model):
         refuse_given(arguments, _TEXT_OPTIONS, "language models")
-        return image_inference.draw(arguments, prompts, sampling.seed)
+        return image_generate.draw(arguments, prompts, sampling.seed)
     locate_model(arguments.model)
-    refuse_given(arguments, image_inference.DRAWING_OPTIONS, "diffusion models")
+    refuse_given(arguments, image_generate.OPTIONS, "diffusion models")
 
     import torch
 

@@ -72,7 +72,7 @@ def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
     examples, notes = examples_in(settings.data, settings.caption, settings.data_options)
     quieten()
 
-    from tinsmith.training.diffusion import load_diffusion_task
+    from tinsmith.training.diffusion.task import load_diffusion_task
 
     return lambda chosen: load_diffusion_task(chosen, examples, notes)
 
@@ -81,7 +81,7 @@ def subject_of(settings: Settings, has_data: bool) -> "Subject":
     examples = examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
     quieten()
 
-    from tinsmith.training.diffusion import diffusion_subject
+    from tinsmith.training.diffusion.task import diffusion_subject
 
     return diffusion_subject(settings, examples)[0]
 

@@ -6,9 +6,9 @@ from tinsmith.data.images.dataset import ImageSet
 from tinsmith.data.images.encodings import Encodings
 from tinsmith.data.images.entries import EntryCache
 from tinsmith.integrations.diffusion.components import Loader
-from tinsmith.training.diffusion import DiffusionTask
-from tinsmith.training.diffusion_batches import Batches
-from tinsmith.training.diffusion_model import Held
+from tinsmith.training.diffusion.batches import Batches
+from tinsmith.training.diffusion.model import Held
+from tinsmith.training.diffusion.task import DiffusionTask
 from tinsmith.training.loop import held_out_loss
 from tinsmith.training.notes import note
 from tinsmith.training.precision import Precision

@@ -15,8 +15,8 @@ from tinsmith.integrations.diffusion.adapter_files import save_adapters
 from tinsmith.integrations.diffusion.components import Loader
 from tinsmith.integrations.diffusion.files import open_pipeline
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.training.diffusion import diffusion_subject
-from tinsmith.training.diffusion_model import hold_for_training, loader_for
+from tinsmith.training.diffusion.model import hold_for_training, loader_for
+from tinsmith.training.diffusion.task import diffusion_subject
 from tinsmith.training.settings import Settings
 
 from support import pipelines

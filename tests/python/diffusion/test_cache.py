@@ -12,7 +12,7 @@ from tinsmith.data.images.folder import read_examples
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.components import Loader
 from tinsmith.integrations.diffusion.files import open_pipeline
-from tinsmith.training.diffusion_batches import Batches
+from tinsmith.training.diffusion.batches import Batches
 
 from support import pipelines
 

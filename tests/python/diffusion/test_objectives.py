@@ -10,7 +10,7 @@ import torch
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.denoiser import flow_mu, open_scheduler
 from tinsmith.integrations.diffusion.files import open_pipeline
-from tinsmith.training.diffusion_objective import objective_of
+from tinsmith.training.diffusion.objective import objective_of
 
 CLEAN, NOISE = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -9,8 +9,8 @@ import torch
 from tinsmith.data.images.dataset import Row
 from tinsmith.data.images.encodings import Encodings, Job
 from tinsmith.integrations.diffusion import text
-from tinsmith.training.diffusion_model import TOKENS, Inputs, Texts
-from tinsmith.training.diffusion_objective import Exercise, objective_of
+from tinsmith.training.diffusion.model import TOKENS, Inputs, Texts
+from tinsmith.training.diffusion.objective import Exercise, objective_of
 
 # A held-out picture is scored at this many levels of noise, evenly spread over those that training draws.
 LEVELS = 8

@@ -7,8 +7,8 @@ from tinsmith.data.images.dataset import ImageSet
 from tinsmith.generation.images import Painter, grid_of, pictures_of
 from tinsmith.integrations.diffusion.files import Pipeline
 from tinsmith.integrations.diffusion.text import Embedding
-from tinsmith.training.diffusion_batches import Batches
-from tinsmith.training.diffusion_model import Held
+from tinsmith.training.diffusion.batches import Batches
+from tinsmith.training.diffusion.model import Held
 from tinsmith.training.notes import note
 from tinsmith.training.settings import Settings
 

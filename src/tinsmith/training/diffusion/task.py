@@ -18,10 +18,10 @@ from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.integrations.diffusion.text import describe_cuts
 from tinsmith.integrations.patching import patch
 from tinsmith.training.adapters import check_continuation, describe_start
-from tinsmith.training.diffusion_batches import LEVELS, Batches
-from tinsmith.training.diffusion_grids import Grids
-from tinsmith.training.diffusion_model import Held, hold_for_training, loader_for, trained_encoders
-from tinsmith.training.diffusion_stand_in import DiffusionSubject
+from tinsmith.training.diffusion.batches import LEVELS, Batches
+from tinsmith.training.diffusion.grids import Grids
+from tinsmith.training.diffusion.model import Held, hold_for_training, loader_for, trained_encoders
+from tinsmith.training.diffusion.stand_in import DiffusionSubject
 from tinsmith.training.memory.fitting import Plan, fit
 from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.notes import note

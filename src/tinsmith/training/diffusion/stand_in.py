@@ -8,7 +8,7 @@ import torch
 from tinsmith.integrations.diffusion import text
 from tinsmith.integrations.diffusion.files import Pipeline
 from tinsmith.integrations.diffusion.latents import Geometry
-from tinsmith.training.diffusion_model import TOKENS, Inputs, Texts, hold_for_training, loader_for
+from tinsmith.training.diffusion.model import TOKENS, Inputs, Texts, hold_for_training, loader_for
 from tinsmith.training.memory.planner import Changes, StandIn
 from tinsmith.training.settings import Settings
 
