@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.images import refuse_given
+from tinsmith.cli.images import refuse_image_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.sources import read_source
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     locate_model(arguments.model)
-    refuse_given(arguments, image_eval.OPTIONS, "diffusion models")
+    refuse_image_options(arguments, image_eval.OPTIONS)
     source = None if arguments.data is None else read_source(arguments.data, data_options(arguments))
 
     from tinsmith.evaluation.perplexity import Perplexity

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.cli import image_generate
-from tinsmith.cli.images import refuse_given
+from tinsmith.cli.images import refuse_image_options, refuse_text_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import path_argument
 from tinsmith.data.decoding import read_text
@@ -44,10 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
     prompts = _prompts(arguments)
     if is_pipeline(arguments.model):
-        refuse_given(arguments, _TEXT_OPTIONS, "language models")
+        refuse_text_options(arguments, _TEXT_OPTIONS)
         return image_generate.draw(arguments, prompts, sampling.seed)
     locate_model(arguments.model)
-    refuse_given(arguments, image_generate.OPTIONS, "diffusion models")
+    refuse_image_options(arguments, image_generate.OPTIONS)
 
     import torch
 

@@ -12,7 +12,7 @@ from tinsmith.cli.image_inference import (
     parse_resolution,
     precision_for,
 )
-from tinsmith.cli.images import examples_in, open_quietly, refuse_given
+from tinsmith.cli.images import examples_in, open_quietly, refuse_text_options
 from tinsmith.cli.run_options import path_argument
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import Pipeline
@@ -29,7 +29,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def score(arguments: argparse.Namespace, base: str | None, batch_size: int) -> list[dict[str, Any]]:
     """The scores of the model, after those of its base if it has one. `base` is one that the user or a run names."""
-    refuse_given(arguments, ("tasks", "seq_len"), "language models")
+    refuse_text_options(arguments, ("tasks", "seq_len"))
     if (size := parse_resolution(arguments.resolution)) and size[0] != size[1]:
         raise UsageError("here --resolution is one number, and each image keeps its own proportions")
     examples, notes = examples_in(arguments.data, arguments.caption, data_options(arguments))

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING
 from tinsmith.data.images.folder import Example, is_image_folder, read_examples
 from tinsmith.data.options import DataOptions, flag
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import Pipeline, is_pipeline, open_pipeline, require_libraries
+from tinsmith.integrations.diffusion.files import (
+    Pipeline,
+    is_pipeline,
+    open_pipeline,
+    require_libraries,
+    why_no_pipeline,
+)
 from tinsmith.training.settings import IMAGE_OPTIONS, Settings
 
 if TYPE_CHECKING:
@@ -24,13 +30,21 @@ _USUAL_MULTIPLE = 16
 
 def refuse_for_language(settings: Settings) -> None:
     if is_image_folder(settings.data) and not settings.data_options.data_format:
-        raise UsageError(
-            f"{settings.data} is a folder of images, and {settings.model} is no diffusion pipeline; "
-            "give --model a Hub name or a folder with a model_index.json"
-        )
-    for name in IMAGE_OPTIONS:
-        if getattr(settings, name) != getattr(Settings, name):
-            raise UsageError(f"{flag(name)} is for diffusion models, and {settings.model} is none; leave it out")
+        cause, remedy = why_no_pipeline(settings.model)
+        raise UsageError(f"{settings.data} is a folder of images, but {cause}; {remedy}")
+    _refuse_options(
+        settings.model, (name for name in IMAGE_OPTIONS if getattr(settings, name) != getattr(Settings, name))
+    )
+
+
+def refuse_image_options(arguments: argparse.Namespace, names: Iterable[str]) -> None:
+    _refuse_options(arguments.model, (name for name in names if getattr(arguments, name) is not None))
+
+
+def _refuse_options(model: str, given: Iterator[str]) -> None:
+    if (name := next(given, None)) is not None:
+        cause, remedy = why_no_pipeline(model)
+        raise UsageError(f"{flag(name)} is only for diffusion models, and {cause}; leave it out, or {remedy}")
 
 
 def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
@@ -41,10 +55,10 @@ def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tupl
     return read_examples(folder, caption, options.text_field)
 
 
-def refuse_given(arguments: argparse.Namespace, names: Iterable[str], owners: str) -> None:
+def refuse_text_options(arguments: argparse.Namespace, names: Iterable[str]) -> None:
     for name in names:
         if (value := getattr(arguments, name)) is not None and value is not False and value != []:
-            raise UsageError(f"{flag(name)} is only for {owners}; leave it out")
+            raise UsageError(f"{flag(name)} is only for language models; leave it out")
 
 
 def require_text(*texts: str | None) -> None:
@@ -96,7 +110,7 @@ def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -
 
 def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
     """Notes on what would be trained on, and a line of JSON for each image."""
-    refuse_given(arguments, ("seq_len", "show"), "language models")
+    refuse_text_options(arguments, ("seq_len", "show"))
     model, resolution = arguments.model, arguments.resolution
     if resolution is not None and resolution < 1:
         raise UsageError(f"--resolution must be at least 1, not {resolution}")

@@ -13,11 +13,11 @@ from torch import Tensor
 from tinsmith.export.destination import writing
 from tinsmith.export.shards import write_shards
 from tinsmith.integrations.diffusion.components import empty_component, locate_weights, open_stored
-from tinsmith.integrations.diffusion.files import INDEX, SMALL_FILES, Pipeline
+from tinsmith.integrations.diffusion.files import CONFIG, INDEX, Pipeline
 
 
 def export_pipeline(pipeline: Pipeline, out: Path, dtype: torch.dtype | None, device: torch.device) -> None:
-    size = sum(path.stat().st_size for name in pipeline.models for path in pipeline.weight_files(name))
+    size = sum(_stored_size(pipeline, name) for name in filter(pipeline.has_weights, pipeline.components))
     with writing(out, size, is_folder=True) as folder:
         write_pipeline(pipeline, folder, device, dtype=dtype)
 
@@ -44,10 +44,9 @@ def write_pipeline(
             except SafetensorError as error:  # a full disk, for one
                 raise OSError(str(error)) from error
             continue
-        for path in (path for pattern in SMALL_FILES for path in (pipeline.folder / name).glob(pattern)):
-            if ".index." not in path.name:
-                shutil.copyfile(path, own / path.name)
-        if name in pipeline.models:
+        for path in pipeline.small_files(name):
+            shutil.copyfile(path, own / path.name)
+        if pipeline.has_weights(name):
             _write_weights(
                 pipeline, name, own, device, dtype if name in (family.denoiser, *family.text_encoders) else None
             )
@@ -57,6 +56,11 @@ def _write_weights(
     pipeline: Pipeline, name: str, folder: Path, device: torch.device, dtype: torch.dtype | None
 ) -> None:
     stored, adapter = open_stored(pipeline, name), pipeline.adapters.get(name)
+    files, stem = pipeline.weight_files(name), pipeline.weights_stem(name)
+    if adapter is None and dtype is None and len(files) == 1:
+        # Never in shards: diffusers knows the old names in Stable Diffusion's VAE only if they come in one file.
+        shutil.copyfile(files[0], folder / f"{stem}.safetensors")
+        return
     tensors: Iterator[tuple[str, Tensor]] = ((key, stored.read(key)) for key in stored.shapes)
     if adapter is not None or dtype is not None:
         from tinsmith.export.merged import MergedWeights  # peft takes seconds to import
@@ -66,6 +70,9 @@ def _write_weights(
         tensors = MergedWeights(empty, stored, locate_weights(empty, stored), adapter, device).tensors(dtype)
         config = pipeline.config(name)
         config |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    size = sum(path.stat().st_size for path in pipeline.weight_files(name))
-    write_shards(folder, tensors, size, pipeline.weights_stem(name))
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_shards(folder, tensors, _stored_size(pipeline, name), stem)
+
+
+def _stored_size(pipeline: Pipeline, name: str) -> int:
+    return sum(path.stat().st_size for path in pipeline.weight_files(name))

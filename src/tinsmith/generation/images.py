@@ -38,6 +38,12 @@ class Painter:
         self._contrasts = pipeline.family is not FLUX and self._guidance > 1
         if negative_prompt is not None and not self._contrasts:
             raise UsageError("--negative-prompt needs a --guidance above 1, and Flux takes none; leave it out")
+        if (
+            pipeline.family is FLUX
+            and (guidance or 0) > 1
+            and not pipeline.config(FLUX.denoiser).get("guidance_embeds")
+        ):
+            raise UsageError("this Flux, like FLUX.1-schnell, was made to draw without guidance; leave out --guidance")
         with_zeros = pipeline.family is SDXL and pipeline.index.get("force_zeros_for_empty_prompt", True)
         # The text that guidance moves away from. None where there is no such thing, or zeros stand for it.
         self.negative = negative_prompt if with_zeros or not self._contrasts else negative_prompt or ""
@@ -98,6 +104,8 @@ def paint(
 ) -> Iterator[Image.Image]:
     """A picture for each prompt and seed. Only one of the pipeline's components is in memory at a time."""
     family, tokenizers = loader.pipeline.family, text.open_tokenizers(loader.pipeline)
+    for name in family.models:  # so that none is found missing after minutes of drawing
+        loader.pipeline.weight_files(name)
     parts: dict[str, list[Embedding]] = {each: [] for each in painter.texts([prompt for prompt, _ in requests])}
     for line in text.describe_cuts(tokenizers, parts, "prompts"):
         note(line)

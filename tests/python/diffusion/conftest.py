@@ -66,6 +66,17 @@ def tinsmith_command(capsys):
 
 
 @pytest.fixture
+def generate(tinsmith_command, tmp_path):
+    def command(model, *options, status=0):
+        usual = ("--prompt", "a dog", "--resolution", "32x24", "--steps", 3, "--seed", 7, "--device", "cpu")
+        return tinsmith_command(
+            "generate", "--model", model, "--out", tmp_path / "out", *usual, *options, status=status
+        )
+
+    return command
+
+
+@pytest.fixture
 def finetune(tinsmith_command, photos, monkeypatch):
     """Later options win. The plan's rehearsal would take longer than the run, and has tests of its own."""
     monkeypatch.setattr("tinsmith.training.memory.planner.rehearse", lambda *_: Peaks(0, 0))

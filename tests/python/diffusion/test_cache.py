@@ -15,6 +15,7 @@ from tinsmith.integrations.diffusion.files import open_pipeline
 from tinsmith.training.diffusion.batches import Batches
 
 from support import pipelines
+from support.pipelines import with_weight
 
 
 class Cached:
@@ -39,14 +40,6 @@ class Cached:
 @pytest.fixture
 def folder(tmp_path):
     return pipelines.write_pictures(tmp_path / "photos", [(40, 40)])
-
-
-def with_weight(model, copy, component, name, change):
-    (path,) = (shutil.copytree(model, copy) / component).glob("*.safetensors")
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    change(tensors[name])
-    save_file(tensors, path)
-    return copy
 
 
 def set_first(value):

@@ -1,6 +1,5 @@
 """diffusers' schedulers are the oracles: a denoiser that gave the training target must lead them to the picture."""
 
-import json
 import shutil
 from statistics import NormalDist
 
@@ -12,14 +11,15 @@ from tinsmith.integrations.diffusion.denoiser import flow_mu, open_scheduler
 from tinsmith.integrations.diffusion.files import open_pipeline
 from tinsmith.training.diffusion.objective import objective_of
 
+from support.pipelines import edit_json
+
 CLEAN, NOISE = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 def with_scheduler(model, copy, name=None, **changes):
     shutil.copytree(model, copy, ignore=shutil.ignore_patterns("*.safetensors"))
-    index = {"scheduler": ["diffusers", name]} if name else {}
-    for file, change in (("model_index.json", index), ("scheduler/scheduler_config.json", changes)):
-        (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | change))
+    edit_json(copy / "model_index.json", **{"scheduler": ["diffusers", name]} if name else {})
+    edit_json(copy / "scheduler" / "scheduler_config.json", **changes)
     return open_pipeline(str(copy))
 
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from tinsmith.data.images.buckets import buckets, framing_of
 from tinsmith.data.images.dataset import frame_examples, split
-from tinsmith.data.images.folder import read_examples
+from tinsmith.data.images.folder import is_image_folder, read_examples
 from tinsmith.data.images.pictures import inspect_picture, read_picture
 from tinsmith.errors import UsageError
 
@@ -127,6 +127,8 @@ def test_captions_come_from_metadata_then_files_then_the_option(tmp_path, tinsmi
         (folder / hidden).write_bytes(b"\0\5\26\7")
     (folder / "a.txt").write_text("from a file\r\n", encoding="utf-16")
     (folder / "b.png.TXT").write_text("\ufeffbeside the whole name", encoding="utf-8")
+    (folder / "a.JPG.txt").touch()
+    (folder / "a.caption").write_text("overruled")
     (folder / "c.txt").write_text(" \n")
     (folder / "more" / "f.txt").write_text("overruled")
     lines = [{"file_name": "\u00e9.png", "text": "listed"}, {"file_name": "./f.png", "Caption": "also listed"}]
@@ -155,6 +157,19 @@ def test_a_mistake_in_the_metadata_gives_its_line(line, message, tmp_path):
     (tmp_path / "metadata.jsonl").write_text(f'{{"file_name": "0.png", "text": "fine"}}\n{line}\n')
     with pytest.raises(UsageError, match=f"metadata.jsonl, line 2: .*{message}"):
         read_examples(tmp_path, None)
+
+
+def test_a_folder_is_of_images_despite_a_run_in_it_and_a_caption_left_behind(tmp_path):
+    (pipelines.write_pictures(tmp_path, [(8, 8)] * 3) / "2.png").unlink()
+    pipelines.write_pictures(tmp_path / "run" / "samples", [(8, 8)])
+    for name in ("metrics.jsonl", "settings.toml"):
+        (tmp_path / "run" / name).touch()
+    assert is_image_folder(tmp_path)
+    examples, (note,) = read_examples(tmp_path, None)
+    assert [each.path.name for each in examples] == ["0.png", "1.png"]
+    assert note.endswith(": 2.txt, run")
+    (tmp_path / "train.jsonl").touch()
+    assert not is_image_folder(tmp_path)
 
 
 def test_a_phones_photos_are_not_left_out_in_silence(tmp_path):

@@ -143,7 +143,8 @@ def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_comman
         (("--held-out-images", 5), "leaves none of 5"),
         (("--data", __file__), "needs --data to be a folder of images"),
         (("--model", "small-llama", "--from-scratch"), "is a folder of images"),
-        (("--model", "small-llama", "--from-scratch", "--data", __file__), "--resolution is for diffusion models"),
+        (("--model", __file__), "is a single file; make it a pipeline"),
+        (("--model", "small-llama", "--from-scratch", "--data", __file__), "--resolution is only for diffusion models"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_no_folder(options, message, saved, finetune, tmp_path):

@@ -1,5 +1,7 @@
 """Small diffusion pipelines of the real classes, with random weights, and pictures to train them on."""
 
+import json
+import shutil
 import string
 
 import diffusers
@@ -7,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 FAMILIES = ("sd", "sd-v", "sdxl", "flux")
 SIZE = 32  # pixels; the VAEs halve that
@@ -105,6 +108,31 @@ def denoiser_inputs(family, device="cpu", dtype=torch.float32):
     if family == "sdxl":
         inputs["added_cond_kwargs"] = {"text_embeds": normal(2, TEXT_WIDTH), "time_ids": normal(2, 6)}
     return inputs
+
+
+def edit_weights(component, change):
+    """`change` takes the tensors in a component's folder, and returns those to store."""
+    (path,) = component.glob("*.safetensors")
+    save_file(change({key: tensor.clone() for key, tensor in load_file(path).items()}), path)
+
+
+def with_weight(model, copy, component, name, change):
+    edit_weights(shutil.copytree(model, copy) / component, lambda tensors: tensors | {name: change(tensors[name])})
+    return copy
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def pixels(picture):
+    """Of an image, or of a path as a command prints it."""
+    return np.asarray(picture if isinstance(picture, Image.Image) else Image.open(picture.strip()), dtype=int)
+
+
+def drawn_by_diffusers(folder, seed=7, **options):
+    made, generator = diffusers.DiffusionPipeline.from_pretrained(folder), torch.Generator().manual_seed(seed)
+    return pixels(made("a dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0])
 
 
 def picture(seed, size=(40, 40)):

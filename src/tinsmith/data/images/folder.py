@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from dataclasses import dataclass
+from itertools import chain, product
 from pathlib import Path
 
 from tinsmith.data.decoding import read_text, read_values
@@ -29,13 +30,17 @@ class Example:
 
 
 def is_image_folder(path: Path) -> bool:
-    """Whether it has images, and no text but what describes them."""
+    """Whether it has images, and no text but what describes them or a few that are gone."""
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib's raises on a name that is too long)
         return False
     files = list(walk(path))
     images = [each for each in files if each.suffix.lower() in _SUFFIXES | _UNREADABLE]
-    texts = {each for each in files if suffix_of(each) in FORMATS and not each.name.lower().startswith(_ABOUT)}
-    return bool(images) and texts <= _describing(files, images)
+    if not images:
+        return False
+    describing = _describing(files, images)
+    texts = (each for each in files if suffix_of(each) in FORMATS and not each.name.lower().startswith(_ABOUT))
+    others = [each for each in texts if each not in describing and not os.path.isdir(each)]  # noqa: PTH112
+    return not others or (len(others) < len(describing) and all(map(_could_be_caption, others)))
 
 
 def read_examples(folder: Path, caption: str | None, field: str | None = None) -> tuple[list[Example], list[str]]:
@@ -73,22 +78,39 @@ def _plain(path: Path) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path))
 
 
-def _caption_files(files: list[Path], images: list[Path]) -> dict[Path, Path]:
-    """Of dog.jpg it is dog.jpg.txt, or else dog.txt."""
-    texts = {_plain(each.with_suffix("")): each for each in files if each.suffix.lower() in _CAPTION_SUFFIXES}
-    found = {image: texts.get(_plain(image)) or texts.get(_plain(image.with_suffix(""))) for image in images}
-    return {image: file for image, file in found.items() if file is not None}
+def _could_be_caption(path: Path) -> bool:
+    return path.suffix.lower() in _CAPTION_SUFFIXES
+
+
+def _caption_files(files: list[Path], images: list[Path]) -> dict[Path, list[Path]]:
+    """Of dog.jpg they are dog.jpg.txt and then dog.txt."""
+    texts = {(_plain(each.with_suffix("")), each.suffix.lower()): each for each in filter(_could_be_caption, files)}
+    return {
+        image: [
+            texts[key]
+            for key in product((_plain(image), _plain(image.with_suffix(""))), _CAPTION_SUFFIXES)
+            if key in texts
+        ]
+        for image in images
+    }
 
 
 def _describing(files: list[Path], images: list[Path]) -> set[Path]:
-    return {*_caption_files(files, images).values(), *(each for each in files if each.name.lower() == _METADATA)}
+    return {*chain(*_caption_files(files, images).values()), *_metadata_files(files)}
+
+
+def _metadata_files(files: list[Path]) -> list[Path]:
+    return [each for each in files if each.name.lower() == _METADATA]
 
 
 def _captions(files: list[Path], images: list[Path], field: str | None) -> dict[Path, str]:
     """A blank caption counts as none."""
-    captions = {image: read_text(file).strip() for image, file in _caption_files(files, images).items()}
+    captions = {
+        image: next(filter(None, (read_text(file).strip() for file in own)), "")
+        for image, own in _caption_files(files, images).items()
+    }
     by_name, listed = {_plain(image): image for image in images}, set[Path]()
-    for metadata in (each for each in files if each.name.lower() == _METADATA):
+    for metadata in _metadata_files(files):
         for line, record in read_values(metadata):
             try:
                 image, text = _entry(record, metadata.parent, by_name, (field,) if field else _CAPTION_FIELDS)
@@ -97,7 +119,7 @@ def _captions(files: list[Path], images: list[Path], field: str | None) -> dict[
             except UsageError as error:
                 raise UsageError(f"{metadata}, line {line}: {error}") from None
             listed.add(image)
-            captions[image] = text or captions.get(image, "")
+            captions[image] = text or captions[image]
     return {image: text for image, text in captions.items() if text}
 
 

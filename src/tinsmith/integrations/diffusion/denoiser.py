@@ -11,11 +11,10 @@ from torch.nn import functional
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.components import reading
-from tinsmith.integrations.diffusion.files import FLUX, SD, SDXL, Family, Pipeline
+from tinsmith.integrations.diffusion.files import FLUX, FLUX_PATCH, SDXL, Family, Pipeline
 from tinsmith.integrations.diffusion.text import Embedding
 
-FLOW_TIMESTEPS = 1000
-_PATCH = 2
+_FLOW_TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -39,18 +38,18 @@ class Denoiser:
         return prediction.float()
 
     def _flux(self, latents: Tensor, timesteps: Tensor, text: Embedding, guidance: float) -> Tensor:
-        patches = functional.pixel_unshuffle(latents, _PATCH)
+        patches = functional.pixel_unshuffle(latents, FLUX_PATCH)
         rows, columns = (torch.arange(side, device=self.device).float() for side in patches.shape[2:])
         prediction = self.model(
             hidden_states=patches.flatten(2).transpose(1, 2).contiguous(),
             encoder_hidden_states=text["states"],
             pooled_projections=text["pooled"],
-            timestep=timesteps / FLOW_TIMESTEPS,
+            timestep=timesteps / _FLOW_TIMESTEPS,
             guidance=torch.full_like(timesteps, guidance) if self.model.config.guidance_embeds else None,
             img_ids=torch.cartesian_prod(rows[:1], rows, columns),
             txt_ids=rows.new_zeros(text["states"].shape[1], 3),
         ).sample
-        return functional.pixel_shuffle(prediction.transpose(1, 2).reshape(patches.shape), _PATCH)
+        return functional.pixel_shuffle(prediction.transpose(1, 2).reshape(patches.shape), FLUX_PATCH)
 
 
 def open_scheduler(pipeline: Pipeline) -> Any:
@@ -59,14 +58,12 @@ def open_scheduler(pipeline: Pipeline) -> Any:
     kind = getattr(diffusers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.SchedulerMixin)):
         raise UsageError(f"diffusers has no scheduler {name}, which {pipeline.name} names; upgrade diffusers")
-    # diffusers' pipeline corrects the same two mistakes of the first published configurations.
-    corrections = {"steps_offset": 1, "clip_sample": False} if pipeline.family is SD else {}
     with reading(pipeline, "scheduler"):
-        return kind.from_config(pipeline.config("scheduler") | corrections)
+        return kind.from_config(pipeline.config("scheduler"))
 
 
 def flow_mu(config: Any, latent_shape: tuple[int, ...]) -> float:
     """Flux's scheduler spends more time in heavy noise the larger the picture is; this tells it how much."""
-    patches = math.prod(latent_shape[-2:]) // _PATCH**2
+    patches = math.prod(latent_shape[-2:]) // FLUX_PATCH**2
     share = (patches - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
     return float(config.base_shift + share * (config.max_shift - config.base_shift))

@@ -12,12 +12,11 @@ from torch import Tensor
 from tinsmith.backends import current_backend, use_backend
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.components import empty_component
-from tinsmith.integrations.diffusion.files import FLUX, VAE, Pipeline
+from tinsmith.integrations.diffusion.files import FLUX, FLUX_PATCH, SDXL, VAE, Pipeline
 
 # At twice the area, the VAE's first activations would reach the 2^32 bytes at which MPS fails.
 MOST_RESOLUTION = 2048
 _FLUX_LATENT_SIDE = 128
-_FLUX_PATCH = 2
 _TILE_LATENT_SIDE = 96
 _HALF_RANGE = 127.5
 
@@ -49,14 +48,19 @@ class Geometry:
 def geometry_of(pipeline: Pipeline) -> Geometry:
     vae = empty_component(pipeline, VAE, torch.float32).config
     scale, denoiser = 2 ** (len(vae.block_out_channels) - 1), pipeline.config(pipeline.family.denoiser)
-    channels = vae.latent_channels * (_FLUX_PATCH**2 if pipeline.family is FLUX else 1)
+    channels = vae.latent_channels * (FLUX_PATCH**2 if pipeline.family is FLUX else 1)
     if denoiser.get("in_channels", channels) != channels or denoiser.get("time_cond_proj_dim"):
         raise UsageError(
             f"the {pipeline.family.denoiser} of {pipeline.name} takes more than a text and a noisy picture, as those "
             "for inpainting or few-step guidance do; give --model a plain text-to-image pipeline"
         )
+    if pipeline.family is SDXL and vae.latents_mean is not None and vae.latents_std is not None:
+        raise UsageError(
+            f"{pipeline.name} scales each channel of its latents by itself, as models trained with EDM do; "
+            "give --model a pipeline with SDXL's own kind of VAE"
+        )
     if pipeline.family is FLUX:
-        return Geometry(vae.latent_channels, scale, scale * _FLUX_PATCH, scale * _FLUX_LATENT_SIDE)
+        return Geometry(vae.latent_channels, scale, scale * FLUX_PATCH, scale * _FLUX_LATENT_SIDE)
     side = denoiser.get("sample_size") or vae.sample_size // scale
     return Geometry(vae.latent_channels, scale, scale, scale * (side if isinstance(side, int) else min(side)))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.components import component_class, reading
-from tinsmith.integrations.diffusion.files import FLUX, SD, Family, Pipeline
+from tinsmith.integrations.diffusion.files import FLUX, SD, Family, Pipeline, tokenizer_of
 
 # "states" is [batch, tokens, width], and "pooled" is [batch, width]. An encoder gives either or both.
 Embedding = dict[str, Tensor]
@@ -21,7 +21,7 @@ class Tokenizer:
     """Of one text encoder. It pads or cuts every text to `length` tokens."""
 
     def __init__(self, pipeline: Pipeline, encoder: str) -> None:
-        self._name, self._pipeline = encoder.replace("text_encoder", "tokenizer"), pipeline
+        self._name, self._pipeline = tokenizer_of(encoder), pipeline
         with reading(pipeline, self._name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 pipeline.folder / self._name, trust_remote_code=False, local_files_only=True

@@ -36,9 +36,7 @@ def objective_of(pipeline: Pipeline) -> Objective:
     is_discrete = hasattr(scheduler, "alphas_cumprod") and config.get("timestep_type", "discrete") == "discrete"
     predicted = config.get("prediction_type", "epsilon")
     if pipeline.family is not FLUX and is_discrete and predicted in ("epsilon", "v_prediction", "sample"):
-        # Whichever scheduler samples, these are the levels that it counts on.
-        shares = diffusers.DDPMScheduler.from_config(dict(config)).alphas_cumprod
-        return _diffusion(shares.tolist(), predicted)
+        return _diffusion(scheduler.alphas_cumprod.tolist(), predicted)
     raise UsageError(
         f"{pipeline.name} is sampled by a {type(scheduler).__name__}, for which Tinsmith knows no training target; "
         "give --model a pipeline with its family's usual scheduler"

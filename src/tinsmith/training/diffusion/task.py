@@ -13,7 +13,7 @@ from tinsmith.data.images.entries import EntryCache
 from tinsmith.data.images.folder import Example
 from tinsmith.errors import UsageError
 from tinsmith.export.pipeline import write_pipeline
-from tinsmith.integrations.diffusion.files import VAE, Pipeline, open_pipeline
+from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.integrations.diffusion.text import describe_cuts
 from tinsmith.integrations.patching import patch
@@ -145,8 +145,7 @@ def _check_options(settings: Settings, pipeline: Pipeline) -> None:
 def _find_weights(settings: Settings, pipeline: Pipeline) -> None:
     """So that nobody learns of a missing file after hours of encoding, or of training."""
     family = pipeline.family
-    needed = [VAE, *family.text_encoders] + [family.denoiser] * (not settings.from_scratch)
-    if settings.method == "full":  # whose result is a whole pipeline
-        needed += [name for name in pipeline.models if name not in (*needed, family.denoiser)]
-    for name in needed:
-        pipeline.weight_files(name)
+    # The result of a full run is a whole pipeline.
+    for name in filter(pipeline.has_weights, pipeline.components) if settings.method == "full" else family.models:
+        if not (settings.from_scratch and name == family.denoiser):
+            pipeline.weight_files(name)
