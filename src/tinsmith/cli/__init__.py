@@ -62,9 +62,7 @@ def _answer_without_a_command(words: Sequence[str]) -> NoReturn:
 def parse(words: Sequence[str]) -> argparse.Namespace:
     if not words or words[0] not in COMMANDS:
         _answer_without_a_command(words)
-    parser = command_parser(words[0])
-    parser.refuse_unknown_flags(words[1:])
-    return parser.parse_args(words[1:])
+    return command_parser(words[0]).parse(words[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

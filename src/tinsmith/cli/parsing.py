@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 USAGE_STATUS = 2
+_DASHES = "-\N{EN DASH}\N{EM DASH}"  # macOS and word processors make a long one of two hyphens
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,7 +18,16 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return list(self._option_string_actions)
 
-    def refuse_unknown_flags(self, words: Sequence[str]) -> None:
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        self._refuse_unknown_flags(words)
+        arguments, strays = self.parse_known_args(words)
+        if strays and strays[0].startswith(tuple(_DASHES)):
+            self.error(f"there is no option {strays[0]}{suggestion(strays[0], self.flags)}")
+        if strays:
+            self.error(f"no option takes {strays[0]!r}; put its option before it, or quotes round a value with spaces")
+        return arguments
+
+    def _refuse_unknown_flags(self, words: Sequence[str]) -> None:
         """Before parsing, or a mistyped `--model` would be reported as a missing one."""
         if any(action.nargs == argparse.REMAINDER for action in self._actions):
             return  # the flags are another program's
@@ -38,7 +48,7 @@ class Parser(argparse.ArgumentParser):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Ends a message about an unknown word, if a known one is like it."""
     names = {name.lstrip("-"): name for name in known}
-    wanted = word.lstrip("-").replace("_", "-").lower()
+    wanted = word.lstrip(_DASHES).replace("_", "-").lower()
     parts = wanted.split("-")
     initials = "".join(part[:1] for part in parts)
     close = (
