@@ -24,12 +24,11 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
     names = batch.variant.field_names
     for part in command_buffers(batch.weights, batch.device):
         states = batch.states[part]
-        first, second = ([state[name] for name in each for state in states] for each in (names[:1], names[1:]))
         kernel.default(
             batch.weights[part],
             batch.gradients[part],
-            first,
-            second,
+            [state[names[0]] for state in states] if names else [],
+            [state[names[1]] for state in states] if len(names) > 1 else [],
             non_finite,
             [state["step"] + 1 for state in states],
             batch.indices[part],

@@ -1,5 +1,6 @@
 """Updates each parameter as soon as its gradient is complete, so that the gradients never exist all at once."""
 
+import contextlib
 import functools
 import math
 import threading
@@ -16,10 +17,8 @@ from tinsmith.native.routing import route
 from tinsmith.optim import norm, options, shards, wrappers
 from tinsmith.optim.backward_end import BackwardEnd
 from tinsmith.optim.base import Optimizer
-from tinsmith.optim.batch import Batch
 from tinsmith.optim.rules import Rule
 from tinsmith.optim.self_test import SQUARE_SUM
-from tinsmith.optim.sorting import settle
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
@@ -44,7 +43,7 @@ class _Step:
     end: BackwardEnd
     rules: list[Rule]  # of each group
     limit: float | None
-    waiting: dict[Tensor, tuple[int, int]]  # each parameter's group and place, until it is updated
+    waiting: dict[int, tuple[int, int]]  # each parameter's group and place by its id, until it is updated
     square_sums: list[Tensor] = field(default_factory=list)
 
 
@@ -136,7 +135,7 @@ class InBackward:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             step = self._step if self._step is not None and self._step.end.expected else self._begin()
             try:
                 self._update(parameter, gradient, step)
@@ -156,26 +155,26 @@ class InBackward:
             self._wrappers_checked = True
         rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))
         members = [(number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]]
-        waiting = {parameter: (number, index) for index, (number, parameter) in enumerate(members)}
+        waiting = {id(parameter): (number, index) for index, (number, parameter) in enumerate(members)}
         limit = optimizer._max_grad_norm()
-        optimizer._store.begin(list(filter(None, map(optimizer.state.get, reversed(waiting)))), backward=True)
+        states = [state for _, parameter in reversed(members) if (state := optimizer.state.get(parameter))]
+        optimizer._store.begin(states, backward=True)
         self._step = _Step(BackwardEnd(self._finish), rules, limit, waiting)
         return self._step
 
     def _update(self, parameter: Tensor, gradient: Tensor, step: _Step) -> None:
-        if parameter not in step.waiting:
+        if id(parameter) not in step.waiting:
             raise UsageError(
                 f"a parameter of shape {list(parameter.shape)} got a second gradient in one backward(), after "
                 "step_in_backward had updated it. Reentrant checkpoints do that to a weight that they share; "
                 "pass use_reentrant=False"
             )
-        number, index = step.waiting.pop(parameter)
+        number, index = step.waiting.pop(id(parameter))
         optimizer = self._optimizer
         group = optimizer.param_groups[number]
-        variant = settle(parameter, gradient, group, index, optimizer.state, optimizer._keeper)
+        batch = optimizer._sorter.alone(parameter, gradient, group, index, optimizer.state)
         if step.limit is not None and gradient.numel():
-            gradient = _clipped(gradient, step.limit, step.square_sums)
-        batch = Batch(parameter.device, variant, [parameter], [gradient], [optimizer.state[parameter]], [index])
+            batch.gradients = [_clipped(gradient, step.limit, step.square_sums)]
         optimizer._apply(batch, step.rules[number], optimizer._route(batch, group), group["compile_backend"])
 
     def _finish(self) -> None:

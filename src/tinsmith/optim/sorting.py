@@ -42,6 +42,7 @@ class Sorter:
         self._keeper = keeper
         self._summary: object = None
         self._places: list[_Places] = []
+        self._alone: dict[int, tuple[object, Variant]] = {}  # by the parameter's index
 
     def batches(self, groups: list[Group], states: States) -> list[tuple[Group, Batch, shards.Split | None]]:
         parameters = [parameter for group in groups for parameter in group["params"]]
@@ -67,6 +68,17 @@ class Sorter:
             for places in self._places
         ]
 
+    def alone(self, parameter: Tensor, gradient: Tensor, group: Group, index: int, states: States) -> Batch:
+        """The batch of one plain tensor."""
+        state, device = states.get(parameter, {}), parameter.device
+        kinds = (parameter.dtype, gradient.dtype, gradient.layout, device, self._keeper.algorithm.state_bits(group))
+        summary, variant = self._alone.get(index, (None, None))
+        if variant is None or summary != (kinds, id(state), state.get("bits")):
+            variant = _settle(parameter, gradient, group, index, states, self._keeper)
+            state = states[parameter]
+            self._alone[index] = (kinds, id(state), state["bits"]), variant
+        return Batch(device, variant, [parameter], [gradient], [state], [index])
+
 
 def _summary(widths: object, parameters: list[Tensor], gradients: list[Tensor | None], states: States) -> object:
     return (
@@ -86,7 +98,7 @@ def _sort(groups: list[Group], states: States, keeper: Keeper) -> list[_Places]:
     for index, (number, parameter) in enumerate(members):
         if parameter.grad is None:
             continue
-        variant = settle(parameter, parameter.grad, groups[number], index, states, keeper)
+        variant = _settle(parameter, parameter.grad, groups[number], index, states, keeper)
         split = shards.split_of(parameter) if shards.is_distributed(parameter) else None
         key = (number, parameter.device, variant, split)
         if key not in found:
@@ -98,7 +110,7 @@ def _sort(groups: list[Group], states: States, keeper: Keeper) -> list[_Places]:
     return list(found.values())
 
 
-def settle(parameter: Tensor, gradient: Tensor, group: Group, index: int, states: States, keeper: Keeper) -> Variant:
+def _settle(parameter: Tensor, gradient: Tensor, group: Group, index: int, states: States, keeper: Keeper) -> Variant:
     """Makes the state at a first gradient, and follows a change of width or device."""
     if gradient.layout is not torch.strided:
         raise UsageError("Tinsmith's optimizers need dense gradients; build embeddings with sparse=False")
