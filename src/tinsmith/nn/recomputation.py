@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tinsmith.backends import current_backend, use_backend
+from tinsmith.nn.checkpoint import checkpoint, has_saving_hooks
 
 
 def repeatable(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """`function`, for torch's checkpoint: later calls get the first one's back end and its random numbers on MPS.
+    """`function`, for a checkpoint: later calls get the first one's back end and its random numbers on MPS.
 
-    torch rewinds the generators of the CPU and CUDA, but not that of MPS, where dropout would draw another mask.
+    A checkpoint rewinds the generators of the CPU and CUDA, but not that of MPS, where dropout would draw another mask.
     """
     if torch.compiler.is_compiling():
         return function
@@ -77,17 +77,14 @@ def pinned(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., 
 
 def is_recomputed() -> bool:
     """Whether this code runs under a checkpoint: torch's usual kind takes what is saved, and its older kind runs it."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or torch._C._current_graph_task_id() >= 0
+    return has_saving_hooks() or torch._C._current_graph_task_id() >= 0
 
 
 def checkpointed(function: Callable[..., Tensor], *inputs: Tensor, random: bool = True) -> Tensor:
     """`function(*inputs)`, saving only the inputs. `random` says whether it may draw random numbers."""
     if not torch.is_grad_enabled():
         return function(*inputs)
-    replays = random or torch.compiler.is_compiling()  # the compiler cannot be told not to
-    run = repeatable(function, inputs[0].device)
-    output: Tensor = checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=replays)
+    output: Tensor = checkpoint(repeatable(function, inputs[0].device), *inputs, random=random)
     return output
 
 
@@ -96,7 +93,7 @@ def without_saving(
 ) -> Tensor:
     """`consume(value)`, where `value` is `make(*inputs)`. Neither it nor any copy of it is saved.
 
-    torch stops recomputing once it has all that was saved, so a product that ends `consume` is not repeated.
+    A checkpoint stops once it has all that was saved, so a product that ends `consume` is not repeated.
     """
     if torch.compiler.is_compiling():
         return checkpointed(lambda *tensors: consume(make(*tensors)), *inputs)

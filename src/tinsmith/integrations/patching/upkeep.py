@@ -1,12 +1,15 @@
 """Keeps two of transformers' services right on a patched model: activation checkpointing and the paged cache."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from tinsmith.integrations.patching.attention import IMPLEMENTATION
+from tinsmith.nn.checkpoint import checkpoint
 from tinsmith.nn.instances import apply_change
 from tinsmith.nn.recomputation import repeatable
 
@@ -19,7 +22,10 @@ class _RepeatingCheckpoint:
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         devices = [each.device for each in args if isinstance(each, Tensor)]
-        return self.checkpoint(repeatable(function, devices[0]) if devices else function, *args, **kwargs)
+        run = (
+            self.checkpoint if torch.compiler.is_compiling() or kwargs or not _is_usual(self.checkpoint) else checkpoint
+        )
+        return run(repeatable(function, devices[0]) if devices else function, *args, **kwargs)
 
 
 def keep_services(model: nn.Module) -> None:
@@ -29,9 +35,15 @@ def keep_services(model: nn.Module) -> None:
 
 def _repeat_checkpoints(model: nn.Module) -> None:
     for module in model.modules():
-        checkpoint = vars(module).get(_CHECKPOINT)
-        if checkpoint is not None and not isinstance(checkpoint, _RepeatingCheckpoint):
-            setattr(module, _CHECKPOINT, _RepeatingCheckpoint(checkpoint))
+        given = vars(module).get(_CHECKPOINT)
+        if given is not None and not isinstance(given, _RepeatingCheckpoint):
+            setattr(module, _CHECKPOINT, _RepeatingCheckpoint(given))
+
+
+def _is_usual(given: object) -> bool:
+    """torch's non-reentrant checkpoint, with no other option."""
+    usual = (torch.utils.checkpoint.checkpoint, (), {"use_reentrant": False})
+    return isinstance(given, functools.partial) and (given.func, given.args, given.keywords) == usual
 
 
 def _services(base: Any) -> dict[str, Any]:
