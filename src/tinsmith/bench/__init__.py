@@ -20,10 +20,26 @@ QUICK = {
     "loss": Benchmark("loss:run", "the output head and the loss"),
     "quantized": Benchmark("quantized:run", "a layer of int8 or NF4 weights"),
     "step": Benchmark("step:full", "a training step of Llama-3.2-1B", ("steps",)),
+    "generation": Benchmark("generation:run", "greedy tokens a second"),
+    "sampling": Benchmark("generation:draws", "drawing a token"),
 }
+_BOTH, _TEXT = ("steps", "model"), "a file of English text"
 LONG = {
     "step_7b": Benchmark("step:checkpointed", "a training step of Mistral 7B", ("steps",)),
     "adapter_step": Benchmark("step:adapted", "a step of LoRA on Llama-3-8B as NF4", ("steps",)),
-    "demo_step": Benchmark("demo_step:run", "the demo's training step", ("steps", "model")),
+    "demo_step": Benchmark("demo_step:run", "the demo's training step", _BOTH),
+    "run_7b": Benchmark("whole_run:full", "the memory of a whole run of Mistral 7B"),
+    "offload_run": Benchmark("whole_run:offloaded", "the same with its state on disk"),
+    "adapter_run": Benchmark("whole_run:adapted", "the memory of a whole run of LoRA on Llama-3-8B"),
+    "diffusion": Benchmark("diffusion.runs:run", "the memory of Stable Diffusion, SDXL and Flux"),
+    "offload": Benchmark("offload:run", "stepping, saving and loading state on disk", ("steps",)),
+    "data": Benchmark("data:run", "reading files of a gigabyte", ("model",), _TEXT),
+    "pretraining": Benchmark("pretraining:run", "held-out loss from scratch, and after a fine-tune", ("steps",), _TEXT),
+    "quality": Benchmark("quality:run", "held-out loss after a fine-tune", _BOTH, "text or conversations"),
+    "perplexity": Benchmark("perplexity:run", "perplexity with int8 and NF4 weights", _BOTH, _TEXT),
+    "adapters": Benchmark("adapters:run", "what adapters learn, and their exports", _BOTH, "conversations"),
+    "diffusion_learning": Benchmark(
+        "diffusion.learning:run", "a small diffusion model learns", ("steps",), "any photos, and again, one subject's"
+    ),
 }
 BENCHMARKS = QUICK | LONG

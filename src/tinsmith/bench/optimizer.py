@@ -39,19 +39,17 @@ _CONTENDERS: dict[str, _Contender] = {
 }
 
 
+def llama_shapes(device: torch.device) -> tuple[str, Shapes]:
+    if device.type != "cpu" and usable_memory(device) >= _MEMORY_FOR_WHOLE_MODEL:
+        return "Llama-3.2-1B", [_EMBEDDING, *_LAYER * _LAYERS]
+    return "two layers of Llama-3.2-1B", _LAYER * 2
+
+
 def run(request: Request) -> Iterator[Table]:
     device = request.device
-    whole = device.type != "cpu" and usable_memory(device) >= _MEMORY_FOR_WHOLE_MODEL
-    workloads: dict[str, Shapes] = {
-        "Llama-3.2-1B" if whole else "two layers of Llama-3.2-1B": (
-            [_EMBEDDING, *_LAYER * _LAYERS] if whole else _LAYER * 2
-        ),
-        "its LoRA adapters": [
-            shape for rows, columns in _MATRICES * _LAYERS for shape in ((_RANK, columns), (rows, _RANK))
-        ],
-    }
+    adapters: Shapes = [shape for rows, columns in _MATRICES * _LAYERS for shape in ((_RANK, columns), (rows, _RANK))]
     bandwidth = copy_bytes_per_millisecond(device)
-    for name, shapes in workloads.items():
+    for name, shapes in (llama_shapes(device), ("its LoRA adapters", adapters)):
         count = sum(map(prod, shapes))
         title = (
             f"AdamW step, bf16, {name}: {len(shapes)} tensors, {count / 1e6:,.0f}M parameters; "

@@ -17,7 +17,9 @@ from typing import TypeVar
 import torch
 
 from tinsmith.bench.tables import GIB, Row, gib
+from tinsmith.data.decoding import read_text
 from tinsmith.devices import release_cache, usable_memory
+from tinsmith.errors import UsageError
 from tinsmith.training.settings import Settings
 
 T = TypeVar("T")
@@ -36,6 +38,13 @@ class Request:
     steps: int | None
     only: Sequence[str]
     scratch: Path | None
+
+    def text(self) -> str:
+        """Of all the files of --data."""
+        text = "".join(map(read_text, self.data))
+        if not text.strip():
+            raise UsageError("--data holds no text; give it a text file of about a megabyte")
+        return text
 
     def wants(self, name: str) -> bool:
         return not self.only or any(word.lower() in name.lower() for word in self.only)
@@ -70,8 +79,8 @@ class Request:
             raise RuntimeError(f"`tinsmith {words[0]}` ended with status {status}")
         return output.getvalue()
 
-    def planned(self, **options: object) -> dict[str, float]:
-        return {"GiB planned": gib(json.loads(self.tinsmith("plan", "--json", **options))["peak_bytes"])}
+    def planned(self, *flags: str, **options: object) -> dict[str, float]:
+        return {"GiB planned": gib(json.loads(self.tinsmith("plan", "--json", *flags, **options))["peak_bytes"])}
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:

@@ -1,10 +1,14 @@
 """The command's plumbing, at a tiny size. No time is asserted."""
 
 import json
+import os
 
 import pytest
+import torch
 
 from tinsmith.bench import optimizer
+from tinsmith.bench.memory import peaks
+from tinsmith.bench.request import apart
 from tinsmith.cli import main
 
 
@@ -35,6 +39,44 @@ def test_the_table_is_readable(capsys):
     assert "x its copy floor" in capsys.readouterr().out
 
 
-def test_an_unknown_name_is_a_usage_error(capsys):
-    assert main(["bench", "optimiser"]) == 2
-    assert "choose from: machine, optimizer" in capsys.readouterr().err
+def test_saved_tables_are_those_that_json_prints(bench, tmp_path):
+    file = tmp_path / "results.jsonl"
+    printed = [table for only in ("4-BIT", "fused") for table in bench("optimizer", "--only", only, "--save", file)]
+    assert list(map(json.loads, file.read_text().splitlines())) == printed
+    assert [row["name"] for row in printed[0]["rows"]] == ["tinsmith 4-bit", "tinsmith's Lion, 4-bit"]
+
+
+def test_a_benchmark_that_fails_does_not_end_the_run(bench, monkeypatch):
+    monkeypatch.setattr(optimizer, "copy_bytes_per_millisecond", lambda _: 1 / 0)
+    failed, sampling = bench("optimizer", "sampling")
+    assert failed["note"].startswith("fails here: ZeroDivisionError")
+    assert all(row["milliseconds"] for row in sampling["rows"])
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("optimiser", "choose from: machine, optimizer"),
+        ("optimizer perplexity", "perplexity needs --data"),
+        ("optimizer --steps 3", "--steps is only for step, "),
+        ("step --steps 0", "at least 1"),
+        ("optimizer quality --data absent.txt", "cannot read absent.txt"),
+        ("optimizer --save absent/results.jsonl", "give --save another file"),
+        ("optimizer --scratch absent", "give --scratch a folder"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_runs(capsys, words, remedy):
+    assert main(["bench", *words.split()]) == 2
+    printed = capsys.readouterr()
+    assert remedy in printed.err
+    assert not printed.out
+
+
+def test_a_contender_can_have_a_process_of_its_own():
+    assert apart(os.getpid) != os.getpid()
+
+
+def test_a_peak_is_found_without_an_allocator_s_counter():
+    with peaks(torch.device("cpu")) as peak:
+        held = torch.ones(2**26, dtype=torch.uint8)
+    assert peak.rise == pytest.approx(held.nbytes, rel=0.25)

@@ -84,6 +84,7 @@ def write_configurations(name: str, folder: Path) -> Path:
         file = "scheduler_config.json" if component == "scheduler" else "config.json"
         (folder / component / file).write_text(json.dumps(config))
         if is_text:
-            letter_tokenizer().save_pretrained(folder / component.replace("text_encoder", "tokenizer"))
+            index[tokenizer := component.replace("text_encoder", "tokenizer")] = ["transformers", "CLIPTokenizer"]
+            letter_tokenizer().save_pretrained(folder / tokenizer)
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder

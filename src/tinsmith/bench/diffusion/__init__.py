@@ -1,0 +1,1 @@
+"""The benchmarks of text-to-image pipelines."""

@@ -1,0 +1,123 @@
+"""The benchmarks that need a model, with tiny ones. No time is asserted."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+
+import tinsmith
+from tinsmith.bench import data, generation, models, optimizer, pretraining, step, whole_run
+from tinsmith.bench.tables import GIB
+from tinsmith.cli.run_options import SAMPLE
+
+from support.tiny_model import save_tiny_model
+
+TINY = models.Workload("tiny", 2, 16)
+
+
+@pytest.fixture(autouse=True)
+def apart(monkeypatch):
+    """What was to have a process of its own runs here, and its arguments are listed."""
+    calls = []
+    monkeypatch.setattr(models, "_SMALL", [TINY])
+    for module in (step, whole_run):
+        monkeypatch.setattr(module, "apart", lambda function, *given: calls.append(given) or function(*given))
+    return calls
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_tiny_model(tmp_path / "model", max_position_embeddings=512)
+
+
+def rows_of(table):
+    assert table["rows"], table["note"]
+    return {row["name"]: row for row in table["rows"]}
+
+
+def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, apart):
+    def weaken_gradients(model):
+        model.model.norm.register_forward_hook(lambda _, __, output: (output + output.detach()) / 2)
+
+    names = ["transformers + torch's AdamW", "tinsmith, 4-bit, in backward"]
+    stacks = {name: step.FULL[name] for name in names}
+    stacks |= {"absent": step.Stack("no_such_package"), "huge": step.Stack("transformers", bytes_per_parameter=1e9)}
+    monkeypatch.setattr(step, "FULL", stacks)
+    (table,) = bench("step", "--steps", 1)
+    assert "Scaled down" in table["note"]
+    plain, ours, absent, huge = table["rows"]
+    assert list(ours["figures"]) == [*plain["figures"], "GiB planned"] == ["tokens/s", "GiB on the host", "GiB planned"]
+    assert (absent["note"], huge["note"][:13]) == ("not installed (no_such_package)", "would not fit")
+    assert apart == [(stacks[name],) for name in names]
+
+    monkeypatch.setattr(tinsmith, "patch", weaken_gradients)
+    ours = rows_of(*bench("step", "--steps", 1))[names[1]]
+    assert (ours["milliseconds"], ours["note"]) == (None, "wrong: its gradient's norm is off by -50%")
+
+
+def test_adapters_agree_at_their_first_step(bench):
+    rows = rows_of(*bench("adapter_step", "--steps", 1, "--only", "fp32", "--only", "LoKr"))
+    assert [row["note"] for row in rows.values()] == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("kind", "memory", "expected"),
+    [("cuda", 80, (4, 2048)), ("mps", 96, (1, 1024)), ("mps", 10.7, (2, 16)), ("cpu", 512, (2, 16))],
+)
+def test_the_workload_fits_the_device(monkeypatch, kind, memory, expected):
+    monkeypatch.setattr(models, "usable_memory", lambda _: memory * GIB)
+    workload, note = models.largest_that_fits(torch.device(kind), *models.LLAMA_1B)
+    assert (workload.rows, workload.length) == expected
+    assert bool(note) == (kind != "cuda")
+
+
+def test_the_demo_s_step_has_the_plain_loop_s_loss(bench, model):
+    rows = rows_of(*bench("demo_step", "--model", model, "--steps", 1))
+    assert [bool(row["figures"]["tokens/s"]) for row in rows.values()] == [True] * 3
+
+
+@pytest.mark.parametrize(("name", "last"), [("adapter_run", "export: in all"), ("offload_run", "resume: in all")])
+def test_a_whole_run_reports_each_phase_and_leaves_nothing(bench, tmp_path, name, last):
+    rows = rows_of(*bench(name))
+    assert {"finetune: loading", "finetune: writing a checkpoint", "resume: restoring", last} <= set(rows)
+    assert "GiB planned" in rows["finetune: in all"]["figures"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_state_on_disk_is_checked_and_measured(bench, monkeypatch):
+    monkeypatch.setattr(optimizer, "_LAYER", [(64, 128), (64,)])
+    assert all(row["figures"]["s"] for row in rows_of(*bench("offload")).values())
+
+
+def test_both_generators_write_the_same_tokens(bench, monkeypatch):
+    monkeypatch.setattr(generation, "_MODEL", models.Workload("tiny", 1, 64))
+    monkeypatch.setattr(generation, "_CASES", [(torch.float32, 2, 8)])
+    monkeypatch.setattr(generation, "_NEW_TOKENS", 4)
+    assert all(row["figures"] for row in rows_of(*bench("generation")).values())
+
+
+def test_packing_hardly_moves_the_perplexity(bench, model):
+    rows = rows_of(*bench("perplexity", "--model", model, "--data", SAMPLE, "--steps", 1))
+    plain, int8, nf4 = (rows[name]["figures"] for name in ("unquantised", "tinsmith int8", "tinsmith nf4"))
+    assert (round(int8["bits a weight"]), round(nf4["bits a weight"])) == (8, 4)
+    assert plain["perplexity"] != nf4["perplexity"] == pytest.approx(plain["perplexity"], rel=0.02)
+
+
+def test_pretraining_holds_each_optimizer_against_fp32(bench, monkeypatch):
+    size = dataclasses.replace(pretraining._SMALL, width=64, layers=1, words=300, rows=2, length=16, files=9)
+    monkeypatch.setattr(pretraining, "_SMALL", size)
+    monkeypatch.setattr(pretraining, "_SEEDS", 2)
+    monkeypatch.setattr(pretraining, "_HELD_OUT_BATCHES", 2)
+    monkeypatch.setattr(pretraining, "_PACKAGES", Path(models.__file__).parent)
+    *seeds, mean = map(rows_of, bench("pretraining", "--data", SAMPLE, "--steps", 10, "--only", "4-bit"))
+    losses = [[row["figures"]["fine-tuned"] for row in rows.values()] for rows in seeds]
+    assert losses[0] != losses[1]
+    expected = sum(ours - reference for reference, ours in losses) / 2
+    assert mean["tinsmith 4-bit, bf16"]["figures"]["fine-tuned"] == round(expected, 4) == pytest.approx(0, abs=0.02)
+
+
+def test_the_memory_of_reading_is_the_command_s_own(bench, monkeypatch, model):
+    monkeypatch.setattr(data, "_BYTES", 10**5)
+    (row,) = rows_of(*bench("data", "--model", model, "--data", SAMPLE, "--only", "JSON array")).values()
+    assert 0 < row["figures"]["MiB"] < 100  # this process, with torch, has several times that
