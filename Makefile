@@ -1,6 +1,8 @@
 # `make demo` and `make test` do all their own set-up, into .venv and build/.
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are installed uncompiled. Without a cache of bytecode, every process would compile torch and transformers anew.
+unexport PYTHONDONTWRITEBYTECODE
 VENV_PYTHON := .venv/bin/python
 BUILD := build/dev
 EXTRAS := test
