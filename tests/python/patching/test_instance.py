@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from transformers import (
+from transformers import Cache, (
     AutoModelForCausalLM,
     CompileConfig,
     ContinuousBatchingConfig,
@@ -145,7 +145,10 @@ def test_generate_on_each_back_end(runner):
     assert_generate_alike(eager_model("gemma2"), runner.device)
 
 
-def test_generate_with_the_caches_of_a_device(real_device):
+def test_generate_with_the_caches_of_a_device(real_device, monkeypatch):
+    # transformers 5.17 may fetch a layer back before it has been copied out, with any attention.
+    prefetch = Cache.prefetch
+    monkeypatch.setattr(Cache, "prefetch", lambda *arguments: torch.cuda.synchronize() or prefetch(*arguments))
     for cache in ("offloaded", "offloaded_static") if real_device.type == "cuda" else ("static",):
         assert_generate_alike(eager_model("qwen2"), real_device, cache_implementation=cache)
 
