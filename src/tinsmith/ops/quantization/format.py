@@ -38,8 +38,7 @@ class Packing(NamedTuple):
             raise UsageError("this tensor is not a weight that Tinsmith packed, or it has been cast or damaged")
         if version > VERSION:
             raise UsageError(
-                f"this weight was packed in format {version}, and this Tinsmith reads up to {VERSION}; "
-                "upgrade it with: pip install --upgrade tinsmith"
+                f"this weight was packed in format {version}, and this Tinsmith reads up to {VERSION}; upgrade it"
             )
         packing = cls(*fields)
         if version < 1 or packing.bits not in SCHEMES.values() or len(packed) != packing.size:
