@@ -8,8 +8,9 @@ import weakref
 
 import pytest
 import torch
-from transformers import Cache, (
+from transformers import (
     AutoModelForCausalLM,
+    Cache,
     CompileConfig,
     ContinuousBatchingConfig,
     LlamaForCausalLM,
