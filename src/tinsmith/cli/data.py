@@ -10,12 +10,13 @@ from typing import Any
 
 from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
+from tinsmith.cli.model_options import open_named
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
-from tinsmith.training.settings import DEFAULT_SEQ_LEN
+from tinsmith.training.settings import row_length
 from tinsmith.training.storage.locating import locate_model
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
@@ -63,11 +64,9 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
 
 def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -> list[str]:
     from tinsmith.data.dataset import load_dataset
-    from tinsmith.integrations import causal_lm
 
-    causal_lm.quieten()
-    files = causal_lm.open_model(location)
-    length = arguments.seq_len or min(DEFAULT_SEQ_LEN, files.context_length or DEFAULT_SEQ_LEN)
+    files = open_named(location)
+    length = arguments.seq_len or row_length(None, files.context_length, location)
     encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length)
     rows = dataset.train
     shown = range(min(arguments.show or 0, len(rows)))

@@ -12,11 +12,12 @@ from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_image_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import model_argument, path_argument
+from tinsmith.data.options import flag
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
 from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.training.storage.locating import locate_model, start_of_run
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     if is_pipeline(arguments.model):
-        began_from = _start_of_run(own_folder(arguments.model) or Path())
+        began_from = start_of_run(own_folder(arguments.model) or Path())
         results = image_eval.score(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
     else:
         results = _score_language(arguments)
@@ -111,7 +112,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("--tasks names no task; name one, or leave it out")
     for name, needed in (("seq_len", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
         if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
-            raise UsageError(f"--{name.replace('_', '-')} is for --{needed}; leave it out")
+            raise UsageError(f"{flag(name)} is for --{needed}; leave it out")
     if arguments.include_path and not arguments.include_path.is_dir():
         raise UsageError(f"{arguments.include_path} is not a folder; check --include-path")
 
@@ -134,7 +135,7 @@ def _tasks(arguments: argparse.Namespace, models: list["ModelFiles"]) -> "Tasks 
 
 
 def _base(files: "ModelFiles", arguments: argparse.Namespace) -> list[tuple[str, "ModelFiles"]]:
-    name = None if arguments.no_base else arguments.base or files.base or _start_of_run(Path(files.location))
+    name = None if arguments.no_base else arguments.base or files.base or start_of_run(Path(files.location))
     try:
         return [(name, open_named(name))] if name else []
     except UsageError as error:
@@ -142,12 +143,3 @@ def _base(files: "ModelFiles", arguments: argparse.Namespace) -> list[tuple[str,
             raise UsageError(str(error).replace("--model", "--base")) from None
         print(f"the run's base, {name}, cannot be opened; to compare with it, give --base", file=sys.stderr)
         return []
-
-
-def _start_of_run(final: Path) -> str | None:
-    try:
-        summary = json.loads((final.parent / "summary.json").read_bytes())
-        base = summary["base"] if "base" in summary else summary["settings"]["model"]  # as earlier runs have it
-        return base if final.name == "final" and isinstance(base, str) else None
-    except (OSError, ValueError, LookupError, TypeError):  # not a run's folder
-        return None

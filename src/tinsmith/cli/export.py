@@ -4,6 +4,7 @@ import argparse
 import os
 
 from tinsmith.cli import images
+from tinsmith.cli.model_options import open_named
 from tinsmith.cli.run_options import path_argument
 from tinsmith.errors import UsageError
 from tinsmith.export.destination import check_free
@@ -57,10 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     from tinsmith import devices
     from tinsmith.export.language import export_gguf, export_model
-    from tinsmith.integrations import causal_lm
 
-    causal_lm.quieten()
-    device, files = devices.device(arguments.device), causal_lm.open_model(location)
+    device, files = devices.device(arguments.device), open_named(location)
     if kind == "gguf":
         export_gguf(files, out, arguments.dtype or "f16", device)
     else:

@@ -51,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
+    from tinsmith.data.encoder import PLAIN_TEMPLATE_NOTE
     from tinsmith.generation import console
     from tinsmith.generation.generator import Generator
     from tinsmith.generation.prompts import Prompter
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, templated=templated, system=arguments.system)
     requests = [prompter.request(prompt) for prompt in prompts]
     if prompter.added_template:
-        console.note("the model has no chat template, so it gets a plain one (User: ... Assistant: ...)")
+        console.note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
         console.note(f"drawing with --seed {sampling.seed}")
     with running(files, precision_for(files, arguments), arguments.quantize) as model, torch.inference_mode():

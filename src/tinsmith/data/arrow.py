@@ -15,6 +15,7 @@ from tinsmith.data.files import FORMATS, DataFile, suffix_of
 from tinsmith.data.library import InputError
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError, missing_extra
+from tinsmith.integrations.messages import first_line
 
 _MOST_ROW_MIB = 16  # as for the records of other files
 _BATCH_ROWS = 64
@@ -45,9 +46,7 @@ def parquet_rows(file: DataFile) -> Rows:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
             yield from _rows(table.iter_batches(_BATCH_ROWS, use_threads=False), _label_names(table.schema_arrow))
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UsageError(
-                f"{file.path} is not a whole Parquet file ({_first_line(error)}); fetch it again"
-            ) from None
+            raise UsageError(f"{file.path} is not a whole Parquet file ({first_line(error)}); fetch it again") from None
 
 
 def open_hub_data(name: str, options: DataOptions) -> Any:
@@ -94,7 +93,3 @@ def _label_names(schema: Any) -> dict[str, dict[int, str]]:
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     return {}
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tinsmith import __version__
 from tinsmith.data.cache import cached_store
-from tinsmith.data.encoder import ChatEncoder, Encoder
+from tinsmith.data.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder, Encoder
 from tinsmith.data.rows import Rows
 from tinsmith.data.sources import Source
 from tinsmith.data.tokenizing import Losses, StoreBuilder
@@ -65,7 +65,7 @@ def load_dataset(
     answers_only = survey.has_answers and source.options.train_on == "answers"
     notes = [*source.notes(f"{store.facts.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
     if isinstance(encoder, ChatEncoder) and encoder.added_template:
-        notes.append("the model has no chat template, so it gets a plain one (User: ... Assistant: ...)")
+        notes.append(PLAIN_TEMPLATE_NOTE)
     if survey.has_answers:
         notes.append(f"the first row, trained on between [[ and ]]: {encoder.show(train.example(0))}")
     notes.append(f"rows: {len(train):,} to train on, {len(held_out):,} held out")

@@ -24,6 +24,7 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Stands in for an answer, to find where a template puts answers. No real text starts with a private-use character.
 _PLACEHOLDER = "\ue000"
 _SHOWN_EDGE = 40  # characters
+PLAIN_TEMPLATE_NOTE = "the model has no chat template, so it gets a plain one (User: ... Assistant: ...)"
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] }}"

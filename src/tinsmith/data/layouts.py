@@ -16,7 +16,7 @@ _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _TEXTS = ("text",)
 _SHOWN_CHARACTERS = 200
-_REMEDY = "--text-field, --prompt-field with --completion-field, or --messages-field"
+FIELD_OPTIONS = "--text-field, --prompt-field with --completion-field, or --messages-field"
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,6 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
     if not found:
         raise RecordError(
             f'the fields are {show(keys, _SHOWN_CHARACTERS)}, with no "text", no "messages", and no prompt beside an '
-            f"answer; add what is missing (a table needs a header), or name the fields with {_REMEDY}"
+            f"answer; add what is missing (a table needs a header), or name the fields with {FIELD_OPTIONS}"
         )
     return found

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tinsmith.data.conversations import Conversation, Message, RecordError, messages_of, show, text_of, tools_of
-from tinsmith.data.layouts import Layout, layouts_of
+from tinsmith.data.layouts import FIELD_OPTIONS, Layout, layouts_of
 from tinsmith.data.library import InputError
 from tinsmith.data.options import DataOptions
 from tinsmith.data.scanning import STARTS_AS_JSON, TypedNumber, parse_json
@@ -122,8 +122,8 @@ def _text(fields: dict[str, Any], key: str) -> str:
         raise RecordError(f'{show(key)} holds a whole column; in pandas, save with to_json(orient="records")')
     if isinstance(value, list | dict):
         raise RecordError(
-            f"{show(key)} holds {show(value)}, which is not text; make it a string, or name other fields with "
-            "--text-field, --prompt-field with --completion-field, or --messages-field"
+            f"{show(key)} holds {show(value)}, which is not text; make it a string, "
+            f"or name other fields with {FIELD_OPTIONS}"
         )
     if isinstance(value, TypedNumber):
         return value.typed

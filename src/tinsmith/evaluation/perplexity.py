@@ -11,7 +11,9 @@ from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.training.language.task import LanguageTask
+from tinsmith.training.loop import score
 from tinsmith.training.precision import Precision
+from tinsmith.training.settings import row_length
 
 _LARGEST_LOSS = 700  # whose exponential is still a number
 
@@ -20,11 +22,7 @@ class Perplexity:
     """Made before the weights are read, so that nobody waits for gigabytes to be told of a mistake in the data."""
 
     def __init__(self, source: Source, files: ModelFiles, seq_len: int) -> None:
-        if seq_len > (files.context_length or seq_len):
-            raise UsageError(
-                f"--seq-len {seq_len} is more than the {files.context_length} positions of {files.location}; lower it"
-            )
-        self._seq_len = seq_len
+        self._seq_len = row_length(seq_len, files.context_length, files.location)
         self._encoder, self._dataset = load_dataset(
             source, files.tokenizer, files.stop_ids, seq_len, held_out_tokens=0, closes_text=False
         )
@@ -36,12 +34,8 @@ class Perplexity:
         """This patches the model, so that it holds no logits."""
         task = LanguageTask(model.eval(), self._encoder, self._dataset, precision)
         rows = range(task.row_count())
-        total, count = 0.0, 0
-        for start in tqdm(rows[::batch_size], desc="perplexity", unit="batch", leave=False, disable=None):
-            batch = task.batch(rows[start : start + batch_size])
-            with precision.computing():
-                total += float(batch.summed_loss())
-            count += batch.target_count
+        starts = tqdm(rows[::batch_size], desc="perplexity", unit="batch", leave=False, disable=None)
+        total, count = score(task, (rows[start : start + batch_size] for start in starts))
         loss = total / count
         if not loss < _LARGEST_LOSS:
             raise UsageError(

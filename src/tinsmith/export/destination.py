@@ -8,8 +8,7 @@ from pathlib import Path
 
 from tinsmith import durable
 from tinsmith.errors import UsageError
-
-_MEGABYTE = 10**6
+from tinsmith.sizes import disk_size
 
 
 def check_free(out: Path, *, is_folder: bool) -> None:
@@ -31,7 +30,7 @@ def writing(out: Path, size: int, *, is_folder: bool) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         if (free := shutil.disk_usage(target.parent).free) < size:
             raise UsageError(
-                f"the export needs {size / _MEGABYTE:,.0f} MB, but {target.parent} has {free / _MEGABYTE:,.0f} MB "
+                f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} "
                 "free; make room, or give --out a path on another disk"
             )
         with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:

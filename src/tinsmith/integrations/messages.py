@@ -1,4 +1,4 @@
-"""Wording that the errors about weights and layers share."""
+"""Wording that errors share."""
 
 from collections.abc import Iterable
 

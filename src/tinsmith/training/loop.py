@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -109,18 +109,24 @@ def _blamed_rows(task: Task, step: int, rows: list[int]) -> str:
     return task.describe_rows(sorted(blamed)[:_NAMED_ROWS]) + (f"; and {more} more" if more > 0 else "")
 
 
-@torch.no_grad()
 def held_out_loss(task: Task, batch_size: int) -> float | None:
     """The mean loss per held-out target; None if nothing is held out or the loss is not finite."""
-    task.model.eval()
     rows = range(task.row_count(held_out=True))
+    total, targets = score(task, (rows[start : start + batch_size] for start in rows[::batch_size]), held_out=True)
+    return _if_finite(total / targets) if targets else None
+
+
+@torch.no_grad()
+def score(task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = False) -> tuple[float, int]:
+    """The summed loss of these rows, without dropout, and their number of targets."""
+    task.model.eval()
     total, targets = 0.0, 0
     with task.precision.computing():
-        for start in rows[::batch_size]:
-            batch = task.batch(rows[start : start + batch_size], held_out=True)
+        for rows in batches:
+            batch = task.batch(rows, held_out=held_out)
             total += batch.summed_loss().item()
             targets += batch.target_count
-    return _if_finite(total / targets) if targets else None
+    return total, targets
 
 
 def _swap_in_use() -> int:

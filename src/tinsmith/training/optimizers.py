@@ -1,7 +1,8 @@
 """The optimizer that a run's settings ask for."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
@@ -13,13 +14,15 @@ from tinsmith.training.settings import Settings
 # The optimizer does the clipping. If it has a `last_grad_norm` that is not finite, it has skipped its step.
 OptimizerFactory = Callable[[list[nn.Parameter], Settings], Optimizer]
 
-MOMENTS = {"adamw": 2, "lion": 1, "sgd": 1}
 _NAMING_BYTES = 1024  # for the names and shapes of one parameter's tensors
-_RULES: dict[str, tuple[str, dict[str, float]]] = {
-    "adamw": ("AdamW", {}),
-    "lion": ("Lion", {}),
-    "sgd": ("SGD", {"momentum": 0.9}),
-}
+
+
+class Rule(NamedTuple):
+    build: Callable[..., Optimizer]
+    moments: int
+
+
+RULES = {"adamw": Rule(optim.AdamW, 2), "lion": Rule(optim.Lion, 1), "sgd": Rule(partial(optim.SGD, momentum=0.9), 1)}
 
 
 def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
@@ -29,8 +32,7 @@ def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimi
             {"params": [each for each in parameters if each.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [each for each in parameters if each.ndim <= 1]},
         ]
-    name, own_options = _RULES[settings.optimizer]
-    optimizer: Optimizer = getattr(optim, name)(
+    return RULES[settings.optimizer].build(
         [group for group in groups if group["params"]],
         lr=settings.lr,
         weight_decay=0.0,
@@ -38,12 +40,10 @@ def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimi
         seed=settings.seed,
         max_grad_norm=settings.clipping_norm,
         offload_dir=settings.offload_dir,
-        **own_options,
     )
-    return optimizer
 
 
 def state_size(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
     """Bytes in a checkpoint."""
-    moments = MOMENTS[settings.optimizer]
+    moments = RULES[settings.optimizer].moments
     return sum(state_bytes(each.numel(), settings.state_bits, moments) + _NAMING_BYTES for each in parameters)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tinsmith.data.options import DataOptions, flag
 from tinsmith.errors import UsageError
+from tinsmith.generation.options import SEED_LIMIT
 from tinsmith.sizes import parse_size
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
@@ -34,7 +35,6 @@ NO_FP16 = (
     "give bf16, which takes the same memory"
 )
 
-_SEED_LIMIT = 2**32
 _METHODS_OF_OPTION = {
     "rank": ("lora", "lokr"),
     "alpha": ("lora", "lokr"),
@@ -149,7 +149,7 @@ class Settings:
         self._require("min_lr", 0 <= (self.min_lr or 0) <= self.lr, f"from 0 to the --lr of {self.lr:g}")
         self._require("alpha", self.alpha is None or 0 < self.alpha < math.inf, "a finite number above 0")
         self._require("lora_dropout", 0 <= (self.lora_dropout or 0) < 1, "at least 0 and below 1")
-        self._require("seed", 0 <= self.seed < _SEED_LIMIT, f"from 0 to {_SEED_LIMIT - 1}")
+        self._require("seed", 0 <= self.seed < SEED_LIMIT, f"from 0 to {SEED_LIMIT - 1}")
         named = self.target_layers is None or (bool(self.target_layers) and all(self.target_layers))
         self._require("target_layers", named, "names of layers, such as q_proj,v_proj")
         if self.memory_limit is not None:
@@ -182,3 +182,12 @@ class Settings:
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
             raise UsageError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}")
+
+
+def row_length(asked: int | None, context_length: int | None, model: str) -> int:
+    """What `--seq-len` comes to for a model with so many positions."""
+    if asked is None:
+        return min(DEFAULT_SEQ_LEN, context_length or DEFAULT_SEQ_LEN)
+    if context_length is not None and asked > context_length:
+        raise UsageError(f"--seq-len {asked} is more than the {context_length} positions of {model}; lower it")
+    return asked

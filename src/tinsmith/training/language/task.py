@@ -14,7 +14,6 @@ from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, load_dataset
 from tinsmith.data.encoder import ChatEncoder, Encoder
 from tinsmith.data.rows import IGNORED, TokenBatch, padded_size
 from tinsmith.data.sources import Source
-from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
@@ -26,7 +25,7 @@ from tinsmith.training.language.stand_in import LanguageSubject
 from tinsmith.training.memory.fitting import Plan, fit
 from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.precision import Precision, choose_precision
-from tinsmith.training.settings import DEFAULT_SEQ_LEN, Settings
+from tinsmith.training.settings import Settings, row_length
 from tinsmith.training.task import Batch
 
 
@@ -94,7 +93,7 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
     """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data."""
     precision = choose_precision(devices.device(settings.device), settings.dtype)
     files = open_files(settings)
-    length = _row_length(settings, files.context_length)
+    length = row_length(settings.seq_len, files.context_length, settings.model)
     encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
     files.check_token(dataset.largest_token)
     plan = fit(planner_here(_subject(files, length, dataset), settings, precision.device), settings)
@@ -112,7 +111,7 @@ def load_language_task(settings: Settings, source: Source, held_out_tokens: int 
 def language_subject(settings: Settings, source: Source | None) -> LanguageSubject:
     """Without data, every row is as long as it may be, and the model's configuration is enough."""
     files = open_files(settings) if source else open_configuration(settings)
-    length = _row_length(settings, files.context_length)
+    length = row_length(settings.seq_len, files.context_length, settings.model)
     if source is None:
         return LanguageSubject(files, length)
     return _subject(files, length, load_dataset(source, files.tokenizer, files.stop_ids, length)[1])
@@ -120,13 +119,3 @@ def language_subject(settings: Settings, source: Source | None) -> LanguageSubje
 
 def _subject(files: causal_lm.ModelFiles, length: int, dataset: Dataset) -> LanguageSubject:
     return LanguageSubject(files, min(padded_size(dataset.train.longest), length), dataset.train)
-
-
-def _row_length(settings: Settings, context_length: int | None) -> int:
-    if settings.seq_len is None:
-        return min(DEFAULT_SEQ_LEN, context_length or DEFAULT_SEQ_LEN)
-    if context_length is not None and settings.seq_len > context_length:
-        raise UsageError(
-            f"--seq-len {settings.seq_len} is more than the {context_length} positions of {settings.model}; lower it"
-        )
-    return settings.seq_len

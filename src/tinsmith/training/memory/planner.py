@@ -15,7 +15,7 @@ from tinsmith.planning.budget import Budget, device_budget
 from tinsmith.planning.needs import Needs, Updating, needs_of
 from tinsmith.planning.rehearsal import Peaks, rehearse
 from tinsmith.sizes import parse_size
-from tinsmith.training.optimizers import MOMENTS
+from tinsmith.training.optimizers import RULES
 from tinsmith.training.precision import choose_precision
 from tinsmith.training.processes import launched
 from tinsmith.training.settings import Settings
@@ -94,7 +94,7 @@ class Planner:
     def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
         updating = Updating(
             settings.state_bits,
-            MOMENTS[settings.optimizer],
+            RULES[settings.optimizer].moments,
             in_backward,
             accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
             offloads=settings.offload_dir is not None,

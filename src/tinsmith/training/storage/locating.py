@@ -46,3 +46,13 @@ def _locate(name: str, path: Path) -> str:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:  # no name on the Hub looks like this
         raise UsageError(f"the folder {name} does not exist; check the path given to --model")
     return name
+
+
+def start_of_run(final: Path) -> str | None:
+    """The model that a run began from, given its final/."""
+    try:
+        summary = json.loads(RunFolder(final.parent).summary.read_bytes())
+        base = summary["base"] if "base" in summary else summary["settings"]["model"]  # as earlier runs have it
+        return base if final.name == "final" and isinstance(base, str) else None
+    except (OSError, ValueError, LookupError, TypeError):  # not a run's folder
+        return None
