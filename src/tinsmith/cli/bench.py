@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     machine = f"{devices.device_name(device)}, torch {torch.__version__}"
     if device.type == "cpu":
         machine += f", {torch.get_num_threads()} threads"
-    settings = with_defaults(demo._OPTIONS | {"model": arguments.model or demo.MODEL, "device": str(device)})
+    settings = with_defaults(demo.OPTIONS | {"model": arguments.model or demo.MODEL, "device": str(device)})
     data, only = arguments.data or (), arguments.only or ()
     request = Request(device, cli.main, settings, data, arguments.steps, only, arguments.scratch)
     if not arguments.json:

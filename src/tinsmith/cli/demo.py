@@ -10,7 +10,7 @@ from tinsmith.training.storage.resume import open_run
 MODEL = DEFAULT_MODEL
 # Not in the sample, so the answer shows a manner that was learned rather than a line that was memorised.
 QUESTION = "What is the capital of France?"
-_OPTIONS = {"epochs": 2, "lr": 2e-4, "batch_size": 4, "keep_checkpoints": 0}
+OPTIONS = {"epochs": 2, "lr": 2e-4, "batch_size": 4, "keep_checkpoints": 0}
 _ANSWER_TOKENS = 40
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = _OPTIONS | {"model": MODEL, "out": arguments.out, "device": arguments.device}
+    given = OPTIONS | {"model": MODEL, "out": arguments.out, "device": arguments.device}
     source = read_source(SAMPLE)
     with open_run(given, with_defaults, name="demo") as opened:
         from tinsmith.integrations.causal_lm import quieten

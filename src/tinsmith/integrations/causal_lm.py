@@ -77,28 +77,31 @@ def open_model(location: str) -> ModelFiles:
     adapter = find_adapter(location)
     base = location if adapter is None else adapter.base
     config, cached_only = open_config(base)
-    _check_trainable(base, config)
+    check_trainable(base, config)
 
     def owner_of(name: str) -> str:
         return location if (Path(location) / name).is_file() else base
 
-    with _loading(location):
+    with loading(location):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             owner_of("tokenizer_config.json"), config=config, trust_remote_code=False, local_files_only=cached_only
         )
         generation = open_generation_config(owner_of(GENERATION_CONFIG_NAME), cached_only=cached_only)
-    stops = (generation and generation.eos_token_id) or getattr(config.get_text_config(), "eos_token_id", None)
     # Where the files are missing, transformers builds a tokenizer with no words rather than fail.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UsageError(f"{location} has no tokenizer; save the model's tokenizer into the same folder")
-    stop_ids = [stops] if isinstance(stops, int) else list(stops or ())
-    return ModelFiles(location, cached_only, config, tokenizer, stop_ids, adapter, generation)
+    return ModelFiles(location, cached_only, config, tokenizer, stop_ids_of(config, generation), adapter, generation)
+
+
+def stop_ids_of(config: PreTrainedConfig, generation: GenerationConfig | None = None) -> list[int]:
+    stops = (generation and generation.eos_token_id) or getattr(config.get_text_config(), "eos_token_id", None)
+    return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def open_config(location: str) -> tuple[PreTrainedConfig, bool]:
     """The configuration, and whether only the Hub's cache is to be asked for the other files."""
-    with _loading(location):
-        cached_only = _only_the_cache_answers(location)
+    with loading(location):
+        cached_only = only_the_cache_answers(location)
         config = transformers.AutoConfig.from_pretrained(
             location, trust_remote_code=False, local_files_only=cached_only
         )
@@ -111,7 +114,7 @@ def open_generation_config(location: str, *, cached_only: bool) -> GenerationCon
     return None
 
 
-def _only_the_cache_answers(location: str) -> bool:
+def only_the_cache_answers(location: str) -> bool:
     """Ask the Hub once. Without a network, its client would retry each optional file: over a minute in all."""
     if Path(location).is_dir() or not isinstance(huggingface_hub.try_to_load_from_cache(location, CONFIG_NAME), str):
         return False
@@ -123,7 +126,7 @@ def _only_the_cache_answers(location: str) -> bool:
     return False
 
 
-def _check_trainable(location: str, config: PreTrainedConfig) -> None:
+def check_trainable(location: str, config: PreTrainedConfig) -> None:
     # BERT and its kin load as "causal" models, yet see the tokens that they are asked to predict.
     sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or sees_ahead:
@@ -146,7 +149,7 @@ def load_weights(
 
     A `quantize` of None is what the adapter was trained on. For the meta device no weights are read.
     """
-    with _loading(files.location):
+    with loading(files.location):
         empty = empty_model(transformers.AutoModelForCausalLM, files.config, dtype)
     model = fill_model(empty, files.location, files.adapter, files.cached_only, device, quantize, trainable=trainable)
     if files.generation_config is not None:
@@ -171,7 +174,7 @@ def fill_model(
     if device.type == "meta":
         model = empty.eval() if scheme == "none" else quantization.quantize(empty.eval(), scheme)
     else:
-        with _loading(base):
+        with loading(base):
             stored = open_weights(base, empty.config, cached_only=cached_only)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
         packed_from = None if adapter is None or trainable else adapter.dtype
@@ -185,12 +188,13 @@ def fill_model(
 
 def stored_weights(files: ModelFiles) -> StoredWeights:
     """Those of the model, or of the one under the adapter."""
-    with _loading(base := files.base or files.location):
+    with loading(base := files.base or files.location):
         return open_weights(base, files.config, cached_only=files.cached_only)
 
 
 @contextmanager
-def _loading(location: str) -> Iterator[None]:
+def loading(location: str) -> Iterator[None]:
+    """Whatever fails in here is told as a fault of the model's files, with its remedy."""
     try:
         yield
     except MemoryError:

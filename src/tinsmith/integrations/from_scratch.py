@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import CONFIG_NAME
 
 from tinsmith.errors import UsageError
-from tinsmith.integrations.causal_lm import ModelFiles, _check_trainable, _loading, _only_the_cache_answers
+from tinsmith.integrations.causal_lm import ModelFiles, check_trainable, loading, only_the_cache_answers, stop_ids_of
 
 _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # ids 0, 1 and 2, as in Llama
 # The layers of llama2.c's 15M model, most of whose weights are a vocabulary that this one does without.
@@ -29,8 +29,8 @@ def open_config(location: str | None) -> ModelFiles:
     """`location` is a Hub name, a folder or a JSON file; None is a small Llama. With no tokenizer, tokens are bytes."""
     name = location or "the small Llama"
     path = None if location is None else Path(location).expanduser()
-    with _loading(name):
-        cached_only = path is None or path.exists() or _only_the_cache_answers(name)
+    with loading(name):
+        cached_only = path is None or path.exists() or only_the_cache_answers(name)
         options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": cached_only}
         tokenizer: Any = None
         values: dict[str, Any] = {}
@@ -46,9 +46,8 @@ def open_config(location: str | None) -> ModelFiles:
         tokenizer = _byte_tokenizer()
         values |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     config = _config(name, values, tokenizer)
-    _check_trainable(name, config)
-    stops = getattr(config.get_text_config(), "eos_token_id", None)
-    return ModelFiles(name, cached_only, config, tokenizer, [stops] if isinstance(stops, int) else list(stops or ()))
+    check_trainable(name, config)
+    return ModelFiles(name, cached_only, config, tokenizer, stop_ids_of(config))
 
 
 def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
@@ -63,7 +62,7 @@ def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBas
         values = {"model_type": "llama", "vocab_size": len(tokenizer)} | tokens | _SMALL_LLAMA | values
     if str(values["model_type"]) not in transformers.CONFIG_MAPPING:
         raise UsageError(f"transformers knows no model_type {values['model_type']!r}, which {name} names; try llama")
-    with _loading(name):
+    with loading(name):
         config: PreTrainedConfig = transformers.CONFIG_MAPPING[str(values["model_type"])].from_dict(values)
     return config
 
