@@ -12,6 +12,7 @@ def command(capsys, monkeypatch, tmp_path):
     """Runs `tinsmith` on the CPU in this process and a scratch folder; returns its status, stdout and stderr."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("TINSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)
     monkeypatch.chdir(tmp_path)
 
     def run(name, *options):

@@ -5,6 +5,8 @@ import huggingface_hub.constants
 import pytest
 
 from tinsmith.cli import main
+from tinsmith.planning.rehearsal import Peaks
+from tinsmith.training.reports.plot import plot_loss
 
 from support.tiny_model import save_tiny_model
 
@@ -51,7 +53,14 @@ def command(capsys):
     return run
 
 
-@pytest.fixture
-def no_plots(monkeypatch):
-    """Drawing takes longer than a tiny run does."""
+@pytest.fixture(autouse=True)
+def drawing(monkeypatch):
+    """Drawing takes longer than a tiny run does, so a run draws its loss only once the test has called this."""
     monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)
+    return lambda: monkeypatch.setattr("tinsmith.training.run.plot_loss", plot_loss)
+
+
+@pytest.fixture
+def no_rehearsal(monkeypatch):
+    """For tests that are not about memory: its rehearsal is a fifth of a tiny run."""
+    monkeypatch.setattr("tinsmith.training.memory.planner.rehearse", lambda *arguments: Peaks(0, 0))

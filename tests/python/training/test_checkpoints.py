@@ -31,7 +31,7 @@ from tinsmith.training.storage.saving import Position, Saver, restore
 
 from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows, weights
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_rehearsal")
 FORMAT_1 = Path(__file__).with_name("fixtures") / "run_format_1"
 
 

@@ -34,7 +34,8 @@ def test_a_whole_run_through_the_gpu_source_gives_the_cpus_losses(finetune, gpu_
     assert got == pytest.approx(expected, rel=0.01)
 
 
-def test_a_run_on_text(finetune):
+def test_a_run_on_text(finetune, drawing):
+    drawing()
     Path("my book.txt").write_text("Tin is soft, and bronze is hard.\n" * 40)
     Path("real").mkdir()
     Path("link").symlink_to("real")
@@ -57,7 +58,8 @@ def test_a_run_on_text(finetune):
 @pytest.mark.parametrize(
     ("model_type", "options", "dtype"), [("llama", {}, "bf16"), ("gpt2", {"chat_template": None}, "fp32")]
 )
-def test_plain_transformers_gives_the_learned_answer_and_stops(finetune, model_type, options, dtype):
+def test_plain_transformers_gives_the_learned_answer_and_stops(finetune, drawing, model_type, options, dtype):
+    drawing()  # with enough steps to be smoothed
     save_tiny_model("base", model_type, tokenizer=tiny_tokenizer(**options))
     assert finetune("--model", "base", "--steps", 50, "--lr", 5e-3, "--dtype", dtype)[0] == 0
     model, report = AutoModelForCausalLM.from_pretrained("run/final", output_loading_info=True)
@@ -95,7 +97,8 @@ def test_checkpointing_activations_changes_no_weight(finetune):
     assert "tinsmith" not in Path("on/final/config.json").read_text()
 
 
-def test_a_run_that_does_harm_says_so(finetune):
+def test_a_run_that_does_harm_says_so(finetune, drawing):
+    drawing()
     status, _, stderr = finetune("--steps", 2, "--lr", 1, "--max-grad-norm", 0)
     assert status == 0
     assert "warning: the held-out loss rose" in stderr

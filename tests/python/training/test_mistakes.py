@@ -83,7 +83,8 @@ def test_pickled_weights_are_not_loaded(finetune, base):
     assert_refused(finetune("--model", base), "never loads pickles")
 
 
-def test_weights_that_are_not_finite_stop_the_run(finetune, base):
+def test_weights_that_are_not_finite_stop_the_run(finetune, base, drawing):
+    drawing()
     weights = load_file(base / "model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * math.nan}, base / "broken")
     (base / "broken").replace(base / "model.safetensors")

@@ -14,7 +14,7 @@ from tinsmith.training.settings import Settings
 from support.runs import assert_same_run, killed_after_step, losses, metrics, spoil_rows, weights
 from support.tiny_model import tiny_model
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_rehearsal")
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 

@@ -24,7 +24,7 @@ from tinsmith.training.settings import Settings
 
 from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, losses, metrics
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_rehearsal")
 
 
 def test_flags_win_over_the_file_and_the_saved_settings_repeat_the_run(command, model_folder, chat_file):

@@ -21,8 +21,6 @@ from support import forks
 from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights
 from support.tiny_model import save_tiny_model
 
-pytestmark = pytest.mark.usefixtures("no_plots")
-
 
 @pytest.fixture
 def options(chat_file):
