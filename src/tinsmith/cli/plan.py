@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "a plan is not resumed; for a run that has begun, give --config the settings.toml in its folder"
         )
+    if sys.stderr.isatty():
+        print("rehearsing the run without its weights; this takes some seconds", file=sys.stderr)
     subject = (images.subject_of if is_pipeline(settings.model) else _language_subject)(settings, "data" in given)
 
     import torch

@@ -171,6 +171,14 @@ def test_mistakes_are_named(model_folder, capsys, options):
     assert capsys.readouterr().err.startswith("tinsmith: error: ")
 
 
+def test_a_terminal_is_told_what_it_waits_for(model_folder, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert main(["plan", "--json", "--model", str(model_folder)]) == 0
+    stdout, stderr = capsys.readouterr()
+    assert json.loads(stdout)["fits"]
+    assert stderr.startswith("rehearsing the run")
+
+
 @given(st.integers(1, 1024), st.sampled_from(["", "G", "GB", " gb", "GiB"]))
 def test_a_size_is_read_however_it_is_spelt(number, unit):
     assert parse_size(f"{number}{unit}", "--mac") == number * GIB
