@@ -19,6 +19,7 @@ from tinsmith.data.scanning import Event, Format, scan
 from tinsmith.data.survey import Survey
 from tinsmith.data.tally import Origins, Place
 from tinsmith.errors import UsageError
+from tinsmith.integrations.messages import refuse_web_address
 
 Entries = Iterator[tuple[Place, Record]]
 
@@ -136,6 +137,7 @@ class Source:
 
 def read_source(path: Path, options: DataOptions | None = None) -> Source:
     """Read all of the data once, so that any mistake in it is found before a model is loaded."""
+    refuse_web_address(path.as_posix(), "the data")
     source = Source(path, options or DataOptions())
     if source.survey.counts:
         return source

@@ -1,8 +1,14 @@
 """Wording that errors share."""
 
+import re
 from collections.abc import Iterable
 
+from tinsmith.errors import UsageError
+
 _LISTED_NAMES = 3
+# pathlib leaves one of an address's two slashes.
+_ADDRESS = re.compile(r"https?:/", re.IGNORECASE)
+_HUB_PAGE = re.compile(r"https?://?(?:www\.)?(?:huggingface|hf)\.co/(?:datasets/)?([\w.-]+/[\w.-]+)(?:/tree/main)?/?")
 
 
 def some_of(names: Iterable[str]) -> str:
@@ -11,3 +17,11 @@ def some_of(names: Iterable[str]) -> str:
 
 def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def refuse_web_address(text: str, what: str) -> None:
+    """`what` is the model or the data, for which a browser's address bar is easily pasted."""
+    if _ADDRESS.match(text):
+        page = _HUB_PAGE.fullmatch(text.partition("?")[0])
+        remedy = f"give its name on the Hub, {page[1]}" if page else "download it first, and give its path"
+        raise UsageError(f"{what} is given as a web address; {remedy}")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tinsmith.errors import UsageError
+from tinsmith.integrations.messages import refuse_web_address
 from tinsmith.training.notes import note
 from tinsmith.training.storage.checkpoint import newest_first
 from tinsmith.training.storage.folder import RunFolder
@@ -16,6 +17,7 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "model_index.json")
 
 def locate_model(name: str) -> str:
     """What to hand to transformers for a `--model`: a run's folder stands for its final model."""
+    refuse_web_address(name, "the model")
     try:
         return _locate(name, Path(name).expanduser())
     except (OSError, RuntimeError) as error:  # RuntimeError: a ~name of no known user
