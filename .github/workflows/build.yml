@@ -30,12 +30,12 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip wheel --no-deps --wheel-dir dist .
-      - name: Load the wheel's library and take a step on the CPU
+      - name: Install the wheel and fine-tune on the CPU
         env:
           TINSMITH_BACKEND: native
         run: |
           python -m pip install dist/*.whl
-          python -c "import tinsmith, torch; w = torch.ones(8192); w.grad = w.clone(); tinsmith.optim.AdamW([w]).step()"
+          tinsmith finetune --from-scratch --steps 2 --device cpu
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
