@@ -1,6 +1,10 @@
 """What the manual points to is there."""
 
-from support.manual import PAGES, ROOT, each_page, links, sections
+import re
+
+from support.manual import PAGES, ROOT, code_spans, each_page, links, sections
+
+OF_THE_REPOSITORY = re.compile(r"(benchmarks|csrc|docs|examples|include|src|tests|tools|\.ci|\.github)/[\w./*-]*")
 
 
 @each_page
@@ -12,6 +16,12 @@ def test_links_and_their_anchors_resolve(page):
         if "://" not in link and (not target.exists() or (anchor and anchor not in sections(target))):
             broken.append(link)
     assert broken == []
+
+
+@each_page
+def test_named_files_exist(page):
+    words = [word for span in code_spans(page.read_text("utf-8")) for word in span.split()]
+    assert [word for word in words if OF_THE_REPOSITORY.fullmatch(word) and not list(ROOT.glob(word))] == []
 
 
 def test_the_readme_leads_to_every_page():
