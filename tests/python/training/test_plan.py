@@ -94,8 +94,8 @@ def test_every_remedy_fits_and_finetune_names_the_same(plan, finetune, measurabl
         assert plan(*options, *shlex.split(remedy["options"]))["fits"]
 
 
-def test_a_model_that_nothing_makes_fit_is_called_so(measurable, capsys):
-    assert main(["plan", *map(str, measurable), "--memory-limit", "0.1MB"]) == 0
+def test_a_model_that_nothing_makes_fit_is_called_so(model_folder, capsys):
+    assert main(["plan", "--model", str(model_folder), "--device", "cpu", "--memory-limit", "0.01MB"]) == 0
     assert capsys.readouterr().out.endswith("no option makes this model fit\n")
 
 
