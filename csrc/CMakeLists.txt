@@ -80,6 +80,7 @@ if(TINSMITH_TORCH)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
                              $<$<PLATFORM_ID:Darwin>:USE_MPS>)
+  target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/target.h>")
   target_link_libraries(tinsmith_torch PRIVATE tinsmith_gpu tinsmith_libtorch)
   # Python has loaded torch by the time it loads this, which is how libtorch is found wherever it lives. The path is
   # for the dynamic loader of macOS, which may want one all the same.

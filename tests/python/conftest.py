@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 
@@ -17,6 +18,10 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: torch's sums depend on the count
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers again
 
 
 @pytest.fixture(autouse=True, scope="session")
