@@ -18,7 +18,7 @@ import tinsmith
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("model")
-parser.add_argument("photos", type=Path, help="a folder of .jpg and .png files")
+parser.add_argument("photos", type=Path, help="a folder of JPEG and PNG files")
 parser.add_argument("caption")
 parser.add_argument("--out", type=Path, default=Path("runs/example"))
 parser.add_argument("--resume", type=Path, metavar="CHECKPOINT")
@@ -38,7 +38,7 @@ tinsmith.patch(pipeline)
 
 with torch.no_grad():
     vae, size = pipeline.vae.to(device), (options.resolution, options.resolution)
-    paths = sorted(path for path in options.photos.glob("[!.]*") if path.suffix.lower() in (".jpg", ".png"))
+    paths = sorted(path for path in options.photos.glob("[!.]*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     photos = (ImageOps.fit(ImageOps.exif_transpose(Image.open(path)).convert("RGB"), size) for path in paths)
     pixels = (pipeline.image_processor.preprocess(photo).to(device, vae.dtype) for photo in photos)
     latents = torch.cat([vae.encode(each).latent_dist.mean for each in pixels]).float() * vae.config.scaling_factor

@@ -19,7 +19,7 @@ from support import pipelines
 
 RUNS = {
     "sd": ("--train-text-encoder",),
-    "sd-v": ("--method", "lora", "--quantize", "int8"),
+    "sd-v": ("--method", "lora", "--quantize", "int8", "--target-layers", "to_v,net.2"),
     "sdxl": ("--step-in-backward", "on", "--vae-dtype", "fp32", "--text-encoder-dtype", "fp32"),
     "flux": ("--method", "lokr", "--factor", 4, "--rank", 2, "--quantize", "nf4", "--train-text-encoder"),
 }
