@@ -61,22 +61,21 @@ def parse_torchrun(words):
 
 def parse_script(words):
     """Runs it until its own parser has accepted the arguments."""
-    script, parse = ROOT / words[1], argparse.ArgumentParser.parse_known_args
-    passed_on = []
+    script, parse_args = ROOT / words[1], argparse.ArgumentParser.parse_args
+    if ".parse_args(" not in script.read_text():  # nothing would stop it
+        assert words[2:] == []
+        return
 
     def parse_and_stop(*arguments):
-        passed_on.extend(parse(*arguments)[1])
+        parse_args(*arguments)
         raise SystemExit("parsed")
 
     with (
         mock.patch.multiple(sys, argv=words[1:], path=[str(script.parent), *sys.path]),
-        mock.patch.object(argparse.ArgumentParser, "parse_known_args", parse_and_stop),
+        mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop),
         pytest.raises(SystemExit, match="parsed"),
     ):
         runpy.run_path(str(script), run_name="__main__")
-    if passed_on:
-        assert "parse_known_args" in script.read_text(), f"{script.name} has no {passed_on}"
-        cli.parse(["finetune", *passed_on])
 
 
 def check_extras(words):
@@ -106,7 +105,7 @@ COMMANDS = (
     (r"tinsmith bench", parse_tinsmith),  # takes minutes; the benchmarks have tests of their own
     (r"tinsmith eval .*arc_easy", parse_tinsmith),  # fetches its data
     (r"torchrun ", parse_torchrun),  # needs several processes or machines, as in training/test_processes.py
-    (r"python (benchmarks|tools)/", parse_script),  # needs a GPU, published weights or the reader's own files
+    (r"python (benchmarks|tools)/", parse_script),  # needs published models or the reader's files, or writes here
     (r"pip install ", check_extras),  # tools/check_installs.py runs it
     (r"make ", check_targets),  # is what runs these tests
     (r"\.ci/run ", check_steps),  # likewise
