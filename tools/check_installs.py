@@ -45,12 +45,7 @@ import tinsmith
 print(time.process_time() - start)
 """
 WRITE_PARQUET = "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table({'text': ['tin']}), 'rows.parquet')"
-WRITE_PIPELINE = """
-import pathlib, runpy, sys
-made = runpy.run_path(sys.argv[1])
-made["pipeline"]("flux").save_pretrained("pipeline")
-made["write_pictures"](pathlib.Path("photos"), [(40, 40)] * 2)
-"""
+WRITE_PIPELINE = "import runpy, sys; runpy.run_path(sys.argv[1])['pipeline']('flux').save_pretrained('pipeline')"
 # For each extra, a command that needs it. Where its input needs the extra too, an empty file stands in at first.
 EXTRAS = {
     "data": "data rows.parquet",
@@ -159,9 +154,10 @@ def check_extras(environment: Environment, checkout: Path, wheel: Path) -> None:
     (folder / "metals.jsonl").write_text(
         '{"question": "Bronze is copper and", "choices": ["zinc", "tin"], "answer": 1}'
     )
-    for empty in ("rows.parquet", "pipeline/model_index.json", "photos/0.png"):
-        (folder / empty).parent.mkdir(exist_ok=True)
-        (folder / empty).touch()
+    for name, text in {"rows.parquet": "", "pipeline/model_index.json": "", "photos/plot.txt": "a plot"}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    shutil.copy(folder / "full" / "loss.png", folder / "photos" / "plot.png")
     for extra, line in EXTRAS.items():
         said = environment.tinsmith(line, status=2)
         require(f"pip install 'tinsmith[{extra}]'" in said, f"without its extra, tinsmith {line} said:\n{said}")
