@@ -11,10 +11,17 @@
 
 namespace tinsmith::TS_LANES {
 
-// The k-th vector of a contiguous block.
+inline constexpr std::size_t kCacheLine = 64;
+inline constexpr std::size_t kPrefetchBytes = 2048;
+
+// The k-th vector of a contiguous block. A block is read in one burst and then worked on, which leaves the processor's
+// own prefetcher idle for most of the time; so each line that is read asks for one of a later block.
 template <class Element>
 TS_FUNCTION U32 get(const Element* elements, int k) {
-  return load(elements + static_cast<std::ptrdiff_t>(k) * kWidth);
+  const std::size_t index = static_cast<std::size_t>(k) * kWidth;
+  if (index * sizeof(Element) % kCacheLine == 0)
+    __builtin_prefetch(elements + index + kPrefetchBytes / sizeof(Element));
+  return load(elements + index);
 }
 
 template <class Element>

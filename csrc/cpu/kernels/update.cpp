@@ -49,7 +49,10 @@ TS_FUNCTION void write_header(u32* words, const Header& header) {
 }
 
 template <int WeightType, int GradientType, int Bits, int Moments>
-bool update_slice(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given_shared) {
+  // For all that the compiler knows, each store could change the originals, and it would load them again.
+  const cpu::UpdateSlice slice = given_slice;
+  const UpdateShared shared = given_shared;
   using Format = StateFormat<Bits, Moments>;
   constexpr u64 size = Format::kBlock;
   constexpr Layout contiguous{};
