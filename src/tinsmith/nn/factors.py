@@ -47,7 +47,7 @@ class Factors(NamedTuple):
     def write_input_gradient(self, inner: Tensor, output: Tensor, *, add: bool) -> None:
         """`inner` is the gradient of `narrowed`."""
         if self.first is None:
-            (output.add_ if add else output.copy_)(inner.view(output.shape))
+            (output.add_ if add else output.copy_)(inner.reshape(output.shape))
         elif add:
             output.view(len(inner), -1).addmm_(inner, self.first)
         else:

@@ -121,6 +121,15 @@ def test_lokr_on_any_packed_module_never_builds_the_kronecker_product(quantize_f
     torch.testing.assert_close(model.eval()(x), expected)
 
 
+def test_lokr_with_whole_factors_on_a_single_token():
+    """As in a diffusion model's layers for the time step, at a batch of one."""
+    config = peft.LoKrConfig(r=64, target_modules=["0", "2"])
+    ours, theirs = (adapted(block(), config) for _ in range(2))
+    tinsmith.patch(ours)
+    x = torch.randn(1, 72, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(model(x).square().sum(), x) for model in (ours, theirs)))
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_fp32_adapters_make_no_fp32_activations(autocast):
     config = peft.LoraConfig(r=4, target_modules=["0", "2"])
