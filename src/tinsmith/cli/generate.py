@@ -15,7 +15,8 @@ from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.storage.locating import locate_model
 
-_TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty")
+_TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
+_TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty", *_TEXT_DEFAULTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,23 +29,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--system", metavar="TEXT", help="a system message")
     option("--raw", action="store_true", help="continue the prompt as it stands, without the model's chat template")
     option = parser.add_argument_group("answers").add_argument
-    option("--max-new-tokens", type=at_least(1), default=256, metavar="N", help="in each answer (default: 256)")
+    option("--max-new-tokens", type=at_least(1), metavar="N", help="in each answer (default: 256)")
     option("--stop", metavar="TEXT", help="end an answer before this text; repeat it for several", **several)
     option("--temperature", type=float, metavar="X", help="0 is greedy (default: 0, or 1 with --top-k or --top-p)")
-    option("--top-k", type=int, default=0, metavar="N", help="draw among the N likeliest tokens (default: all)")
-    option("--top-p", type=float, default=1.0, metavar="X", help="draw among the likeliest that hold this share")
+    option("--top-k", type=int, metavar="N", help="draw among the N likeliest tokens (default: all)")
+    option("--top-p", type=float, metavar="X", help="draw among the likeliest that hold this share")
     option("--repetition-penalty", type=float, metavar="X", help="1 for none (default: the model's own)")
     option("--seed", type=int, metavar="N", help="makes the draws repeatable (default: a new one, which is shown)")
-    option("--batch-size", type=at_least(1), default=8, metavar="N", help="prompts answered together (default: 8)")
+    option("--batch-size", type=at_least(1), metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
     image_generate.add_options(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(given: argparse.Namespace) -> int:
+    defaults = {name: value for name, value in _TEXT_DEFAULTS.items() if getattr(given, name) is None}
+    arguments = argparse.Namespace(**vars(given) | defaults)
     sampling = _sampling(arguments)
     prompts = _prompts(arguments)
     if is_pipeline(arguments.model):
-        refuse_text_options(arguments, _TEXT_OPTIONS)
+        refuse_text_options(given, _TEXT_OPTIONS)
         return image_generate.draw(arguments, prompts, sampling.seed)
     locate_model(arguments.model)
     refuse_image_options(arguments, image_generate.OPTIONS)

@@ -60,6 +60,7 @@ def test_the_planner_knows_the_shapes_of_the_embeddings(family, saved):
         (("--resolution", "large"), "such as 1024 or 1216x832"),
         (("--negative-prompt", "a cat"), "Flux takes none"),
         (("--temperature", 0), "only for language models"),
+        (("--max-new-tokens", 256), "--max-new-tokens is only for language models"),
         (("--guidance", "nan"), "finite"),
         (("--out", "one.png", "--count", 2), "is one file"),
         (("--out", __file__), "cannot write"),
