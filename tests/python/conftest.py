@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and transformers again
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     """Tests leave nothing in the user's cache, and find nothing there."""
