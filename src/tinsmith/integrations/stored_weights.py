@@ -14,6 +14,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
+from tinsmith.integrations.downloads import showing_downloads
+
 
 class StoredWeights:
     """Nothing is mapped into memory: mapped pages would count against the process until the file is closed."""
@@ -43,9 +45,10 @@ def open_weights(location: str, config: PreTrainedConfig, *, cached_only: bool) 
     """From a folder or the Hub."""
 
     def fetch(name: str, *, optional: bool = False) -> str | None:
-        return cached_file(
-            location, name, local_files_only=cached_only, _raise_exceptions_for_missing_entries=not optional
-        )
+        with showing_downloads():
+            return cached_file(
+                location, name, local_files_only=cached_only, _raise_exceptions_for_missing_entries=not optional
+            )
 
     named = getattr(config, "transformers_weights", None)
     for name in [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]:

@@ -4,11 +4,13 @@ import weakref
 
 import pytest
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 import tinsmith
 from tinsmith.errors import UsageError
+from tinsmith.integrations import causal_lm, stored_weights
 from tinsmith.integrations.stored_weights import StoredWeights
 from tinsmith.nn.quantized import QuantizedLinear
 
@@ -87,3 +89,16 @@ def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
         tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu")
     with pytest.raises(UsageError, match="'int8', 'nf4'"):
         tinsmith.from_pretrained(tmp_path, quantize="fp8")
+
+
+@pytest.mark.parametrize("on_a_terminal", [False, True])
+def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch):
+    shown = []
+    causal_lm.quieten()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", None)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
+    monkeypatch.setattr(stored_weights, "cached_file", lambda *_, **__: shown.append(not are_progress_bars_disabled()))
+    with pytest.raises(OSError, match="no file named"):
+        stored_weights.open_weights("owner/name", None, cached_only=False)
+    assert shown == [on_a_terminal] * 2
+    assert are_progress_bars_disabled()

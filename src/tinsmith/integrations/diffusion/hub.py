@@ -3,18 +3,15 @@
 The client's errors are those of an HTTP library, which differs between its versions; hence the broad handlers.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
-from tqdm import tqdm
 
 from tinsmith.errors import UsageError
+from tinsmith.integrations.downloads import showing_downloads
 from tinsmith.integrations.messages import first_line
 
 _TIMEOUT_SECONDS = 10
@@ -52,20 +49,12 @@ def fetch_small(name: str, patterns: list[str], commit: str | None = None) -> Pa
 
 def fetch_file(name: str, file: str, commit: str) -> bool:
     """Into the folder of the commit. False if the repository has no such file."""
-    with _fetching(name):
+    with _fetching(name), showing_downloads():
         try:
-            huggingface_hub.hf_hub_download(name, file, revision=commit, tqdm_class=_Progress)
+            huggingface_hub.hf_hub_download(name, file, revision=commit)
         except RemoteEntryNotFoundError:
             return False
     return True
-
-
-class _Progress(tqdm):  # type: ignore[misc]
-    """The client's own bars go off with those of transformers, and a file of weights may take an hour."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        is_unwanted = constants.HF_HUB_DISABLE_PROGRESS_BARS or not sys.stderr.isatty()
-        super().__init__(*args, **options | {"disable": is_unwanted})
 
 
 @contextmanager
