@@ -1,5 +1,6 @@
 """The demo's steps beside a plain loop on the same rows. They take turns, so a busy host slows all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -38,7 +39,8 @@ def run(request: Request) -> Iterator[Table]:
     times: dict[str, list[float]] = {name: [] for name in ("tinsmith, 8-bit, clipping", *loops)}
     tokens = []
     for record in train(task, make_optimizer(list(trainable_parameters(task).values()), settings), schedule):
-        losses, seconds = zip((record.loss or 0, record.seconds), *map(next, loops.values()), strict=True)
+        theirs = [next(loop) for loop in loops.values()]
+        losses, seconds = zip((record.loss or math.nan, record.seconds), *theirs, strict=True)
         if record.step == 1:
             check(all(abs(each / losses[0] - 1) < _MOST_ERROR for each in losses), f"the first losses are {losses}")
         elif record.step > _WARM_UPS:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers.implementations import ByteLevelBPETokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -65,7 +65,8 @@ def run(request: Request) -> Iterator[Table]:
     for seed in range(_SEEDS):
         generator = torch.Generator().manual_seed(seed)
         start = [0.02 * torch.randn(shape, generator=generator).to(request.device) for shape in size.shapes()]
-        base, rows = None, []
+        base: list[Tensor] = []
+        rows = []
         for name in names:
             weights, scratch = train(name, start, code, steps, _SCRATCH_RATE, seed)
             check(scratch < math.log(size.words), f"{name} has learnt nothing: its loss is {scratch:.4g}")

@@ -23,7 +23,7 @@ from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings
 
 # The weights' dtype, and the bits of Tinsmith's state or None for torch's AdamW.
-VARIANTS = {
+VARIANTS: dict[str, tuple[str, int | None]] = {
     "torch-fp32": ("fp32", None),
     "torch-bf16": ("bf16", None),
     "tinsmith-8bit": ("bf16", 8),

@@ -89,7 +89,7 @@ def _random_weights(shapes: dict[str, torch.Size], device: torch.device) -> Iter
 
 def _phases(request: Request, name: str, words: list[object], options: dict[str, Any]) -> list[Row]:
     """For a process of its own. The last row is that of the whole command."""
-    rows = []
+    rows: list[Row] = []
 
     @contextlib.contextmanager
     def phase(label: str) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import json
 import string
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -34,7 +35,7 @@ _SDXL = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-_PIPELINES = {
+_PIPELINES: dict[str, tuple[str, dict[str, tuple[str, Any]]]] = {
     "sd21": (
         "StableDiffusionPipeline",
         {

@@ -85,9 +85,9 @@ def fit(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], steps: int)
 
 
 def pretrained_vae(images: torch.Tensor, steps: int, rows: int) -> Any:
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    sizes = {"block_out_channels": (32, 32), "norm_num_groups": 1, "mid_block_add_attention": False}
-    vae: Any = diffusers.AutoencoderKL.from_config({"sample_size": SIDE, **blocks, **sizes})
+    blocks: Any = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    sizes: Any = {"block_out_channels": (32, 32), "norm_num_groups": 1, "mid_block_add_attention": False}
+    vae: Any = diffusers.AutoencoderKL(sample_size=SIDE, **blocks, **sizes)
     vae.to(images.device)
     vae.quant_conv.bias.data[vae.config.latent_channels :] = -12  # so short a training must start with sharp latents
 
@@ -124,7 +124,7 @@ def pretrain(photos: list[Path], device: torch.device, rows: int = ROWS) -> Any:
         use_linear_projection=True,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    ).to(device)
+    )
     scheduler: Any = diffusers.DDIMScheduler(
         clip_sample=False,
         beta_schedule="squaredcos_cap_v2",
@@ -141,7 +141,7 @@ def pretrain(photos: list[Path], device: torch.device, rows: int = ROWS) -> Any:
         prediction = unet(scheduler.add_noise(clean, noise, timesteps), timesteps, states[captions]).sample
         return functional.mse_loss(prediction, scheduler.get_velocity(clean, noise, timesteps))
 
-    fit(unet, loss_of, PRETRAINING_STEPS)
+    fit(unet.to(device), loss_of, PRETRAINING_STEPS)
     return diffusers.StableDiffusionPipeline(
         vae, encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
     )

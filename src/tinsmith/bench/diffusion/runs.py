@@ -114,7 +114,8 @@ def _peer(request: Request, model: Path, options: dict[str, Any]) -> dict[str, f
     with mock.patch.object(components, "patch", id), mock.patch.object(training, "patch", id):
         held = training.hold_for_training(settings, components.Loader(pipeline, request.device, torch.bfloat16))
     held.checkpoint_activations()
-    rows, texts = settings.batch_size, {}
+    rows = settings.batch_size
+    texts: training.Texts = {}
     latents = torch.randn(rows, *geometry_of(pipeline).latent_shape((options["resolution"], options["resolution"])))
     for encoder in pipeline.family.text_encoders:
         empty = text.empty_embedding(pipeline, encoder, torch.empty(rows, text.text_length(pipeline, encoder)))
