@@ -42,7 +42,7 @@ def mark_answer(prompt: Tokens, whole: Tokens, ending: int | None, stops: Sequen
     room = (ctypes.c_int32 * (len(whole) + 1))()
     closing = library.optional_token(ending), *span(np.array(stops, np.int64))
     count = library.call("mark", *span(prompt), *span(whole), *closing, is_turn, room)
-    return Example(np.frombuffer(room, np.int32, count))
+    return Example(np.frombuffer(memoryview(room), np.int32, count))
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
