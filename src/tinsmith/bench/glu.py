@@ -20,7 +20,7 @@ def run(request: Request) -> Iterator[Table]:
     contenders: dict[str, passes.Function] = {
         "tinsmith": ops.glu,
         "eager torch": lambda gate, up: torch.nn.functional.silu(gate) * up,
-        "Liger": lambda *inputs: resolve_name("liger_kernel.ops.swiglu:LigerSiLUMulFunction").apply(*inputs),
+        "Liger": lambda gate, up: resolve_name("liger_kernel.ops.swiglu:LigerSiLUMulFunction").apply(gate, up),
     }
     for tokens, dtype in passes.workloads(device):
         inputs = [torch.randn(tokens, _WIDTH, dtype=dtype, device=device) for _ in range(2)]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers.implementations import ByteLevelBPETokenizer
+from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -92,7 +92,7 @@ def _corpora(english: str, size: _Size) -> tuple[Tensor, Tensor]:
     passages = ["\n".join(lines[at : at + _PASSAGE_LINES]) for at in range(0, len(lines), _PASSAGE_LINES)]
     random.Random(0).shuffle(passages)
     tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(sources[: size.files // 9] + passages, size.words, show_progress=False)
+    tokenizer.train_from_iterator(iter(sources[: size.files // 9] + passages), size.words, show_progress=False)
     code, text = (
         torch.from_numpy(np.concatenate([np.array(each.ids, np.int64) for each in tokenizer.encode_batch(texts)]))
         for texts in (sources, passages)

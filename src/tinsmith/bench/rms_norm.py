@@ -14,6 +14,7 @@ from tinsmith.bench.timing import copy_bytes_per_millisecond
 
 _WIDTH = 4096
 _EPS = 1e-6
+_LIGER = "liger_kernel.ops.rms_norm:LigerRMSNormFunction"
 
 
 def run(request: Request) -> Iterator[Table]:
@@ -23,7 +24,7 @@ def run(request: Request) -> Iterator[Table]:
         "tinsmith": lambda x, weight: ops.rms_norm(x, weight, _EPS),
         "eager torch": _eager,
         "torch's rms_norm": lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, _EPS),
-        "Liger": lambda *inputs: resolve_name("liger_kernel.ops.rms_norm:LigerRMSNormFunction").apply(*inputs, _EPS),
+        "Liger": lambda x, weight: resolve_name(_LIGER).apply(x, weight, _EPS),
     }
     for tokens, dtype in passes.workloads(device):
         x, weight = (torch.randn(shape, dtype=dtype, device=device) for shape in ((tokens, _WIDTH), (_WIDTH,)))
