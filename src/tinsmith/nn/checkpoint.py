@@ -6,14 +6,17 @@ is a seventh of the host's time, and the host is what a fast GPU waits for. Here
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import checkpoint as torchs
 
-_KNOWN_DEVICES = ("cpu", "cuda", "mps", "meta")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
+_KNOWN_DEVICES = (*_AUTOCAST_DEVICES, "meta")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def checkpoint(function: Callable[..., Any], *inputs: Any, random: bool = True) -> Any:
@@ -25,8 +28,15 @@ def checkpoint(function: Callable[..., Any], *inputs: Any, random: bool = True) 
         return function(*inputs)
     if torch.compiler.is_compiling():  # the compiler cannot be told to leave the generators alone
         return torchs.checkpoint(function, *inputs, use_reentrant=False)
+    return _run(function, inputs, random)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run(function: Callable[..., Any], inputs: tuple[Any, ...], random: bool) -> Any:
+    """Neither run is compiled by a caller's `torch.compile`, or the two might save different tensors."""
     devices = {each.device for each in inputs if isinstance(each, Tensor)}
-    if has_saving_hooks() or torchs._checkpoint_debug_enabled or any(d.type not in _KNOWN_DEVICES for d in devices):
+    is_configured = torchs._checkpoint_debug_enabled or torchs._enable_checkpoint_early_stop is False
+    if has_saving_hooks() or is_configured or any(each.type not in _KNOWN_DEVICES for each in devices):
         # Such hooks, those of an outer checkpoint for one, must be given the inputs to keep.
         return torchs.checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=random)
     replay = _Replay(function, inputs, _Surroundings(devices, random))
@@ -42,10 +52,11 @@ class _Surroundings:
     """The state outside its inputs that a call depends on."""
 
     def __init__(self, devices: set[torch.device], random: bool) -> None:
-        cards = [torch.cuda.default_generators[each.index] for each in devices if each.type == "cuda"]
+        present = torch.cuda.default_generators  # none before CUDA has started, as with fake tensors
+        cards = [present[each.index] for each in devices if each.type == "cuda" and present]
         self._generators = [torch.default_generator, *cards] if random else []
         self._states = [each.get_state() for each in self._generators]
-        self._autocasts = {kind: _autocast(kind) for kind in {"cpu", *(each.type for each in devices)} - {"meta"}}
+        self._autocasts = {kind: _autocast(kind) for kind in _AUTOCAST_DEVICES}
         self._default_device = torch.get_default_device()
 
     @contextlib.contextmanager
@@ -55,9 +66,11 @@ class _Surroundings:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(state)
             for kind, autocast in self._autocasts.items():
-                if autocast != _autocast(kind):
+                # A device's thread inherits autocast, but only leaving the context frees the weights that it cast.
+                if autocast[1] or autocast != _autocast(kind):
                     stack.enter_context(torch.autocast(kind, *autocast))
-            if self._default_device != torch.get_default_device():
+            # In a backward pass, torch reports the device of `set_default_device` and does not use it.
+            if self._default_device.type != "cpu" or torch.get_default_device().type != "cpu":
                 stack.enter_context(self._default_device)
             yield
 
@@ -68,6 +81,28 @@ def _autocast(kind: str) -> tuple[torch.dtype, bool, bool]:
 
 class _AllRemadeError(Exception):
     """Ends a replay early."""
+
+
+def _hook(method: _Method) -> _Method:
+    """The compiler leaves it alone, at no cost per call, and a selective checkpoint does not take it for a user's."""
+    skip_code(method.__code__)
+    vars(method).update(_checkpoint_internal=True, _user_hooks=None)
+    return method
+
+
+class _Remaking:
+    """What the second run saves."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.tensors: list[Tensor] = []
+
+    @_hook
+    def pack(self, tensor: Tensor) -> Tensor:
+        self.tensors.append(tensor.detach())
+        if len(self.tensors) == self._count:
+            raise _AllRemadeError
+        return self.tensors[-1]
 
 
 class _Replay:
@@ -82,10 +117,12 @@ class _Replay:
         self._remade: dict[int, Tensor] = {}
         self._pass = -1  # the backward pass that they were remade for
 
+    @_hook
     def pack(self, tensor: Tensor) -> int:
         self._forms.append((tensor.shape, tensor.dtype))
         return len(self._forms) - 1
 
+    @_hook
     def unpack(self, number: int) -> Tensor:
         current = torch._C._current_graph_task_id()
         if current != self._pass or current < 0:
@@ -94,29 +131,22 @@ class _Replay:
             raise torchs.CheckpointError("under a checkpoint, a backward function may read ctx.saved_tensors only once")
         return self._remade.pop(number)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_again(self) -> dict[int, Tensor]:
         if _versions(self._inputs) != self._versions:
             raise torchs.CheckpointError("an input of a checkpointed call has been modified by an inplace operation")
-        remade: list[Tensor] = []
-        count = len(self._forms)
-
-        def keep(tensor: Tensor) -> Tensor:
-            remade.append(tensor.detach())
-            if len(remade) == count:
-                raise _AllRemadeError
-            return remade[-1]
-
+        remaking = _Remaking(len(self._forms))
         with (
             contextlib.suppress(_AllRemadeError),
             self._surroundings.restored(),
-            saved_tensors_hooks(keep, lambda tensor: tensor),
+            saved_tensors_hooks(remaking.pack, lambda tensor: tensor),
             torch.enable_grad(),
         ):
             self._function(*self._inputs)
-        if [(each.shape, each.dtype) for each in remade] != self._forms:
+        if [(each.shape, each.dtype) for each in remaking.tensors] != self._forms:
             raise torchs.CheckpointError("a checkpointed call saved other tensors when it ran again than at first")
-        found = dict(enumerate(remade))
-        remade.clear()  # the second run's graph may outlive it, and holds `keep`
+        found = dict(enumerate(remaking.tensors))
+        remaking.tensors.clear()  # the second run's graph may outlive it, and holds the hook
         return found
 
 

@@ -1,5 +1,6 @@
 """Tinsmith's activation checkpoint, against the same call without one."""
 
+import functools
 import gc
 import weakref
 
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint as torchs
 
 from tinsmith.integrations.causal_lm import checkpoint_activations
@@ -57,6 +59,45 @@ def test_a_backward_pass_under_autocast_replays_without_it():
         assert_equal(*(torch.autograd.grad(total, x) for total in totals))
 
 
+def test_autocast_is_restored_for_a_device_that_holds_no_input():
+    seen = []
+    x = torch.ones(2, requires_grad=True)
+    with torch.autocast("mps", torch.float16):
+        total = checkpoint(lambda each: seen.append(torch.is_autocast_enabled("mps")) or each.exp(), x).sum()
+    total.backward()
+    assert seen == [True, True]
+
+
+def test_a_replay_that_inherits_autocast_leaves_no_cast_weights_behind():
+    layer, x = nn.Linear(8, 8, bias=False), torch.ones(4, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        total = checkpoint(layer, x).sum()
+    torch.set_autocast_enabled("cpu", True)  # as on a device's thread: enabled, but inside no context
+    try:
+        total.backward()
+    finally:
+        torch.set_autocast_enabled("cpu", False)
+    nn.init.zeros_(layer.weight)
+    with torch.autocast("cpu"):
+        assert not layer(x).any()
+
+
+def test_fake_tensors_need_no_generator():
+    with FakeTensorMode():
+        assert checkpoint(torch.exp, torch.ones(2, device="cuda")).is_cuda
+
+
+def test_a_default_device_that_was_set_for_good_holds_in_the_replay():
+    seen = []
+    x = torch.ones(2, requires_grad=True)
+    torch.set_default_device("meta:0")
+    try:
+        checkpoint(lambda each: seen.append(torch.empty(0).device.type) or each.exp(), x).sum().backward()
+    finally:
+        torch.set_default_device(None)
+    assert seen == ["meta", "meta"]
+
+
 def test_the_default_device_is_that_of_the_first_run():
     seen = []
     x = torch.ones(2, requires_grad=True)
@@ -90,11 +131,24 @@ def test_nothing_is_kept_but_the_outermost_inputs_and_nothing_after_the_backward
     assert_equal((x.grad,), torch.autograd.grad(x.tanh().exp().sin().sum(), x))
 
 
-def test_the_replay_stops_at_the_last_saved_tensor():
+@pytest.mark.parametrize(("early_stop", "runs"), [(True, 1), (False, 2)])
+def test_the_replay_stops_at_the_last_saved_tensor_unless_torch_is_told_otherwise(early_stop, runs):
     reached = []
     x = torch.ones(2, requires_grad=True)
-    checkpoint(lambda each: (each.exp(), reached.append(1))[0], x).sum().backward()
-    assert reached == [1]
+    with torchs.set_checkpoint_early_stop(early_stop):
+        total = checkpoint(lambda each: (each.exp(), reached.append(1))[0], x).sum()
+    total.backward()
+    assert len(reached) == runs
+
+
+def test_a_selective_checkpoint_inside_it():
+    policy = functools.partial(torchs.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    block = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+
+    def nested(function, x):
+        return checkpoint(lambda y: torchs.checkpoint(function, y, use_reentrant=False, context_fn=policy), x)
+
+    assert_equal(gradients(nested, block), gradients(direct, block))
 
 
 def test_a_retained_graph_and_a_second_derivative():
@@ -142,6 +196,26 @@ def test_a_compiled_block_inside_it():
     block = nn.Sequential(nn.Linear(8, 8))
     block.register_forward_hook(lambda module, _, output: torch.compile(broken, backend="aot_eager")(output))
     assert_equal(gradients(checkpoint, block), gradients(direct, block))
+
+
+def test_a_backward_pass_in_a_compiled_function():
+    x = torch.ones(3, requires_grad=True)
+    total = checkpoint(lambda each: (each.exp().sin() * each).tanh(), x).sum()
+    torch.compile(lambda each: each.backward(), backend="aot_eager")(total)
+    assert_equal((x.grad,), torch.autograd.grad((x.exp().sin() * x).tanh().sum(), x))
+
+
+def test_its_hooks_are_not_compiled_with_a_block_that_falls_back_to_eager():
+    def block(x):
+        for _ in range(3):
+            x = x.sin()
+            torch._dynamo.graph_break()
+        return x
+
+    graphs = []
+    compiled = torch.compile(block, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    checkpoint(compiled, torch.ones(3, requires_grad=True)).sum().backward()
+    assert not [each for each in graphs if "detach" in each]
 
 
 @pytest.mark.parametrize(("options", "calls"), [({}, 0), ({"determinism_check": "none"}, 2)])
