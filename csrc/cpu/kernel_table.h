@@ -9,6 +9,7 @@
 #include "core/rope_call.h"
 #include "core/square_sum_arguments.h"
 #include "core/update_arguments.h"
+#include "cpu/attention_work.h"
 
 namespace tinsmith::cpu {
 
@@ -40,6 +41,10 @@ struct KernelTable {
   void (*quantize)(const QuantizeCall& call, u64 begin, u64 end);
   void (*dequantize)(const DequantizeCall& call, u64 begin, u64 end);
   void (*quantized_product)(const QuantizedProductCall& call, u64 begin, u64 end);
+  void (*attention_forward)(const AttentionWork& work, u64 item, AttentionScratch& scratch);
+  void (*attention_backward)(const AttentionWork& work, u64 item, AttentionScratch& scratch);
+  // Adds up one key head's parts, and writes its dK and dV.
+  void (*attention_sums)(const AttentionWork& work, u64 head);
 };
 
 // That of the instruction set in use.

@@ -1,4 +1,4 @@
-// Attention's kernels as torch ops that run one slice each. gpu/attention.h explains `progress`.
+// Attention's kernels as torch ops that run one slice each. gpu/attention.h explains `progress`; a CPU needs one.
 #include "gpu/attention.h"
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu/attention.h"
 #include "torch/target.h"
 
 namespace tinsmith::binding {
@@ -26,7 +27,6 @@ class Checker {
  public:
   Checker(const Tensor& query, const Tensor& key, const Tensor& value, bool emulate)
       : target_("attention", query, emulate), type_(query.scalar_type()) {
-    target_.require(target_.gpu() != nullptr, "the kernel", "runs on GPUs and the emulator only");
     target_.require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "q, k and v", "must have four axes");
     const int64_t batch = query.size(0);
     query_ = {batch, query.size(1), query.size(2), query.size(3)};
@@ -55,9 +55,9 @@ class Checker {
                     "has the wrong shape or dtype");
     strides = strides_of(tensor);
     const u64 bytes = (strides.batch | strides.head | strides.row) * tensor.element_size();
-    target_.require(
-        tensor.stride(3) == 1 && (operand.address | bytes) % kWideBytes == 0 && strides.row < kMostRowStride, name,
-        "must have contiguous rows, aligned to 16 bytes and under 2^27 elements apart");
+    const bool aligned = target_.gpu() == nullptr || (operand.address | bytes) % kWideBytes == 0;
+    target_.require(tensor.stride(3) == 1 && aligned && strides.row < kMostRowStride, name,
+                    "must have contiguous rows, aligned to 16 bytes and under 2^27 elements apart");
     return operand.handle;
   }
 
@@ -124,10 +124,15 @@ AttentionShared geometry(const Checker& checker, optional<int64_t> diagonal, opt
   return shared;
 }
 
-// How many splits of the keys need scratch; zero unless the call decodes.
+int64_t splits_on(const Target& target, const AttentionShared& shared) {
+  return target.gpu() == nullptr ? 0 : gpu::attention_splits(shared);
+}
+
+// How many splits of the keys need scratch; zero unless the call decodes on a GPU.
 int64_t attention_splits(const Tensor& query, const Tensor& key, const Tensor& value, optional<int64_t> diagonal,
                          optional<int64_t> window, bool emulate) {
-  return gpu::attention_splits(geometry(Checker(query, key, value, emulate), diagonal, window));
+  const Checker checker(query, key, value, emulate);
+  return splits_on(checker.target(), geometry(checker, diagonal, window));
 }
 
 // The forward pass writes `output` and `statistics`; its `others` are none, or the splits' outputs and statistics.
@@ -141,9 +146,9 @@ int64_t attention_slice(const Tensor& query, const Tensor& key, const Tensor& va
                         int64_t progress) {
   const Checker checker(query, key, value, emulate);
   const Target& target = checker.target();
-  gpu::AttentionCall call{.shared = geometry(checker, diagonal, window), .type = target.operand(query, "q").type};
+  gpu::AttentionCall call{{.shared = geometry(checker, diagonal, window), .type = target.operand(query, "q").type}};
   AttentionShared& shared = call.shared;
-  call.tuning = metal_slice ? gpu::Dialect::kMetal : target.gpu()->dialect();
+  call.tuning = metal_slice || target.gpu() == nullptr ? gpu::Dialect::kMetal : target.gpu()->dialect();
   if (call.tuning == gpu::Dialect::kMetal) {
     call.slice_operations =
         metal_slice.value_or(0) > 0 ? static_cast<u64>(metal_slice.value_or(0)) : gpu::kSliceOperations;
@@ -163,17 +168,25 @@ int64_t attention_slice(const Tensor& query, const Tensor& key, const Tensor& va
   shared.score_factor = static_cast<float>(softcap ? scale / *softcap : scale * std::numbers::log2e);
   shared.cap_factor = static_cast<float>(softcap.value_or(0) * std::numbers::log2e);
 
-  const int64_t splits = gpu::attention_splits(shared);
+  const int64_t splits = splits_on(target, shared);
   target.require(others.size() == (upstream ? 4 : splits > 0 ? 2 : 0), "the other tensors", "are too few or too many");
   if (upstream) {
-    const gpu::AttentionGradients gradients{
+    const AttentionGradients gradients{
         .upstream = checker.heads(*upstream, checker.output(), shared.upstream, "the incoming gradient"),
         .terms = checker.floats(others[0], 4, "the terms"),
         .to_query = checker.heads(others[1], checker.query(), shared.to_query, "the gradient of q"),
         .to_key = checker.heads(others[2], checker.key(), shared.to_key, "the gradient of k"),
         .to_value = checker.heads(others[3], checker.value(), shared.to_value, "the gradient of v"),
     };
+    if (target.gpu() == nullptr) {
+      cpu::attention_backward(call, gradients, torch_threads);
+      return 0;
+    }
     return static_cast<int64_t>(gpu::attention_backward(*target.gpu(), call, gradients, static_cast<u64>(progress)));
+  }
+  if (target.gpu() == nullptr) {
+    cpu::attention_forward(call, torch_threads);
+    return 0;
   }
   gpu::AttentionSplits scratch;
   if (splits > 0) {

@@ -83,8 +83,6 @@ def _op(op: routing.Op, place: routing.Place, backend: str) -> dict[str, Any]:
         verdicts = {"all": str(error)}
     failures = {variant: verdict for variant, verdict in verdicts.items() if verdict is not None}
     kernel = "emulator" if place.emulate else {"mps": "metal"}.get(place.device.type, place.device.type)
-    if place == routing.CPU and not op.has_cpu_kernel:
-        kernel = "torch"
     return {
         "backend": "portable" if failures or backend == "torch" else kernel,
         "passed": 0 if place == routing.CPU else len(verdicts) - len(failures),

@@ -13,6 +13,9 @@ const cpu::KernelTable kKernels = {
     .quantize = quantize,
     .dequantize = dequantize,
     .quantized_product = quantized_product,
+    .attention_forward = attention_forward,
+    .attention_backward = attention_backward,
+    .attention_sums = attention_sums,
 };
 
 }  // namespace tinsmith::TS_LANES

@@ -15,6 +15,9 @@ void column_sum(const ColumnSumCall& call, u64 begin, u64 end);
 void quantize(const QuantizeCall& call, u64 begin, u64 end);
 void dequantize(const DequantizeCall& call, u64 begin, u64 end);
 void quantized_product(const QuantizedProductCall& call, u64 begin, u64 end);
+void attention_forward(const cpu::AttentionWork& work, u64 item, cpu::AttentionScratch& scratch);
+void attention_backward(const cpu::AttentionWork& work, u64 item, cpu::AttentionScratch& scratch);
+void attention_sums(const cpu::AttentionWork& work, u64 head);
 
 extern const cpu::KernelTable kKernels;
 

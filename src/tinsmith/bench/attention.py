@@ -75,7 +75,7 @@ _ALL = ("cpu", "cuda", "mps")
 _STORED = _Contender("stored scores", _ALL, setting=_only(SDPBackend.MATH))
 _CONTENDERS = (
     _Contender("tinsmith", _ALL, "auto"),
-    _Contender("tinsmith's kernel", ("cuda",), "native"),
+    _Contender("tinsmith's kernel", ("cpu", "cuda"), "native"),
     _Contender("tinsmith's kernel, Metal's sizes", ("cuda",), "native", kernel.as_on_metal),
     _Contender("tinsmith's portable path", _ALL, "torch"),
     _Contender("torch's choice", _ALL),

@@ -41,7 +41,6 @@ class Op:
     name: str
     variants: tuple[Hashable, ...]
     self_test: Callable[..., None]
-    has_cpu_kernel: bool = True  # or else the CPU takes a fused kernel of torch's, or the portable path
 
 
 _lock = threading.RLock()

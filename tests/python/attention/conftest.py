@@ -5,7 +5,7 @@ import pytest
 
 from tinsmith.ops.attention import kernel
 
-from support.runners import CPU, GPUS, REAL_GPUS, RUNNERS, name_of
+from support.runners import CPU, GPUS, OTHER_ISAS, REAL_GPUS, RUNNERS, name_of
 
 _CUDA = [gpu for gpu in REAL_GPUS if gpu.name == "cuda"]
 _AS_ON_METAL = [dataclasses.replace(gpu, name="cuda-as-on-metal") for gpu in _CUDA]
@@ -22,12 +22,13 @@ def _activated(request):
 
 
 _KERNELS = GPUS + _AS_ON_METAL
+_CPUS = [CPU, *OTHER_ISAS]
 _PORTABLE = [runner for runner in RUNNERS if runner.backend == "torch"]
 
-# Every way a call can take; all but the emulator; the kernel's; the portable path's. Each asserts that it was taken.
-path = pytest.fixture(_activated, params=_AUTO + _PORTABLE + _KERNELS, ids=name_of, name="path")
+# Every way a call can take; all but the emulator; a GPU's; the portable path. Each asserts that it was taken.
+path = pytest.fixture(_activated, params=_AUTO + _PORTABLE + _CPUS + _KERNELS, ids=name_of, name="path")
 quick_path = pytest.fixture(
-    _activated, params=_AUTO + _PORTABLE + REAL_GPUS + _AS_ON_METAL, ids=name_of, name="quick_path"
+    _activated, params=_AUTO + _PORTABLE + [CPU] + REAL_GPUS + _AS_ON_METAL, ids=name_of, name="quick_path"
 )
 kernel_path = pytest.fixture(_activated, params=_KERNELS, ids=name_of, name="kernel_path")
 portable_path = pytest.fixture(_activated, params=_PORTABLE, ids=name_of, name="portable_path")

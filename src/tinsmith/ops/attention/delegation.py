@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
+from tinsmith.ops.attention import kernel
 from tinsmith.ops.attention.call import Call
 
 # By this name it stays torch's under `replace_sdpa`.
 torch_attention = torch._C._nn.scaled_dot_product_attention
+# Up to here torch's CPU kernel spends most of its time on starting small products. Beyond, it may have matrix units.
+_MOST_SHORT_KEYS = 256
 
 
 def suits(call: Call, backend: str) -> bool:
@@ -20,8 +23,7 @@ def suits(call: Call, backend: str) -> bool:
     if query.numel() == 0 or value.numel() == 0:
         return False
     if query.device.type == "cpu":
-        # Tinsmith has no kernel of its own for the CPU, so torch's is the native one there.
-        return backend in ("auto", "native") and _suits_cpu(call)
+        return backend in ("auto", "native") and _suits_cpu(call) and not _prefers_our_cpu_kernel(call, backend)
     if query.device.type != "cuda" or backend != "auto" or call.bias is not None or call.key_mask is not None:
         return False
     if not (_is_aligned(query) and _is_aligned(key) and _is_aligned(value)):
@@ -47,6 +49,13 @@ def _is_aligned(heads: Tensor) -> bool:
 def _is_grouped(call: Call) -> bool:
     # Only a branch makes the compiler of torch 2.11 turn a symbolic comparison into a bool.
     return True if call.query.shape[1] != call.key.shape[1] else False  # noqa: SIM210
+
+
+def _prefers_our_cpu_kernel(call: Call, backend: str) -> bool:
+    if torch.compiler.is_compiling() or type(call.query) is not Tensor or torch._C._are_functorch_transforms_active():
+        return False
+    is_short = call.query.shape[2] > 1 and call.key.shape[2] <= _MOST_SHORT_KEYS and call.bias is None
+    return (is_short or backend == "native") and kernel.obstacle(call, to_bias=False) is None
 
 
 def _suits_cpu(call: Call) -> bool:

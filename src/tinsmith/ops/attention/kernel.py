@@ -1,4 +1,4 @@
-"""Hands a call to the GPU kernel (csrc/gpu/attention.h)."""
+"""Hands a call to the kernel (csrc/torch/attention.cpp)."""
 
 import contextlib
 from collections.abc import Iterator

@@ -20,14 +20,12 @@ _ARGUMENTS = (
 
 
 def _route(call: Call, backend: str, *, to_bias: bool) -> Route:
-    if backend == "torch" or (call.query.is_cpu and backend != "emulator"):
-        return Route.PORTABLE
-    if call.query.numel() == 0 or call.value.numel() == 0:
+    if backend == "torch" or call.query.numel() == 0 or call.value.numel() == 0:
         return Route.PORTABLE
     obstacle = kernel.obstacle(call, to_bias=to_bias)
     if obstacle is None:
         return route(ATTENTION, variant_of(call), call.query.device, backend)
-    if backend == "native":
+    if backend == "native" and not call.query.is_cpu:  # there, `native` has always taken every call
         raise KernelUnavailableError(f"Tinsmith has no attention kernel for {obstacle}; use the back end 'auto'")
     return Route.PORTABLE
 

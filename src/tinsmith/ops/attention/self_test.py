@@ -102,5 +102,4 @@ ATTENTION = Op(
     "attention",
     tuple(Variant(dtype, width) for dtype in KERNEL_DTYPES for width in kernel.WIDTHS),
     _test,
-    has_cpu_kernel=False,
 )
