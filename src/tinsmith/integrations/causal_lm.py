@@ -207,10 +207,14 @@ def loading(location: str) -> Iterator[None]:
         elif "safetensors" in cause and "file named" in cause:
             cause = "it has no model.safetensors"
             advice = "Tinsmith never loads pickles (.bin, .pt); load it once yourself and call save_pretrained"
+        elif "does not recognize this architecture" in str(error):
+            advice = "Upgrade transformers, which may know it by now"
         elif Path(location).is_dir():
             advice = "Give --model a folder that save_pretrained wrote, with config.json, weights and tokenizer"
         else:
             advice = "Check the name and the network (a gated model needs `hf auth login`), or give --model a folder"
+            if "/" in location and (path := Path(location)).parent.is_dir():
+                advice += f"; the folder {path.parent} has no {path.name}"
         raise ModelUnavailableError(f"cannot load the model {location}: {cause}. {advice}") from error
 
 

@@ -61,6 +61,7 @@ def test_bad_options(finetune, options, words):
         ("config.json", {"model_type": "bert"}, "not a causal language model"),
         ("config.json", {"model_type": "t5"}, "not a causal language model"),
         ("config.json", {"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "never runs"),
+        ("config.json", {"model_type": "newest"}, "Upgrade transformers"),
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ("config.json", {"num_hidden_layers": 3}, "would start at random"),
         ("config.json", {"intermediate_size": 96}, "do not have the shapes"),
@@ -72,6 +73,11 @@ def test_damaged_or_unsuitable_models(finetune, base, name, content, words):
     path.write_text(content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content))
     assert_refused(finetune("--model", base), words)
     assert not Path("run").exists()
+
+
+def test_a_mistyped_run_is_not_blamed_on_the_network_alone(finetune):
+    Path("runs/first").mkdir(parents=True)
+    assert_refused(finetune("--model", "runs/frist"), "the folder runs has no frist")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
