@@ -91,7 +91,7 @@ def _forward(
     logit_scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, then the wanted gradients of `sum(upstream * losses)`, in fp32 and not yet times `logit_scale`.
+    """The loss, then the wanted gradients of `sum(upstream * losses)`, not yet times `logit_scale`.
 
     Without `upstream`, the dtype's `headroom` stands for it.
     """

@@ -41,9 +41,14 @@ def headroom(dtype: torch.dtype) -> float:
 def allocate(hidden: Tensor, weight: Tensor, wanted: list[bool], dtype: torch.dtype) -> list[Tensor]:
     """Room for each token's loss, and for the gradients of hidden, weight and bias; one not wanted is empty."""
     shapes = (hidden.shape[:1], hidden.shape, weight.shape, weight.shape[:1])
+    # A CPU's product comes rounded to bf16, so a wider copy of a single one would hold nothing more.
+    narrow = hidden.is_cpu and dtype == weight.dtype == torch.bfloat16 and hidden.shape[0] <= _longest(weight, "cpu")
+    wide = wide_dtype(dtype)
     return [
-        hidden.new_empty(shape if needed else (0,), dtype=wide_dtype(dtype))
-        for shape, needed in zip(shapes, (True, *wanted), strict=True)
+        hidden.new_empty(shape if needed else (0,), dtype=kept)
+        for shape, needed, kept in zip(
+            shapes, (True, *wanted), (wide, wide, dtype if narrow else wide, wide), strict=True
+        )
     ]
 
 
@@ -98,10 +103,15 @@ def logit_bytes(tokens: int, weight: Tensor, device_type: str) -> int:
     return size * len(weight) * weight.element_size()
 
 
+def _longest(weight: Tensor, device_type: str) -> int:
+    """The most tokens in a chunk."""
+    fitting = _LOGIT_BYTES.get(device_type, _OTHER_LOGIT_BYTES) // (len(weight) * weight.element_size())
+    return min(_MOST_TOKENS, max(_LEAST_TOKENS, (1 << fitting.bit_length()) // 2))
+
+
 def _chunks(tokens: int, weight: Tensor, device_type: str) -> Iterator[tuple[slice, int]]:
     """Each chunk's tokens, and how many it is padded to."""
-    fitting = _LOGIT_BYTES.get(device_type, _OTHER_LOGIT_BYTES) // (len(weight) * weight.element_size())
-    longest = min(_MOST_TOKENS, max(_LEAST_TOKENS, (1 << fitting.bit_length()) // 2))
+    longest = _longest(weight, device_type)
     for start in range(0, tokens, longest):
         count = min(longest, tokens - start)
         yield slice(start, start + count), min(longest, _rounded_up(count))
@@ -132,7 +142,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """`total += left @ right`, where the total is fp32 whatever the factors are, and is unset at `first`."""
+    """`total += left @ right`, where the total may be fp32 whatever the factors are, and is unset at `first`."""
     if left.dtype == total.dtype and first:
         torch.mm(left, right, out=total)
     elif left.dtype == total.dtype:

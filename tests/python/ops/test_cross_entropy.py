@@ -99,6 +99,17 @@ def test_micro_batches_of_1_and_20_targets_share_one_division(runner):
 
 
 @pytest.mark.usefixtures("short_chunks")
+def test_a_single_chunks_gradient_is_not_widened_on_a_cpu_and_loses_nothing_by_that():
+    torch.manual_seed(0)
+    hidden, weight, target = torch.randn(16, 8).bfloat16(), torch.randn(50, 8).bfloat16(), torch.arange(16)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        loss = tinsmith.ops.linear_cross_entropy(hidden, weight.requires_grad_(), target, reduction="sum")
+    assert [each.dtype for each in saved if each.shape == weight.shape] == [torch.bfloat16]
+    (whole,) = torch.autograd.grad(loss, weight, retain_graph=True)
+    assert torch.equal(torch.autograd.grad(loss / 3, weight)[0], (whole.float() * (1 / 3)).bfloat16())
+
+
 def test_the_heads_gradient_is_summed_in_fp32_over_256_chunks(runner):
     if runner.backend == "emulator":
         pytest.skip("the sum is torch's, and 4,096 groups take the emulator long")
