@@ -141,7 +141,7 @@ TEST(Sampling, RefusesBadOptionsAndSizes) {
   const std::vector<float> logits{1, 2, 3};
   for (const SamplingOptions options : {SamplingOptions{.temperature = -1},
                                         {.temperature = kNan},
-                                        {.temperature = kInfinity},
+                                        {.temperature = static_cast<double>(kInfinity)},
                                         {.top_p = 0},
                                         {.top_p = 1.1},
                                         {.top_p = kNan}}) {
