@@ -138,7 +138,7 @@ def test_captions_come_from_metadata_then_files_then_the_option(tmp_path, tinsmi
     result = tinsmith_command("data", folder, "--dump", "--caption", "the default", "--resolution", 512)
     captions = [json.loads(line)["text"] for line in result.out.splitlines()]
     assert captions == ["from a file", "beside the whole name", "the default", "also listed", "listed"]
-    assert "5 images: 5 at 640 x 384" in result.err
+    assert "5 images: 5 at 736 x 352" in result.err
     assert "left out" not in result.err
 
 

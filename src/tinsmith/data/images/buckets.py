@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 Size = tuple[int, int]  # width and height
 
 _STEP = 64
-_STEPS_IN_A_SMALL_SIDE = 8
+_STEPS_IN_A_SMALL_SIDE = 16
 
 
 @dataclass(frozen=True)
