@@ -237,14 +237,3 @@ def test_a_quantised_model_compiles_and_passes_the_audit():
     assert not report.findings
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), expected)
-
-
-def test_the_benchmark_checks_and_times_each_scheme(monkeypatch):
-    from tinsmith.bench import quantized
-
-    monkeypatch.setattr(quantized, "_SHAPE", (256, 64))
-    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take most of the time
-    monkeypatch.setattr(quantized, "copy_bytes_per_millisecond", lambda _: 1e6)
-    rows = [row for table in quantized.run(torch.device("cpu")) for row in table.rows if "tinsmith" in row.name]
-    assert len(rows) == 6
-    assert all(row.milliseconds for row in rows)

@@ -137,7 +137,7 @@ def write(path, text):
 
 
 def test_valid_shaders_pass(tmp_path):
-    (example,) = re.findall(r"```metal\n(.*?)```", (ROOT / "docs" / "msl-checker.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```metal.*?\n(.*?)```", (ROOT / "docs" / "msl-checker.md").read_text(), re.DOTALL)
     shaders = {"elementwise": ELEMENTWISE, "norm": NORM, "matrix": MATRIX, "manual": example}
     shaders["carriage returns"] = ELEMENTWISE.replace("\n", "\r\n")
     result = verdict(*(write(tmp_path / f"{name}.metal", text) for name, text in shaders.items()))

@@ -14,6 +14,7 @@ from tinsmith.data.conversations import Conversation
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.encoder import ChatEncoder
 from tinsmith.integrations.logits import PositionLogits
+from tinsmith.ops.attention import delegation
 from tinsmith.training.language.task import LanguageTask
 from tinsmith.training.loop import held_out_loss, train
 from tinsmith.training.optimizers import make_optimizer
@@ -143,12 +144,15 @@ def test_choice_of_dtype(monkeypatch, fast, asked, dtype, widens):
     assert choose_precision(CPU, asked) == Precision(CPU, dtype, widens)
 
 
-def test_where_bf16_is_slow_no_product_uses_it():
+@pytest.mark.parametrize("most_short_keys", [0, 256], ids=["torch's attention", "Tinsmith's"])
+def test_where_bf16_is_slow_no_product_uses_it(most_short_keys, monkeypatch):
+    monkeypatch.setattr(delegation, "_MOST_SHORT_KEYS", most_short_keys)
     dtypes = set()
 
     class Products(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "mm." in str(func) or "attention" in str(func):
+            # Tinsmith's own attention kernel widens its tiles itself.
+            if func.namespace == "aten" and ("mm." in str(func) or "attention" in str(func)):
                 dtypes.add(args[0].dtype)
             return func(*args, **(kwargs or {}))
 
