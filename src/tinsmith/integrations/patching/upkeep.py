@@ -22,9 +22,8 @@ class _RepeatingCheckpoint:
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         devices = [each.device for each in args if isinstance(each, Tensor)]
-        run = (
-            self.checkpoint if torch.compiler.is_compiling() or kwargs or not _is_usual(self.checkpoint) else checkpoint
-        )
+        takes_ours = not torch.compiler.is_compiling() and not kwargs and _is_usual(self.checkpoint)
+        run = checkpoint if takes_ours else self.checkpoint
         return run(repeatable(function, devices[0]) if devices else function, *args, **kwargs)
 
 

@@ -25,7 +25,7 @@ def _route(call: Call, backend: str, *, to_bias: bool) -> Route:
     obstacle = kernel.obstacle(call, to_bias=to_bias)
     if obstacle is None:
         return route(ATTENTION, variant_of(call), call.query.device, backend)
-    if backend == "native" and not call.query.is_cpu:  # there, `native` has always taken every call
+    if backend == "native" and not call.query.is_cpu:  # there, programs rely on `native` taking every call
         raise KernelUnavailableError(f"Tinsmith has no attention kernel for {obstacle}; use the back end 'auto'")
     return Route.PORTABLE
 
