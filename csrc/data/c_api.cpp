@@ -243,21 +243,22 @@ TINSMITH_EXPORT void tinsmith_store_row(Outcome* outcome, const OpenStore* open,
 
 TINSMITH_EXPORT void tinsmith_store_batch(Outcome* outcome, OpenStore* open, std::int64_t part,
                                           const std::size_t* indices, std::size_t count, std::int64_t packed,
-                                          BatchFacts* facts) {
+                                          std::int64_t fine, BatchFacts* facts) {
   guarded(outcome, [&] {
     std::vector<Sample> samples;
     std::size_t inputs = 0;
     for (const std::size_t index : std::span(indices, count)) {
       inputs += samples.emplace_back(open->store.sample(open->split.row(static_cast<Part>(part), index))).length();
     }
-    const std::vector<std::int64_t> widths = row_widths(static_cast<std::int64_t>(open->store.header().max_length));
+    const Grain grain = fine != 0 ? kFineGrain : kCoarseGrain;
+    const auto widths = row_widths(static_cast<std::int64_t>(open->store.header().max_length), grain);
     const RowPlan plan = packed != 0 ? plan_rows(samples, widths) : plan_padded_rows(samples, widths);
     const std::size_t places = plan.places();
     open->batch.resize(3 * places);
     const std::span values(open->batch);
     fill_rows(samples, plan, {values.first(places), values.subspan(places, places), values.last(places)});
     open->store.release_pages();
-    const ChosenTargets& chosen = open->chosen = choose_targets(values.subspan(places, places));
+    const ChosenTargets& chosen = open->chosen = choose_targets(values.subspan(places, places), grain);
     *facts = {plan.rows, plan.width, inputs, chosen.count, View(values), View(chosen.places), View(chosen.labels)};
   });
 }

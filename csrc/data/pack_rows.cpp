@@ -38,18 +38,18 @@ std::size_t checked_longest(std::span<const Sample> samples, std::span<const std
 
 }  // namespace
 
-std::int64_t padded_size(std::int64_t size) {
-  constexpr std::int64_t kSmallestStep = 16;
-  constexpr std::int64_t kSizesPerDoubling = 4;
+std::int64_t padded_size(std::int64_t size, Grain grain) {
   const auto power_below =
       static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::max<std::int64_t>(size - 1, 0))));
-  const std::int64_t step = std::max(kSmallestStep, power_below / kSizesPerDoubling);
+  const std::int64_t step = std::max(grain.smallest_step, power_below / grain.sizes_per_doubling);
   return (size + step - 1) / step * step;
 }
 
-std::vector<std::int64_t> row_widths(std::int64_t max_length) {
+std::vector<std::int64_t> row_widths(std::int64_t max_length, Grain grain) {
   std::vector<std::int64_t> widths;
-  for (std::int64_t width = padded_size(1); width < max_length; width = padded_size(width + 1)) widths.push_back(width);
+  for (std::int64_t width = grain.smallest_step; width < max_length; width = padded_size(width + 1, grain)) {
+    widths.push_back(width);
+  }
   widths.push_back(max_length);
   return widths;
 }
@@ -105,9 +105,9 @@ void fill_rows(std::span<const Sample> samples, const RowPlan& plan, const Packe
   }
 }
 
-ChosenTargets choose_targets(std::span<const std::int64_t> targets) {
+ChosenTargets choose_targets(std::span<const std::int64_t> targets, Grain grain) {
   const std::int64_t count = std::ssize(targets) - std::ranges::count(targets, kIgnoredTarget);
-  const auto size = static_cast<std::size_t>(padded_size(count));
+  const auto size = static_cast<std::size_t>(padded_size(count, grain));
   ChosenTargets chosen{static_cast<std::size_t>(count), {}, {}};
   for (const bool ignored : {false, true}) {
     for (std::size_t place = 0; place < targets.size() && chosen.places.size() < size; ++place) {

@@ -20,10 +20,20 @@ struct RowPlan {
   [[nodiscard]] std::size_t places() const { return rows * width; }
 };
 
-// Rounds up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...): MPS keeps a compiled graph for each shape.
-std::int64_t padded_size(std::int64_t size);
+// How far apart the sizes are that rows are padded to.
+struct Grain {
+  std::int64_t smallest_step;
+  std::int64_t sizes_per_doubling;
+};
+
+// 16, 32 ... 128, 160 ... 256, 320 ...: MPS keeps a compiled graph for each shape, and cuDNN a plan.
+inline constexpr Grain kCoarseGrain{16, 4};
+// 8, 16 ... 256, 272 ...: on a CPU, padding costs more than a new shape.
+inline constexpr Grain kFineGrain{8, 16};
+
+std::int64_t padded_size(std::int64_t size, Grain grain = kCoarseGrain);
 // Those sizes below `max_length`, and `max_length` itself.
-std::vector<std::int64_t> row_widths(std::int64_t max_length);
+std::vector<std::int64_t> row_widths(std::int64_t max_length, Grain grain = kCoarseGrain);
 
 // First fit, longest first, at whichever of `widths` leaves the least padding; among equals, at the narrowest.
 // Throws std::invalid_argument if a sample has under two tokens, or fits none of the widths.
@@ -49,6 +59,6 @@ struct ChosenTargets {
 };
 
 // Where the loss needs logits. This is found on the host, which would have to wait for a device to tell it the size.
-ChosenTargets choose_targets(std::span<const std::int64_t> targets);
+ChosenTargets choose_targets(std::span<const std::int64_t> targets, Grain grain = kCoarseGrain);
 
 }  // namespace tinsmith::data

@@ -51,10 +51,13 @@ class Rows:
         """The most inputs in a row."""
         return int(self._store.facts.longest[self._part])
 
-    def batch(self, indices: Sequence[int], *, packed: bool = False) -> TokenBatch:
-        """If `packed`, short rows are laid end to end, for a model that keeps them apart by their positions."""
+    def batch(self, indices: Sequence[int], *, packed: bool = False, fine: bool = False) -> TokenBatch:
+        """If `packed`, short rows are laid end to end, for a model that keeps them apart by their positions.
+
+        `fine` pads less, and so gives more shapes, which cost a CPU little.
+        """
         facts = library.BatchFacts()
-        self._store.call("batch", self._part, *span(np.array(indices, np.int64)), packed, facts)
+        self._store.call("batch", self._part, *span(np.array(indices, np.int64)), packed, fine, facts)
         values, places, labels = (
             np.frombuffer(bytearray(view.copy()), np.int64) for view in (facts.values, facts.places, facts.labels)
         )

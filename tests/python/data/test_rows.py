@@ -54,6 +54,14 @@ def test_hundreds_of_lengths_give_few_shapes():
     assert len({batch.inputs.shape for batch in batches}) <= 24
 
 
+def test_fine_sizes_pad_less():
+    rows = rows_of(examples_of([50, 55, 60, 61]), 512)
+    coarse, fine = (rows.batch(range(4), packed=True, fine=each) for each in (False, True))
+    assert (coarse.inputs.shape, fine.inputs.shape) == ((4, 64), (1, 232))
+    assert samples_in(fine) == samples_in(coarse)
+    assert 0 <= len(fine.places) - fine.target_count < 8
+
+
 @pytest.mark.parametrize("index", [2, -1])
 def test_an_index_is_checked(index):
     with pytest.raises(IndexError, match="names no row"):
