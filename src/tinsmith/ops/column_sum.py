@@ -14,8 +14,6 @@ def column_sum(parts: Tensor, factor: Tensor | None, dtype: torch.dtype, backend
     output = parts.new_empty(parts.shape[1:], dtype=dtype)
     if parts.numel() == 0:
         return output.zero_()
-    if parts.dtype == torch.bfloat16:  # a single part, on a CPU; torch multiplies it by a number in fp32
-        return torch.mul(parts.squeeze(0), 1.0 if factor is None else float(factor), out=output)
     way = route_rows(COLUMN_SUM, dtype, output if dtype == torch.float64 else parts, backend)
     if way is not Route.PORTABLE:
         library.ops().column_sum_kernel.default(parts, factor, output, way is Route.EMULATED)

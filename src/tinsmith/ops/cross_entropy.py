@@ -53,6 +53,8 @@ def linear_cross_entropy(
     labels = target.reshape(-1).long()
     options = (dtype, ignore_index, float(softcap or 0), float(logit_scale), current_backend())
     loss = _loss(as_rows(hidden), weight, bias, labels, None, reduction != "none", wanted, *options)[0]
+    if not torch.compiler.is_compiling() and type(loss) is Tensor and loss.grad_fn is not None:
+        vars(loss.grad_fn)["owns_sums"] = True  # the op's other results were dropped, so they may become the gradients
     if reduction == "mean":
         return loss / (labels != ignore_index).sum().clamp(min=1).to(loss.dtype)
     return loss if reduction == "sum" else loss.view(target.shape)
@@ -117,6 +119,7 @@ def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.summed, _, *ctx.options = inputs[5:]
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:3]]
+    ctx.owns_sums = False
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*(output[1:] if ctx.summed else inputs[:4]))
@@ -133,9 +136,13 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     else:
         sums = _loss(*ctx.saved_tensors, upstream, False, wanted, *ctx.options)[1:]
         factor = upstream.new_full((), logit_scale)
-    for index in range(3):
-        if wanted[index]:
-            gradients[index] = _column_sum(sums[index].unsqueeze(0), factor, ctx.dtypes[index], backend)
+    is_spent = ctx.owns_sums and not torch._C._autograd._get_current_graph_task_keep_graph()
+    for index in filter(wanted.__getitem__, range(3)):
+        total, dtype = sums[index], ctx.dtypes[index]
+        if total.dtype != dtype:
+            gradients[index] = _column_sum(total.unsqueeze(0), factor, dtype, backend)
+        else:
+            gradients[index] = total.mul_(factor) if is_spent else total * factor
     return tuple(gradients)
 
 

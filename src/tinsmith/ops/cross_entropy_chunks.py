@@ -17,7 +17,7 @@ _MOST_TOKENS = 2048
 _LOGIT_BYTES = {"cuda": 1 << 29}
 _OTHER_LOGIT_BYTES = 1 << 28
 # MPS keeps a compiled graph for every shape that it meets. So the last chunk is padded: to a power of two between
-# these, or to a multiple of the second.
+# these, or to a multiple of the second. On a CPU, to a multiple of the first.
 _LEAST_TOKENS = 16
 _TOKEN_STEP = 128
 
@@ -114,12 +114,13 @@ def _chunks(tokens: int, weight: Tensor, device_type: str) -> Iterator[tuple[sli
     longest = _longest(weight, device_type)
     for start in range(0, tokens, longest):
         count = min(longest, tokens - start)
-        yield slice(start, start + count), min(longest, _rounded_up(count))
+        yield slice(start, start + count), min(longest, _rounded_up(count, device_type))
 
 
-def _rounded_up(count: int) -> int:
-    if count > _TOKEN_STEP:
-        return -(-count // _TOKEN_STEP) * _TOKEN_STEP
+def _rounded_up(count: int, device_type: str) -> int:
+    step = _LEAST_TOKENS if device_type == "cpu" else _TOKEN_STEP
+    if count > step:
+        return -(-count // step) * step
     return max(_LEAST_TOKENS, 1 << (count - 1).bit_length())
 
 

@@ -192,12 +192,21 @@ def test_the_logits_are_never_whole(monkeypatch, backend):
     assert recorder.largest == 64 * 1000
 
 
-def test_hundreds_of_lengths_make_few_shapes():
+def test_hundreds_of_lengths_make_few_shapes_off_the_cpu():
     (hidden, weight), target = case((5000,), words=8, width=4, biased=False)
+    hidden, weight, target = (each.to("meta") for each in (hidden, weight, target))
+    options = cross_entropy_chunks.Sweep(F32, -100, 0.0, 1.0, "torch")
     with Recorder() as recorder:
         for tokens in range(1, 5000, 23):
-            linear_cross_entropy(hidden[:tokens], weight, target[:tokens])
-    assert len(set(recorder.products)) <= 19
+            cross_entropy_chunks.sweep(hidden[:tokens], weight, None, target[:tokens], None, [False] * 3, options)
+    assert 1 < len(set(recorder.products)) <= 19
+
+
+def test_a_cpu_pads_little():
+    (hidden, weight), target = case((90,), words=8, width=4, biased=False)
+    with Recorder() as recorder:
+        linear_cross_entropy(hidden, weight, target)
+    assert recorder.products == [(F32, (96, 4), (4, 8))]
 
 
 def test_a_target_that_is_no_word_is_an_error_or_else_nan(runner):
