@@ -35,7 +35,9 @@ def _finetune(options, environment, prepare, output):
 
 def start(options, prepare=None, output="output.txt", **environment):
     """`prepare` is called first in the new process, so it must be a function that this folder's modules define."""
-    process = _CONTEXT.Process(target=_finetune, args=(options, os.environ | environment, prepare, output), daemon=True)
+    # Some of the imports start CUDA's driver, which a fork cannot use.
+    context = multiprocessing.get_context("spawn") if "cuda" in options else _CONTEXT
+    process = context.Process(target=_finetune, args=(options, os.environ | environment, prepare, output), daemon=True)
     process.start()
     return process
 
