@@ -13,6 +13,7 @@ from tinsmith import ops
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
 from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.nn.recomputation import checkpointed, pinned
+from tinsmith.nn.tied_embedding import embed_tied
 
 IGNORED = -100
 _HEADS = {"ForCausalLM": tuple(FAMILIES), "LMHeadModel": ("gpt2",), "ForConditionalGeneration": ("gemma3",)}
@@ -39,13 +40,28 @@ def has_fused_loss(model: nn.Module) -> bool:
     return has_change(model, _fused) and _obstacle(model) is None
 
 
-def summed_loss(model: Any, hidden: Tensor, targets: Tensor, ignore_index: int = IGNORED) -> Tensor:
-    """The loss of a model with `has_fused_loss`, from its last hidden states and the token that follows each."""
+def loss_at(model: Any, tokens: Tensor, positions: Tensor | None, places: Tensor, targets: Tensor) -> Tensor:
+    """The summed loss of a model with `has_fused_loss`, whose head sees only these places of the flattened rows."""
+    embedding, weight = model.get_input_embeddings(), None
+    if type(model.lm_head) is nn.Linear and getattr(embedding, "weight", None) is model.lm_head.weight:
+        embedded, weight = embed_tied(embedding, model.lm_head.weight, tokens)
+        inputs = {"inputs_embeds": embedded}
+    else:
+        inputs = {"input_ids": tokens}
+    hidden = model.base_model(**inputs, position_ids=positions, use_cache=False).last_hidden_state
+    return summed_loss(model, hidden.flatten(0, 1).index_select(0, places), targets, weight=weight)
+
+
+def summed_loss(
+    model: Any, hidden: Tensor, targets: Tensor, ignore_index: int = IGNORED, weight: Tensor | None = None
+) -> Tensor:
+    """The same from the last hidden states and the token that follows each. `weight` stands for a linear head's."""
     head, cap = _active_head(model.lm_head), model._tinsmith_logit_cap()
     targets = targets.to(hidden.device)
     if type(head) is nn.Linear:
+        weight = head.weight if weight is None else weight
         return ops.linear_cross_entropy(
-            hidden, head.weight, targets, bias=head.bias, ignore_index=ignore_index, reduction="sum", softcap=cap
+            hidden, weight, targets, bias=head.bias, ignore_index=ignore_index, reduction="sum", softcap=cap
         )
     return _through_module(head, hidden, targets, ignore_index, cap, model.config.get_text_config().vocab_size)
 

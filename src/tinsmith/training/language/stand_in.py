@@ -11,6 +11,7 @@ import transformers
 from tinsmith.data.rows import Rows
 from tinsmith.integrations.causal_lm import ModelFiles, checkpoint_activations
 from tinsmith.integrations.patching import keeps_samples_apart, patch
+from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
 from tinsmith.training.language.model import build_model
 from tinsmith.training.memory.planner import Changes, StandIn
 from tinsmith.training.settings import Settings
@@ -37,6 +38,8 @@ class LanguageSubject:
         if checkpoints:
             checkpoint_activations(model)
         tokens = torch.empty(self._shape(settings, rows, keeps_samples_apart(model)), dtype=torch.int64, device="meta")
+        if has_fused_loss(model):
+            return StandIn(model, lambda: loss_at(model, tokens, None, tokens.flatten(), tokens.flatten()))
         return StandIn(model, lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss)
 
     def describe_batch(self, settings: Settings) -> str:

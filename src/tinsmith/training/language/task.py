@@ -18,7 +18,7 @@ from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.integrations.patching import keeps_samples_apart, patch
-from tinsmith.integrations.patching.loss import has_fused_loss, summed_loss
+from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
 from tinsmith.training.adapters import describe_start
 from tinsmith.training.language.model import build_model, open_configuration, open_files, save_trained
 from tinsmith.training.language.stand_in import LanguageSubject
@@ -55,7 +55,8 @@ class LanguageTask:
 
     def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
         store = self._dataset.held_out if held_out else self._dataset.train
-        batch = store.batch(rows, packed=self._packs and has_fused_loss(self.model))
+        packed = self._packs and has_fused_loss(self.model)
+        batch = store.batch(rows, packed=packed, fine=self.precision.device.type == "cpu")
         return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
 
     def observe(self, folder: Path, step: int, *, last: bool) -> None:
@@ -81,8 +82,7 @@ class LanguageTask:
             logits = self._logits(inputs, chosen)
             return functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
         restarts = None if batch.positions is None else torch.from_numpy(batch.positions).to(self.precision.device)
-        hidden = self.model.base_model(input_ids=inputs, position_ids=restarts, use_cache=False).last_hidden_state
-        return summed_loss(self.model, hidden.flatten(0, 1).index_select(0, chosen), labels, IGNORED)
+        return loss_at(self.model, inputs, restarts, chosen, labels)
 
     @functools.cached_property
     def _logits(self) -> PositionLogits:
