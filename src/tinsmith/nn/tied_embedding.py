@@ -37,7 +37,7 @@ class _Lookup(TorchFunctionMode):
         is_ours = func is functional.embedding and args[1] is self.weight
         if not is_ours or options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
             return func(*args, **options)
-        rows, self.weight = _SharedGradient.apply(*args, options["padding_idx"])  # type: ignore[no-untyped-call]
+        rows, self.weight = _SharedGradient.apply(*args, options["padding_idx"])
         return rows
 
 

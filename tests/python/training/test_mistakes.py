@@ -127,9 +127,10 @@ def test_a_save_that_fails_leaves_no_final_folder(finetune, monkeypatch):
     assert not Path("run/final").exists()
 
 
-def test_running_out_of_memory_names_the_options_that_help(finetune, monkeypatch):
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_running_out_of_memory_names_the_options_that_help(finetune, monkeypatch, dtype):
     monkeypatch.setattr(LanguageTask, "batch", lambda *rows, **part: torch.empty(2**60, dtype=torch.uint8))
-    assert_refused(finetune("--batch-size", 16), "--batch-size 8 --grad-accum 2")
+    assert_refused(finetune("--dtype", dtype), "--batch-size 2 --grad-accum 2")
 
 
 def test_a_mistake_in_the_data_is_reported_before_torch_is_imported(model_folder):

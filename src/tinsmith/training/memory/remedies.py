@@ -90,15 +90,20 @@ def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[C
     yield changes
     if settings.activation_checkpointing == "off" and planner.subject.can_checkpoint:
         yield (changes := changes | {"activation_checkpointing": "on"})
-    if planner.dtype(settings) == torch.float32:
+    yield from (changes | fewer for fewer in _fewer_rows(planner, settings, way))
+    if planner.dtype(settings) == torch.float32:  # last, since it changes what is learned
         yield (changes := changes | {"dtype": "bf16"})
+        yield from (changes | fewer for fewer in _fewer_rows(planner, settings, way))
+
+
+def _fewer_rows(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
     accumulates = way.get("step_in_backward", settings.step_in_backward) != "on"
     rows = settings.batch_size
     while rows > planner.processes:
         # A divisor, so that the step keeps its rows.
         rows = next(size for size in range(rows // 2, 0, -1) if settings.batch_size % size == 0)
         passes = {"grad_accum": settings.grad_accum * settings.batch_size // rows} if accumulates else {}
-        yield changes | {"batch_size": rows} | passes
+        yield {"batch_size": rows} | passes
 
 
 def _is_exact(settings: Settings, changes: Changes) -> bool:
