@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from tinsmith.errors import UsageError
 
@@ -55,6 +56,7 @@ def register(
             raise UsageError(
                 f"Tinsmith's {name} has no rule for torch.func's transforms; use torch's own op under them"
             )
-        return eager(*inputs)
+        is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
+        return eager(*inputs) if is_recorded else function(*inputs)
 
     return cast(Function, call)
