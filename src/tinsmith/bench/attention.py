@@ -125,15 +125,16 @@ def _measure(request: Request, workload: _Workload, contender: _Contender) -> Ro
         warnings.simplefilter("ignore", UserWarning)  # torch explains at length why a kernel declines
         error = _error(step()[0], inputs, workload)
         check(error < _TOLERANCE, f"its output is off by {error:.0%}")
-        milliseconds = _milliseconds(step, device)
+        alone = median_milliseconds(step, device)
+        milliseconds = _back_to_back(step, alone, device)
         with peaks(device) as peak:
             step()
-        return Row(milliseconds=milliseconds, extra_bytes=peak.rise)  # so with the output and the gradients
+        # The rise includes the output and the gradients.
+        return Row(milliseconds=milliseconds, extra_bytes=peak.rise, figures={"ms alone": alone})
 
 
-def _milliseconds(step: Callable[[], object], device: torch.device) -> float:
+def _back_to_back(step: Callable[[], object], alone: float, device: torch.device) -> float:
     """Short steps run back to back, as a model's layers do, so that the host's share overlaps the device's."""
-    alone = median_milliseconds(step, device)
     count = min(int(_BURST_MILLISECONDS / alone), _MOST_BURST_STEPS)
     if count < 2:
         return alone
