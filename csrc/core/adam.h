@@ -49,10 +49,11 @@ TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& s
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
     const U32 codes = get(block.first, k);
-    const F32 stored = decode_second(block.header, codes & ((1U << Bits) - 1));
+    const F32 stored = decode_second(block.header, worked_codes<Bits>(codes & ((1U << Bits) - 1)));
+    const F32 root = picked<Bits>(square_root(stored), codes);
     const F32 share = gradients[k] * second_gain;
-    first[k] = fused(ratio_in_units<Bits>(codes) * decayed_unit, square_root(stored), gradients[k] * first_gain);
-    second[k] = fused(share, share, stored * shared.beta2);
+    first[k] = fused(ratio_in_units<Bits>(codes) * decayed_unit, root, gradients[k] * first_gain);
+    second[k] = fused(share, share, picked<Bits>(stored * shared.beta2, codes));
     least = min_signed(least, as_bits(second[k]));
     greatest = max_signed(greatest, as_bits(second[k]));
   }
@@ -71,7 +72,8 @@ TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& s
     const F32 direction = adam_direction(bounded, root, item.correction, shared.epsilon);
     move_weight<WeightType>(block, k, direction, noise.weight, shared.keep, item.rate);
     const U32 code = encode_second<Bits>(second[k], block.header.origin, inverse_gap, noise.second);
-    ratios[k] = bounded * inverse_root_estimate(decode_second(block.header, code));
+    const F32 stored = decode_second(block.header, worked_codes<Bits>(code));
+    ratios[k] = bounded * picked<Bits>(inverse_root_estimate(stored), code);
     greatest_ratio = greater_magnitude(greatest_ratio, ratios[k]);
     pending[k] = noise.first + code;
   }

@@ -46,6 +46,25 @@ TS_FUNCTION U32 encode_second(F32 second, U32 origin, F32 inverse_gap, U32 noise
 
 TS_FUNCTION F32 decode_second(Header header, U32 code) { return as_float(header.origin + header.gap * code); }
 
+// Sixteen lanes hold a whole 4-bit grid. There, a function of a code is worked out once for all of `worked_codes`, which
+// are the same throughout a block, and `picked` finds each element's result. Elsewhere both change nothing.
+template <int Bits>
+TS_FUNCTION U32 worked_codes(U32 code) {
+#ifdef TS_HAS_16_LANES
+  if (Bits == 4) return lane_indices();
+#endif
+  return code;
+}
+
+template <int Bits>
+TS_FUNCTION F32 picked(F32 results, U32 code) {
+#ifdef TS_HAS_16_LANES
+  if (Bits == 4) return lanes_at(results, code);
+#endif
+  (void)code;
+  return results;
+}
+
 // `greatest` is each lane's largest |ratio|.
 template <int Bits, int Team>
 TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest, float least_top) {

@@ -25,10 +25,12 @@ TS_FUNCTION F32 maximum(F32 left, F32 right) { return _mm512_max_ps(left, right)
 TS_FUNCTION F32 square_root(F32 value) { return _mm512_sqrt_ps(value); }
 TS_FUNCTION F32 inverse_root_estimate(F32 value) { return _mm512_rsqrt14_ps(value); }
 
+// By the lowest four bits of each index.
+#define TS_HAS_16_LANES
+TS_FUNCTION F32 lanes_at(F32 lanes, U32 index) { return _mm512_permutexvar_ps(cast<__m512i>(index), lanes); }
+
 // Of a table of 16.
-TS_FUNCTION F32 look_up(const float* table, U32 index) {
-  return _mm512_permutexvar_ps(cast<__m512i>(index), read<__m512>(table));
-}
+TS_FUNCTION F32 look_up(const float* table, U32 index) { return lanes_at(read<F32>(table), index); }
 
 TS_FUNCTION bool any_lane(U32 value) { return _mm512_test_epi32_mask(cast<__m512i>(value), cast<__m512i>(value)) != 0; }
 
