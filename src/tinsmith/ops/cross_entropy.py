@@ -16,6 +16,7 @@ from tinsmith.ops.rows import as_rows, check_floats
 
 _REDUCTIONS = ("mean", "sum", "none")
 _TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def linear_cross_entropy(
@@ -136,7 +137,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     else:
         sums = _loss(*ctx.saved_tensors, upstream, False, wanted, *ctx.options)[1:]
         factor = upstream.new_full((), logit_scale)
-    is_spent = ctx.owns_sums and not torch._C._autograd._get_current_graph_task_keep_graph()
+    is_spent = ctx.owns_sums and not torch.compiler.is_compiling() and not _keeps_graph()
     for index in filter(wanted.__getitem__, range(3)):
         total, dtype = sums[index], ctx.dtypes[index]
         if total.dtype != dtype:

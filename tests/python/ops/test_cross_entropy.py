@@ -247,3 +247,13 @@ def test_rare_words_keep_their_gradient_in_float16(runner):
     )
     (loss * 65536).backward()
     assert weight.grad[1:].flatten().tolist() == pytest.approx([65536 * 1.523e-8] * 63 * 8, rel=0.01)
+
+
+def test_an_eager_loss_has_a_backward_pass_that_compiles():
+    inputs, target = case(biased=False)
+    hidden, weight = (tensor.requires_grad_() for tensor in inputs)
+    (expected,) = torch.autograd.grad(linear_cross_entropy(hidden, weight, target), weight)
+    loss = linear_cross_entropy(hidden, weight, target)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    assert torch.equal(weight.grad, expected)
