@@ -20,6 +20,7 @@ class Updating(NamedTuple):
     offloads: bool = False
     shards: int = 1
     shares_host_memory: bool = True
+    clips: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,14 @@ def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     gradients = sum(parameter.nbytes for parameter in trained)
     state = sum(state_bytes(each.numel(), updating.state_bits, updating.moments) for each in trained) // updating.shards
-    releasing, keeping = peaks or (0, 0)
+    releasing, keeping, clipping = peaks or (0, 0, 0)
     loaded = weights  # a model is sharded only once it is whole
     if updating.shards > 1:
         whole = _gathered(model, weights)
         weights, gradients = (size // updating.shards + whole * size // loaded for size in (weights, gradients))
     if updating.in_backward:
-        gradients, passing = max((parameter.nbytes for parameter in trained), default=0), releasing
+        gradients = max((parameter.nbytes for parameter in trained), default=0)
+        passing = clipping if updating.clips else releasing
     elif updating.accumulates or updating.shards > 1:
         passing = gradients + releasing
     else:

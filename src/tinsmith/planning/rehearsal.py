@@ -23,11 +23,15 @@ class Peaks(NamedTuple):
 
     releasing: int  # if each gradient is freed once it is complete
     keeping: int  # if all are kept for the step
+    clipping: int  # if each is freed, once a clipped copy has been made of it
 
 
-def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) -> Peaks:
-    """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`."""
-    ledger = _Ledger(device_type)
+def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, widens: bool = False) -> Peaks:
+    """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`.
+
+    `widens` says that bf16 products are made from fp32 copies there.
+    """
+    ledger = _Ledger(device_type, widens)
     with ExitStack() as stack:
         stack.enter_context(use_backend("auto"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -38,17 +42,18 @@ def rehearse(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str) 
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(ledger.release))
         with torch.enable_grad(), ledger:
             loss_of().backward()
-    return Peaks(ledger.releasing, ledger.keeping)
+    return Peaks(ledger.releasing, ledger.keeping, max(ledger.releasing, ledger.clipping))
 
 
 class _Ledger(TorchDispatchMode):
-    def __init__(self, device_type: str) -> None:
+    def __init__(self, device_type: str, widens: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.releasing = self.keeping = 0
-        self._device_type = device_type
+        self.releasing = self.keeping = self.clipping = 0
+        self._device_type, self._widens = device_type, widens
         self._held = self._released = 0
 
     def release(self, parameter: Tensor) -> None:
+        self.clipping = max(self.clipping, self._held + parameter.nbytes)
         self._released += parameter.nbytes
         parameter.grad = None
 
@@ -60,11 +65,22 @@ class _Ledger(TorchDispatchMode):
         for key in (made := _storages(result)).keys() - _storages((args, kwargs)).keys():
             self._held += made[key].nbytes()
             weakref.finalize(made[key], self._free, made[key].nbytes())
-        # Of the room that ops use within themselves, only this is large.
-        is_loss = func is torch.ops.tinsmith.linear_cross_entropy.default
-        held = self._held + (logit_bytes(len(args[0]), args[1], self._device_type) if is_loss else 0)
+        held = self._held + self._room(func, args, result)
         self.releasing, self.keeping = max(self.releasing, held), max(self.keeping, held + self._released)
         return result
+
+    def _room(self, func: Any, args: tuple[Any, ...], result: Any) -> int:
+        """What an op uses within itself, where that is large."""
+        widening = 2 * self._widens  # fp32 beside bf16
+        if func is torch.ops.tinsmith.linear_cross_entropy.default:
+            hidden, head = args[:2]
+            logits = logit_bytes(len(hidden), head, self._device_type)
+            # A CPU keeps the head's gradient of a single chunk in bf16, where the meta device has made it in fp32.
+            is_single = logits >= len(hidden) * len(head) * head.element_size()
+            return logits + widening * int(logits + head.nbytes // (1 + is_single))
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            return widening * sum(each.nbytes for each in (*args, result) if isinstance(each, Tensor))
+        return 0
 
     def _free(self, size: int) -> None:
         self._held -= size

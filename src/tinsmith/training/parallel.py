@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 from tinsmith import devices
-from tinsmith.errors import UsageError
 from tinsmith.training.notes import note
-from tinsmith.training.processes import Processes
+from tinsmith.training.processes import HAS_COLLECTIVES, Processes, refuse_what_cannot_spread
 from tinsmith.training.settings import Settings
 from tinsmith.training.task import Batch, Task
 
-_HAS_COLLECTIVES = ("cpu", "cuda")
 _STAGED_ELEMENTS = 16 << 20
 
 
@@ -41,7 +39,7 @@ def own_rows(whole: Tensor, like: Any) -> Tensor:
 def take_device(settings: Settings, processes: Processes) -> torch.device:
     """This process's device: among CUDA cards, its own."""
     device = devices.device(settings.device)
-    _refuse_what_cannot_spread(settings, device)
+    refuse_what_cannot_spread(settings, device.type)
     if settings.batch_size < processes.count:
         note(
             f"warning: each batch is shared out, so --batch-size {settings.batch_size} leaves some of the "
@@ -51,15 +49,6 @@ def take_device(settings: Settings, processes: Processes) -> torch.device:
         device = devices.device(f"cuda:{processes.local_rank}") if device.index is None else device
         torch.cuda.set_device(device)
     return device
-
-
-def _refuse_what_cannot_spread(settings: Settings, device: torch.device) -> None:
-    if settings.step_in_backward == "on":
-        raise UsageError("--step-in-backward on would step before the processes have shared gradients; leave it out")
-    if settings.parallel == "fsdp" and device.type not in _HAS_COLLECTIVES:
-        raise UsageError(f"torch's FSDP2 cannot run on {device.type}; give --parallel ddp")
-    if settings.parallel == "fsdp" and settings.quantize not in (None, "none"):
-        raise UsageError("FSDP2 cannot shard quantised weights; give --parallel ddp, or leave out --quantize")
 
 
 class _Root(nn.Module):
@@ -86,7 +75,7 @@ class SpreadTask:
         self._root: Any = _Root(task.model)
         self._batch_count = 0
         self._shards = mode == "fsdp"
-        self._staged = self.precision.device.type not in _HAS_COLLECTIVES
+        self._staged = self.precision.device.type not in HAS_COLLECTIVES
         # New weights are drawn by each device's own generator, and those of unlike devices differ.
         for parameter in self._trainable():
             _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinsmith.errors import UsageError
+from tinsmith.training.settings import Settings
+
+HAS_COLLECTIVES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -86,3 +89,12 @@ def join_processes() -> Iterator[Processes]:
         yield processes
     finally:
         torch.distributed.destroy_process_group()
+
+
+def refuse_what_cannot_spread(settings: Settings, device_type: str) -> None:
+    if settings.step_in_backward == "on":
+        raise UsageError("--step-in-backward on would step before the processes have shared gradients; leave it out")
+    if settings.parallel == "fsdp" and device_type not in HAS_COLLECTIVES:
+        raise UsageError(f"torch's FSDP2 cannot run on {device_type}; give --parallel ddp")
+    if settings.parallel == "fsdp" and settings.quantize not in (None, "none"):
+        raise UsageError("FSDP2 cannot shard quantised weights; give --parallel ddp, or leave out --quantize")

@@ -86,7 +86,7 @@ def keep_each_replica(*, through_host=False, terminate_rank=None):
 
     real, rank = run.train, os.environ["RANK"]
     if through_host:
-        parallel._HAS_COLLECTIVES = ()
+        parallel.HAS_COLLECTIVES = ()
 
     def train(task, *arguments, **options):
         for record in real(task, *arguments, **options):

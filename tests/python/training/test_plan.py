@@ -182,3 +182,36 @@ def test_a_terminal_is_told_what_it_waits_for(model_folder, capsys, monkeypatch)
 @given(st.integers(1, 1024), st.sampled_from(["", "G", "GB", " gb", "GiB"]))
 def test_a_size_is_read_however_it_is_spelt(number, unit):
     assert parse_size(f"{number}{unit}", "--mac") == number * GIB
+
+
+@pytest.mark.parametrize("options", ["--step-in-backward on", "--dtype bf16"])
+def test_the_plan_counts_the_copies_of_a_large_tied_table(plan, finetune, monkeypatch, options):
+    monkeypatch.setattr("tinsmith.devices.has_fast_bf16", lambda _: False)
+    save_tiny_model("tied", vocab_size=20_000, tie_word_embeddings=True)
+    Path("book.txt").write_text("x" * 255)
+    options = ["--model", "tied", "--data", "book.txt", "--device", "cpu", "--dtype", "fp32", *options.split()]
+    options += ["--seq-len", 16, "--batch-size", 1, "--from-scratch", "--steps", 2, "--keep-checkpoints", 0]
+    assert plan(*options)["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ("--processes 2 --step-in-backward on", "leave it out"),
+        ("--processes 2 --parallel fsdp --mac 16GB", "--parallel ddp"),
+        ("--processes 2 --parallel fsdp --method lora --quantize nf4", "--parallel ddp"),
+        ("--batch-size 1000000000", "lower --batch-size"),
+    ],
+)
+def test_what_cannot_run_gets_no_plan(model_folder, capsys, options, remedy):
+    assert main(["plan", "--model", str(model_folder), *options.split()]) == 2
+    assert remedy in capsys.readouterr().err
+
+
+def test_remedies_suit_several_processes_and_the_exact_ones_come_first(plan, measurable):
+    options = [*measurable, "--processes", 3, "--batch-size", 8, "--parallel", "fsdp"]
+    remedies = plan(*options, "--memory-limit", f"{0.6 * plan(*options)['peak_bytes'] / 2**20:.1f}MB")["remedies"]
+    assert [each["exact"] for each in remedies] == sorted((each["exact"] for each in remedies), reverse=True)
+    for each in remedies:
+        assert not re.search(r"--batch-size [12]\b", each["options"])
+        assert ("--quantize" in each["options"]) == ("--parallel ddp" in each["options"])

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tinsmith.data.rows import Rows
+from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles, checkpoint_activations
 from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
@@ -18,6 +19,7 @@ from tinsmith.training.settings import Settings
 
 _SHORTEST_USEFUL_ROW = 128
 _SAMPLED_BATCHES = 32
+_MOST_TOKENS = 1 << 26  # beyond these, the rehearsal itself would fill the memory
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class LanguageSubject:
     def _shape(self, settings: Settings, count: int, packs: bool) -> tuple[int, int]:
         length = min(self.length, settings.seq_len or self.length)
         if self.rows is None:
+            if count * length > _MOST_TOKENS:
+                raise UsageError(f"no device holds {count:,} x {length:,} tokens; lower --batch-size or --seq-len")
             return count, length
         count = min(count, len(self.rows))
         if packs and length == self.length:

@@ -17,7 +17,7 @@ from tinsmith.planning.rehearsal import Peaks, rehearse
 from tinsmith.sizes import parse_size
 from tinsmith.training.optimizers import RULES
 from tinsmith.training.precision import choose_precision
-from tinsmith.training.processes import launched
+from tinsmith.training.processes import launched, refuse_what_cannot_spread
 from tinsmith.training.settings import Settings
 
 Changes = dict[str, Any]  # to the fields of `Settings`
@@ -92,6 +92,8 @@ class Planner:
         return peak if peak <= size else None
 
     def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
+        if self.processes > 1:
+            refuse_what_cannot_spread(settings, self.device.type)
         updating = Updating(
             settings.state_bits,
             RULES[settings.optimizer].moments,
@@ -100,11 +102,13 @@ class Planner:
             offloads=settings.offload_dir is not None,
             shards=self.processes if settings.parallel == "fsdp" else 1,
             shares_host_memory=self.device.type in ("cpu", "mps"),
+            clips=settings.clipping_norm is not None,
         )
         # Settings that differ only in the update share a rehearsal.
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
         stand_in = self._stand_in(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
-        peaks = self._peaks(stand_in) if rehearsed else None
+        widens = choose_precision(self.device, settings.dtype).widens_products
+        peaks = self._peaks(stand_in, widens) if rehearsed else None
         return Choice(checkpoints, in_backward, needs_of(stand_in.model, peaks, updating), peaks is not None)
 
     def dtype(self, settings: Settings) -> torch.dtype:
@@ -127,9 +131,9 @@ class Planner:
             return (False, True)
         return (settings.activation_checkpointing == "on",)
 
-    def _rehearse(self, stand_in: StandIn) -> Peaks | None:
+    def _rehearse(self, stand_in: StandIn, widens: bool) -> Peaks | None:
         try:
-            return rehearse(stand_in.model, stand_in.loss, self.device.type)
+            return rehearse(stand_in.model, stand_in.loss, self.device.type, widens)
         # A model whose sizes depend on its values cannot run without any, and fails in its own way.
         except Exception:
             logging.getLogger(__name__).debug("the rehearsal failed", exc_info=True)

@@ -41,6 +41,7 @@ def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remed
         leanest = ways[-1] | list(_economies(planner, settings, ways[-1]))[-1]
         tries = (leanest | smaller for smaller in planner.subject.smaller_rows())
         found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
+    found.sort(key=lambda each: not _is_exact(settings, each[0]))
     del found[_MOST_REMEDIES - 1 : -1]  # the last is the surest
     return [Remedy(_as_typed(settings, changes), peak, _is_exact(settings, changes)) for changes, peak in found]
 
@@ -80,6 +81,8 @@ def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
             return
         yield {"method": "lora"}
     adapter = {"method": "lora"} if settings.method == "full" else {}
+    if planner.processes > 1 and settings.parallel == "fsdp":  # which cannot shard quantised weights
+        adapter["parallel"] = "ddp"
     schemes = CHOICES["quantize"]
     yield from (adapter | {"quantize": scheme} for scheme in schemes[schemes.index(settings.quantize or "none") + 1 :])
 
@@ -99,9 +102,8 @@ def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[C
 def _fewer_rows(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
     accumulates = way.get("step_in_backward", settings.step_in_backward) != "on"
     rows = settings.batch_size
-    while rows > planner.processes:
-        # A divisor, so that the step keeps its rows.
-        rows = next(size for size in range(rows // 2, 0, -1) if settings.batch_size % size == 0)
+    # Divisors, so that the step keeps its rows; and one for each process at least.
+    while rows := next((n for n in range(rows // 2, planner.processes - 1, -1) if settings.batch_size % n == 0), 0):
         passes = {"grad_accum": settings.grad_accum * settings.batch_size // rows} if accumulates else {}
         yield {"batch_size": rows} | passes
 
