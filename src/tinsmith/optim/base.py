@@ -241,11 +241,6 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _local_state(self, parameter: Tensor) -> State:
-        """Ints and plain tensors, not copies. Under FSDP2 each tensor but `shape` holds this process's rows."""
-        self._store.lend()
-        return shards.local_state(self.state.get(parameter, {}))
-
     def _load_parameter_state(self, parameter: Tensor, saved: Mapping[str, Any]) -> None:
         """Load one entry of a state dict, with whole tensors. A large state then never needs to be whole in memory."""
         members = [(group, each) for group in self.param_groups for each in group["params"]]

@@ -11,9 +11,6 @@ from tinsmith import optim
 from tinsmith.optim.state import state_bytes
 from tinsmith.training.settings import Settings
 
-# The optimizer does the clipping. If it has a `last_grad_norm` that is not finite, it has skipped its step.
-OptimizerFactory = Callable[[list[nn.Parameter], Settings], Optimizer]
-
 _NAMING_BYTES = 1024  # for the names and shapes of one parameter's tensors
 
 
@@ -26,6 +23,7 @@ RULES = {"adamw": Rule(optim.AdamW, 2), "lion": Rule(optim.Lion, 1), "sgd": Rule
 
 
 def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+    """It does the clipping. If its `last_grad_norm` is not finite, it has skipped its step."""
     groups: list[dict[str, Any]] = [{"params": parameters}]
     if settings.weight_decay:
         groups = [
