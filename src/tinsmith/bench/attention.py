@@ -14,12 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tinsmith.backends import use_backend
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import GIB, Row, Table
+from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
 from tinsmith.devices import usable_memory
 from tinsmith.ops import attention
 from tinsmith.ops.attention import kernel
 from tinsmith.ops.attention.delegation import torch_attention
+from tinsmith.sizes import GIB
 
 _STORED_BYTES_PER_SCORE = 17  # at the peak of the backward pass
 _CHECKED_QUERIES = 16

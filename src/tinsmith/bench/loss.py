@@ -11,9 +11,10 @@ from torch import Tensor
 from tinsmith import ops
 from tinsmith.bench import passes
 from tinsmith.bench.request import Request
-from tinsmith.bench.tables import GIB, Table
+from tinsmith.bench.tables import Table
 from tinsmith.bench.timing import fast_dtype
 from tinsmith.devices import usable_memory
+from tinsmith.sizes import GIB
 
 _WORDS = 128256
 _WIDTH = 2048

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from tinsmith.bench.tables import GIB
 from tinsmith.devices import usable_memory
 from tinsmith.integrations.streaming import empty_model
+from tinsmith.sizes import GIB
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _ARCHITECTURES = {  # those sizes, the vocabulary's, and whether the head is tied

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import GIB, Row, Table
+from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
 from tinsmith.devices import usable_memory
+from tinsmith.sizes import GIB
 
 Shapes = list[tuple[int, ...]]
 

@@ -43,7 +43,7 @@ def run(request: Request) -> Iterator[Table]:
 
 def _row(settings: Settings, variant: str) -> Row:
     result = measure(variant, settings)
-    check(result["held_out_after"] is not None, "nothing is held out, or its loss is not finite")
+    check(result["held_out_after"] is not None, "its held-out loss is not finite")
     return Row(figures={"loss before": result["held_out_before"], "loss after": result["held_out_after"]})
 
 
@@ -54,6 +54,7 @@ def measure(variant: str, settings: Settings, held_out_tokens: int = HELD_OUT_TO
     parameters = list(trainable_parameters(task).values())
     optimizer = make_optimizer(parameters, settings) if bits else _clipped_torch_adamw(parameters, settings)
     before = held_out_loss(task, settings.batch_size)
+    check(before is not None, "nothing is held out, or its loss is not finite; give --data more")
     records = list(train(task, optimizer, Schedule(settings, task.row_count())))
     state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
     held_out = range(task.row_count(held_out=True))

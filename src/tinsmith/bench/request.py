@@ -16,10 +16,11 @@ from typing import TypeVar
 
 import torch
 
-from tinsmith.bench.tables import GIB, Row, gib
+from tinsmith.bench.tables import Row, gib
 from tinsmith.data.decoding import read_text
 from tinsmith.devices import release_cache, usable_memory
 from tinsmith.errors import UsageError
+from tinsmith.sizes import GIB
 from tinsmith.training.settings import Settings
 
 T = TypeVar("T")

@@ -17,11 +17,12 @@ from tinsmith.bench.memory import peaks
 from tinsmith.bench.models import LLAMA_1B, LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.bench.quantized import peer_layer
 from tinsmith.bench.request import NotMeasuredError, Request, apart, check
-from tinsmith.bench.tables import GIB, Row, Table
+from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import dtype_name, fast_dtype, seconds
 from tinsmith.devices import release_cache
 from tinsmith.integrations.causal_lm import checkpoint_activations
 from tinsmith.optim import step_in_backward
+from tinsmith.sizes import GIB
 
 _RATE = 1e-5
 _RANK = 16

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-GIB = 2**30
+from tinsmith.sizes import GIB
 
 
 @dataclass

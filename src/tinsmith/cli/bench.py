@@ -13,11 +13,13 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from tinsmith import __version__, cli
+from tinsmith.backends import current_backend
 from tinsmith.bench import BENCHMARKS, LONG, QUICK
 from tinsmith.bench.tables import Table, gib
 from tinsmith.cli import demo
 from tinsmith.cli.run_options import path_argument, with_defaults
 from tinsmith.errors import UsageError
+from tinsmith.training.storage.locating import locate_model
 
 if TYPE_CHECKING:
     from tinsmith.bench.request import Request
@@ -45,30 +47,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     names = arguments.names or list(QUICK)
     _check(arguments, names)
+    model = locate_model(arguments.model) if arguments.model else demo.MODEL
     import torch
 
     from tinsmith import devices
     from tinsmith.bench.request import Request
 
+    current_backend()  # a mistake in its variable would otherwise be every row's failure
     device = devices.device(arguments.device)
     machine = f"{devices.device_name(device)}, torch {torch.__version__}"
     if device.type == "cpu":
         machine += f", {torch.get_num_threads()} threads"
-    settings = with_defaults(demo.OPTIONS | {"model": arguments.model or demo.MODEL, "device": str(device)})
+    settings = with_defaults(demo.OPTIONS | {"model": model, "device": str(device)})
     data, only = arguments.data or (), arguments.only or ()
     request = Request(device, cli.main, settings, data, arguments.steps, only, arguments.scratch)
     if not arguments.json:
         memory = gib(devices.usable_memory(device))
         print(f"tinsmith {__version__} on {machine}, {memory} GiB usable, {platform.platform(terse=True)}\n")
+    is_empty = True
     for name in names:
         print(f"measuring {name} on {machine}", file=sys.stderr)
         for table in _tables(name, request):
+            is_empty &= not table.rows and table.title != name  # which is how one that failed is titled
             peers = _versions(table)
             line = json.dumps({"benchmark": name, "machine": machine, "peers": peers, **dataclasses.asdict(table)})
             if arguments.save:
                 with arguments.save.open("a", encoding="utf-8") as file:
                     print(line, file=file)
             print(line if arguments.json else _text(table, peers), flush=True)
+    if is_empty and only:
+        raise UsageError(f"no row has {' or '.join(map(repr, only))} in its name; check --only, or leave it out")
     return 0
 
 

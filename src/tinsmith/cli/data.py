@@ -58,6 +58,8 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
         if value is not None and not (arguments.model and 0 < value < 2**31):
             raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
     location = arguments.model and locate_model(arguments.model)
+    if location:
+        images.refuse_images(arguments.model, path, options)
     source = read_source(path, options)
     return _token_notes(source, location, arguments) if location else source.notes(), _dump(source)
 

@@ -1,10 +1,12 @@
 """`tinsmith demo`: a small model learns, from a few dozen model-written conversations, to answer as a tinsmith."""
 
 import argparse
+import re
 
 from tinsmith.cli.finetune import load_or_fall_back
 from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
 from tinsmith.data.sources import read_source
+from tinsmith.errors import UsageError
 from tinsmith.training.storage.resume import open_run
 
 MODEL = DEFAULT_MODEL
@@ -20,6 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    try:
+        return _run(arguments)
+    except UsageError as error:
+        if set(re.findall(r"--[a-z-]+", str(error))) <= {"--out", "--device"}:
+            raise
+        raise UsageError(f"{error} (`tinsmith finetune` has those options, and takes the same sample)") from None
+
+
+def _run(arguments: argparse.Namespace) -> int:
     given = OPTIONS | {"model": MODEL, "out": arguments.out, "device": arguments.device}
     source = read_source(SAMPLE)
     with open_run(given, with_defaults, name="demo") as opened:

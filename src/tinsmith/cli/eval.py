@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.images import refuse_image_options
+from tinsmith.cli.images import refuse_image_options, refuse_images
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.options import flag
@@ -72,7 +72,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     locate_model(arguments.model)
     refuse_image_options(arguments, image_eval.OPTIONS)
-    source = None if arguments.data is None else read_source(arguments.data, data_options(arguments))
+    source = None
+    if arguments.data is not None:
+        refuse_images(arguments.model, arguments.data, data_options(arguments))
+        source = read_source(arguments.data, data_options(arguments))
 
     from tinsmith.evaluation.perplexity import Perplexity
 

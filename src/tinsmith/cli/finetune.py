@@ -1,6 +1,7 @@
 """`tinsmith finetune`."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -83,10 +84,12 @@ def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loa
 
     try:
         return opened, load(_for_this_process(opened))
-    except ModelUnavailableError as error:
-        note(f"{opened.settings.model} is not available ({type(error.__cause__).__name__}); trying {fallback}")
+    except ModelUnavailableError:
+        note(f"{opened.settings.model} is not available; trying {fallback}")
         opened = replace(opened, settings=replace(opened.settings, model=fallback))
-        return opened, load(_for_this_process(opened))
+        with contextlib.suppress(ModelUnavailableError):
+            return opened, load(_for_this_process(opened))
+        raise
 
 
 def _on_a_device_of_this_machine(opened: Run) -> Run:

@@ -28,10 +28,15 @@ _USUAL_RESOLUTION = 1024
 _USUAL_MULTIPLE = 16
 
 
+def refuse_images(model: str, data: Path, options: DataOptions) -> None:
+    """For a model that is no pipeline."""
+    if is_image_folder(data) and not options.data_format:
+        cause, remedy = why_no_pipeline(model)
+        raise UsageError(f"{data} is a folder of images, but {cause}; {remedy}")
+
+
 def refuse_for_language(settings: Settings) -> None:
-    if is_image_folder(settings.data) and not settings.data_options.data_format:
-        cause, remedy = why_no_pipeline(settings.model)
-        raise UsageError(f"{settings.data} is a folder of images, but {cause}; {remedy}")
+    refuse_images(settings.model, settings.data, settings.data_options)
     _refuse_options(
         settings.model, (name for name in IMAGE_OPTIONS if getattr(settings, name) != getattr(Settings, name))
     )

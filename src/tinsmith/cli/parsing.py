@@ -3,7 +3,10 @@
 import argparse
 import difflib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NoReturn
+
+from tinsmith.training.notes import note
 
 USAGE_STATUS = 2
 _DASHES = "-\N{EN DASH}\N{EM DASH}"  # macOS and word processors make a long one of two hyphens
@@ -25,6 +28,8 @@ class Parser(argparse.ArgumentParser):
             self.error(f"there is no option {strays[0]}{suggestion(strays[0], self.flags)}")
         if strays:
             self.error(f"no option takes {strays[0]!r}; put its option before it, or quotes round a value with spaces")
+        if isinstance(getattr(arguments, "data", None), Path) and sum(map(_is_data_flag, words)) > 1:
+            note(f"warning: only the last --data counts, {arguments.data}; put several files in a folder")
         return arguments
 
     def _refuse_unknown_flags(self, words: Sequence[str]) -> None:
@@ -43,6 +48,10 @@ class Parser(argparse.ArgumentParser):
         if bare and flag in ("--data", "--model"):  # as other commands have it
             return f"; write `{self.prog} {bare[0]}`"
         return suggestion(flag, self.flags)
+
+
+def _is_data_flag(word: str) -> bool:
+    return word.partition("=")[0] == "--data"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

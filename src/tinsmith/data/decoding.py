@@ -21,4 +21,5 @@ def read_values(path: Path, form: Format = Format.JSON) -> list[tuple[int, Any]]
         events = scan(DataFile(path, DataOptions()).chunks(), form)
         return [(line, value) for line, event, value in events if event == Event.RECORD]
     except InputError as error:
-        raise UsageError(f"{path}, line {error.line}: {error}") from None
+        cause = str(error).partition(", or name its encoding")[0]  # only data has an option for that
+        raise UsageError(f"{path}, line {error.line}: {cause}") from None

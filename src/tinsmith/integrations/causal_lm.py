@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.constants
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -213,6 +213,8 @@ def loading(location: str) -> Iterator[None]:
             advice = "Give --model a folder that save_pretrained wrote, with config.json, weights and tokenizer"
         else:
             advice = "Check the name and the network (a gated model needs `hf auth login`), or give --model a folder"
+            if huggingface_hub.constants.HF_HUB_OFFLINE:
+                advice += "; HF_HUB_OFFLINE is set, so only the cache was searched"
             if "/" in location and (path := Path(location)).parent.is_dir():
                 advice += f"; the folder {path.parent} has no {path.name}"
         raise ModelUnavailableError(f"cannot load the model {location}: {cause}. {advice}") from error

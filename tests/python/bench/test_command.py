@@ -80,3 +80,8 @@ def test_a_peak_is_found_without_an_allocator_s_counter():
     with peaks(torch.device("cpu")) as peak:
         held = torch.ones(2**26, dtype=torch.uint8)
     assert peak.rise == pytest.approx(held.nbytes, rel=0.25)
+
+
+def test_a_filter_that_leaves_no_row_is_a_mistake(capsys):
+    assert main(["bench", "optimizer", "--device", "cpu", "--only", "tinsmth"]) == 2
+    assert "no row has 'tinsmth'" in capsys.readouterr().err

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tinsmith.cli import main
 from tinsmith.training.language.task import LanguageTask
 
 from support.runs import assert_refused
@@ -162,3 +164,30 @@ def test_paths_that_name_no_run(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         command("--data", "")
     assert "--data: the path is empty" in capsys.readouterr().err
+
+
+def test_a_second_data_flag_brings_a_warning(finetune, chat_file):
+    status, _, stderr = finetune("--data", chat_file, "--steps", 1)
+    assert (status, stderr.count("only the last --data counts")) == (0, 1)
+
+
+def test_resuming_a_run_that_is_named_as_the_model_brings_a_warning(finetune, command):
+    finetune("--steps", 1)
+    assert "name it with --out" in command("--resume", "--model", "run", "--steps", 1, "--device", "cpu")[2]
+
+
+def test_the_demo_says_whose_options_it_advises(capsys, monkeypatch):
+    monkeypatch.setattr("tinsmith.cli.demo.MODEL", "nobody/first")
+    monkeypatch.setattr("tinsmith.cli.demo.FALLBACK_MODEL", "nobody/second")
+    assert main(["demo", "--device", "cpu"]) == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "cannot load the model nobody/first" in message
+    assert "`tinsmith finetune` has those options" in message
+
+
+@pytest.mark.parametrize("words", ["data photos", "eval --data photos"])
+def test_images_for_a_language_model_are_called_so(model_folder, capsys, words):
+    Path("photos").mkdir()
+    Image.new("RGB", (8, 8)).save("photos/a.png")
+    assert main([*words.split(), "--model", str(model_folder)]) == 2
+    assert "is a folder of images" in capsys.readouterr().err

@@ -16,11 +16,12 @@ from tinsmith.backends import use_backend
 from tinsmith.bench.diffusion.architectures import PARAMETERS, write_configurations
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.request import NotMeasuredError, Request, check
-from tinsmith.bench.tables import GIB, Row, Table
+from tinsmith.bench.tables import Row, Table
 from tinsmith.integrations.diffusion import components, text
 from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.ops.attention.kernel import as_on_metal
+from tinsmith.sizes import GIB
 from tinsmith.training.diffusion import model as training
 from tinsmith.training.diffusion.task import DiffusionTask
 from tinsmith.training.settings import Settings

@@ -91,6 +91,8 @@ def _reopen(
                 raise UsageError("--resume does not say which run to continue; give --out its folder")
             raise UsageError(f"{folder.path} holds no run to resume; check --out, or give --model and --data too")
         note(f"{folder.path} has no checkpoint, so the run starts at its first step")
+        if "out" not in given and "model" in given and os.path.isfile(RunFolder(Path(given["model"])).metrics):  # noqa: PTH113
+            note(f"warning: to continue the run in {given['model']} instead, name it with --out and not --model")
         return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
     # The file comes first, since it knows of a new length as soon as that is asked for.
     began = typed_options(checkpoint.manifest.options, checkpoint.path)
@@ -111,7 +113,8 @@ def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
     if new.clipping_norm and (old.step_in_backward == "on") != (new.step_in_backward == "on"):
         tunable += changes("step_in_backward")  # which clips each tensor by itself
     if fixed or (tunable and not new.allow_changes):
-        remedy = f"start a new run from its weights with --model {folder.path}" if fixed else "add --allow-changes"
+        anew = f"start a new run from its weights with --model {folder.path} and another --out, without --resume"
+        remedy = anew if fixed else "add --allow-changes"
         raise UsageError(f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}. Leave that out, or {remedy}")
     for change in tunable:
         note(change)
