@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 KEPT_FLAGS = ("-D", "-I", "-std", "-m")
+# From 22 on it skips the system's headers, and takes half the time.
+TIDY = shutil.which("clang-tidy-22") or "clang-tidy-19"
 
 
 def flags_of(command: str) -> tuple[str, ...]:
@@ -35,7 +38,7 @@ def jobs(build: Path) -> list[tuple[Path, tuple[str, ...]]]:
 def is_clean(path: Path, flags: tuple[str, ...]) -> bool:
     # The path analyser takes minutes to walk through GoogleTest's macros, and finds nothing there.
     checks = ["--checks=-clang-analyzer-*"] if "tests" in path.relative_to(ROOT).parts else []
-    result = subprocess.run(["clang-tidy-19", "--quiet", *checks, path, "--", *flags], capture_output=True, text=True)
+    result = subprocess.run([TIDY, "--quiet", *checks, path, "--", *flags], capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
     return result.returncode == 0
