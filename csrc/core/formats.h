@@ -24,7 +24,9 @@ TS_FUNCTION U32 non_finite_mask(F32 value) {
   return (as_bits(value) & kInfinityBits) == kInfinityBits ? splat(~0U) : splat(0U);
 }
 
+#ifndef TS_CLAMPS_MAGNITUDE
 TS_FUNCTION F32 clamp_magnitude(F32 value, F32 limit) { return minimum(maximum(value, -limit), limit); }
+#endif
 
 TS_FUNCTION F32 widen_half(U32 bits) {
   const U32 magnitude = bits & (kHalfSign - 1);

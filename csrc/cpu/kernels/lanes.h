@@ -14,14 +14,20 @@ namespace tinsmith::TS_LANES {
 inline constexpr std::size_t kCacheLine = 64;
 inline constexpr std::size_t kPrefetchBytes = 2048;
 
-// The k-th vector of a contiguous block. A block is read in one burst and then worked on, which leaves the processor's
-// own prefetcher idle for most of the time; so each line that is read asks for one of a later block.
+// A block is read in one burst and then worked on, which leaves the processor's own prefetcher idle for most of the
+// time; so each line that is read asks for one of a later block.
 template <class Element>
-TS_FUNCTION U32 get(const Element* elements, int k) {
+TS_FUNCTION void prefetch_after(const Element* elements, int k) {
   const std::size_t index = static_cast<std::size_t>(k) * kWidth;
   if (index * sizeof(Element) % kCacheLine == 0)
     __builtin_prefetch(elements + index + kPrefetchBytes / sizeof(Element));
-  return load(elements + index);
+}
+
+// The k-th vector of a contiguous block.
+template <class Element>
+TS_FUNCTION U32 get(const Element* elements, int k) {
+  prefetch_after(elements, k);
+  return load(elements + static_cast<std::ptrdiff_t>(k) * kWidth);
 }
 
 template <class Element>

@@ -1,21 +1,30 @@
 // Walks a slice of a tensor through core/rules.h, block by block.
 #include "cpu/kernels/lanes.h"
 
+#include <type_traits>
+
 #include "core/rules.h"
 #include "cpu/kernels/entries.h"
+#include "cpu/kernels/pairs.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
 
 template <int WeightType, int GradientType, class Format>
 struct Block {
+  // The usual case, 8-bit Adam on bf16, has three operands of 16 bits.
+  static constexpr bool kPaired =
+      WeightType == kBFloat16 && GradientType == kBFloat16 && std::is_same_v<Format, StateFormat<8, 2>>;
+  template <class Element>
+  using Field = std::conditional_t<kPaired, Pairs<Element>, Element*>;
+
   static constexpr int kTeam = kWidth;
-  static constexpr int kRun = 1;
+  static constexpr int kRun = kPaired ? 2 : 1;
   static constexpr int kCount = Format::kBlock / kWidth;
 
-  Stored<WeightType>* weights;
-  const Stored<GradientType>* gradients;
-  typename Format::First* first;
+  Field<Stored<WeightType>> weights;
+  Field<const Stored<GradientType>> gradients;
+  Field<typename Format::First> first;
   typename Format::Second* second;
   Header header;
 };
@@ -73,17 +82,15 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
     const bool stage_weights = count < size || shared.weights.rank != 0;
     const bool stage_gradients = count < size || shared.gradients.rank != 0;
     const bool stage_state = count < size && !Format::kPacked && !stateless;
-    Block<WeightType, GradientType, Format> block{
-        .weights = stage_weights ? staged_weights.fill(weights, shared.weights, start, count) : weights + start,
-        .gradients =
-            stage_gradients ? staged_gradients.fill(gradients, shared.gradients, start, count) : gradients + start,
-        .first = staged_first.elements,
-        .second = nullptr,
-        .header = {},
-    };
+    auto* const own_weights =
+        stage_weights ? staged_weights.fill(weights, shared.weights, start, count) : weights + start;
+    const auto* const own_gradients =
+        stage_gradients ? staged_gradients.fill(gradients, shared.gradients, start, count) : gradients + start;
+    auto* own_first = staged_first.elements;
     if (!stateless) {
-      block.first = stage_state ? staged_first.fill(first, contiguous, start, count) : first + start / Format::kPerWord;
+      own_first = stage_state ? staged_first.fill(first, contiguous, start, count) : first + start / Format::kPerWord;
     }
+    Block<WeightType, GradientType, Format> block{own_weights, own_gradients, own_first, nullptr, {}};
     if constexpr (Format::kPacked) {
       block.second = second + start / size * Format::kHeaderWords;
       block.header = read_header<Moments>(block.second);
@@ -91,13 +98,13 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
       block.second = stage_state ? staged_second.fill(second, contiguous, start, count) : second + start;
     }
 
-    update_block<WeightType, GradientType, Format>(block, shared, slice.item, lane_indices() + static_cast<u32>(start),
-                                                   non_finite);
+    const U32 indices = lane_indices() * u32{block.kRun} + static_cast<u32>(start);
+    update_block<WeightType, GradientType, Format>(block, shared, slice.item, indices, non_finite);
 
     if constexpr (Format::kPacked) write_header<Moments>(block.second, block.header);
-    if (stage_weights) scatter(weights, shared.weights, start, block.weights, count);
+    if (stage_weights) scatter(weights, shared.weights, start, own_weights, count);
     if (stage_state) {
-      scatter(first, contiguous, start, block.first, count);
+      scatter(first, contiguous, start, own_first, count);
       if constexpr (Moments == 2) scatter(second, contiguous, start, block.second, count);
     }
   }

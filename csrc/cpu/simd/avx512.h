@@ -25,6 +25,12 @@ TS_FUNCTION F32 maximum(F32 left, F32 right) { return _mm512_max_ps(left, right)
 TS_FUNCTION F32 square_root(F32 value) { return _mm512_sqrt_ps(value); }
 TS_FUNCTION F32 inverse_root_estimate(F32 value) { return _mm512_rsqrt14_ps(value); }
 
+#define TS_CLAMPS_MAGNITUDE
+inline constexpr int kLesserMagnitudeWithFirstSign = 2;
+TS_FUNCTION F32 clamp_magnitude(F32 value, F32 limit) {
+  return _mm512_range_ps(value, limit, kLesserMagnitudeWithFirstSign);
+}
+
 // By the lowest four bits of each index.
 #define TS_HAS_16_LANES
 TS_FUNCTION F32 lanes_at(F32 lanes, U32 index) { return _mm512_permutexvar_ps(cast<__m512i>(index), lanes); }
