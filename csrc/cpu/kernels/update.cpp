@@ -12,9 +12,10 @@ namespace {
 
 template <int WeightType, int GradientType, class Format>
 struct Block {
-  // The usual case, 8-bit Adam on bf16, has three operands of 16 bits.
+  // The usual case, 8-bit Adam on bf16, has three operands of 16 bits. With fewer lanes the loops are not wholly
+  // unrolled, and pairs are slower.
   static constexpr bool kPaired =
-      WeightType == kBFloat16 && GradientType == kBFloat16 && std::is_same_v<Format, StateFormat<8, 2>>;
+      kWidth == 16 && WeightType == kBFloat16 && GradientType == kBFloat16 && std::is_same_v<Format, StateFormat<8, 2>>;
   template <class Element>
   using Field = std::conditional_t<kPaired, Pairs<Element>, Element*>;
 
