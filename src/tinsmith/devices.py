@@ -1,6 +1,7 @@
 """Choosing a device, and the few facts about it that differ between MPS, CUDA and the CPU."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import sys
@@ -12,6 +13,8 @@ import torch
 
 from tinsmith.errors import UsageError
 
+# M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at the value that it rises to by itself unless the first is set.
+_GLIBC_THRESHOLDS = {-1: 2**31 - 1, -3: 32 << 20}
 _FIRST_CUDA_MAJOR_WITH_BF16 = 8  # Ampere
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # oneDNN's names for the instruction sets that lack bf16 products. Capped at AVX512_CORE it still claims to support
@@ -111,10 +114,22 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def keep_freed_memory(device: torch.device) -> None:
+    """For the rest of the process, as a GPU's allocator does.
+
+    glibc would hand a step's gradients back to the system, and the next step would fault every page in again.
+    """
+    if device.type == "cpu" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for option, value in _GLIBC_THRESHOLDS.items():
+            mallopt(option, value)
+
+
 def release_cache(device: torch.device) -> None:
     """Give the allocator's unused memory back. On a Mac, the host can then have it."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def device_name(device: torch.device) -> str:

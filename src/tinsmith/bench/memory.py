@@ -1,7 +1,6 @@
 """Peaks of memory: from the allocator's counters where it has them, and else by looking every millisecond."""
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import psutil
 import torch
 
 from tinsmith.bench.tables import gib
+from tinsmith.devices import release_cache
 
 _SAMPLING_SECONDS = 0.001
 
@@ -55,8 +55,7 @@ def peaks(device: torch.device) -> Iterator[Peaks]:
         while not done.wait(_SAMPLING_SECONDS):
             look()
 
-    with contextlib.suppress(AttributeError):  # glibc would serve the block from freed memory that is still resident
-        ctypes.CDLL(None).malloc_trim(0)
+    release_cache(torch.device("cpu"))  # or the block would be served from freed memory that is still resident
     _read_counters(device)
     _open.append(found)
     _read_counters(device)

@@ -49,6 +49,7 @@ def train(
     `in_backward` says that the optimizer steps by itself during each backward pass.
     """
     device = task.precision.device
+    devices.keep_freed_memory(device)
     for step in range(after + 1, schedule.steps + 1):
         started = time.perf_counter()
         torch.manual_seed(schedule.seed(step, rank))

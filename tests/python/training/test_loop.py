@@ -1,5 +1,6 @@
 import copy
 import math
+import platform
 from pathlib import Path
 
 import pytest
@@ -195,3 +196,14 @@ def test_training_and_answering_are_valid_on_mps():
         held_out_loss(task, 4)
         task.answer("q", 2)
     assert not report.findings, report
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have their own ways")
+def test_freed_memory_is_kept_until_it_is_released():
+    devices.keep_freed_memory(CPU)
+    gradients = [torch.ones(2**20) for _ in range(64)]
+    size, held = sum(each.nbytes for each in gradients), devices.memory_in_use(CPU)
+    del gradients
+    assert devices.memory_in_use(CPU) > held - size // 4
+    devices.release_cache(CPU)
+    assert devices.memory_in_use(CPU) < held - size // 2
