@@ -58,7 +58,9 @@ def caption(records: list[Record]) -> str:
     sentences = [f"{records[0]['title']}."] if len(records) == 1 else []
     for each in records:
         sentences += [f"{', '.join(filter(None, [each['machine'], each['peers']]))}.", each["note"]]
-    sentences += ["Transcribed." for each in records if "transcribed" in each]
+    copied = [each["case"] for each in records if "transcribed" in each]
+    if copied:
+        sentences.append("Transcribed." if len(copied) == len(records) else f"Transcribed: {'; '.join(copied)}.")
     return f"<sub>{' '.join(filter(None, dict.fromkeys(sentences)))}</sub>\n"
 
 

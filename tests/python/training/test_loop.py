@@ -198,7 +198,7 @@ def test_training_and_answering_are_valid_on_mps():
     assert not report.findings, report
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have their own ways")
+@pytest.mark.skipif((platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="another allocator")
 def test_freed_memory_is_kept_until_it_is_released():
     devices.keep_freed_memory(CPU)
     gradients = [torch.ones(2**20) for _ in range(64)]
