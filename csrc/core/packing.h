@@ -46,8 +46,8 @@ TS_FUNCTION U32 encode_second(F32 second, U32 origin, F32 inverse_gap, U32 noise
 
 TS_FUNCTION F32 decode_second(Header header, U32 code) { return as_float(header.origin + header.gap * code); }
 
-// Sixteen lanes hold a whole 4-bit grid. There, a function of a code is worked out once for all of `worked_codes`, which
-// are the same throughout a block, and `picked` finds each element's result. Elsewhere both change nothing.
+// Sixteen lanes hold a whole 4-bit grid. There, a function of a code is worked out once for all of `worked_codes`,
+// which are the same throughout a block, and `picked` finds each element's result. Elsewhere both change nothing.
 template <int Bits>
 TS_FUNCTION U32 worked_codes(U32 code) {
 #ifdef TS_HAS_16_LANES
