@@ -1,5 +1,5 @@
 # Three layers, each a target that links only the one before it: tinsmith (core, cpu, api), tinsmith_gpu, tinsmith_torch.
-# tinsmith_data stands apart from them.
+# tinsmith_data stands apart, and only the last links it.
 
 function(tinsmith_sources variable)
   file(GLOB found CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
@@ -64,29 +64,24 @@ add_library(tinsmith_gpu STATIC EXCLUDE_FROM_ALL ${gpu_sources} "${CMAKE_CURRENT
 target_include_directories(tinsmith_gpu PUBLIC .)
 target_link_libraries(tinsmith_gpu PUBLIC tinsmith ${CMAKE_DL_LIBS})
 
-# Reading files, and the token store. Python loads this without torch, so a mistake in the data is reported at once.
+# The token store, and the packing of its rows.
 tinsmith_sources(data_sources data/*.cpp)
-list(REMOVE_ITEM data_sources data/c_api.cpp)
-add_library(tinsmith_data_core STATIC EXCLUDE_FROM_ALL ${data_sources})
-target_include_directories(tinsmith_data_core PUBLIC .)
+add_library(tinsmith_data STATIC EXCLUDE_FROM_ALL ${data_sources})
+target_include_directories(tinsmith_data PUBLIC .)
 # GCC 12 warns of overlapping copies inside its own std::string.
-target_compile_options(tinsmith_data_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+target_compile_options(tinsmith_data PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 if(TINSMITH_TORCH)
-  add_library(tinsmith_data SHARED data/c_api.cpp)
-  target_link_libraries(tinsmith_data PRIVATE tinsmith_data_core)
-
   tinsmith_sources(torch_sources torch/*.cpp)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
                              $<$<PLATFORM_ID:Darwin>:USE_MPS>)
   target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/target.h>")
-  target_link_libraries(tinsmith_torch PRIVATE tinsmith_gpu tinsmith_libtorch)
+  target_link_libraries(tinsmith_torch PRIVATE tinsmith_gpu tinsmith_data tinsmith_libtorch)
   # Python has loaded torch by the time it loads this, which is how libtorch is found wherever it lives. The path is
   # for the dynamic loader of macOS, which may want one all the same.
   if(APPLE)
     set_target_properties(tinsmith_torch PROPERTIES INSTALL_RPATH "@loader_path/../torch/lib")
   endif()
-  add_dependencies(tinsmith_torch tinsmith_data)
-  install(TARGETS tinsmith_torch tinsmith_data LIBRARY DESTINATION tinsmith COMPONENT python)
+  install(TARGETS tinsmith_torch LIBRARY DESTINATION tinsmith COMPONENT python)
 endif()

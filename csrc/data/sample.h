@@ -1,9 +1,13 @@
 // Tokens, and the marks that say which of them are trained on.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <stdexcept>
+#include <utility>
+#include <vector>
 
 namespace tinsmith::data {
 
@@ -19,6 +23,29 @@ struct Sample {
   Tokens tokens;  // marked
 
   [[nodiscard]] std::size_t length() const { return tokens.size() - 1; }
+  [[nodiscard]] std::size_t targets() const {
+    return tokens.empty() ? 0 : static_cast<std::size_t>(std::ranges::count_if(tokens.subspan(1), is_trained));
+  }
 };
+
+// Cuts the first `count` values off `rest`. Throws std::invalid_argument if it has not so many.
+template <typename Value>
+std::span<Value> take_first(std::span<Value>& rest, std::int64_t count) {
+  if (count < 0 || count > std::ssize(rest)) throw std::invalid_argument("tinsmith token store: a span is too long");
+  const auto size = static_cast<std::size_t>(count);
+  return std::exchange(rest, rest.subspan(size)).first(size);
+}
+
+// Takes one example off `rest`. Its spans, of these lengths, are a prompt and an answer by turns.
+inline std::vector<std::int32_t> mark_answers(Tokens& rest, std::span<const std::int64_t> spans, bool trains_all) {
+  std::vector<std::int32_t> marked;
+  for (std::size_t index = 0; index < spans.size(); ++index) {
+    for (const std::int32_t token : take_first(rest, spans[index])) {
+      if (token < 0) throw std::invalid_argument("tinsmith token store: a token is negative");
+      marked.push_back(trains_all || index % 2 == 1 ? token : untrained(token));
+    }
+  }
+  return marked;
+}
 
 }  // namespace tinsmith::data

@@ -1,24 +1,90 @@
 #include "data/split.h"
 
 #include <algorithm>
-#include <set>
 #include <stdexcept>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 namespace tinsmith::data {
 namespace {
 
-constexpr std::uint64_t kGroupsForEachHeldOut = 10;
+using Group = std::span<const StoredRow>;
+using Copies = std::unordered_map<std::uint64_t, std::uint64_t>;  // by digest
+
 constexpr std::size_t kRowsBetweenReleases = std::size_t{1} << 16U;
+// Drawn beyond what the quota could take, to stand in for those that have too many copies.
+constexpr std::uint64_t kSpareDraws = 1024;
+
+Group group_of(const Store& store, std::uint64_t number) {
+  return std::ranges::equal_range(store.rows(), number, {}, &StoredRow::group);
+}
+
+std::uint64_t digest_of(Group group) {
+  Digest digest;
+  for (const StoredRow& row : group) digest.add(row.digest);
+  return digest.halves[0];
+}
+
+std::size_t place_of(const Store& store, const StoredRow& row) {
+  return static_cast<std::size_t>(&row - store.rows().data());
+}
+
+std::uint64_t tokens_in(const Store& store, Group group) {
+  std::uint64_t tokens = 0;
+  for (const StoredRow& row : group) tokens += store.length(place_of(store, row));
+  return tokens;
+}
+
+// Of the store's first `rows`.
+template <typename Visit>
+void for_each_group(const Store& store, std::size_t rows, Visit visit) {
+  for (Group rest = store.rows().first(rows); !rest.empty();) {
+    const auto end = std::ranges::find_if(rest, [&](const StoredRow& row) { return row.group != rest.front().group; });
+    visit(take_first(rest, end - rest.begin()));
+    if (rest.size() % kRowsBetweenReleases == 0) store.release_pages();
+  }
+}
+
+// Different groups among the `count` from `first` on, in an order that looks random.
+std::vector<Group> draw(const Store& store, std::uint64_t first, std::uint64_t count, Quota quota) {
+  const std::uint64_t wanted = std::min({quota.groups, quota.tokens, count});
+  std::unordered_set<std::uint64_t> numbers;
+  std::vector<Group> drawn;
+  for (std::uint64_t attempt = 0; drawn.size() < std::min(wanted + kSpareDraws, count); ++attempt) {
+    const std::uint64_t number = first + scramble(attempt) % count;
+    if (!numbers.insert(number).second) continue;
+    drawn.push_back(group_of(store, number));
+    store.release_pages();
+  }
+  return drawn;
+}
+
+// How often each of `drawn` stands in the store's first `rows`.
+Copies copies_of(const Store& store, std::span<const Group> drawn, std::size_t rows) {
+  Copies copies;
+  for (const Group group : drawn) {
+    copies.emplace(digest_of(group), 0);
+    store.release_pages();
+  }
+  for_each_group(store, rows, [&](Group group) {
+    if (const auto found = copies.find(digest_of(group)); found != copies.end()) ++found->second;
+  });
+  return copies;
+}
 
 }  // namespace
 
-Split::Split(const Store& store, std::uint64_t held_out_tokens)
-    : rows_(store.rows().size()), fingerprint_(store.header().content) {
-  draw(store, held_out_tokens);
+Split::Split(const Store& store, Quota quota) : fingerprint_(store.header().content) {
+  const std::uint64_t groups = store.header().groups - store.header().evaluation_groups;
+  const auto end = std::ranges::lower_bound(store.rows(), groups, {}, &StoredRow::group);
+  training_rows_ = static_cast<std::size_t>(end - store.rows().begin());
+  if (quota.groups > 0 && quota.tokens > 0 && groups > 0) {
+    store.header().evaluation_groups > 0 ? draw_from_evaluation(store, quota) : draw_from_training(store, quota);
+  }
   std::ranges::sort(held_out_);
   for (const std::size_t row : held_out_) {
-    trained_before_.push_back(row - trained_before_.size());
+    if (row < training_rows_) trained_before_.push_back(row - trained_before_.size());
     fingerprint_.add(row);
   }
   // Rows of like length share a batch and so need little padding; their order changes no score.
@@ -27,25 +93,57 @@ Split::Split(const Store& store, std::uint64_t held_out_tokens)
   store.release_pages();
 }
 
-void Split::draw(const Store& store, std::uint64_t held_out_tokens) {
-  const std::uint64_t groups = store.header().groups;
-  const std::uint64_t most = groups > 1 ? std::max<std::uint64_t>(groups / kGroupsForEachHeldOut, 1) : 0;
-  std::set<std::uint64_t> drawn;
-  for (std::uint64_t attempt = 0, tokens = 0; drawn.size() < most && tokens < held_out_tokens; ++attempt) {
-    const std::uint64_t group = scramble(attempt) % groups;
-    if (!drawn.insert(group).second) continue;
-    for (const StoredRow& row : std::ranges::equal_range(store.rows(), group, {}, &StoredRow::group)) {
-      held_out_.push_back(static_cast<std::size_t>(&row - store.rows().data()));
-      tokens += store.length(held_out_.back());
-    }
+void Split::draw_from_training(const Store& store, Quota quota) {
+  const std::uint64_t all = store.header().groups;
+  const std::vector<Group> drawn = draw(store, 0, all, quota);
+  const Copies copies = copies_of(store, drawn, training_rows_);
+  std::unordered_set<std::uint64_t> chosen;
+  std::uint64_t groups = 0;
+  std::uint64_t tokens = 0;
+  for (const Group group : drawn) {
+    if (groups >= quota.groups || tokens >= quota.tokens) break;
+    const std::uint64_t digest = digest_of(group);
+    const std::uint64_t count = copies.at(digest);
+    if (groups + count > std::min(quota.groups, all - 1) || !chosen.insert(digest).second) continue;
+    groups += count;
+    tokens += count * tokens_in(store, group);
     store.release_pages();
   }
+  if (chosen.empty()) {  // each has more copies than the quota allows
+    const auto rarest =
+        std::ranges::min_element(copies, {}, [](auto each) { return std::pair(each.second, each.first); });
+    if (rarest->second < all) chosen.insert(rarest->first);
+  }
+  for_each_group(store, training_rows_, [&](Group group) {
+    if (chosen.contains(digest_of(group))) hold_out(store, group);
+  });
+}
+
+void Split::draw_from_evaluation(const Store& store, Quota quota) {
+  const std::uint64_t count = store.header().evaluation_groups;
+  const std::vector<Group> drawn = draw(store, store.header().groups - count, count, quota);
+  const Copies copies = copies_of(store, drawn, training_rows_);
+  std::uint64_t tokens = 0;
+  for (const Group group : drawn) {
+    if (held_out_groups_ >= quota.groups || tokens >= quota.tokens) break;
+    if (copies.at(digest_of(group)) > 0) {
+      ++repeated_groups_;
+      continue;
+    }
+    hold_out(store, group);
+    tokens += tokens_in(store, group);
+  }
+}
+
+void Split::hold_out(const Store& store, Group group) {
+  for (const StoredRow& row : group) held_out_.push_back(place_of(store, row));
+  ++held_out_groups_;
 }
 
 void Split::measure(const Store& store) {
   for (const Part part : {Part::kTrain, Part::kHeldOut}) {
     std::size_t& longest = longest_[static_cast<std::size_t>(part)];
-    for (std::size_t index = 0; index < size(part) && longest < store.header().max_length; ++index) {
+    for (std::size_t index = 0; index < size(part); ++index) {
       longest = std::max(longest, store.length(row(part, index)));
       if (index % kRowsBetweenReleases == 0) store.release_pages();
     }
@@ -53,7 +151,7 @@ void Split::measure(const Store& store) {
 }
 
 std::size_t Split::size(Part part) const {
-  return part == Part::kHeldOut ? held_out_.size() : rows_ - held_out_.size();
+  return part == Part::kHeldOut ? held_out_.size() : training_rows_ - trained_before_.size();
 }
 
 std::size_t Split::row(Part part, std::size_t index) const {

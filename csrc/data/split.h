@@ -13,27 +13,40 @@ namespace tinsmith::data {
 
 enum class Part : std::int32_t { kTrain, kHeldOut };
 
+// How many groups to hold out; fewer, once they reach so many tokens.
+struct Quota {
+  std::uint64_t groups = 0;
+  std::uint64_t tokens = 0;
+};
+
 class Split {
  public:
-  // Holds out whole groups, drawn from the whole store: a tenth of them, or fewer once they reach `held_out_tokens`.
-  // No seed enters the draw, so that runs which differ in anything but data and row length are scored on the same rows.
-  Split(const Store& store, std::uint64_t held_out_tokens);
+  // Holds out whole groups: of those given for evaluation if there are any, and else of the whole store. Groups with
+  // equal tokens fall on one side. No seed enters the draw, so that runs on the same rows are scored on the same rows.
+  Split(const Store& store, Quota quota);
 
   [[nodiscard]] std::size_t size(Part part) const;
   // The store's row. Throws std::out_of_range.
   [[nodiscard]] std::size_t row(Part part, std::size_t index) const;
   // The most inputs in a row.
   [[nodiscard]] std::size_t longest(Part part) const { return longest_[static_cast<std::size_t>(part)]; }
+  [[nodiscard]] std::size_t held_out_groups() const { return held_out_groups_; }
+  // Those given for evaluation that were passed over, as they are trained on too.
+  [[nodiscard]] std::size_t repeated_groups() const { return repeated_groups_; }
   // Of the tokens, their masks and the split.
   [[nodiscard]] Digest fingerprint() const { return fingerprint_; }
 
  private:
-  void draw(const Store& store, std::uint64_t held_out_tokens);
+  void draw_from_training(const Store& store, Quota quota);
+  void draw_from_evaluation(const Store& store, Quota quota);
+  void hold_out(const Store& store, std::span<const StoredRow> group);
   void measure(const Store& store);
 
-  std::size_t rows_;
+  std::size_t training_rows_;  // which come first in the store, and of which some may be held out
   std::vector<std::size_t> held_out_;
-  std::vector<std::size_t> trained_before_;  // for each held-out row, in the store's order
+  std::vector<std::size_t> trained_before_;  // for each held-out row among the training rows, in the store's order
+  std::size_t held_out_groups_ = 0;
+  std::size_t repeated_groups_ = 0;
   std::array<std::size_t, 2> longest_{};
   Digest fingerprint_;
 };

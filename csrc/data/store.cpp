@@ -3,7 +3,6 @@
 #include <cstring>
 #include <string>
 
-#include "data/errors.h"
 #include "data/store_writer.h"
 
 namespace tinsmith::data {

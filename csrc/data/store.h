@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 #include "data/file.h"
@@ -11,6 +12,12 @@
 #include "data/store_format.h"
 
 namespace tinsmith::data {
+
+// A token store that is cut short, altered, or of another version.
+class UnusableStore : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 class Store {
  public:

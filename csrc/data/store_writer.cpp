@@ -18,24 +18,19 @@ void require(bool condition, const char* message) {
 
 }  // namespace
 
-StoreWriter::StoreWriter(int file, int scratch, std::size_t max_length, std::optional<std::int32_t> bos)
+StoreWriter::StoreWriter(int file, int scratch, RowLimits limits, std::optional<std::int32_t> bos)
     : body_(file, sizeof(StoreHeader)), rows_(scratch, 0), bos_(bos) {
-  require(max_length > 0, "tinsmith token store: a row needs room for one input");
-  header_.max_length = max_length;
+  require(limits.example > 0 && limits.text > 0, "tinsmith token store: a row needs room for one input");
+  header_.limits = limits;
 }
 
-bool StoreWriter::add_example(Sample example, Origin origin, bool opens_group, bool trains_all) {
+std::size_t StoreWriter::add_example(Sample example, Origin origin) {
   require(!text_is_open_, "tinsmith token store: a text is still open");
-  for (const std::int32_t marked :
-       example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.max_length + 1))) {
-    row_.push_back(trains_all ? token_of(marked) : marked);
-  }
-  if (row_.empty() || std::none_of(row_.begin() + 1, row_.end(), is_trained)) {
-    row_.clear();
-    return false;
-  }
-  write_row(origin, opens_group);
-  return true;
+  const Sample kept{example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.limits.example + 1))};
+  if (kept.targets() == 0) return 0;
+  row_.assign(kept.tokens.begin(), kept.tokens.end());
+  write_row(origin);
+  return kept.targets();
 }
 
 void StoreWriter::add_text(Tokens tokens, std::span<const std::uint8_t> line_breaks, Origin origin) {
@@ -48,8 +43,8 @@ void StoreWriter::add_text(Tokens tokens, std::span<const std::uint8_t> line_bre
     if (row_.size() == 1) text_origin_ = origin;
     row_.push_back(tokens[index]);
     if (!line_breaks.empty()) origin.line += line_breaks[index];
-    if (row_.size() <= header_.max_length) continue;
-    write_row(text_origin_, true);
+    if (row_.size() <= header_.limits.text) continue;
+    write_text_row();
     text_has_rows_ = true;
     if (!bos_) row_.push_back(tokens[index]);
   }
@@ -60,22 +55,40 @@ bool StoreWriter::end_text(std::optional<std::int32_t> closing, Origin origin) {
   last_of_text_.reset();
   text_is_open_ = false;
   const bool has_rest = row_.size() > 1;
-  if (has_rest) write_row(text_origin_, true);
+  if (has_rest) write_text_row();
   row_.clear();
   return std::exchange(text_has_rows_, false) || has_rest;
 }
 
-void StoreWriter::write_row(Origin origin, bool opens_group) {
-  if (opens_group || header_.groups == 0) ++header_.groups;
-  rows_.append(bytes_of(StoredRow{header_.tokens, header_.groups - 1, origin}));
+void StoreWriter::begin_evaluation() {
+  end_text();
+  open_record();
+  is_evaluation_ = true;
+}
+
+// Each is a group of its own.
+void StoreWriter::write_text_row() {
+  open_record();
+  write_row(text_origin_);
+  open_record();
+}
+
+void StoreWriter::write_row(Origin origin) {
+  if (!std::exchange(group_is_open_, true)) {
+    ++header_.groups;
+    if (is_evaluation_) ++header_.evaluation_groups;
+  }
+  std::uint64_t digest = 0;
+  for (const std::int32_t marked : row_) {
+    header_.largest_token = std::max<std::int64_t>(header_.largest_token, token_of(marked));
+    digest = scramble(digest ^ static_cast<std::uint64_t>(token_of(marked)));
+  }
+  rows_.append(bytes_of(StoredRow{header_.tokens, header_.groups - 1, digest, origin}));
   body_.append(std::as_bytes(std::span(row_)));
   header_.content.add(header_.groups);
   header_.content.add(row_.size());
   header_.content.add(std::as_bytes(std::span(row_)));
-  for (const std::int32_t marked : row_) {
-    header_.largest_token = std::max<std::int64_t>(header_.largest_token, token_of(marked));
-  }
-  header_.targets += std::count_if(row_.begin() + 1, row_.end(), is_trained);
+  if (!is_evaluation_) header_.targets += Sample{row_}.targets();
   header_.tokens += row_.size();
   ++header_.rows;
   row_.clear();

@@ -17,10 +17,12 @@ namespace tinsmith::data {
 class StoreWriter {
  public:
   // Both files must be empty; `scratch` holds the table of rows until the end.
-  StoreWriter(int file, int scratch, std::size_t max_length, std::optional<std::int32_t> bos);
+  StoreWriter(int file, int scratch, RowLimits limits, std::optional<std::int32_t> bos);
 
-  // One row, cut at the limit. Returns false, and adds nothing, if no target is left in it.
-  bool add_example(Sample example, Origin origin, bool opens_group, bool trains_all = false);
+  // The examples from here to the next call are one group.
+  void open_record() { group_is_open_ = false; }
+  // One row, cut at the limit. Returns the targets that are left in it; with none, it adds nothing.
+  std::size_t add_example(Sample example, Origin origin);
 
   // More of a running text. Its rows are opened by BOS or else by the token before, so each token is a target once.
   // A BOS of the text's own, at its start, is therefore dropped.
@@ -30,10 +32,14 @@ class StoreWriter {
   // Returns false if the text was too short to have a target.
   bool end_text(std::optional<std::int32_t> closing = {}, Origin origin = {});
 
+  // What follows is for evaluation only.
+  void begin_evaluation();
+
   void finish(std::string_view summary);
 
  private:
-  void write_row(Origin origin, bool opens_group);
+  void write_row(Origin origin);
+  void write_text_row();
 
   Appender body_;
   Appender rows_;
@@ -42,6 +48,8 @@ class StoreWriter {
   std::vector<std::int32_t> row_;
   Origin text_origin_;
   std::optional<std::int32_t> last_of_text_;
+  bool group_is_open_ = false;
+  bool is_evaluation_ = false;
   bool text_is_open_ = false;
   bool text_has_rows_ = false;
 };

@@ -1,10 +1,8 @@
-// Optimizer state on disk. Python names an open store by a number, since the stable ABI carries no objects.
+// Optimizer state on disk.
 #include <torch/csrc/stable/ops.h>
 
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -14,16 +12,17 @@
 #include "disk/heap.h"
 #include "disk/stream.h"
 #include "disk/sweeper.h"
+#include "torch/handles.h"
 #include "torch/target.h"
 
 namespace tinsmith::binding {
 namespace {
 
-using Handle = std::int64_t;
 using Integers = std::vector<std::int64_t>;
 using Tensors = std::vector<Tensor>;
 
 struct Store {
+  static constexpr const char* kClosed = "the file of the optimizer's state has been closed";
   Store(const std::string& folder, int rank) : claim(folder, rank), heap(std::make_shared<disk::Heap>(claim.file())) {}
 
   disk::Stream& streaming() const {
@@ -38,36 +37,10 @@ struct Store {
   std::unique_ptr<disk::Stream> stream;
 };
 
-struct Stores {
-  std::mutex mutex;
-  std::map<Handle, std::shared_ptr<Store>> open;
-  Handle last = 0;
-};
-
-// Never destroyed: a forked child that exits must not remove its parent's files, or wait for threads that it lacks.
-Stores& stores() {
-  static auto* const all = new Stores;
-  return *all;
-}
-
-std::shared_ptr<Store> store_of(Handle handle) {
-  const std::scoped_lock lock(stores().mutex);
-  const auto found = stores().open.find(handle);
-  if (found == stores().open.end()) throw std::runtime_error("the file of the optimizer's state has been closed");
-  return found->second;
-}
+std::shared_ptr<Store> store_of(Handle handle) { return Handles<Store>::find(handle); }
 
 Handle open(const std::string& folder, std::int64_t rank) {
-  auto store = std::make_shared<Store>(folder, static_cast<int>(rank));
-  const std::scoped_lock lock(stores().mutex);
-  stores().open.emplace(++stores().last, std::move(store));
-  return stores().last;
-}
-
-void close(Handle handle) {
-  const std::shared_ptr<Store> destroyed_after_the_lock = store_of(handle);
-  const std::scoped_lock lock(stores().mutex);
-  stores().open.erase(handle);
+  return Handles<Store>::add(std::make_shared<Store>(folder, static_cast<int>(rank)));
 }
 
 std::string path(Handle handle) { return store_of(handle)->claim.file()->path().string(); }
@@ -173,7 +146,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
   library.impl("_offload_open", TORCH_BOX(&open));
-  library.impl("_offload_close", TORCH_BOX(&close));
+  library.impl("_offload_close", TORCH_BOX(&Handles<Store>::close));
   library.impl("_offload_path", TORCH_BOX(&path));
   library.impl("_offload_reserve", TORCH_BOX(&reserve));
   library.impl("_offload_allocate", TORCH_BOX(&allocate));

@@ -7,10 +7,9 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <set>
 #include <system_error>
 
-#include "data/errors.h"
-#include "data/line_breaks.h"
 #include "data/split.h"
 #include "data/store_writer.h"
 
@@ -29,7 +28,12 @@ class TemporaryFile {
 
 struct Draft {
   explicit Draft(std::size_t max_length, std::optional<std::int32_t> bos = {})
-      : writer(file.descriptor(), scratch.descriptor(), max_length, bos) {}
+      : writer(file.descriptor(), scratch.descriptor(), {max_length, max_length}, bos) {}
+
+  void add_record(const Row& tokens) {
+    writer.open_record();
+    writer.add_example({tokens}, {});
+  }
 
   Store finish() {
     writer.finish("summary");
@@ -73,9 +77,9 @@ TEST(TokenStore, OrElseWithTheTokenBefore) {
 
 TEST(TokenStore, CutsAnExampleAndDropsOneLeftWithNoTarget) {
   Draft draft(2);
-  EXPECT_TRUE(draft.writer.add_example({Row{~7, ~0, 3, 99}}, {}, true));
-  EXPECT_FALSE(draft.writer.add_example({Row{1, ~2, ~3, 4}}, {}, true));
-  EXPECT_FALSE(draft.writer.add_example({}, {}, true));
+  EXPECT_EQ(draft.writer.add_example({Row{~7, ~0, 3, 99}}, {}), 1U);
+  EXPECT_EQ(draft.writer.add_example({Row{1, ~2, ~3, 4}}, {}), 0U);
+  EXPECT_EQ(draft.writer.add_example({}, {}), 0U);
   EXPECT_THROW(draft.writer.add_text(Row{1, -2}, {}, {}), std::invalid_argument);
   const Store store = draft.finish();
   EXPECT_EQ(rows_of(store), (std::vector<Row>{{-8, -1, 3}}));
@@ -83,10 +87,13 @@ TEST(TokenStore, CutsAnExampleAndDropsOneLeftWithNoTarget) {
   EXPECT_EQ(store.header().largest_token, 7);
 }
 
-TEST(TokenStore, TrainsOnAPromptTooIfAsked) {
-  Draft draft(2);
-  EXPECT_TRUE(draft.writer.add_example({Row{~1, ~2, ~3, 4}}, {}, true, true));
-  EXPECT_EQ(rows_of(draft.finish()), (std::vector<Row>{{1, 2, 3}}));
+TEST(MarkAnswers, MarksEveryOtherSpanAndLeavesTheRest) {
+  const Row tokens{1, 2, 3, 4, 5, 6, 7, -1};
+  Tokens rest = tokens;
+  EXPECT_EQ(mark_answers(rest, std::array<std::int64_t, 4>{2, 1, 1, 1}, false), (Row{~1, ~2, 3, ~4, 5}));
+  EXPECT_EQ(mark_answers(rest, std::array<std::int64_t, 2>{1, 1}, true), (Row{6, 7}));
+  EXPECT_THROW(mark_answers(rest, std::array<std::int64_t, 1>{2}, false), std::invalid_argument);
+  EXPECT_THROW(mark_answers(rest, std::array<std::int64_t, 1>{1}, false), std::invalid_argument);
 }
 
 TEST(TokenStore, DoublesNeitherTheOpeningNorTheClosingOfAText) {
@@ -101,17 +108,6 @@ TEST(TokenStore, DoublesNeitherTheOpeningNorTheClosingOfAText) {
   const Store store = draft.finish();
   EXPECT_EQ(rows_of(store), (std::vector<Row>{{9, 1, 9, 8}, {9, 2, 3, 4}, {9, 8}}));
   EXPECT_EQ(store.rows().back().origin.line, 7);
-}
-
-TEST(LineBreaks, AreAskedForOnceForEachToken) {
-  LineBreaks breaks;
-  EXPECT_EQ(breaks.unknown(Row{70'000, 3, 70'000, 0}), (Row{0, 3, 70'000}));
-  breaks.learn(70'000, 2);
-  breaks.learn(0, 0);
-  EXPECT_EQ(breaks.unknown(Row{70'000, 3, 0}), Row{3});
-  EXPECT_EQ(breaks.in_each(Row{70'000, 0}), (std::vector<std::uint8_t>{2, 0}));
-  EXPECT_THROW(static_cast<void>(breaks.in_each(Row{3})), std::invalid_argument);
-  EXPECT_THROW(breaks.learn(-1, 0), std::invalid_argument);
 }
 
 TEST(TokenStore, KeepsMoreThanItsBuffersHold) {
@@ -143,7 +139,7 @@ TEST(TokenStore, NoticesAChangeToAnyByteAndAnyOtherLength) {
   EXPECT_THROW(Store{file}, UnusableStore);
 }
 
-TEST(TokenStore, ReportsAFailedWrite) { EXPECT_THROW(StoreWriter(-1, -1, 2, {}).finish("a"), std::system_error); }
+TEST(TokenStore, ReportsAFailedWrite) { EXPECT_THROW(StoreWriter(-1, -1, {2, 2}, {}).finish("a"), std::system_error); }
 
 TEST(Split, PutsEveryGroupWholeIntoOnePart) {
   std::seed_seq seed{3};
@@ -151,11 +147,11 @@ TEST(Split, PutsEveryGroupWholeIntoOnePart) {
   for (int trial = 0; trial < 50; ++trial) {
     Draft draft(8);
     for (auto count = 1 + random() % 200; count > 0; --count) {
-      const Row tokens(2 + random() % 8, 1);
-      draft.writer.add_example({tokens}, {}, random() % 3 != 0);
+      if (random() % 3 != 0) draft.writer.open_record();
+      draft.writer.add_example({Row(2 + random() % 8, static_cast<std::int32_t>(count))}, {});
     }
     const Store store = draft.finish();
-    const Split split(store, 1000);
+    const Split split(store, {5, 1000});
     std::vector<std::size_t> seen;
     std::vector<std::optional<Part>> part_of(store.header().groups);
     for (const Part part : {Part::kTrain, Part::kHeldOut}) {
@@ -171,18 +167,60 @@ TEST(Split, PutsEveryGroupWholeIntoOnePart) {
     EXPECT_EQ(seen.size(), store.rows().size());
     EXPECT_EQ(std::ranges::adjacent_find(seen), seen.end());
     const auto groups = std::ssize(part_of);
-    EXPECT_EQ(std::ranges::count(part_of, Part::kHeldOut), groups < 20 ? groups > 1 : groups / 10);
+    EXPECT_EQ(std::ranges::count(part_of, Part::kHeldOut), std::min<std::ptrdiff_t>(5, groups - 1));
   }
 }
 
 TEST(Split, HoldsOutNoMoreTokensThanItMust) {
+  Row tokens(10'000);
+  std::iota(tokens.begin(), tokens.end(), 1);
   Draft draft(10, 0);
-  draft.writer.add_text(Row(10'000, 1), {}, {});
+  draft.writer.add_text(tokens, {}, {});
   const Store store = draft.finish();
-  EXPECT_EQ(Split(store, 41).size(Part::kHeldOut), 5U);
-  EXPECT_EQ(Split(store, 0).size(Part::kTrain), 1000U);
-  EXPECT_NE(Split(store, 0).fingerprint(), Split(store, 41).fingerprint());
-  EXPECT_THROW(static_cast<void>(Split(store, 0).row(Part::kHeldOut, 0)), std::out_of_range);
+  EXPECT_EQ(Split(store, {100, 41}).size(Part::kHeldOut), 5U);
+  EXPECT_EQ(Split(store, {}).size(Part::kTrain), 1000U);
+  EXPECT_NE(Split(store, {}).fingerprint(), Split(store, {100, 41}).fingerprint());
+  EXPECT_THROW(static_cast<void>(Split(store, {}).row(Part::kHeldOut, 0)), std::out_of_range);
+}
+
+std::multiset<std::int32_t> first_tokens(const Store& store, const Split& split, Part part) {
+  std::multiset<std::int32_t> tokens;
+  for (std::size_t index = 0; index < split.size(part); ++index) {
+    tokens.insert(store.sample(split.row(part, index)).tokens.front());
+  }
+  return tokens;
+}
+
+TEST(Split, PutsEqualGroupsOnOneSideAndLeavesSomeToTrainOn) {
+  std::seed_seq seed{4};
+  std::mt19937 random(seed);
+  for (std::uint32_t kinds = 1; kinds < 60; ++kinds) {
+    Draft draft(8);
+    for (int count = 0; count < 100; ++count) draft.add_record({static_cast<std::int32_t>(random() % kinds), 1});
+    const Store store = draft.finish();
+    const Split split(store, {10, 1000});
+    const auto trained = first_tokens(store, split, Part::kTrain);
+    const auto held_out = first_tokens(store, split, Part::kHeldOut);
+    EXPECT_EQ(trained.size() + held_out.size(), 100U);
+    EXPECT_EQ(held_out.empty(), kinds == 1);
+    EXPECT_LE(held_out.size(), kinds < 20 ? 50U : 10U);
+    for (const std::int32_t token : held_out) EXPECT_FALSE(trained.contains(token));
+  }
+}
+
+TEST(Split, HoldsOutWhatIsGivenForEvaluationUnlessItIsTrainedOn) {
+  Draft draft(8);
+  for (const std::int32_t token : {1, 2, 3}) draft.add_record({token, 1});
+  draft.writer.begin_evaluation();
+  for (const std::int32_t token : {4, 2, 5}) draft.add_record({token, 1});
+  const Store store = draft.finish();
+  const Split split(store, {100, 1000});
+  EXPECT_EQ(first_tokens(store, split, Part::kTrain), (std::multiset{1, 2, 3}));
+  EXPECT_EQ(first_tokens(store, split, Part::kHeldOut), (std::multiset{4, 5}));
+  EXPECT_EQ(split.repeated_groups(), 1U);
+  EXPECT_EQ(store.header().targets, 3U);
+  EXPECT_EQ(Split(store, {1, 1000}).size(Part::kHeldOut), 1U);
+  EXPECT_EQ(Split(store, {}).size(Part::kTrain), 3U);
 }
 
 }  // namespace

@@ -12,9 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
-from tinsmith.data.dataset import load_dataset
-from tinsmith.data.rows import IGNORED
+from tinsmith.data.dataset import encoder_for, load_dataset
+from tinsmith.data.lengths import row_lengths
 from tinsmith.data.sources import read_source
+from tinsmith.data.store import IGNORED
 from tinsmith.devices import synchronize
 from tinsmith.integrations.causal_lm import open_model
 from tinsmith.training.language.task import load_language_task
@@ -22,7 +23,6 @@ from tinsmith.training.loop import train, trainable_parameters
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.precision import Precision
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import DEFAULT_SEQ_LEN
 
 _STEPS = 18
 _WARM_UPS = 2
@@ -58,7 +58,8 @@ def run(request: Request) -> Iterator[Table]:
 def _plain_steps(schedule: Schedule, precision: Precision, max_norm: float | None) -> Iterator[tuple[float, float]]:
     """Each one's loss and time. Rows are padded on the right to the longest, and so need no mask."""
     settings, files = schedule.settings, open_model(schedule.settings.model)
-    _, dataset = load_dataset(read_source(settings.data), files.tokenizer, files.stop_ids, DEFAULT_SEQ_LEN)
+    source, lengths = read_source(settings.data), row_lengths(None, files.context_length, settings.model)
+    dataset = load_dataset(source, encoder_for(source, files.tokenizer, files.stop_ids), lengths)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model: torch.nn.Module = load(settings.model, dtype=precision.dtype, local_files_only=files.cached_only)
     optimizer = torch.optim.AdamW(model.to(precision.device).train().parameters(), weight_decay=0, fused=True)

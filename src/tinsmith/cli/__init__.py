@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from tinsmith import __version__
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, suggestion
-from tinsmith.errors import KernelUnavailableError, UsageError
+from tinsmith.errors import KernelUnavailableError, UsageError, printable
 
 COMMANDS = {
     "finetune": "fine-tune a model on text, conversations or images",
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except (UsageError, KernelUnavailableError) as error:
-        print(f"tinsmith: error: {error}", file=sys.stderr)
+        print(f"tinsmith: error: {printable(error)}", file=sys.stderr)
         return USAGE_STATUS
     except KeyboardInterrupt:
         print("tinsmith: interrupted", file=sys.stderr)

@@ -12,11 +12,12 @@ from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.model_options import open_named
 from tinsmith.cli.run_options import model_argument, path_argument
+from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
-from tinsmith.errors import UsageError
-from tinsmith.training.settings import row_length
+from tinsmith.errors import UsageError, printable
+from tinsmith.training.settings import check_held_out
 from tinsmith.training.storage.locating import locate_model
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also count this model's tokens, and show those trained on",
     )
     parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
+    parser.add_argument("--eval-data", type=path_argument, metavar="PATH", help="records to hold out, as in finetune")
+    parser.add_argument("--held-out", type=int, metavar="N", help="how many to hold out, as in finetune")
     parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     parser.add_argument("--dump", action="store_true", help="print every record, as one JSON object a line")
     parser.add_argument("--caption", metavar="TEXT", help="for the images of a folder that have none")
@@ -47,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     notes, lines = describe(path, options, arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    print("\n".join(notes), file=sys.stderr if arguments.dump else sys.stdout)
+    print(printable("\n".join(notes)), file=sys.stderr if arguments.dump else sys.stdout)
     if arguments.dump:
         sys.stdout.writelines(lines)
     return 0
@@ -60,19 +63,23 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     location = arguments.model and locate_model(arguments.model)
     if location:
         images.refuse_images(arguments.model, path, options)
-    source = read_source(path, options)
+    check_held_out(arguments.held_out, arguments.eval_data)
+    source = read_source(path, options, arguments.eval_data, holds_out=arguments.held_out != 0)
     return _token_notes(source, location, arguments) if location else source.notes(), _dump(source)
 
 
 def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -> list[str]:
-    from tinsmith.data.dataset import load_dataset
+    from tinsmith.data.dataset import encoder_for, load_dataset
 
     files = open_named(location)
-    length = arguments.seq_len or row_length(None, files.context_length, location)
-    encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length)
-    rows = dataset.train
+    lengths = row_lengths(arguments.seq_len, None if arguments.seq_len else files.context_length, location)
+    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    dataset = load_dataset(source, encoder, lengths, arguments.held_out)
+    notes, rows = [*dataset.notes, *dataset.examples], dataset.train
+    if not arguments.seq_len and (loss := dataset.excessive_loss(lengths.reason)):
+        notes.append(f"warning: {loss}, so a run stops unless it is given --seq-len")
     shown = range(min(arguments.show or 0, len(rows)))
-    return dataset.notes + [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
+    return notes + [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
 
 
 def _dump(source: Source) -> Iterator[str]:

@@ -12,9 +12,10 @@ from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_image_options, refuse_images
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import model_argument, path_argument
-from tinsmith.data.options import flag
+from tinsmith.data.lengths import row_lengths
+from tinsmith.data.options import flag, template_variables
 from tinsmith.data.sources import read_source
-from tinsmith.errors import UsageError
+from tinsmith.errors import UsageError, printable
 from tinsmith.evaluation.table import table
 from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
 from tinsmith.training.storage.locating import locate_model, start_of_run
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument_group("scores").add_argument
     option("--data", type=path_argument, metavar="PATH", help="a file, folder or Hub data set to give the loss on")
     option("--tasks", nargs="+", metavar="NAMES", help="lm-eval's tasks, task files or folders, with commas between")
-    option("--seq-len", type=at_least(1), metavar="N", help="tokens in a window (default: 1024, or the model's limit)")
+    option("--seq-len", type=at_least(1), metavar="N", help="tokens in a row (default: 1024 of text; whole examples)")
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
     option("--json", action="store_true", help="print one JSON object in place of the table")
     option = parser.add_mutually_exclusive_group().add_argument
@@ -75,7 +76,7 @@ def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     source = None
     if arguments.data is not None:
         refuse_images(arguments.model, arguments.data, data_options(arguments))
-        source = read_source(arguments.data, data_options(arguments))
+        source = read_source(arguments.data, data_options(arguments), holds_out=False)
 
     from tinsmith.evaluation.perplexity import Perplexity
 
@@ -85,10 +86,11 @@ def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     precision = precision_for(files, arguments)
     quantize = arguments.quantize or (files.adapter.quantize if files.adapter else "none")
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
-    seq_len = arguments.seq_len or min(_DEFAULT_SEQ_LEN, *(each.context_length or sys.maxsize for _, each in models))
-    perplexities = [None if source is None else Perplexity(source, each, seq_len) for _, each in models]
+    name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
+    lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)
+    perplexities = [None if source is None else Perplexity(source, each, lengths) for _, each in models]
     for line in perplexities[-1].notes if perplexities[-1] else ():
-        print(line, file=sys.stderr)
+        print(printable(line), file=sys.stderr)
     tasks = _tasks(arguments, [each for _, each in models])
 
     results = []
@@ -128,11 +130,13 @@ def _tasks(arguments: argparse.Namespace, models: list["ModelFiles"]) -> "Tasks 
     if not (names := _task_names(arguments)):
         return None
 
-    from tinsmith.data.encoder import ChatEncoder
+    from tinsmith.data.chat.encoder import ChatEncoder
     from tinsmith.evaluation.tasks import TaskOptions, Tasks
 
     for files in models if arguments.apply_chat_template else ():
-        ChatEncoder(files.tokenizer, files.stop_ids)  # gives a tokenizer with no template the one that training would
+        # lm-eval then finds in the tokenizer the template that training would use.
+        variables = template_variables(arguments.template_option)
+        ChatEncoder(files.tokenizer, files.stop_ids, variables).template.keep_as_defaults(None)
     given = {name: value for name in _TASK_OPTIONS if (value := getattr(arguments, name)) is not None}
     return Tasks(names, TaskOptions(**given))
 

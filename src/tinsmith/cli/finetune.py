@@ -13,9 +13,9 @@ from tinsmith.cli.run_options import (
     SAMPLE,
     add_run_options,
     given_options,
+    source_of,
     with_defaults,
 )
-from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.awake import stay_awake
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     with join_processes() as processes, open_run(given, with_defaults, processes) as opened, stay_awake():
         if opened.settings.tensorboard:
             require_tensorboard()
-        load = _loader(opened.settings)
+        load = _loader(opened)
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
@@ -62,20 +62,22 @@ def run(arguments: argparse.Namespace) -> int:
     return outcome.exit_status
 
 
-def _loader(settings: Settings) -> Callable[[Settings], "Task"]:
+def _loader(opened: Run) -> Callable[[Settings], "Task"]:
     """Checks what can be checked without torch, and returns what loads the rest."""
+    settings = opened.settings
     if is_pipeline(settings.model):
         return images.task_loader(settings)
     images.refuse_for_language(settings)
     if not settings.from_scratch:
         locate_model(settings.model)
-    source = read_source(settings.data, settings.data_options)
+    source = source_of(settings)
 
     from tinsmith.integrations.causal_lm import quieten
     from tinsmith.training.language.task import load_language_task
 
     quieten()
-    return lambda chosen: load_language_task(chosen, source)
+    resumed = opened.checkpoint.manifest if opened.checkpoint else None
+    return lambda chosen: load_language_task(chosen, source, resumed=resumed)
 
 
 def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loaded]) -> tuple[Run, Loaded]:

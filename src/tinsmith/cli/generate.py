@@ -6,27 +6,35 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.cli import image_generate
+from tinsmith.cli.data_options import add_template_option
 from tinsmith.cli.images import refuse_image_options, refuse_text_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.run_options import path_argument
-from tinsmith.data.decoding import read_text
+from tinsmith.data.conversations import Tool
+from tinsmith.data.decoding import read_text, read_values
+from tinsmith.data.dialects import tools_of
+from tinsmith.data.options import flag, template_variables
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.training.storage.locating import locate_model
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
-_TEXT_OPTIONS = ("chat", "system", "raw", "stop", "temperature", "repetition_penalty", *_TEXT_DEFAULTS)
+_OF_TEMPLATE = ("chat", "system", "tools", "template_option")
+_TEXT_OPTIONS = (*_OF_TEMPLATE, "raw", "stop", "temperature", "repetition_penalty", *_TEXT_DEFAULTS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    option = parser.add_argument_group("prompts").add_argument
+    prompts = parser.add_argument_group("prompts")
+    option = prompts.add_argument
     several: dict[str, Any] = {"action": "append", "default": []}
     option("--prompt", metavar="TEXT", help="a question, or a text to continue; repeat it for several", **several)
     option("--prompt-file", type=path_argument, metavar="PATH", help="a file with a prompt on each line")
     option("--chat", action="store_true", help="hold a conversation on the terminal")
     option("--system", metavar="TEXT", help="a system message")
+    option("--tools", type=path_argument, metavar="FILE", help="a JSON list of the tools that the model may call")
+    add_template_option(prompts)
     option("--raw", action="store_true", help="continue the prompt as it stands, without the model's chat template")
     option = parser.add_argument_group("answers").add_argument
     option("--max-new-tokens", type=at_least(1), metavar="N", help="in each answer (default: 256)")
@@ -51,18 +59,19 @@ def run(given: argparse.Namespace) -> int:
         return image_generate.draw(arguments, prompts, sampling.seed)
     locate_model(arguments.model)
     refuse_image_options(arguments, image_generate.OPTIONS)
+    tools, variables = arguments.tools and _tools(arguments.tools), template_variables(arguments.template_option)
 
     import torch
 
-    from tinsmith.data.encoder import PLAIN_TEMPLATE_NOTE
+    from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE
     from tinsmith.generation import console
     from tinsmith.generation.generator import Generator
-    from tinsmith.generation.prompts import Prompter
+    from tinsmith.generation.prompts import Chat, Prompter
 
     files = open_named(arguments.model)
-    wants_turns = arguments.chat or arguments.system is not None
-    templated = wants_turns or (bool(files.tokenizer.chat_template) and not arguments.raw)
-    prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, templated=templated, system=arguments.system)
+    templated = _of_template(arguments) or (bool(files.tokenizer.chat_template) and not arguments.raw)
+    chat = Chat(arguments.system, tools, variables) if templated else None
+    prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, chat)
     requests = [prompter.request(prompt) for prompt in prompts]
     if prompter.added_template:
         console.note(PLAIN_TEMPLATE_NOTE)
@@ -87,8 +96,8 @@ def _sampling(arguments: argparse.Namespace) -> Sampling:
 
 
 def _prompts(arguments: argparse.Namespace) -> list[str]:
-    if arguments.raw and (arguments.chat or arguments.system is not None):
-        raise UsageError("--raw leaves out the chat template, which --chat and --system need; give one or the other")
+    if arguments.raw and (needing := _of_template(arguments)):
+        raise UsageError(f"--raw leaves out the chat template, which {needing} needs; give one or the other")
     if arguments.chat and arguments.json:
         raise UsageError("--json is for given prompts; leave it out with --chat")
     if "" in arguments.stop:
@@ -101,6 +110,23 @@ def _prompts(arguments: argparse.Namespace) -> list[str]:
     if not prompts and not arguments.chat:
         raise UsageError("there is nothing to answer; give --prompt TEXT, --prompt-file PATH or --chat")
     return prompts
+
+
+def _of_template(arguments: argparse.Namespace) -> str | None:
+    """The first option given that needs the chat template."""
+    return next((flag(name) for name in _OF_TEMPLATE if getattr(arguments, name) not in (None, False)), None)
+
+
+def _tools(path: Path) -> list[Tool]:
+    """In a list, one after another, or as a record of the data holds them."""
+    values = [value for _, value in read_values(path)]
+    if len(values) == 1 and isinstance(values[0], dict) and "name" not in values[0]:
+        values = values[0].get("tools") or values[0].get("functions") or values
+    tools = tools_of(values) if isinstance(values, list) and all(isinstance(each, dict) for each in values) else None
+    if not tools or not all(isinstance(each.get("function"), dict) and "name" in each["function"] for each in tools):
+        example = '[{"name": "...", "description": "...", "parameters": {...}}]'
+        raise UsageError(f"{path} does not list tools, each with a name; write {example}")
+    return tools
 
 
 def _lines(path: Path) -> list[str]:

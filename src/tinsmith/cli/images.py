@@ -60,7 +60,7 @@ def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tupl
     return read_examples(folder, caption, options.text_field)
 
 
-def refuse_text_options(arguments: argparse.Namespace, names: Iterable[str]) -> None:
+def refuse_text_options(arguments: argparse.Namespace | Settings, names: Iterable[str]) -> None:
     for name in names:
         if (value := getattr(arguments, name)) is not None and value is not False and value != []:
             raise UsageError(f"{flag(name)} is only for language models; leave it out")
@@ -87,6 +87,7 @@ def open_quietly(name: str) -> Pipeline:
 
 
 def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
+    refuse_text_options(settings, ("eval_data", "held_out"))
     require_text(settings.sample_prompt)
     examples, notes = examples_in(settings.data, settings.caption, settings.data_options)
     quieten()
@@ -115,7 +116,7 @@ def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -
 
 def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
     """Notes on what would be trained on, and a line of JSON for each image."""
-    refuse_text_options(arguments, ("seq_len", "show"))
+    refuse_text_options(arguments, ("seq_len", "show", "eval_data", "held_out"))
     model, resolution = arguments.model, arguments.resolution
     if resolution is not None and resolution < 1:
         raise UsageError(f"--resolution must be at least 1, not {resolution}")

@@ -64,10 +64,13 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     """The model, with its weights."""
     from tinsmith.integrations.causal_lm import load_weights
     from tinsmith.integrations.patching import patch
+    from tinsmith.integrations.token_rows import row_layers
     from tinsmith.training.memory.fitting import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
         model = load_weights(files, precision.dtype, precision.device, quantize)
+        for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token
+            layer.merge()
         if precision.device.type == "mps":  # where torch's attention may store all of a long prompt's scores
             patch(model)
         yield model

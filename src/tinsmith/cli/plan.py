@@ -3,12 +3,12 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.cli import images
-from tinsmith.cli.run_options import add_run_options, given_options, with_defaults
-from tinsmith.data.sources import read_source
+from tinsmith.cli.run_options import add_run_options, given_options, source_of, with_defaults
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.files import is_pipeline
 from tinsmith.sizes import parse_size, show_size
@@ -16,7 +16,7 @@ from tinsmith.training.settings import Settings
 
 if TYPE_CHECKING:
     from tinsmith.training.memory.fitting import Plan
-    from tinsmith.training.memory.planner import Subject
+    from tinsmith.training.memory.planner import Planner, Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,32 +40,39 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if sys.stderr.isatty():
         print("rehearsing the run without its weights; this takes some seconds", file=sys.stderr)
-    subject = (images.subject_of if is_pipeline(settings.model) else _language_subject)(settings, "data" in given)
 
-    import torch
+    def planner_for(subject: "Subject") -> "Planner":
+        import torch
 
-    from tinsmith.planning.budget import mac_budget
-    from tinsmith.training.memory.fitting import make_plan
-    from tinsmith.training.memory.planner import Planner, planner_here
+        from tinsmith.planning.budget import mac_budget
+        from tinsmith.training.memory.planner import Planner, planner_here
 
-    if mac:
-        planner = Planner(subject, mac_budget(mac), torch.device("mps"), arguments.processes)
-    else:
-        planner = planner_here(subject, settings, processes=arguments.processes)
-    plan = make_plan(planner, settings)
+        if mac:
+            return Planner(subject, mac_budget(mac), torch.device("mps"), arguments.processes)
+        return planner_here(subject, settings, processes=arguments.processes)
+
+    plan = (_plan_images if is_pipeline(settings.model) else _plan_language)(settings, "data" in given, planner_for)
     print(json.dumps(_as_data(plan), indent=2) if arguments.json else _as_text(plan))
     return 0
 
 
-def _language_subject(settings: Settings, has_data: bool) -> "Subject":
+def _plan_images(settings: Settings, has_data: bool, planner_for: Callable[["Subject"], "Planner"]) -> "Plan":
+    subject = images.subject_of(settings, has_data)
+
+    from tinsmith.training.memory.fitting import make_plan
+
+    return make_plan(planner_for(subject), settings)
+
+
+def _plan_language(settings: Settings, has_data: bool, planner_for: Callable[["Subject"], "Planner"]) -> "Plan":
     images.refuse_for_language(settings)
-    source = read_source(settings.data, settings.data_options) if has_data else None
+    source = source_of(settings) if has_data else None
 
     from tinsmith.integrations.causal_lm import quieten
-    from tinsmith.training.language.task import language_subject
+    from tinsmith.training.language.task import plan_language
 
     quieten()
-    return language_subject(settings, source)
+    return plan_language(settings, source, planner_for)
 
 
 def _as_data(plan: "Plan") -> dict[str, Any]:
@@ -81,6 +88,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "fits": plan.fits,
         "activation_checkpointing": plan.checkpoints,
         "step_in_backward": plan.steps_in_backward,
+        "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
         "remedies": [{"options": each.options, "peak_bytes": each.peak, "exact": each.is_exact} for each in remedies],
     }

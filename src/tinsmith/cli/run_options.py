@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.cli.data_options import add_data_options
+from tinsmith.data.lengths import DEFAULT_SEQ_LEN
 from tinsmith.data.options import flag
+from tinsmith.data.sources import Source, read_source
 from tinsmith.training.config import KINDS, Options, as_names, as_path, overlay, read_config, settings_of
-from tinsmith.training.settings import CHOICES, DEFAULT_MAX_GRAD_NORM, DEFAULT_SEQ_LEN, SMALL_LLAMA, Settings
+from tinsmith.training.settings import CHOICES, DEFAULT_MAX_GRAD_NORM, SMALL_LLAMA, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FALLBACK_MODEL = "distilbert/distilgpt2"
@@ -22,6 +24,8 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
             f"a language model or a diffusion pipeline: a Hub name or a folder (default: {DEFAULT_MODEL})",
         ),
         "data": ("PATH", "a file, a folder (of text or of images) or a Hub data set (default: the demo's sample)"),
+        "eval_data": ("PATH", "records to score and not to train on (default: a folder's validation file, or a share)"),
+        "held_out": ("N", "records to hold out; 0 for none (default: a tenth, from 30 records on)"),
         "out": ("DIR", "a new or empty folder for the run (default: runs/DATA-N)"),
         "from_scratch": (None, "start from random weights: of --model's config, or else of a small Llama"),
         "resume": (None, "continue the run in --out from its last whole checkpoint"),
@@ -56,9 +60,9 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "schedule": (None, "how the learning rate falls after the warm-up"),
         "warmup_steps": ("N", "steps over which the rate rises (default: a twentieth of the run)"),
         "min_lr": ("X", "the last step's rate (default: a tenth of --lr)"),
-        "batch_size": ("N", "rows in each forward pass"),
-        "grad_accum": ("N", "forward passes in each step"),
-        "seq_len": ("N", f"most tokens in a row (default: {DEFAULT_SEQ_LEN}, or the model's limit if lower)"),
+        "batch_size": ("N", "rows in each batch, which takes several passes if its rows are long"),
+        "grad_accum": ("N", "batches in each step"),
+        "seq_len": ("N", f"most tokens in a row (default: what each example needs, and {DEFAULT_SEQ_LEN} of text)"),
         "seed": ("N", "seeds the order of rows, new weights, dropout and rounding"),
     },
     "devices and memory": {
@@ -131,6 +135,10 @@ def given_options(arguments: argparse.Namespace) -> Options:
     """What the user asked for, in the file and over it in flags."""
     flags = {name: value for name in KINDS if (value := getattr(arguments, name)) is not None}
     return overlay(read_config(arguments.config) if arguments.config else {}, flags)
+
+
+def source_of(settings: Settings) -> Source:
+    return read_source(settings.data, settings.data_options, settings.eval_data, holds_out=settings.held_out != 0)
 
 
 def with_defaults(options: Options) -> Settings:

@@ -1,1 +1,1 @@
-"""From a file to batches of tokens. The readers import neither torch nor transformers."""
+"""From a file to batches of tokens. Reading a source imports neither torch nor transformers."""

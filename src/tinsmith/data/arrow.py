@@ -1,28 +1,25 @@
-"""Parquet files and Hub data sets, whose rows both come as Arrow batches."""
+"""Parquet files, the files that `datasets` saves, and Hub data sets, whose rows all come as Arrow batches."""
 
 import json
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
-from gzip import GzipFile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tinsmith.data.files import FORMATS, DataFile, suffix_of
-from tinsmith.data.library import InputError
+from tinsmith.data.mistakes import MOST_RECORD_BYTES, RecordTooLargeError
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError, missing_extra
 from tinsmith.integrations.messages import first_line
 
-_MOST_ROW_MIB = 16  # as for the records of other files
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
+Mend = Callable[[Any], Any]
 
 
 def names_hub_data(path: Path) -> bool:
@@ -31,22 +28,24 @@ def names_hub_data(path: Path) -> bool:
     return bool(_HUB_NAME.fullmatch(path.as_posix())) and not looks_like_a_file and not os.path.lexists(path.parent)
 
 
-def parquet_rows(file: DataFile) -> Rows:
+def arrow_rows(file: DataFile, form: str) -> Rows:
+    """`form` is "parquet" or "arrow"."""
     try:
-        import pyarrow
+        import pyarrow.ipc
         import pyarrow.parquet
     except ImportError:
-        raise missing_extra("reading Parquet", "pyarrow", "data") from None
-    with file.opened() as opened, ExitStack() as cleanup:
-        stream = opened
-        if isinstance(opened, GzipFile):  # in which every step back would unzip from the start
-            stream = cleanup.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(opened, stream)
+        raise missing_extra(f"reading {form.title()}", "pyarrow", "data") from None
+    with file.seekable() as stream:
         try:
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            yield from _rows(table.iter_batches(_BATCH_ROWS, use_threads=False), _label_names(table.schema_arrow))
+            if form == "parquet":
+                table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+                yield from _rows(table.iter_batches(_BATCH_ROWS, use_threads=False), table.schema_arrow)
+            else:
+                batches = pyarrow.ipc.open_stream(stream)
+                yield from _rows(batches, batches.schema)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UsageError(f"{file.path} is not a whole Parquet file ({first_line(error)}); fetch it again") from None
+            cause = f"is not a whole {form.title()} file ({first_line(error)})"
+            raise UsageError(f"{file.path} {cause}; fetch it again") from None
 
 
 def open_hub_data(name: str, options: DataOptions) -> Any:
@@ -65,22 +64,51 @@ def open_hub_data(name: str, options: DataOptions) -> Any:
 
 
 def hub_rows(dataset: Any) -> Rows:
-    return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), _label_names(dataset.features.arrow_schema))
+    return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features.arrow_schema)
 
 
-def _rows(batches: Iterable[Any], label_names: dict[str, dict[int, str]]) -> Rows:
+def _rows(batches: Iterable[Any], schema: Any) -> Rows:
+    import pyarrow
+
+    mends = {field.name: mend for field in schema if (mend := _mend_of(field.type, pyarrow))}
+    # A label outside the list, as -1 is, means that the row has none.
+    mends |= {key: names.get for key, names in _label_names(schema).items() if key in schema.names}
     number = 0
     for batch in batches:
-        if batch.nbytes > _MOST_ROW_MIB << 20:
+        if batch.nbytes > MOST_RECORD_BYTES:
             for index in range(batch.num_rows):
-                if batch.slice(index, 1).nbytes > _MOST_ROW_MIB << 20:
-                    cause = f"the record is larger than the limit of {_MOST_ROW_MIB} MiB; split it into several"
-                    raise InputError(number + index + 1, cause)
+                if batch.slice(index, 1).nbytes > MOST_RECORD_BYTES:
+                    raise RecordTooLargeError(number + index + 1)
         for row in batch.to_pylist():
             number += 1
-            # A label outside the list, as -1 is, means that the row has none.
-            labels = {key: names.get(row[key]) for key, names in label_names.items() if isinstance(row.get(key), int)}
-            yield number, row | labels
+            for key, mend in mends.items():
+                if row[key] is not None:
+                    row[key] = mend(row[key])
+            yield number, row
+
+
+def _mend_of(kind: Any, pyarrow: Any) -> Mend | None:
+    """What gives back the value that was saved, if a value of this type is not that already.
+
+    A struct has the keys of every row's, with nulls for those that its own lacks. A narrow float gains digits.
+    """
+    if pyarrow.types.is_float32(kind) or pyarrow.types.is_float16(kind):
+        narrow = kind.to_pandas_dtype()
+        return lambda number: float(str(narrow(number)))
+    if isinstance(kind, pyarrow.JsonType):
+        return json.loads
+    if pyarrow.types.is_struct(kind):
+        mends = {field.name: _mend_of(field.type, pyarrow) or _same for field in kind}
+        return lambda fields: {key: mends[key](value) for key, value in fields.items() if value is not None}
+    if pyarrow.types.is_map(kind):
+        return dict
+    if pyarrow.types.is_nested(kind) and (mend := _mend_of(kind.field(0).type, pyarrow)):
+        return lambda items: [item if item is None else mend(item) for item in items]
+    return None
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _label_names(schema: Any) -> dict[str, dict[int, str]]:

@@ -1,6 +1,7 @@
 """Keeps token stores between runs. A store is whole or absent, so any number of processes may share the folder."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -8,30 +9,33 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from tinsmith.data.rows import Store
+from tinsmith.data.store import Store
 from tinsmith.errors import UsageError
 
 _DAY = 24 * 3600
 # A draft that nothing has written to for so long is that of a process which was killed.
 _KEPT_SECONDS = {".tokens": 30 * _DAY, ".entry": 30 * _DAY, ".draft": _DAY // 24}
+_OURS = re.compile(
+    r"[0-9a-f]{64}\.(tokens|entry)|tmp\w{8}\.draft"
+)  # the folder may be one that the user keeps files in
 
 Write = Callable[[IO[bytes], IO[bytes]], None]
 
 
-def cached_store(key: str, write: Write, held_out_tokens: int) -> Store:
+def cached_store(key: str, write: Write) -> Store:
     """The store kept under `key`, or else the one that `write` makes, given its file and a scratch file."""
     with suppress(OSError, RuntimeError):  # the latter if the user has no home
         path = cache_folder("tokens") / f"{key}.tokens"
         with suppress(OSError), path.open("rb") as file:
-            store = Store(file, held_out_tokens)
+            store = Store(file)
             with suppress(OSError):
                 os.utime(path)
             return store
-        return _add(path, write, held_out_tokens)
+        return _add(path, write)
     try:
         with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
             write(file, scratch)
-            return Store(file, held_out_tokens)
+            return Store(file)
     except OSError as error:
         raise UsageError(
             f"cannot store the tokens, in the cache or in the temporary folder ({error.strerror or error}); "
@@ -45,7 +49,7 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tinsmith", name)
 
 
-def _add(path: Path, write: Write, held_out_tokens: int) -> Store:
+def _add(path: Path, write: Write) -> Store:
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_unused(path.parent)
     descriptor, name = tempfile.mkstemp(".draft", dir=path.parent)
@@ -55,15 +59,14 @@ def _add(path: Path, write: Write, held_out_tokens: int) -> Store:
             # No sync: a store that a power cut tears fails its checksum, and is made again.
             with suppress(OSError):
                 Path(name).replace(path)
-            return Store(file, held_out_tokens)
+            return Store(file)
     finally:
         Path(name).unlink(missing_ok=True)
 
 
 def remove_unused(folder: Path) -> None:
     """A process that has a store open keeps it, whatever becomes of its name."""
-    for suffix, seconds in _KEPT_SECONDS.items():
-        for path in folder.glob(f"*{suffix}"):
-            with suppress(OSError):
-                if path.stat().st_mtime < time.time() - seconds:
-                    path.unlink()
+    for path in folder.glob("*.*"):
+        with suppress(OSError):
+            if _OURS.fullmatch(path.name) and path.stat().st_mtime < time.time() - _KEPT_SECONDS[path.suffix]:
+                path.unlink()

@@ -1,23 +1,31 @@
 """A source cut into rows, split into training and held-out parts, with an account of whatever was left out."""
 
 import hashlib
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tinsmith import __version__
 from tinsmith.data.cache import cached_store
-from tinsmith.data.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder, Encoder
-from tinsmith.data.rows import Rows
+from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder
+from tinsmith.data.encoder import Encoder
+from tinsmith.data.lengths import Lengths
+from tinsmith.data.mistakes import BadRecords
+from tinsmith.data.options import template_variables
 from tinsmith.data.sources import Source
-from tinsmith.data.tokenizing import Losses, StoreBuilder
+from tinsmith.data.store import Rows, Split, Store
+from tinsmith.data.tokenizing import Account, StoreBuilder
 from tinsmith.errors import UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 HELD_OUT_TOKENS = 8192
+_HELD_OUT_ONE_IN = 10
+_FEWEST_RECORDS = 30  # with fewer, each is too dear to hold out, and a loss over two says little
+_MOST_LOST_SHARE = 0.01
 # Raise this whenever the same records would give other tokens or rows, so that no cached store is used.
-_ENCODING_VERSION = 1
+_ENCODING_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,49 +35,107 @@ class Dataset:
     largest_token: int
     notes: list[str]  # for the user: what is trained on, and what was cut or skipped
     fingerprint: str = ""  # of the tokens, the masks and the split; the same on every machine
+    examples: list[str] = field(default_factory=list)  # notes that quote the data, and so are never saved
+    account: Account = field(default_factory=Account)
+
+    @property
+    def longest(self) -> int:
+        return max(self.train.longest, self.held_out.longest)
+
+    @property
+    def thinks(self) -> bool | None:
+        """Whether its answers have reasoning, if they all agree."""
+        return self.account.thinking[0] if len(self.account.thinking) == 1 else None
+
+    def excessive_loss(self, reason: str) -> str | None:
+        """What to say, if more of the answers is cut than a run accepts unasked."""
+        account = self.account
+        if account.lost_targets <= _MOST_LOST_SHARE * account.targets:
+            return None
+        share = account.lost_targets / account.targets
+        return f"{share:.1%} of the answers' tokens lie past {reason}; the longest example needs {account.longest:,}"
+
+
+def encoder_for(source: Source, tokenizer: "PreTrainedTokenizerBase", stop_ids: list[int]) -> Encoder:
+    surveys = [each.survey for each in (source, source.evaluation) if each]
+    variables = template_variables(source.options.template_option)
+    if any(each.needs_template or (each.has_answers and tokenizer.chat_template) for each in surveys):
+        return ChatEncoder(tokenizer, stop_ids, variables)
+    if variables:
+        raise UsageError(
+            f"--template-option does not apply to {source.path}, which needs no chat template; leave it out"
+        )
+    return Encoder(tokenizer, stop_ids)
 
 
 def load_dataset(
     source: Source,
-    tokenizer: "PreTrainedTokenizerBase",
-    stop_ids: list[int],
-    max_length: int,
-    held_out_tokens: int = HELD_OUT_TOKENS,
+    encoder: Encoder,
+    lengths: Lengths,
+    held_out: int | None = None,
     *,
+    held_out_tokens: int = HELD_OUT_TOKENS,
     closes_text: bool = True,
-) -> tuple[Encoder, Dataset]:
-    """Text becomes consecutive rows, and a prompt with its answer one row, cut at `max_length` inputs.
+    resumed: str | None = None,
+) -> Dataset:
+    """Text becomes consecutive rows, and a prompt with its answer one row. Each text ends with EOS, if `closes_text`.
 
-    Each text ends with EOS, unless `closes_text` is off.
+    `held_out` counts records, or rows of text. Without it they are a share, or fewer once they reach `held_out_tokens`.
+    `resumed` is the fingerprint of a run that goes on.
     """
-    survey = source.survey
-    is_chat = survey.needs_template or (survey.has_answers and bool(tokenizer.chat_template))
-    encoder = (ChatEncoder if is_chat else Encoder)(tokenizer, stop_ids)
-    settings = (max_length, closes_text, source.options.train_on)
-    key = (_ENCODING_VERSION, __version__, survey.digest, encoder.digest(), settings)
+    contents = [each.digest() for each in (source, source.evaluation) if each]
+    key = (_ENCODING_VERSION, __version__, contents, encoder.digest(), lengths[:2], closes_text)
     store = cached_store(
         hashlib.sha256(repr(key).encode()).hexdigest(),
-        lambda file, scratch: StoreBuilder(source, encoder, max_length, file, scratch).build(closes_text),
-        held_out_tokens,
+        lambda file, scratch: StoreBuilder(source, encoder, lengths, file, scratch).build(closes_text),
     )
-    train, held_out = (Rows(store, source.origins, held_out=part) for part in (False, True))
-
-    losses = Losses.from_json(store.facts.summary.copy())
-    noun = "conversation" if "conversation" in survey.counts else "record"
-    limit = f"--seq-len {max_length}; the longest {noun} needs {losses.longest}"
-    lost = [note.replace("{limit}", limit, 1) for note in losses.tally.notes(source.origins)]
-    if not train:
-        remedy = "Raise --seq-len" if losses.longest > max_length else "Give it more text"
+    survey, origins, account = source.survey, source.all_origins, Account.from_json(store.summary)
+    noun = "conversation" if survey.conversations else "record"
+    limit = f"{lengths.reason}; the longest {noun} needs {account.longest}"
+    lost = [note.replace("{limit}", limit, 1) for note in account.tally.notes(origins)]
+    lost += BadRecords(account.bad_count, account.first_bad).notes(origins)
+    if not store.groups:
+        remedy = "Raise --seq-len" if lengths.reason.startswith("--") else "Shorten them, or take another --model"
+        remedy = remedy if account.longest > lengths.example else "Give it more text"
         raise UsageError(f"{source.path}: nothing is left to train on: {', '.join(lost)}. {remedy}")
+    split, about_split = _split(store, source, held_out, held_out_tokens, resumed)
 
     answers_only = survey.has_answers and source.options.train_on == "answers"
-    notes = [*source.notes(f"{store.facts.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
+    notes = [*source.notes(f"{store.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
     if isinstance(encoder, ChatEncoder) and encoder.added_template:
         notes.append(PLAIN_TEMPLATE_NOTE)
-    if survey.has_answers:
-        notes.append(f"the first row, trained on between [[ and ]]: {encoder.show(train.example(0))}")
-    notes.append(f"rows: {len(train):,} to train on, {len(held_out):,} held out")
-    if held_out_tokens and not held_out:
-        notes.append("there is too little data to hold any out, so the run has no held-out loss")
-    fingerprint = "".join(f"{half:016x}" for half in store.facts.fingerprint)
-    return encoder, Dataset(train, held_out, store.facts.largest_token, notes, fingerprint)
+    notes += [f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out", *about_split]
+    first = f"the first row, trained on between [[ and ]]: {encoder.show(split.train.example(0))}"
+    examples = [first] if survey.has_answers else []
+    return Dataset(split.train, split.held_out, store.largest_token, notes, split.fingerprint, examples, account)
+
+
+def _split(
+    store: Store, source: Source, count: int | None, most_tokens: int, resumed: str | None
+) -> tuple[Split, list[str]]:
+    """With notes on it."""
+    survey, origins, given = source.survey, source.all_origins, source.evaluation
+    available = store.evaluation_groups if given else store.groups - 1
+    if count is not None and count > available:
+        raise UsageError(
+            f"--held-out {count} is more than the {available:,} that {(given or source).path} can spare; lower it"
+        )
+    if count is not None or given:
+        split = store.split(available if count is None else count, sys.maxsize, origins)
+    else:
+        split = store.split(max(store.groups // _HELD_OUT_ONE_IN, 1), most_tokens, origins)
+        # A run that has held out some of so few keeps its split.
+        if (
+            not survey.characters
+            and survey.records < _FEWEST_RECORDS
+            and not (split.held_out and split.fingerprint == resumed)
+        ):
+            note = f"with under {_FEWEST_RECORDS} records all are trained on; for a held-out loss, give --eval-data"
+            return store.split(0, 0, origins), [note]
+    if given and count != 0 and not split.held_out:
+        cause = "is trained on too" if split.repeated_groups else "is too short or too long"
+        raise UsageError(f"every record of {given.path} {cause}, so none is held out; give other --eval-data")
+    if split.repeated_groups:
+        return split, [f"not held out: {split.repeated_groups:,} that the data to train on has too"]
+    is_short = count != 0 and not split.held_out
+    return split, ["there is too little data to hold any out, so the run has no held-out loss"] * is_short

@@ -1,25 +1,37 @@
 """Small files that are read whole, in any of the encodings and line endings that data may have."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tinsmith.data.files import DataFile
-from tinsmith.data.library import InputError
+from tinsmith.data.json_files import json_values
+from tinsmith.data.json_values import Cursor
+from tinsmith.data.mistakes import InputError, RecordError
 from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import Event, Format, scan
 from tinsmith.errors import UsageError
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte-order mark, and with "\\n" for every line ending."""
-    return "".join(piece for _, piece in read_values(path, Format.TEXT))
+    with _chunks_of(path) as chunks:
+        return "".join(chunks)
 
 
-def read_values(path: Path, form: Format = Format.JSON) -> list[tuple[int, Any]]:
-    """Each record with its line."""
+def read_values(path: Path) -> list[tuple[int, Any]]:
+    """Each JSON value with its line. An array stands for its items."""
+    with _chunks_of(path) as chunks:
+        values = list(json_values(Cursor(chunks)))
+        for line, value in values:
+            if isinstance(value, RecordError):
+                raise InputError(value.line or line, str(value))
+    return values
+
+
+@contextmanager
+def _chunks_of(path: Path) -> Iterator[Iterator[str]]:
     try:
-        events = scan(DataFile(path, DataOptions()).chunks(), form)
-        return [(line, value) for line, event, value in events if event == Event.RECORD]
+        yield DataFile(path, DataOptions()).chunks()
     except InputError as error:
         cause = str(error).partition(", or name its encoding")[0]  # only data has an option for that
         raise UsageError(f"{path}, line {error.line}: {cause}") from None

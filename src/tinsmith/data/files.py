@@ -1,23 +1,25 @@
-"""One file of data: what kind it is, and its bytes."""
+"""One file of data: what kind it is, and its bytes or its text."""
 
 import codecs
-import gzip
+import hashlib
+import io
+import json
+import os
 import re
 import shutil
 import stat
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
-from tinsmith.data.conversations import RecordError
+from tinsmith.data.json_values import STARTS_AS_JSON
 from tinsmith.data.layouts import layouts_of
-from tinsmith.data.library import InputError
+from tinsmith.data.mistakes import InputError, RecordError, WrongKindError
 from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import STARTS_AS_JSON, Format, scan
 from tinsmith.errors import UsageError
 
 FORMATS = {
@@ -25,10 +27,12 @@ FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".xlsx": "xlsx",
+    ".arrow": "arrow",
 }
-ACCEPTED = "text (.txt, .md), JSON (.json, .jsonl), a table (.csv, .tsv) or Parquet, gzipped or not"
-_CHUNK_BYTES = 1 << 18
-_GZIP_MAGIC = b"\x1f\x8b"
+ACCEPTED = "text (.txt, .md), JSON (.json, .jsonl), a table (.csv, .tsv, .xlsx) or Parquet, compressed or not"
+_CHUNK_CHARACTERS = 1 << 17
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _PARQUET_MAGIC = b"PAR1\x15"
 _OTHER_MAGICS = {
     b"PK\x03\x04": "a zip archive or an office document; unpack it, or export it as CSV or text",
@@ -37,10 +41,20 @@ _OTHER_MAGICS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with: git lfs pull",
 }
 _DELIMITER = re.compile(r'"?[,;\t]"?')
+_UNDECODABLE = "tinsmith.undecodable"
+
+
+def _as_zero(error: UnicodeError) -> tuple[str, int]:
+    """Undecodable bytes become a zero, which no text holds, and their value. The text before tells their line."""
+    assert isinstance(error, UnicodeDecodeError)
+    return f"\0byte {error.object[error.start]:#x} ", error.end
+
+
+codecs.register_error(_UNDECODABLE, _as_zero)
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_COMPRESSED.sub("", path.name.lower())).suffix
 
 
 @dataclass
@@ -50,17 +64,15 @@ class DataFile:
     _copy: IO[bytes] | None = None
 
     def format(self) -> str:
-        """Any other kind is refused: as text, a spreadsheet would teach the model its markup."""
-        with self.opened() as stream:
-            start = stream.read(64)
+        """Any other kind is refused: as text, a document would teach the model its markup."""
+        start, suffix = self._start(), suffix_of(self.path)
         if self.options.data_format:
             return self.options.data_format
         if start.startswith(_PARQUET_MAGIC):
             return "parquet"
         for magic, what in _OTHER_MAGICS.items():
-            if start.startswith(magic):
+            if start.startswith(magic) and (magic[:2], suffix) != (b"PK", ".xlsx"):
                 raise UsageError(f"{self.path} is {what}")
-        suffix = suffix_of(self.path)
         if suffix not in FORMATS:
             raise UsageError(
                 f"{self.path}: cannot train on a {suffix} file. Convert it to {ACCEPTED}; or, if it is one of those, "
@@ -68,9 +80,51 @@ class DataFile:
             )
         return self._format_by_content(FORMATS[suffix]) if FORMATS[suffix] in ("text", "csv") else FORMATS[suffix]
 
+    def chunks(self) -> Iterator[str]:
+        """The text, without a byte-order mark, and with "\\n" for every line ending."""
+        detected = json.detect_encoding(self._start())
+        encoding = (self.options.encoding or detected) if detected == "utf-8" else detected
+        for count, chunk in enumerate(self._decoded(encoding)):
+            if "\0" in chunk:
+                before, _, after = chunk.partition("\0")
+                line = 1 + sum(each.count("\n") for each in islice(self._decoded(encoding), count)) + before.count("\n")
+                remedy = "save the file as UTF-8 text, or name its encoding, as in --encoding cp1252"
+                if after.startswith("byte 0x") and encoding == self.options.encoding:
+                    raise InputError(line, f"the bytes are not valid {encoding}; name the right one with --encoding")
+                if after.startswith("byte 0x"):
+                    raise InputError(
+                        line, f"{after[:9]} is not valid {encoding.removesuffix('-sig').upper()}; {remedy}"
+                    )
+                raise InputError(line, "a zero byte, so this is not a text file; save it as UTF-8 text")
+            yield chunk
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """For formats that are read back and forth. A compressed file is unpacked into a temporary one."""
+        with tempfile.TemporaryFile() as unpacked:
+            with self._opened() as stream, self._rereadable().open("rb") as raw:
+                is_plain = stream.read(64) == raw.read(64)
+            if not is_plain:
+                with self._opened() as stream:
+                    shutil.copyfileobj(stream, unpacked)
+                unpacked.seek(0)
+            with self._rereadable().open("rb") as raw:
+                yield raw if is_plain else unpacked
+
+    def stamp(self) -> tuple[int, int] | None:
+        """It changes when the file does."""
+        with suppress(OSError):
+            found = self._rereadable().stat()
+            return found.st_size, found.st_mtime_ns
+        return None
+
+    def digest(self) -> str:
+        with self._explained(), self._rereadable().open("rb") as raw:
+            return hashlib.file_digest(raw, "sha256").hexdigest()
+
     def _format_by_content(self, by_name: str) -> str:
         """Some editors add ".txt" to any name, and spreadsheets save tables under it."""
-        start = next((piece for _, _, piece in scan(self.chunks(), Format.TEXT)), "")
+        start = next(self.chunks(), "")
         if STARTS_AS_JSON.match(start):
             return "json"
         first, _, rest = start.lstrip("\n").partition("\n")
@@ -78,33 +132,50 @@ class DataFile:
         second = rest.lstrip("\n").partition("\n")[0]
         has_columns = len(header) > 1 and (second.startswith('"') or _DELIMITER.search(second))
         is_prose = any(name.startswith(" ") for name in header)
-        if not is_prose and (has_columns or self.options.text_field):
-            with suppress(RecordError):
-                layouts_of(header, self.options)
-                return "csv"
-        return by_name
+        if is_prose or not (has_columns or self.options.text_field):
+            return by_name
+        try:
+            layouts_of(header, self.options)
+        except RecordError as error:
+            return "csv" if isinstance(error, WrongKindError) else by_name
+        return "csv"
 
-    def chunks(self) -> Iterator[bytes]:
-        """Unzipped, and as UTF-8 if an encoding is named."""
-        encoding = self.options.encoding
-        with self.opened() as stream:
-            chunks = iter(lambda: stream.read(_CHUNK_BYTES), b"")
-            yield from _transcoded(chunks, encoding) if encoding else chunks
+    def _start(self) -> bytes:
+        with self._opened() as stream:
+            return stream.read(64)
+
+    def _decoded(self, encoding: str) -> Iterator[str]:
+        with self._opened() as stream, io.TextIOWrapper(stream, encoding, _UNDECODABLE) as text:
+            yield from iter(lambda: text.read(_CHUNK_CHARACTERS), "")
 
     @contextmanager
-    def opened(self) -> Iterator[IO[bytes]]:
+    def _opened(self) -> Iterator[IO[bytes]]:
+        from xopen import xopen
+
+        # Opened by its descriptor, the file has no name, and its bytes alone tell how it is compressed.
+        with (
+            self._explained(),
+            os.fdopen(os.open(self._rereadable(), os.O_RDONLY), "rb") as raw,
+            xopen(raw, "rb", threads=0) as stream,
+        ):
+            yield stream
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with self._rereadable().open("rb") as stream:
-                zipped = stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-                stream.seek(0)
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if zipped else stream
+            yield
+        except (UsageError, ImportError, MemoryError):
+            raise
         except FileNotFoundError:
             raise UsageError(f"{self.path} does not exist; check the path") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UsageError(f"{self.path}: its gzip data is damaged or cut short ({error}); fetch it again") from None
-        except OSError as error:
-            cause = error.strerror or error
-            raise UsageError(f"cannot read {self.path} ({cause}); check the path and its permissions") from None
+        except UnicodeError as error:
+            raise UsageError(f"{self.path} is not in that --encoding ({error}); name another") from None
+        except Exception as error:  # the errors of four decompressors share no base class
+            if cause := getattr(error, "strerror", None):
+                raise UsageError(f"cannot read {self.path} ({cause}); check the path and its permissions") from None
+            raise UsageError(
+                f"{self.path}: its compressed data is damaged or cut short ({error}); fetch it again"
+            ) from None
 
     def _rereadable(self) -> Path:
         """A pipe can be read only once, so it is copied to a temporary file."""
@@ -116,15 +187,3 @@ class DataFile:
                 shutil.copyfileobj(pipe, self._copy)
             self._copy.flush()
         return Path(self._copy.name) if self._copy else self.path
-
-
-def _transcoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    line = 1
-    try:
-        for text in codecs.iterdecode(chunks, encoding):
-            yield text.encode()
-            line += text.count("\n")
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(encoding, errors="replace").count("\n")
-        raise InputError(line, f"the bytes are not valid {encoding}; name the right one with --encoding") from None

@@ -10,13 +10,19 @@ from tinsmith.data.files import ACCEPTED, FORMATS, suffix_of
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError
 
-_OTHER_SPLITS = {"test", "valid", "validation", "val", "dev", "eval"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\..*)?", re.IGNORECASE)
+# What `datasets` keeps beside the files that it saves.
+_OF_SAVED_DATA = re.compile(r"state\.json|cache-\w+\.arrow")
 _LISTED_FILES = 5
 
 
-def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]:
-    """The files to read, in an order that is the same on every system, and notes on the others."""
+def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[Path], list[str]]:
+    """The files to train on and those for validation, in the same order on every system, and notes on the others."""
     # macOS may store an accent as a character of its own.
     found = sorted(walk(folder), key=lambda path: unicodedata.normalize("NFC", path.as_posix()))
     notes: list[str] = []
@@ -29,27 +35,60 @@ def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[str]]
         dropped = set(unwanted)
         return [path for path in paths if path not in dropped]
 
-    def words(path: Path) -> set[str]:
-        return set(re.split(r"[^a-z]+", path.relative_to(folder).as_posix().lower()))
-
     files = without(found, list(filter(_is_run, found)), "as the folders of runs")
     # Unlike pathlib's, this check does not raise on a path that cannot be searched; reading it then tells why.
     files = without(files, [path for path in files if os.path.isdir(path)], "as links to folders")  # noqa: PTH112
     if not options.data_format:
         unknown = [path for path in files if suffix_of(path) not in FORMATS]
         files = without(files, unknown, "as of no known kind (see --data-format)")
-    about = [path for path in files if _ABOUT_THE_DATA.fullmatch(path.name)]
+    saved = {path.parent for path in files if path.name == "dataset_info.json"}
+    about = [
+        path
+        for path in files
+        if _ABOUT_THE_DATA.fullmatch(path.name) or (path.parent in saved and _OF_SAVED_DATA.fullmatch(path.name))
+    ]
     if len(about) < len(files):
         files = without(files, about, "as being about the data")
+    validation = []
     if options.data_split:
-        wanted = set(re.split(r"[^a-z]+", options.data_split.lower())) - {""}
-        files = without(files, [path for path in files if not wanted <= words(path)], "as not named for --data-split")
-    elif any("train" in words(path) for path in files):
-        others = [path for path in files if "train" not in words(path) and words(path) & _OTHER_SPLITS]
-        files = without(files, others, "as named for other splits than train (see --data-split)")
+        wanted = set(_words(options.data_split))
+        others = [path for path in files if not wanted <= set(_words(path.relative_to(folder).as_posix()))]
+        files = without(files, others, "as not named for --data-split")
+    else:
+        splits = dict(zip(files, _splits_of([path.relative_to(folder) for path in files]), strict=True))
+        validation = [path for path in files if splits[path] == "validation"]
+        tests = [path for path in files if splits[path] == "test"]
+        files = without([path for path in files if splits[path] != "validation"], tests, "as a test split")
     if not files:
         raise UsageError("; ".join([f"{folder} is a folder with no data", *notes]) + f". Put into it {ACCEPTED}")
-    return files, notes
+    return files, validation, notes
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def _splits_of(paths: list[Path]) -> list[str]:
+    """A word such as "test" names a split only beside a file for training, and only as a label: not in a title.
+
+    It is a label at either end of a name without spaces, or where the training file's name differs in nothing else.
+    """
+    names = [[*path.parent.parts, path.name.lower().partition(suffix_of(path) or "/")[0]] for path in paths]
+    words = [_words("/".join(parts)) for parts in names]
+    # The outermost folder that names a split decides.
+    in_parts = [({_SPLITS[word] for word in _words(part) if word in _SPLITS} for part in parts) for parts in names]
+    named = [next(filter(None, each), set()) for each in in_parts]
+    rests = [tuple(word for word in each if word not in _SPLITS) for each in words]
+    ends = [[each for part in parts if " " not in part and (each := _words(part))] for parts in names]
+    is_label = [any(each[0] in _SPLITS or each[-1] in _SPLITS for each in parts) for parts in ends]
+    training = [place for place, splits in enumerate(named) if "train" in splits]
+    has_label, training_rests = any(is_label[place] for place in training), {rests[place] for place in training}
+    found = []
+    for splits, rest, labelled, own in zip(named, rests, is_label, words, strict=True):
+        is_split = (has_label and labelled) or rest in training_rests or own == ["validation"]
+        is_other = is_split and splits and "train" not in splits
+        found.append(("test" if "test" in splits else "validation") if is_other else "train")
+    return found if "train" in found else ["train"] * len(found)
 
 
 def walk(folder: Path) -> Iterator[Path]:

@@ -2,24 +2,32 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tinsmith.data.conversations import RecordError, show
+from tinsmith.data.mistakes import RecordError, WrongKindError, show
 from tinsmith.data.options import DataOptions
 
-# Of several in one record, the first named here is taken.
-_MESSAGES = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query", "input", "inputs", "problem", "user", "human")
-_COMPLETIONS = ("completion", "output", "response", "solution", "answer", "target", "targets", "assistant")
-_CONTEXTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
+# Of several in one record, the first named here is taken. Each name may be in the plural too.
+_MESSAGES = ("messages", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "query", "input", "problem", "user", "human")
+_COMPLETIONS = ("completion", "output", "response", "solution", "answer", "target", "assistant")
 _TEXTS = ("text",)
+_SYSTEMS = ("system", "systemprompt")
+_ROLES = ("role", "from", "speaker")
+_TOOLS = ("tools", "functions")
+_REASONINGS = ("reasoningcontent", "reasoning", "thinking")
+# All of these that a record has follow its prompt.
+_CONTEXTS = ("input", "context")
+_FURTHER_PROMPTS = ("prompt", "question", "query", "problem", "passage", "text")
+_CHOICE = re.compile(r"(?:choice|option|op)?([a-j])|(?:choice|option)(\d)")
+_PREFERENCE = re.compile(r"(chosen|rejected|(non)?preferred)(response|output|answer|completion)?|ktotag")
 _SHOWN_CHARACTERS = 200
 FIELD_OPTIONS = "--text-field, --prompt-field with --completion-field, or --messages-field"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """Each field is a key as the record spells it. `answer` is the text, the completion or the messages."""
 
@@ -28,10 +36,24 @@ class Layout:
     prompts: tuple[str, ...] = ()
     system: str | None = None
     tools: str | None = None
+    further: tuple[str, ...] = ()  # those of `prompts` that may only repeat the others
+    choices: tuple[str, ...] = ()  # a field that lists them, or a field for each
+    history: str | None = None
+    reasoning: str | None = None
+    reply: str | None = None  # the answer to messages that end without one
+    label: str | None = None  # which is not trained on
+    role: str | None = None  # which may show that a text is one message of a conversation
+    is_named: bool = False  # by the user
 
     @functools.cached_property
     def used(self) -> tuple[str, ...]:
-        return tuple(key for key in (self.system, *self.prompts, self.answer, self.tools) if key is not None)
+        keys = (self.system, self.history, *self.prompts, *self.choices, self.reasoning, self.answer, self.reply)
+        return tuple(key for key in (*keys, self.tools) if key is not None)
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether it holds as it is, whatever a record's values are."""
+        return not (self.further or self.label or self.role or self.system or self.reasoning)
 
     @functools.cached_property
     def continues_prompt(self) -> bool:
@@ -40,10 +62,19 @@ class Layout:
 
     @functools.cached_property
     def description(self) -> str:
-        answer = show(self.answer)
+        answer = " and ".join(show(key) for key in (self.reasoning, self.answer, self.reply) if key is not None)
         if self.kind == "pair":
-            return f"prompts from {' and '.join(map(show, self.prompts))}, answers from {answer}"
+            prompts = (key for key in (self.history, *self.prompts, *self.choices) if key is not None)
+            return f"prompts from {' and '.join(map(show, prompts))}, answers from {answer}"
         return f"{'text' if self.kind == 'text' else 'conversations'} from {answer}"
+
+
+@functools.lru_cache(maxsize=64)
+def without(layout: Layout, keys: tuple[str, ...]) -> Layout:
+    """For a record in which these fields turn out to be no part of the example."""
+    lists = {name: tuple(key for key in getattr(layout, name) if key not in keys) for name in ("prompts", "further")}
+    single = {name: None for name in ("system", "reasoning") if getattr(layout, name) in keys}
+    return replace(layout, **lists, **single)  # type: ignore[arg-type]
 
 
 def plain_name(name: str) -> str:
@@ -52,51 +83,100 @@ def plain_name(name: str) -> str:
 
 def is_message(keys: Iterable[str]) -> bool:
     names = set(map(plain_name, keys))
-    return bool(names & {"role", "from", "speaker"} and names & {"content", "value", "text", "toolcalls"})
+    return bool(names & set(_ROLES) and names & {"content", "value", "text", "toolcalls"})
 
 
-def likely_names(options: DataOptions) -> list[str]:
-    """The names that could be read; they tell a table's header from a title above it."""
+def likely_names(options: DataOptions) -> set[str]:
+    """The plain names that could be read."""
     given = [options.text_field, options.messages_field, options.completion_field, options.prompt_field]
-    names = [part for name in given if name for part in (name, *name.split(","))]
-    return names or [*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TEXTS]
+    names = {plain_name(part) for name in given if name for part in (name, *name.split(","))}
+    return names or set(_with_plurals((*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TEXTS)))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=64)
 def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
     """The ways to read a record with these keys, the likeliest first."""
     spelled = {plain_name(key): key for key in reversed(keys)}
 
-    def present(names: tuple[str, ...]) -> list[str]:
-        return [spelled[plain] for name in names if (plain := plain_name(name)) in spelled]
+    def present(*names: str) -> list[str]:
+        return [spelled[name] for name in _with_plurals(names) if name in spelled]
 
-    def named(name: str) -> str:
-        if name not in keys and not present((name,)):
-            raise RecordError(f"there is no field {show(name)}, only {show(keys, _SHOWN_CHARACTERS)}; check its name")
-        return name if name in keys else present((name,))[0]
+    def first(*names: str) -> str | None:
+        return next(iter(present(*names)), None)
 
-    system, tools = (next(iter(present(names)), None) for names in (_SYSTEMS, ("tools",)))
-    if options.text_field:
-        return [Layout("text", named(options.text_field))]
-    if options.messages_field:
-        return [Layout("messages", named(options.messages_field), (), system, tools)]
-    if options.prompt_field and options.completion_field:
-        parts = [options.prompt_field] if options.prompt_field in keys else options.prompt_field.split(",")
-        fields = [*map(named, parts), named(options.completion_field)]
-        return [Layout("pair", fields[-1], tuple(fields[:-1]), None if system in fields else system)]
+    system, tools, label = first(*_SYSTEMS), first(*_TOOLS), spelled.get("label")
+    if named := _named_layout(keys, spelled, options, system, tools):
+        return [replace(named, is_named=True, label=None if label in named.used or named.kind == "text" else label)]
+    if marks := [key for key in keys if _PREFERENCE.fullmatch(plain_name(key))]:
+        raise preferences(f"it has {' and '.join(map(show, marks))}")
 
-    found = [Layout("messages", key, (), system, tools) for key in present(_MESSAGES)]
-    prompts, completions = present(_PROMPTS), present(_COMPLETIONS)
-    if prompts and completions:
-        found.append(
-            Layout("pair", completions[0], tuple(dict.fromkeys([prompts[0], *present(_CONTEXTS)])), system, tools)
-        )
-    found += [Layout("text", key) for key in present(_TEXTS)]
+    prompts, completion = present(*_PROMPTS), first(*_COMPLETIONS)
+    found = [Layout("messages", key, (), system, tools, reply=completion, label=label) for key in present(*_MESSAGES)]
+    if prompts and completion:
+        sure = list(dict.fromkeys([prompts[0], *present(*_CONTEXTS)]))
+        # Beside Alpaca's "input", a "text" is the whole example again.
+        further = [key for key in present(*_FURTHER_PROMPTS[: -1 if "input" in spelled else None]) if key not in sure]
+        lettered = [key for key in keys if _CHOICE.fullmatch(plain_name(key))]
+        choices = present("choices", "options")[:1] or (lettered if _count_up(lettered) else [])
+        parts = tuple(further), tuple(choices), first("history"), first(*_REASONINGS)
+        found.append(Layout("pair", completion, (*sure, *further), system, tools, *parts, label=label))
+    found += [Layout("text", spelled[name], role=first(*_ROLES)) for name in _TEXTS if name in spelled]
     if not found and is_message(keys):
-        raise RecordError('this is a single message; put each conversation into a record: {"messages": [...]}')
+        raise single_message()
     if not found:
         raise RecordError(
             f'the fields are {show(keys, _SHOWN_CHARACTERS)}, with no "text", no "messages", and no prompt beside an '
             f"answer; add what is missing (a table needs a header), or name the fields with {FIELD_OPTIONS}"
         )
     return found
+
+
+def preferences(sign: str) -> WrongKindError:
+    return WrongKindError(
+        f"this is preference data ({sign}), which Tinsmith does not train on; "
+        "keep only the good answers, as prompts and completions or as messages"
+    )
+
+
+def single_message() -> WrongKindError:
+    return WrongKindError('this is a single message; put each conversation into a record: {"messages": [...]}')
+
+
+def naming(layout: Layout) -> str:
+    """The options that name these fields."""
+    if layout.kind != "pair":
+        return f"--{layout.kind}-field {shlex.quote(layout.answer)}"
+    prompts = shlex.quote(",".join((*layout.prompts, *layout.choices)))
+    return f"--prompt-field {prompts} --completion-field {shlex.quote(layout.answer)}"
+
+
+def _named_layout(
+    keys: tuple[str, ...], spelled: dict[str, str], options: DataOptions, system: str | None, tools: str | None
+) -> Layout | None:
+    def named(name: str) -> str:
+        if name not in keys and plain_name(name) not in spelled:
+            raise RecordError(f"there is no field {show(name)}, only {show(keys, _SHOWN_CHARACTERS)}; check its name")
+        return name if name in keys else spelled[plain_name(name)]
+
+    if options.text_field:
+        return Layout("text", named(options.text_field))
+    if options.messages_field:
+        return Layout("messages", named(options.messages_field), (), system, tools)
+    if not (options.prompt_field and options.completion_field):
+        return None
+    parts = [options.prompt_field] if options.prompt_field in keys else options.prompt_field.split(",")
+    *prompts, answer = fields = [*map(named, parts), named(options.completion_field)]
+    choices = [key for key in prompts[1:] if plain_name(key) in ("choices", "options")][:1]
+    prompts = [key for key in prompts if key not in choices]
+    system = None if system in fields else system
+    return Layout("pair", answer, tuple(prompts), system, tools, choices=tuple(choices), history=spelled.get("history"))
+
+
+def _with_plurals(names: Iterable[str]) -> list[str]:
+    return [each for name in names for each in (name, "queries" if name == "query" else f"{name}s")]
+
+
+def _count_up(keys: list[str]) -> bool:
+    """Whether they are a, b and so on, or 1, 2."""
+    marks = "".join(plain_name(key)[-1] for key in keys)
+    return len(marks) > 1 and any(series.startswith(marks) for series in ("abcdefghij", "123456789"))

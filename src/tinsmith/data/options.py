@@ -1,11 +1,16 @@
 """How to read a data file, where it does not say so itself."""
 
 import codecs
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 from tinsmith.errors import UsageError
 
-CHOICES = {"train_on": ("answers", "all"), "data_format": ("text", "json", "csv", "parquet")}
+CHOICES = {"train_on": ("answers", "all"), "data_format": ("text", "json", "csv", "xlsx", "parquet")}
+# What every template is given anyway.
+_TEMPLATE_INPUTS = ("messages", "tools", "add_generation_prompt")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 
 
@@ -21,11 +26,13 @@ class DataOptions:
     encoding: str | None = None
     data_split: str | None = None
     data_subset: str | None = None
+    skip_bad_records: bool | None = None
+    template_option: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        template_variables(self.template_option)
         for field in fields(self):
-            value = getattr(self, field.name)
-            if value is not None and not (isinstance(value, str) and value):
+            if (value := getattr(self, field.name)) == "":
                 raise UsageError(f"{flag(field.name)} takes some text, not {value!r}")
             if value is not None and value not in CHOICES.get(field.name, (value,)):
                 raise UsageError(f"{flag(field.name)} must be one of {', '.join(CHOICES[field.name])}, not {value!r}")
@@ -46,6 +53,23 @@ class DataOptions:
     def separator(self) -> str | None:
         """The character that `delimiter` stands for."""
         return self.delimiter and _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
+
+
+def template_variables(options: Iterable[str] | None) -> dict[str, Any]:
+    """From each KEY=VALUE. A value is what it would be in JSON, in any letter case for truth values, or else text."""
+    variables = {}
+    for option in options or ():
+        key, equals, value = option.partition("=")
+        if not (equals and key.isidentifier()) or key in _TEMPLATE_INPUTS:
+            raise UsageError(
+                f"--template-option takes a variable of the chat template as KEY=VALUE, such as "
+                f"enable_thinking=false, not {option!r}"
+            )
+        try:
+            variables[key] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except (ValueError, RecursionError):
+            variables[key] = value
+    return variables
 
 
 def flag(name: str) -> str:

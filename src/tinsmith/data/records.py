@@ -1,26 +1,27 @@
 """The few forms that every record is brought to, whatever file it came from."""
 
-import json
-import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
-from tinsmith.data.conversations import Conversation, Message, RecordError, messages_of, show, text_of, tools_of
-from tinsmith.data.layouts import FIELD_OPTIONS, Layout, layouts_of
-from tinsmith.data.library import InputError
-from tinsmith.data.options import DataOptions
-from tinsmith.data.scanning import STARTS_AS_JSON, TypedNumber, parse_json
+from tinsmith.data.cells import as_text, is_blank, is_missing, unpacked
+from tinsmith.data.conversations import BETWEEN_TEXTS, REASONING, Conversation, Message, opened_by
+from tinsmith.data.dialects import ROLES, messages_of, text_of, tools_of
+from tinsmith.data.json_values import STARTS_AS_JSON
+from tinsmith.data.layouts import Layout, naming, plain_name, preferences, single_message, without
+from tinsmith.data.mistakes import RecordError, WrongKindError, show
 
-_BETWEEN_PROMPTS = "\n\n"
+Fields = dict[str, Any]
+_VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Text:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Passage:
     """A piece of a text file."""
 
@@ -28,11 +29,10 @@ class Passage:
     opens_file: bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pair:
     prompt: str
     completion: str
-    continues_prompt: bool
 
     def messages(self) -> list[Message]:
         return [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.completion}]
@@ -41,8 +41,10 @@ class Pair:
 Record = Text | Passage | Pair | Conversation
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """A bare string is a text, and a bare list a conversation."""
+def fields_of(value: Any) -> Fields:
+    """A bare string is a text, and a bare list a conversation. A reader's `RecordError` is raised here."""
+    if isinstance(value, RecordError):
+        raise value
     if not isinstance(value, dict | str | list):
         raise RecordError(f'the record must be an object such as {{"text": "..."}}, not {show(value)}')
     if isinstance(value, str) and STARTS_AS_JSON.match(value):
@@ -52,93 +54,134 @@ def fields_of(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"text" if isinstance(value, str) else "messages": value}
 
 
-def choose_layout(fields: dict[str, Any], options: DataOptions) -> Layout:
+def choose_layout(fields: Fields, layouts: list[Layout]) -> Layout:
     """A table that mixes kinds of record leaves the others' fields empty.
 
     A prompt that lacks its answer is no other kind: the "text" beside it, as Alpaca has one, is that prompt again.
     """
-    layouts = layouts_of(tuple(fields), options)
-    filled = (each for each in layouts if not all(is_blank(fields[key]) for key in (each.answer, *each.prompts)))
-    layout = next(filled, layouts[0])
-    # A "system" that is no text describes something else, and is listed as not trained on.
-    return replace(layout, system=None) if layout.system and _system(fields, layout.system) is None else layout
+    layout = layouts[0]
+    if len(layouts) > 1:
+        own = ((each, (each.answer, *(key for key in each.prompts if key not in each.further))) for each in layouts)
+        layout = next((each for each, keys in own if not all(is_blank(fields[key]) for key in keys)), layout)
+    if layout.label is not None and not is_blank(fields[layout.label]):
+        _check_label(fields[layout.label], layout.label, layout)
+    if layout.role is not None and str(fields[layout.role]).strip().lower() in ROLES:
+        raise single_message()
+    idle = [key for key in layout.further if _repeats(fields, key, layout)]
+    # One that is no text describes something else.
+    idle += [key for key in (layout.system, layout.reasoning) if key is not None and _optional(fields, key) is None]
+    return without(layout, tuple(idle)) if idle else layout
 
 
-def read_record(fields: dict[str, Any], layout: Layout, line: int) -> Record | str:
+def read_record(fields: Fields, layout: Layout) -> Record | str:
     """The record, or else why it has nothing to train on."""
     answer = fields[layout.answer]
     if is_blank(answer):
         return f"whose {show(layout.answer)} is empty"
     if layout.kind == "text":
-        return Text(_text(fields, layout.answer))
-
-    tools = tools_of(_unpacked(fields[layout.tools], layout.tools)) if layout.tools else None
-    system = (layout.system and _system(fields, layout.system)) or ""
+        return Text(answer if type(answer) is str else as_text(answer, layout.answer))
     if layout.kind == "messages":
-        messages = messages_of(_unpacked(answer, layout.answer), layout.answer)
-    elif isinstance(first := fields[layout.prompts[0]], list) and len(layout.prompts) == 1:
-        messages = [message | {"weight": 0} for message in messages_of(first, layout.prompts[0])]
-        messages += messages_of(answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}], "")
-    elif all(_is_missing(fields[key]) for key in layout.prompts):
+        messages = messages_of(unpacked(answer, layout.answer), layout.answer)
+        return _conversation(fields, layout, _with_reply(messages, fields, layout))
+    prompt = fields[layout.prompts[0]]
+    if len(layout.used) == 2 and type(prompt) is str and type(answer) is str:
+        return Pair("" if prompt.isspace() else prompt, answer)
+    if isinstance(prompt, list) and len(layout.prompts) == 1:
+        context = [message | {"weight": 0} for message in messages_of(prompt, layout.prompts[0])]
+        reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+        return _conversation(fields, layout, context + messages_of(reply, layout.answer))
+    if all(is_missing(fields[key]) for key in layout.prompts):
         return f"whose {show(layout.prompts[0])} is null"
-    else:
-        prompt = _BETWEEN_PROMPTS.join(_text(fields, key) for key in layout.prompts if not is_blank(fields[key]))
-        pair = Pair(prompt, _text(fields, layout.answer), layout.continues_prompt)
-        if not system.strip() and not tools:
-            return pair
-        messages = pair.messages()
+    texts = [as_text(fields[key], key) for key in layout.prompts if not is_blank(fields[key])]
+    completion = as_text(answer, layout.answer)
+    pair = Pair(BETWEEN_TEXTS.join(texts + _choices(fields, layout, completion)), completion)
+    around = (layout.system, layout.tools, layout.history, layout.reasoning)
+    if all(key is None or is_blank(fields[key]) or fields[key] in ([], "[]") for key in around):
+        return pair
+    messages = [*_history(fields, layout.history), *pair.messages()]
+    if reasoning := layout.reasoning and _optional(fields, layout.reasoning):
+        messages[-1][REASONING] = reasoning
+    return _conversation(fields, layout, messages)
 
-    conversation = Conversation(line, _opened_by(system, messages) if system.strip() else messages, tools)
+
+def _conversation(fields: Fields, layout: Layout, messages: list[Message]) -> Conversation | str:
+    tools = tools_of(unpacked(fields[layout.tools], layout.tools)) if layout.tools else None
+    system = layout.system and _optional(fields, layout.system)
+    conversation = Conversation(opened_by(system, messages) if system else messages, tools)
     return conversation if conversation.answer_positions() else "with no answer from the assistant"
 
 
-def _opened_by(system: str, messages: list[Message]) -> list[Message]:
-    """Many templates refuse or drop a second system message."""
-    if not messages or messages[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *messages]
-    joined = _BETWEEN_PROMPTS.join(dict.fromkeys([system, messages[0]["content"]]))
-    return [messages[0] | {"content": joined}, *messages[1:]]
+def _with_reply(messages: list[Message], fields: Fields, layout: Layout) -> list[Message]:
+    if layout.reply is None or is_blank(reply := fields[layout.reply]):
+        return messages
+    if messages and messages[-1]["role"] == "assistant":
+        return messages
+    is_whole = isinstance(reply, dict) and "type" not in reply
+    added = reply if isinstance(reply, list) else [reply if is_whole else {"role": "assistant", "content": reply}]
+    return messages + messages_of(added, layout.reply)
 
 
-def _system(fields: dict[str, Any], key: str) -> str | None:
-    if not isinstance(fields[key], list | dict):
-        return _text(fields, key)
+def _optional(fields: Fields, key: str) -> str | None:
+    """Its text, which is empty if the field is blank, or else None."""
+    if is_blank(value := fields[key]):
+        return ""
+    if isinstance(value, bool):
+        return None
+    if not isinstance(value, list | dict):
+        return as_text(value, key)
     with suppress(RecordError):
-        return text_of(fields[key], key)
+        return text_of(value, key)
     return None
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def _repeats(fields: Fields, key: str, layout: Layout) -> bool:
+    """Data sets often keep the prompt a second time, or the whole example as some model would be given it."""
+    text, first = fields[key], fields[layout.prompts[0]]
+    if is_blank(text) or not isinstance(first, str):
+        return is_blank(text) or isinstance(first, list)
+    if not isinstance(text, str):
+        return False
+    if any(text.strip() in str(fields[other]) for other in layout.prompts[: layout.prompts.index(key)]):
+        return True
+    is_whole = plain_name(key) == "text" or str(fields[layout.answer]).strip() in text
+    return is_whole and not is_blank(first) and first.strip() in text
 
 
-def is_blank(value: Any) -> bool:
-    return _is_missing(value) or (isinstance(value, str) and (not value or value.isspace()))
-
-
-def _text(fields: dict[str, Any], key: str) -> str:
-    value = fields[key]
-    if isinstance(value, dict) and "0" in value:
-        raise RecordError(f'{show(key)} holds a whole column; in pandas, save with to_json(orient="records")')
-    if isinstance(value, list | dict):
-        raise RecordError(
-            f"{show(key)} holds {show(value)}, which is not text; make it a string, "
-            f"or name other fields with {FIELD_OPTIONS}"
+def _check_label(value: Any, key: str, layout: Layout) -> None:
+    verdict = _VERDICTS.get(str(value).strip().lower())
+    if verdict is False or (verdict and not layout.is_named):
+        raise preferences(f"{show(key)} marks each answer as good or bad")
+    if not layout.is_named:
+        raise WrongKindError(
+            f"{show(key)} would not be trained on. If it marks bad answers, as in preference data, remove those; "
+            f"if it is the answer, name it with --completion-field; to leave it out, add {naming(layout)}"
         )
-    if isinstance(value, TypedNumber):
-        return value.typed
-    try:
-        text = value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        raise RecordError(f"{show(key)} holds bytes that are not UTF-8 text; name another field") from None
-    return "" if _is_missing(text) else json.dumps(text) if isinstance(text, bool) else str(text)
 
 
-def _unpacked(value: Any, key: str) -> Any:
-    """A table's cell can hold a list only as JSON."""
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
-        return value
-    try:
-        return parse_json(value)
-    except InputError as error:
-        raise RecordError(f"inside {show(key)}: {error}") from None
+def _choices(fields: Fields, layout: Layout, answer: str) -> list[str]:
+    """As one text with a line for each, or nothing."""
+    if not layout.choices:
+        return []
+    key, *others = layout.choices
+    choices = [fields[each] for each in layout.choices] if others else unpacked(fields[key], key)
+    if isinstance(choices, dict) and choices.keys() == {"label", "text"}:
+        choices = dict(zip(choices["label"], choices["text"], strict=False))
+    if isinstance(choices, list) and len(choices) <= len(ascii_uppercase):
+        choices = dict(zip(ascii_uppercase, choices, strict=False))
+    if not isinstance(choices, dict):
+        return [] if choices is None else [as_text(choices, key)]
+    lines = {str(mark): as_text(choice, key) for mark, choice in choices.items() if not is_blank(choice)}
+    if lines and answer.strip().isdecimal() and answer.strip() not in (*lines, *lines.values()):
+        raise RecordError(
+            f"{show(layout.answer)} is the number {answer}, which may count {show(key)} from 0 or from 1; "
+            "write the choice's letter or its text"
+        )
+    return ["\n".join(f"{mark}. {choice}" for mark, choice in lines.items())] if lines else []
+
+
+def _history(fields: Fields, key: str | None) -> list[Message]:
+    """Earlier exchanges, as messages or as Alpaca's pairs. They are context."""
+    history = (key and unpacked(fields[key], key)) or []
+    if isinstance(history, list) and all(isinstance(each, list) and len(each) == 2 for each in history):
+        history = [message for each in history for message in Pair(*each).messages()]
+    return [message | {"weight": 0} for message in messages_of(history, key or "")]

@@ -10,7 +10,7 @@ _LISTED_PLACES = 8
 
 @dataclass(frozen=True)
 class Origins:
-    """Names places for the user. Parquet files and Hub data sets have rows in place of lines."""
+    """Names places for the user. A file that is no text has rows in place of lines."""
 
     names: Sequence[str]
     units: Sequence[str]
@@ -18,6 +18,9 @@ class Origins:
     def name(self, place: Place) -> str:
         file, line = place
         return f"{self.names[file]}, {self.units[file]} {line}"
+
+    def followed_by(self, others: "Origins") -> "Origins":
+        return Origins([*self.names, *others.names], [*self.units, *others.units])
 
     def listed(self, places: Sequence[Place], count: int) -> str:
         more = count > len(places)

@@ -1,134 +1,220 @@
-"""Takes a source's records through the encoder, and hands their tokens to the C++ writer, which cuts them into rows."""
+"""Takes a source's records through the encoder in batches, and hands their tokens to the writer."""
 
 import json
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import IO
 
 import numpy as np
 
-from tinsmith.data import library
-from tinsmith.data.conversations import Conversation, RecordError
-from tinsmith.data.encoder import BATCH_CHARACTERS, ChatEncoder, Encoder
-from tinsmith.data.examples import Example, Tokens, span
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.chat.wording import Spans, Worded
+from tinsmith.data.conversations import Conversation
+from tinsmith.data.encoder import BATCH_CHARACTERS, Encoder
+from tinsmith.data.lengths import Lengths
+from tinsmith.data.markers import FILLER
+from tinsmith.data.mistakes import BadRecords, RecordError
 from tinsmith.data.records import Pair, Passage, Text
 from tinsmith.data.sources import Source
+from tinsmith.data.store import Tokens, Writer
 from tinsmith.data.tally import Place, Tally
-from tinsmith.errors import UsageError
+from tinsmith.errors import printable
 
-_BATCH_TEXTS = 1024
+_BATCH_RECORDS = 1024
+# Every answer costs a rendering of all before it, so in a conversation longer than this those past the limit get none.
+_MANY_MESSAGES = 64
 _PROGRESS_SECONDS = 15
+_NO_COUNTS = np.empty(0, np.uint8)
 _TOO_SHORT = "skipped # too short to train on, with under two tokens"
+_FOLDED = (
+    "in #, messages are joined to the user's, as the chat template takes no system message or wants roles to alternate"
+)
+_ESCAPED = "in #, a control token that was typed is read as text"
 
 
 @dataclass
-class Losses:
-    """What did not fit the rows. It is kept with the store."""
+class Account:
+    """What became of the records. It is kept with the store."""
 
     tally: Tally = field(default_factory=Tally)
-    longest: int = 0
+    bad_count: int = 0
+    first_bad: list[tuple[Place, str]] = field(default_factory=list)
+    longest: int = 0  # the inputs that an example needs
+    # These are of the examples to train on.
+    targets: int = 0
+    lost_targets: int = 0
+    thinking: list[bool] = field(default_factory=list)  # whether some have reasoning, and whether some have none
+    added_tokens: list[int] = field(default_factory=list)  # the tokenizer's that they use
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Losses":
+    def from_json(cls, text: str) -> "Account":
         stored = json.loads(text)
-        return cls(Tally(**stored["tally"]), stored["longest"])
+        return cls(**stored | {"tally": Tally(**stored["tally"])})
+
+
+@dataclass(slots=True)
+class _Example:
+    place: Place
+    rows: list[Spans]
+    unworded: tuple[int, int] = (0, 0)  # the inputs and the targets of turns past the limit, at least
+
+
+_Texts = list[tuple[Place, Text | Passage]]
 
 
 class StoreBuilder:
-    def __init__(self, source: Source, encoder: Encoder, max_length: int, file: IO[bytes], scratch: IO[bytes]) -> None:
-        self._source = source
-        self._encoder = encoder
-        self._max_length = max_length
-        bos_id = library.optional_token(encoder.bos_id)
-        self._writer = library.Handle("writer", file.fileno(), scratch.fileno(), max_length, bos_id)
-        self._losses = Losses()
-        self._waiting: list[tuple[Place, Text | Passage]] = []
-        self._waiting_characters = 0
+    """One thread reads and words records while another has the batch before them tokenized, on every core."""
+
+    def __init__(self, source: Source, encoder: Encoder, lengths: Lengths, file: IO[bytes], scratch: IO[bytes]) -> None:
+        self._source, self._encoder, self._limit = source, encoder, lengths.example
+        self._writer = Writer(file, scratch, lengths, encoder.bos_id)
+        self._account, self._bad = Account(), BadRecords()
+        self._remarks = Tally()  # of the reading thread
+        self._has_good = False
+        self._is_evaluation = False
+        self._used = np.zeros(max(encoder.added_ids.values(), default=0) + 1, np.bool_)
+        self._line_breaks = np.empty(0, np.int16)  # in each token, or -1 until it turns up
         self._last_character = ""
         self._closing: int | None = None
         self._open_text: Place | None = None
         self._end_place: Place = 0, 0
 
     def build(self, closes_text: bool) -> None:
+        source, account = self._source, self._account
         self._closing = self._encoder.eos_id if closes_text else None
-        reported = time.monotonic()
-        for place, record in self._source.entries():
-            if isinstance(record, Text | Passage):
-                self._waiting.append((place, record))
-                self._waiting_characters += len(record.text)
-                if self._waiting_characters >= BATCH_CHARACTERS or len(self._waiting) >= _BATCH_TEXTS:
-                    self._add_waiting()
-            else:
-                self._add_answers(place, record)
-            if time.monotonic() > reported + _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                print(f"tokenizing {self._source.origins.name(place)}", file=sys.stderr)
-        self._add_waiting()
-        self._end_text()
-        self._writer.call("finish", json.dumps(asdict(self._losses)).encode())
+        self._add(source, 0)
+        if source.evaluation:
+            self._writer.begin_evaluation()
+            self._is_evaluation = True
+            self._add(source.evaluation, len(source.origins.names))
+        if self._bad.count and not (self._has_good and source.options.skip_bad_records):
+            raise self._bad.refusal(source.all_origins, has_good=self._has_good)
+        account.tally = Tally(account.tally.counts | self._remarks.counts, account.tally.places | self._remarks.places)
+        account.bad_count, account.first_bad = self._bad.count, self._bad.first
+        account.added_tokens = sorted(each for each in self._encoder.added_ids.values() if self._used[each])
+        self._writer.finish(json.dumps(asdict(account)))
 
-    def _add_waiting(self) -> None:
-        if not self._waiting:
-            return
-        waiting, self._waiting, self._waiting_characters = self._waiting, [], 0
-        texts = []
-        for _, record in waiting:
-            texts.append(("" if _opens_text(record) else self._last_character, record.text))
+    def _add(self, source: Source, first_file: int) -> None:
+        texts: _Texts = []
+        examples: list[_Example] = []
+        size, reported = 0, time.monotonic()
+        with ThreadPoolExecutor(1) as worker:
+            busy: Future[None] = worker.submit(lambda: None)
+            for (file, line), record in source.entries():
+                place, is_text = (first_file + file, line), isinstance(record, Text | Passage)
+                if (
+                    (examples if is_text else texts)
+                    or size >= BATCH_CHARACTERS
+                    or len(texts or examples) >= _BATCH_RECORDS
+                ):
+                    busy.result()
+                    busy, texts, examples, size = worker.submit(self._write, texts, examples), [], [], 0
+                    if time.monotonic() > reported + _PROGRESS_SECONDS:
+                        reported = time.monotonic()
+                        print(printable(f"tokenizing {source.origins.name((file, line))}"), file=sys.stderr)
+                if isinstance(record, Text | Passage):
+                    texts.append((place, record))
+                    size += len(record.text)
+                    self._has_good = True
+                elif example := self._example(place, record):
+                    examples.append(example)
+                    size += sum(len(span) for row in example.rows for span in row)
+            busy.result()
+        self._write(texts, examples)
+        self._end_text()
+
+    def _example(self, place: Place, record: Pair | Conversation) -> _Example | None:
+        encoder, unworded = self._encoder, (0, 0)
+        try:
+            if isinstance(record, Conversation) and len(record.messages) > _MANY_MESSAGES:
+                record, unworded = self._within_limit(record)
+            if isinstance(encoder, ChatEncoder):
+                worded = encoder.worded(record)
+            else:
+                assert isinstance(record, Pair)
+                worded = Worded([encoder.plain_row(record.prompt, record.completion)])
+        except RecordError as error:
+            self._bad.add(place, error)
+            return None
+        self._has_good = True
+        if worded.is_folded:
+            self._remarks.add(_FOLDED, place)
+        if FILLER in "".join(worded.rows[-1]):
+            self._remarks.add(_ESCAPED, place)
+        if not self._is_evaluation and worded.thinks not in self._account.thinking:
+            self._account.thinking.append(worded.thinks)
+        return _Example(place, worded.rows, unworded)
+
+    def _within_limit(self, conversation: Conversation) -> tuple[Conversation, tuple[int, int]]:
+        messages, positions = conversation.messages, conversation.answer_positions()
+        counts = [count + 1 for count in self._encoder.continuations([("", each["content"]) for each in messages])[1]]
+        starts = [0, *accumulate(counts)]
+        late = [position for position in positions[1:] if starts[position] > self._limit]
+        if not late:
+            return conversation, (0, 0)
+        return Conversation(messages[: late[0]], conversation.tools), (starts[-1], sum(counts[each] for each in late))
+
+    def _write(self, texts: _Texts, examples: list[_Example]) -> None:
+        if texts:
+            self._write_texts(texts)
+        if examples:
+            self._end_text()
+            self._write_examples(examples)
+
+    def _write_examples(self, examples: list[_Example]) -> None:
+        account = self._account
+        tokens, spans = self._encoder.spans(row for each in examples for row in each.rows)
+        table = [(len(row), row is each.rows[0], *each.place) for each in examples for row in each.rows]
+        trains_all = self._source.options.train_on == "all"
+        outcomes = iter(self._writer.add_examples(tokens, spans, table, trains_all=trains_all))
+        for each in examples:
+            (needed, targets), kept = each.unworded, 0
+            for _ in each.rows:
+                row_needs, row_targets, row_kept = next(outcomes)
+                needed, targets, kept = max(needed, row_needs), targets + row_targets, kept + row_kept
+            account.longest = max(account.longest, needed)
+            if needed > self._limit:
+                what = "truncated # to {limit}" if kept else "skipped # whose prompt alone fills {limit}"
+                account.tally.add(what, each.place)
+            elif not kept:
+                account.tally.add(_TOO_SHORT, each.place)
+            if not self._is_evaluation:
+                account.targets += targets
+                account.lost_targets += targets - kept
+        if not self._is_evaluation:
+            self._used[tokens[tokens < len(self._used)]] = True
+
+    def _write_texts(self, texts: _Texts) -> None:
+        pieces = []
+        for _, record in texts:
+            pieces.append(("" if _opens_text(record) else self._last_character, record.text))
             self._last_character = record.text[-1]
-        for (place, record), tokens in zip(waiting, self._encoder.continuations(texts), strict=True):
+        all_tokens, counts = self._encoder.continuations(pieces)
+        for (place, record), count, end in zip(texts, counts, accumulate(counts), strict=True):
             if _opens_text(record):
                 self._end_text()
                 self._open_text = place
-            self._add_text(tokens, place, record)
+            # The line breaks inside a record are not those of its file.
+            tokens, counts_lines = all_tokens[end - count : end], isinstance(record, Passage)
+            self._writer.add_text(tokens, self._line_breaks_in(tokens) if counts_lines else _NO_COUNTS, place)
+            if count:
+                self._end_place = place[0], place[1] + (record.text.count("\n", 0, -1) if counts_lines else 0)
 
-    def _add_text(self, tokens: Tokens, place: Place, record: Text | Passage) -> None:
-        # The line breaks inside a record are not those of its file.
-        if counts_lines := isinstance(record, Passage):
-            self._teach_line_breaks(tokens)
-        self._writer.call("add_text", *span(tokens), *place, counts_lines)
-        if tokens.size:
-            self._end_place = place[0], place[1] + (record.text.count("\n", 0, -1) if counts_lines else 0)
-
-    def _teach_line_breaks(self, tokens: Tokens) -> None:
-        view = library.View()
-        self._writer.call("unknown", *span(tokens), view)
-        unknown = np.frombuffer(view.copy(), np.int32)
-        counts = [self._encoder.tokenizer.decode([token]).count("\n") for token in unknown.tolist()]
-        self._writer.call("learn", *span(unknown), np.array(counts).astype(np.uint8).tobytes())
+    def _line_breaks_in(self, tokens: Tokens) -> np.ndarray:
+        """Only the tokenizer can count them, and a whole vocabulary takes it longer than a small file does."""
+        if (missing := int(tokens.max(initial=0)) + 1 - len(self._line_breaks)) > 0:
+            self._line_breaks = np.pad(self._line_breaks, (0, missing), constant_values=-1)
+        for token in np.unique(tokens[self._line_breaks[tokens] < 0]).tolist():
+            self._line_breaks[token] = self._encoder.tokenizer.decode([token]).count("\n")
+        return self._line_breaks[tokens].astype(np.uint8)
 
     def _end_text(self) -> None:
-        if self._open_text and not self._writer.call(
-            "end_text", library.optional_token(self._closing), *self._end_place
-        ):
-            self._losses.tally.add(_TOO_SHORT, self._open_text)
+        if self._open_text and not self._writer.end_text(self._closing, self._end_place):
+            self._account.tally.add(_TOO_SHORT, self._open_text)
         self._open_text = None
-
-    def _add_answers(self, place: Place, record: Pair | Conversation) -> None:
-        self._add_waiting()
-        self._end_text()
-        try:
-            examples = self._examples(record, place)
-        except RecordError as error:
-            raise UsageError(f"{self._source.origins.name(place)}: {error}") from None
-        kept, trains_all = 0, self._source.options.train_on == "all"
-        for example in examples:
-            kept += self._writer.call("add_example", *span(example.marked), *place, kept == 0, trains_all)
-        length = max(map(len, examples)) - 1
-        self._losses.longest = max(self._losses.longest, length)
-        if length > self._max_length:
-            self._losses.tally.add(
-                "truncated # to {limit}" if kept else "skipped # whose prompt alone fills {limit}", place
-            )
-        elif not kept:
-            self._losses.tally.add(_TOO_SHORT, place)
-
-    def _examples(self, record: Pair | Conversation, place: Place) -> list[Example]:
-        if isinstance(self._encoder, ChatEncoder):
-            conversation = Conversation(place[1], record.messages()) if isinstance(record, Pair) else record
-            return self._encoder.examples(conversation, self._max_length)
-        assert isinstance(record, Pair)
-        return [self._encoder.plain_example(record.prompt, record.completion)]
 
 
 def _opens_text(record: Text | Passage) -> bool:

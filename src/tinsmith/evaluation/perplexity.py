@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tinsmith.data.dataset import load_dataset
+from tinsmith.data.dataset import encoder_for, load_dataset
+from tinsmith.data.lengths import Lengths
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.training.language.task import LanguageTask
 from tinsmith.training.loop import score
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision
-from tinsmith.training.settings import row_length
 
 _LARGEST_LOSS = 700  # whose exponential is still a number
 
@@ -21,18 +22,20 @@ _LARGEST_LOSS = 700  # whose exponential is still a number
 class Perplexity:
     """Made before the weights are read, so that nobody waits for gigabytes to be told of a mistake in the data."""
 
-    def __init__(self, source: Source, files: ModelFiles, seq_len: int) -> None:
-        self._seq_len = row_length(seq_len, files.context_length, files.location)
-        self._encoder, self._dataset = load_dataset(
-            source, files.tokenizer, files.stop_ids, seq_len, held_out_tokens=0, closes_text=False
-        )
-        self.notes = [note for note in self._dataset.notes if not note.startswith("rows:")]  # about training's split
+    def __init__(self, source: Source, files: ModelFiles, lengths: Lengths) -> None:
+        self._lengths = lengths
+        self._encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+        self._dataset = load_dataset(source, self._encoder, lengths, held_out=0, closes_text=False)
+        notes = [note for note in self._dataset.notes if not note.startswith("rows:")]  # about training's split
+        self.notes = [*notes, *self._dataset.examples]
         files.check_token(self._dataset.largest_token)
 
     @torch.no_grad()
     def of(self, model: Any, precision: Precision, batch_size: int) -> dict[str, Any]:
         """This patches the model, so that it holds no logits."""
         task = LanguageTask(model.eval(), self._encoder, self._dataset, precision)
+        if self._dataset.longest > self._lengths.text:  # long examples take no more memory than full rows of text
+            task.passes = Passes(batch_size * self._lengths.text, lambda row, _: len(self._dataset.train.example(row)))
         rows = range(task.row_count())
         starts = tqdm(rows[::batch_size], desc="perplexity", unit="batch", leave=False, disable=None)
         total, count = score(task, (rows[start : start + batch_size] for start in starts))
@@ -42,4 +45,4 @@ class Perplexity:
                 f"the model's loss is {loss}, so its weights are damaged or its numbers overflow; "
                 "try --dtype fp32, or another --model"
             )
-        return {"perplexity": math.exp(loss), "loss": loss, "tokens": count, "seq_len": self._seq_len}
+        return {"perplexity": math.exp(loss), "loss": loss, "tokens": count, "seq_len": self._lengths.text}

@@ -1,6 +1,6 @@
 """Answers to prompts, token by token and a batch at a time. A row's answer does not depend on the others."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ class Request:
     stop_ids: Any = ()  # a number, or a list, an array or a tensor of any integer dtype
     stops: Sequence[str] = ()
     runs_on: bool = False  # the answer continues the prompt's text, rather than start a text of its own
+    markers: Mapping[int, str] | None = None  # special tokens that stand in the text, as those of calls do
 
 
 @dataclass
@@ -107,7 +108,7 @@ class _Row:
         self._when_spent: Ending = "context_length" if room < request.max_new_tokens else "max_new_tokens"
         # Tokens are on the host by now, so no device has to compare one integer dtype with another.
         self._stop_ids = frozenset(_integers(request.stop_ids))
-        self._text = TextStream(tokenizer, request.stops, self.prompt if request.runs_on else ())
+        self._text = TextStream(tokenizer, request.stops, self.prompt if request.runs_on else (), request.markers)
 
     def add(self, token: int) -> None:
         if token == NO_TOKEN:

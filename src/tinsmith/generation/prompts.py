@@ -1,10 +1,14 @@
 """Text and conversations as requests, encoded as training encodes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from tinsmith.data.conversations import Message, RecordError
-from tinsmith.data.encoder import ChatEncoder, Encoder
-from tinsmith.data.examples import Tokens
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.conversations import Message, Tool
+from tinsmith.data.encoder import Encoder
+from tinsmith.data.mistakes import RecordError
+from tinsmith.data.store import Tokens
 from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Request, check_length
 from tinsmith.integrations.causal_lm import ModelFiles
@@ -13,15 +17,27 @@ from tinsmith.integrations.causal_lm import ModelFiles
 _PLAIN_TEMPLATE_STOP = "\nUser:"
 
 
-class Prompter:
-    """With `templated`, a text is a user's turn; without, it is continued as it stands."""
+@dataclass(frozen=True)
+class Chat:
+    """What the chat template is given beside the turns."""
 
-    def __init__(
-        self, files: ModelFiles, max_new_tokens: int, stops: Sequence[str], *, templated: bool, system: str | None
-    ) -> None:
+    system: str | None = None
+    tools: list[Tool] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Prompter:
+    """With a `chat`, a text is a user's turn; without, it is continued as it stands."""
+
+    def __init__(self, files: ModelFiles, max_new_tokens: int, stops: Sequence[str], chat: Chat | None) -> None:
         self._files = files
         self._max_new_tokens = max_new_tokens
-        self._encoder = (ChatEncoder if templated else Encoder)(files.tokenizer, files.stop_ids)
+        self._encoder = (
+            ChatEncoder(files.tokenizer, files.stop_ids, chat.variables)
+            if chat
+            else Encoder(files.tokenizer, files.stop_ids)
+        )
+        self._tools, system = (chat.tools, chat.system) if chat else (None, None)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.added_template = isinstance(self._encoder, ChatEncoder) and self._encoder.added_template
         # A shell leaves the backslash in "\n".
@@ -30,6 +46,7 @@ class Prompter:
         # Special tokens are left out of the text, where a stop string would never find them.
         added = files.tokenizer.added_tokens_decoder.items()
         named = [index for index, token in added if token.special and token.content in stops]
+        self._markers = self._encoder.inner_markers() if isinstance(self._encoder, ChatEncoder) else {}
         self._stop_ids = [*self._encoder.stop_ids, *named]
 
     def request(self, text: str, history: Sequence[Message] = ()) -> Request:
@@ -39,7 +56,7 @@ class Prompter:
             tokens = [self._files.tokenizer.bos_token_id]
         self._files.check_token(max(tokens, default=0))
         runs_on = not isinstance(self._encoder, ChatEncoder)
-        request = Request(tokens, self._max_new_tokens, self._stop_ids, self._stops, runs_on)
+        request = Request(tokens, self._max_new_tokens, self._stop_ids, self._stops, runs_on, self._markers)
         check_length(request, self._files.context_length)
         return request
 
@@ -52,6 +69,8 @@ class Prompter:
         if not isinstance(self._encoder, ChatEncoder):
             return self._encoder.plain_prompt(text)
         try:
-            return self._encoder.prompt([*self._opening, *history, {"role": "user", "content": text}])
+            return self._encoder.prompt([*self._opening, *history, {"role": "user", "content": text}], self._tools)
         except RecordError as error:
-            raise UsageError(f"{error}; {'leave out --system' if self._opening else 'try --raw'}") from None
+            given = [name for name, value in (("--system", self._opening), ("--tools", self._tools)) if value]
+            remedy = f"leave out {' or '.join(given)}" if given else "try --raw"
+            raise UsageError(f"{str(error).partition('; remove that')[0]}; {remedy}") from None

@@ -1,7 +1,7 @@
 """Tokens to text as they come: whole characters only, and nothing of a stop string."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tinsmith.native import library
@@ -13,17 +13,26 @@ class TextStream:
     """A token's text depends on those before it, so each is decoded behind the last ones that gave any text.
 
     `lead_in` is what the text runs on from. Without it, some tokenizers drop the first word's space.
+    Special tokens are left out, but for those in `shown`.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str] = (), lead_in: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[str] = (),
+        lead_in: Sequence[int] = (),
+        shown: Mapping[int, str] | None = None,
+    ) -> None:
         self.stopped = False
         self._decode = _decoder_of(tokenizer)
-        self._stops = list(stops)
+        self._stops, self._shown = list(stops), shown or {}
         self._held = ""  # may be the start of a stop string
         self._restart_from(list(lead_in))
 
     def add(self, token: int) -> str:
         """What can now be shown."""
+        if token in self._shown:
+            return self._release(self._shown[token])
         self._tokens.append(token)
         text = self._decode(self._tokens)
         if len(text) <= self._known_characters or text.endswith(_BROKEN_CHARACTER):

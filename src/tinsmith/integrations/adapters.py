@@ -19,6 +19,7 @@ from tinsmith.errors import UsageError
 from tinsmith.integrations.adapter_folder import CONFIG, WEIGHTS, SavedAdapter, lasting_name, write_record
 from tinsmith.integrations.messages import first_line, some_of
 from tinsmith.integrations.stored_weights import StoredWeights
+from tinsmith.integrations.token_rows import row_layers
 
 ADAPTER_NAME = "default"
 DEFAULT_RANK = 16
@@ -26,6 +27,7 @@ DEFAULT_FACTOR = 8
 _ALPHA_PER_RANK = 2
 _WRAPPER_PREFIX = "base_model.model."  # of every key in peft's files
 _ALL_LINEAR = "all-linear"
+_BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
             raise UsageError(f"{problem}: {fault.format(len(names))} ({some_of(names)}); {remedy}")
     if not any(each.is_meta for each in own.values()):
         peft.set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
+    vars(model)[_BROUGHT] = sorted(tensors.keys() - own.keys())
     model.train(was_training)
 
 
@@ -126,13 +129,25 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
         config.target_modules = sorted(config.target_modules)
     if hasattr(config, "fan_in_fan_out"):  # to peft, a packed layer is never transposed
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
-    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in adapter_tensors(model).items()}
+    brought = {name: model.get_parameter(name).detach().clone() for name in vars(model).get(_BROUGHT, ())}
+    tensors = brought | adapter_tensors(model)
+    if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
+        tensors = _with_whole_matrices(model, tensors)
+    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in tensors.items()}
     try:
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
     config.save_pretrained(str(folder))
     write_record(folder, base, quantize, dtype)
+
+
+def _with_whole_matrices(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Beside any adapter but LoRA, peft loads trained rows of the embedding and the head only in their matrices."""
+    matrices = {
+        f"{name}.weight": layer.get_merged_weights([ADAPTER_NAME]).detach() for name, layer in row_layers(model).items()
+    }
+    return {name: each for name, each in tensors.items() if ".token_adapter." not in name} | matrices
 
 
 def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:

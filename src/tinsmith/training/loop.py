@@ -56,7 +56,7 @@ def train(
         rate = schedule.learning_rate(step)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        rows = schedule.batches(step)
+        rows = [each for batch in schedule.batches(step) for each in task.passes.of(batch)]
         batches = [task.batch(each, step=step) for each in rows]
         loss = _accumulate_gradients(task, batches, in_backward)
         norm = None
@@ -123,7 +123,7 @@ def score(task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = Fals
     task.model.eval()
     total, targets = 0.0, 0
     with task.precision.computing():
-        for rows in batches:
+        for rows in (each for batch in batches for each in task.passes.of(batch, held_out=held_out)):
             batch = task.batch(rows, held_out=held_out)
             total += batch.summed_loss().item()
             targets += batch.target_count

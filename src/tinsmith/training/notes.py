@@ -3,6 +3,7 @@
 import sys
 from contextlib import suppress
 
+from tinsmith.errors import printable
 from tinsmith.training.processes import launched
 
 
@@ -10,4 +11,4 @@ def note(text: str) -> None:
     # Ctrl-C also ends the `tee` that a run writes to, and the model must be saved all the same.
     with suppress(OSError):
         if launched().is_main:
-            print(text, file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)

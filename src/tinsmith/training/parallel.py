@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,10 @@ class SpreadTask:
         self.model, self.precision, self.fingerprint = task.model, task.precision, task.fingerprint
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
         self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
-        self.plan = task.plan
+        self.plan, self.examples = task.plan, task.examples
+        # Each has planned for its own memory, and all must make the same passes.
+        limits = filter(None, processes.each(lambda: task.passes.most_tokens))
+        self.passes = replace(task.passes, most_tokens=min(limits, default=None), processes=processes.count)
         self.row_groups, self.observe = task.row_groups, task.observe
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)

@@ -22,7 +22,6 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
     "step_in_backward": ("auto", "on", "off"),
     "parallel": ("ddp", "fsdp"),
 }
-DEFAULT_SEQ_LEN = 512
 DEFAULT_MAX_GRAD_NORM = 1.0
 MOST_SAMPLE_STEPS = 500
 SMALL_LLAMA = "small-llama"  # the model of --from-scratch where none is given
@@ -61,6 +60,8 @@ class Settings:
     resume: bool = False
     allow_changes: bool = False
     data_options: DataOptions = field(default_factory=DataOptions)
+    eval_data: Path | None = None
+    held_out: int | None = None
 
     method: str = "full"
     quantize: str | None = None
@@ -156,6 +157,7 @@ class Settings:
             parse_size(self.memory_limit, flag("memory_limit"))
 
     def _check_combinations(self) -> None:
+        check_held_out(self.held_out, self.eval_data)
         if self.steps is not None and self.epochs is not None:
             raise UsageError("--steps and --epochs both set the length of the run; give only one")
         for name, methods in _METHODS_OF_OPTION.items():
@@ -184,10 +186,8 @@ class Settings:
             raise UsageError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}")
 
 
-def row_length(asked: int | None, context_length: int | None, model: str) -> int:
-    """What `--seq-len` comes to for a model with so many positions."""
-    if asked is None:
-        return min(DEFAULT_SEQ_LEN, context_length or DEFAULT_SEQ_LEN)
-    if context_length is not None and asked > context_length:
-        raise UsageError(f"--seq-len {asked} is more than the {context_length} positions of {model}; lower it")
-    return asked
+def check_held_out(count: int | None, eval_data: Path | None) -> None:
+    if count is not None and count < 0:
+        raise UsageError(f"--held-out must be at least 0, not {count}")
+    if count == 0 and eval_data:
+        raise UsageError("--eval-data gives records to hold out, and --held-out 0 asks for none; leave one out")

@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from tinsmith.training.memory.fitting import Plan
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision
 
 
@@ -33,6 +34,13 @@ class Task(Protocol):
     @property
     def notes(self) -> Sequence[str]:
         """What the user should know about the data and the model before training starts."""
+
+    @property
+    def examples(self) -> Sequence[str]:
+        """Notes that quote the data. They are shown, and never saved with a run."""
+
+    @property
+    def passes(self) -> Passes: ...
 
     @property
     def fingerprint(self) -> str:

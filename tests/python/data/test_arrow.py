@@ -75,3 +75,29 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(dump, requests, name):
     Path("here").mkdir()
     assert "does not exist; check the path" in dump.refusal(name)
     assert not requests
+
+
+def test_each_call_keeps_its_own_keys(dump):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {
+            "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        }
+
+    records = [calling(metal="tin"), calling(size={"grams": 4})]
+    assert dump("a.parquet", saved(records)) == records
+
+
+def test_a_narrow_float_is_read_as_it_was_typed(dump):
+    parquet.write_table(pyarrow.table({"question": ["q"], "answer": pyarrow.array([0.1], "float32")}), "a.parquet")
+    assert dump("a.parquet") == [{"prompt": "q", "completion": "0.1"}]
+
+
+def test_a_folder_that_datasets_saved(dump):
+    datasets = pytest.importorskip("datasets")
+    train, test = (datasets.Dataset.from_list(rows) for rows in (ROWS[:100], ROWS[100:]))
+    train.save_to_disk("one", num_shards=2)
+    datasets.load_from_disk("one").map(lambda row: {"answer": -1})  # which leaves its cache in the folder
+    datasets.DatasetDict(train=train, test=test).save_to_disk("both")
+    assert dump("one") == dump("both") == PAIRS[:100]
+    assert dump("both", None, "--data-split test") == PAIRS[100:]

@@ -10,24 +10,23 @@ import pytest
 
 from tinsmith.cli import main
 from tinsmith.data import encoder, tokenizing
-from tinsmith.data.dataset import load_dataset
+from tinsmith.data.dataset import encoder_for, load_dataset
+from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import DataOptions
-from tinsmith.data.rows import IGNORED, Rows, Store
 from tinsmith.data.sources import read_source
-from tinsmith.data.tally import Origins
 from tinsmith.errors import UsageError
 
 from support.tiny_model import CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
 
 TABLE = "prompt,completion\nq,tin\nq," + "x" * 99 + "\n"
-FORMAT_1 = Path(__file__).with_name("fixtures") / "format_1.tokens"
 
 
 def load(name="a.csv", content=TABLE, tokenizer=None, max_length=64, **options):
     Path(name).write_text(content)
-    return load_dataset(read_source(Path(name), DataOptions(**options)), tokenizer or tiny_tokenizer(), [], max_length)[
-        1
-    ]
+    source = read_source(Path(name), DataOptions(**options))
+    return load_dataset(
+        source, encoder_for(source, tokenizer or tiny_tokenizer(), []), row_lengths(max_length, None, "")
+    )
 
 
 def stores():
@@ -65,8 +64,13 @@ def test_whatever_changes_the_tokens_changes_the_key(builds):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda whole: b"", lambda whole: whole[:-8], lambda whole: whole[:150] + b"?" + whole[151:]],
-    ids=["empty", "cut short", "one byte"],
+    [
+        lambda whole: b"",
+        lambda whole: whole[:-8],
+        lambda whole: whole[:150] + b"?" + whole[151:],
+        lambda whole: whole[:8] + b"\1" + whole[9:],
+    ],
+    ids=["empty", "cut short", "one byte", "another version"],
 )
 def test_a_damaged_store_is_made_again(damage):
     fingerprint = load().fingerprint
@@ -79,7 +83,7 @@ def test_a_damaged_store_is_made_again(damage):
 
 def test_a_cache_that_cannot_be_written_is_no_failure_but_a_full_disk_is(monkeypatch):
     Path("cache").write_text("in the way")
-    assert len(load().train) == 1
+    assert len(load().train) == 2
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("cache").open("rb"))  # noqa: SIM115
     with pytest.raises(UsageError, match=r"cannot store the tokens.*TINSMITH_CACHE_DIR"):
         load()
@@ -100,27 +104,14 @@ def test_several_may_build_one_store_at_once(monkeypatch):
     assert len(stores()) == 1
 
 
-def test_old_stores_and_abandoned_drafts_are_removed():
+def test_old_stores_and_abandoned_drafts_are_removed_and_nothing_of_the_users():
     Path("cache/tokens").mkdir(parents=True)
-    for name in ("old.tokens", "old.draft", "new.draft", "old.notes"):
+    for name in (f"{'0' * 64}.tokens", "tmp_old_one.draft", "tmp_new_one.draft", "my.tokens", "my.draft"):
         Path("cache/tokens", name).touch()
-        if name.startswith("old"):
+        if "new" not in name:
             os.utime(Path("cache/tokens", name), (0, 0))
     load()
-    assert [path.name for path in stores()][1:] == ["new.draft", "old.notes"]
-
-
-def test_a_store_of_format_1_is_read_and_a_newer_one_is_not():
-    with FORMAT_1.open("rb") as file:
-        rows = Rows(Store(file, 0), Origins(["examples"], ["line"]), held_out=False)
-    batch = rows.batch([0, 1])
-    assert batch.inputs.tolist() == [[5, 6, 7, 0], [70000, 9, 0, 0]]
-    assert batch.targets.tolist() == [[IGNORED, 7, 8, IGNORED], [9, 10, IGNORED, IGNORED]]
-    assert rows.origin(1) == "examples, line 3"
-    whole = FORMAT_1.read_bytes()
-    Path("newer").write_bytes(whole[:8] + b"\2" + whole[9:])
-    with Path("newer").open("rb") as file, pytest.raises(OSError, match="has format 2"):
-        Store(file, 0)
+    assert [path.name for path in stores()][1:] == ["my.draft", "my.tokens", "tmp_new_one.draft"]
 
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):
@@ -131,7 +122,7 @@ def test_memory_does_not_grow_with_the_text(monkeypatch):
     for count in (60_000, 240_000):
         Path("a.txt").write_text("tin and lead " * count)
         tracemalloc.start()
-        load_dataset(read_source(Path("a.txt")), tokenizer, [], 64)
+        load_dataset(read_source(Path("a.txt")), encoder.Encoder(tokenizer), row_lengths(64, None, ""))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 500_000
@@ -144,5 +135,5 @@ def test_the_command_shows_counts_truncations_and_trained_tokens(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "a.csv: 10 records, 54 tokens in answers"
     assert "truncated 1 to --seq-len 30; the longest record needs 120 (line 3)" in lines
-    assert "rows: 9 to train on, 1 held out" in lines
+    assert "rows: 10 to train on, 0 held out" in lines
     assert r"a.csv, line 2: <s><|start|>user\nq<|end|>\n<|start|>assistant\n[[tin<|end|>]]" in lines

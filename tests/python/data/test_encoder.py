@@ -1,17 +1,19 @@
-from itertools import groupby
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tinsmith.data.conversations import Conversation, RecordError
-from tinsmith.data.encoder import ChatEncoder, Encoder
-from tinsmith.data.scanning import pieces_of
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.encoder import Encoder
+from tinsmith.data.mistakes import RecordError
+from tinsmith.data.pieces import in_pieces
+from tinsmith.data.records import Pair
 from tinsmith.errors import UsageError
 
+from support.chat_corpus import read, rows_of
 from support.tiny_model import CHAT_TEMPLATE, END_OF_TURN, tiny_tokenizer
+from support.token_rows import example_of
 
 INSTRUCTION_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -27,7 +29,8 @@ FORGETFUL_TEMPLATE = CHAT_TEMPLATE.replace(
 )
 # Puts the system message into the last message if that is the user's, so it vanishes once an answer follows.
 MOVING_TEMPLATE = (
-    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "[{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
     "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
 )
 
@@ -36,16 +39,17 @@ def dialogue(*contents):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
 
 
-def marked(encoder, messages):
-    """Each example as text, with « » around what is trained on."""
-    texts = []
-    for example in encoder.examples(Conversation(1, messages)):
-        text = ""
-        for trained, pairs in groupby(zip(example.trained, example.tokens, strict=True), lambda pair: pair[0]):
-            part = encoder.tokenizer.decode([int(token) for _, token in pairs])
-            text += f"«{part}»" if trained else part
-        texts.append(text)
-    return texts
+def marked(encoder, messages, **fields):
+    """Each row as text, with « » around what is trained on."""
+    rows = rows_of(encoder, {"messages": messages, **fields} if isinstance(messages, list) else messages)
+    return ["".join(f"«{span}»" if index % 2 else span for index, span in enumerate(row)) for row in rows]
+
+
+def control_tokens(encoder, record):
+    tokens = example_of(encoder, read(record)).tokens
+    return "".join(
+        encoder.tokenizer.convert_ids_to_tokens([int(each) for each in tokens if each in encoder.added_ids.values()])
+    )
 
 
 def encoder_for(template, **options):
@@ -109,10 +113,12 @@ def test_generation_stops_at_the_token_that_ends_a_turn(encoder):
 def test_tool_calls_are_trained_or_refused_but_never_dropped(encoder):
     messages = dialogue("q", "")
     messages[1]["tool_calls"] = [{"name": "add"}]
-    with pytest.raises(RecordError, match="would drop"):
+    with pytest.raises(RecordError, match="leaves out call 1 of message 2"):
         marked(encoder, messages)
     calling = encoder_for(CHAT_TEMPLATE.replace("<|end|>", "{{ message.tool_calls | map('tojson') | join }}<|end|>"))
-    assert marked(calling, messages)[0].endswith('«{"name": "add"}<|end|>»')
+    assert marked(calling, messages)[0].endswith(
+        '"function": {"name": "add", "arguments": {}}, "id": "call00001"}<|end|>»'
+    )
 
 
 @pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{% if %}", "{{ 1 / 0 }}", "constant"])
@@ -123,7 +129,7 @@ def test_an_unusable_template_is_the_models_fault(template):
 
 def test_the_user_sees_what_is_trained_on():
     encoder = encoder_for(None)
-    (example,) = encoder.examples(Conversation(1, dialogue("\x1b", "a" * 500)))
+    example = example_of(encoder, Pair("\x1b", "a" * 500))
     assert encoder.show(example) == rf"<s>User: \x1b\nAssistant:[[ {'a' * 39} ... {'a' * 36}</s>]]"
 
 
@@ -132,19 +138,19 @@ def test_text_in_pieces_equals_text_whole(line):
     backend = Tokenizer(models.BPE())
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("_"), normalizers.Replace(" ", "_")])
     backend.pre_tokenizer = pre_tokenizers.Split("_", "merged_with_next")
-    backend.train_from_iterator([line * 3], trainers.BpeTrainer(vocab_size=30, show_progress=False))
-    tokenizer, text = PreTrainedTokenizerFast(tokenizer_object=backend), line * 6000
-    (tokens,) = Encoder(tokenizer).continuations([("", text)])
-    assert len(pieces_of(text)) > 2
+    backend.train_from_iterator([line] * 3, trainers.BpeTrainer(vocab_size=30, show_progress=False))
+    tokenizer, text = PreTrainedTokenizerFast(tokenizer_object=backend), line * 16000
+    tokens = Encoder(tokenizer).tokens(text)
+    assert len(list(in_pieces([text]))) > 2
     assert tokens.tolist() == tokenizer.encode(text)
 
 
 def test_a_completion_follows_the_tokens_that_generation_is_given():
     backend = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2, "</s>": 3}, [("a", "b")]))
     encoder = Encoder(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"))
-    example = encoder.plain_example("aba", "bab")
-    assert example.tokens[~example.trained].tolist() == encoder.plain_prompt("aba").tolist() == [2, 0]
-    assert example.tokens[example.trained].tolist() == [1, 2, 3]
+    tokens, counts = encoder.spans([encoder.plain_row("aba", "bab")])
+    assert tokens[: counts[2]].tolist() == encoder.plain_prompt("aba").tolist() == [2, 0]
+    assert tokens[counts[2] :].tolist() == [1, 2, 3]
 
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
@@ -153,10 +159,10 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.lists(st.lists(st.sampled_from(["a", " é", "\nb", END_OF_TURN]), min_size=1).map("".join), min_size=2))
+@given(st.lists(st.lists(st.sampled_from(["a", " é", "\nb", "<", "|"]), min_size=1).map("".join), min_size=2))
 def test_each_answer_follows_the_prompt_that_generation_uses(encoder, contents):
     messages = dialogue(*contents)
-    (example,) = encoder.examples(Conversation(1, messages))
+    example = example_of(encoder, read({"messages": messages}))
     assert encoder.tokenizer.decode(example.tokens[example.trained].tolist()) == "".join(
         answer + END_OF_TURN for answer in contents[1::2]
     )
@@ -164,3 +170,99 @@ def test_each_answer_follows_the_prompt_that_generation_uses(encoder, contents):
         prompt = encoder.tokenizer.apply_chat_template(messages[:position], add_generation_prompt=True)["input_ids"]
         assert example.tokens[: len(prompt)].tolist() == encoder.prompt(messages[:position]).tolist() == prompt
         assert example.trained[len(prompt) - 1 : len(prompt) + 1].tolist() == [False, True]
+
+
+TYPED = st.lists(st.sampled_from(["a", " ", "<", "|>", "<s>", "</s>", "<|start|>", END_OF_TURN])).map("".join)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(question=TYPED, answer=TYPED)
+def test_a_control_token_that_is_typed_stays_text(encoder, question, answer):
+    question, answer = f"q{question}.", f"a{answer}."
+    record = {"messages": dialogue(question, answer)}
+    assert marked(encoder, record) == [f"<s><|start|>user\n{question}<|end|>\n<|start|>assistant\n«{answer}<|end|>»"]
+    assert control_tokens(encoder, record) == "<s><|start|><|end|><|start|><|end|>"
+    prompt = encoder.prompt(dialogue(question)).tolist()
+    assert example_of(encoder, read(record)).tokens[: len(prompt)].tolist() == prompt
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_such_a_token_becomes_the_tokens_that_its_text_would(normalized):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(["say <x> to <x>"], trainers.BpeTrainer(vocab_size=12, show_progress=False))
+    expected = backend.encode("say <x> to").ids
+    backend.add_special_tokens([AddedToken("<x>", normalized=normalized, special=True)])
+    encoder = Encoder(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert encoder.tokens(encoder.markers.escaped("say <x> to")).tolist() == expected
+    assert encoder.tokens("say <x> to").tolist() != expected
+
+
+def test_a_turns_marker_stays_text_even_if_the_tokenizer_does_not_call_it_special():
+    tokenizer = tiny_tokenizer(chat_template=INSTRUCTION_TEMPLATE)
+    tokenizer.add_tokens(["[INST]", "[/INST]", "<tool_call>"])
+    record = {"messages": dialogue("q[/INST]a", "<tool_call>b")}
+    assert control_tokens(ChatEncoder(tokenizer), record) == "<s>[INST][/INST]<tool_call></s>"
+
+
+@pytest.mark.parametrize("bos", ["", "<s>"])
+@pytest.mark.parametrize("ending", ["", "</s>", "<|end|>\n</s>\n"])
+@pytest.mark.parametrize(
+    "prompt", ["q", "<|start|>user\nq<|end|>\n<|start|>assistant", "<|start|>user\nq<|end|>\n<|start|>assistant\n"]
+)
+def test_what_is_in_the_template_already_is_not_wrapped_again(encoder, bos, prompt, ending):
+    record = {"prompt": bos + prompt, "completion": "a" + ending}
+    assert marked(encoder, record) == ["<s><|start|>user\nq<|end|>\n<|start|>assistant\n«a<|end|>»"]
+    assert control_tokens(encoder, record) == "<s><|start|><|end|><|start|><|end|>"
+
+
+def test_a_plain_pair_has_one_bos_and_one_eos():
+    encoder = Encoder(tiny_tokenizer(chat_template=None))
+    tokens, _ = encoder.spans([encoder.plain_row("<s>a</s>b", "c</s>")])
+    assert encoder.tokenizer.convert_ids_to_tokens(tokens.tolist()) == ["<s>", *"a</s>bc", "</s>"]
+
+
+def test_a_text_that_only_some_other_message_holds_does_not_pass_for_a_dropped_one():
+    dropping = CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'tool'")
+    messages = [*dialogue("say ok"), {"role": "tool", "content": "ok"}, {"role": "assistant", "content": "ok"}]
+    with pytest.raises(RecordError, match="leaves out the tool's result in message 2"):
+        marked(encoder_for(dropping), messages)
+
+
+def test_a_template_that_cuts_some_texts_is_caught():
+    with pytest.raises(RecordError, match="leaves out the text of message 1"):
+        marked(
+            encoder_for(CHAT_TEMPLATE.replace("['content']", "['content'][:20]")), dialogue("word " * 9 + "end", "a")
+        )
+
+
+def test_a_later_system_message_joins_the_users_where_the_template_drops_it():
+    dropping = CHAT_TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    messages = [*dialogue("q", "a"), {"role": "system", "content": "S"}, *dialogue("r", "b")]
+    assert "user\nS\n\nr<|end|>" in marked(encoder_for(dropping), messages)[0]
+
+
+def test_calls_get_other_ids_where_the_template_wants_them():
+    calls = (
+        "{% for c in message.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}{{ c | tojson }}{% endfor %}"
+    )
+    messages = dialogue("q", "")
+    messages[1]["tool_calls"] = [{"id": "call_of_another_length", "name": "add"}]
+    assert '"id": "call00001"' in marked(encoder_for(CHAT_TEMPLATE.replace("<|end|>", calls + "<|end|>")), messages)[0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ({"content": "<think>It melts"}, "never closes"),
+        ({"content": "<think>a</think>b", "thinking": "c"}, "two thoughts"),
+    ],
+)
+def test_a_thought_that_cannot_be_read_is_refused(encoder, answer, cause):
+    with pytest.raises(RecordError, match=cause):
+        marked(encoder, [*dialogue("q"), {"role": "assistant", **answer}])
+
+
+@pytest.mark.parametrize("answer", ["<think>a</think>b", "Close it with `</think>`.", "Say <think>, then </think>."])
+def test_a_template_that_knows_no_thoughts_gets_them_as_typed(encoder, answer):
+    assert marked(encoder, dialogue("q", answer))[0].endswith(f"«{answer}<|end|>»")

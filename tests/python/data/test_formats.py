@@ -1,13 +1,16 @@
 """Files as people save and type them give the clean file's records, or a message with the file and the line."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import threading
 from pathlib import Path
 
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,6 +41,12 @@ SAVED = {
     "from a chat.json": f"```json\n// today\n{PRETTY}\n```",
     "zipped.jsonl.gz": gzip.compress(LINES[0].encode() + b"\n") + gzip.compress(LINES[1].encode()),
     "zipped in secret.csv": gzip.compress(table().encode()),
+    "a.jsonl.xz": lzma.compress(PRETTY.encode()),
+    "a.csv.bz2": bz2.compress(table().encode()),
+    "a.json.zst": pyarrow.compress(PRETTY.encode(), "zstd", asbytes=True),
+    "unzipped by a browser.json.gz": PRETTY,
+    "comments.json": PRETTY.replace('",\n', '", // it\'s "so"\n/* and\n] */').replace("\n  }", ",\n  }"),
+    "plurals.csv": table(("Questions", "Answers")),
     "misnamed.csv": "\n".join(LINES),
     "odd blanks.jsonl": "\n\f\n\u2028\n\u3000\n".join(LINES),
     "plain.CSV": table(),
@@ -60,6 +69,14 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_records(dump, name):
     assert dump(name, SAVED[name]) == PAIRS
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 7, 11])
+def test_json_is_the_same_wherever_its_chunks_end(dump, monkeypatch, size):
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", size)
+    for name in ("comments.json", "wrapped.json", "from a chat.json", "commas.jsonl"):
+        assert dump(name, SAVED[name]) == PAIRS
+    assert dump("a.json", '[{"text": "a,] // b\t/* c */",},' + "]") == [{"text": "a,] // b\t/* c */"}]
 
 
 @pytest.mark.parametrize(
@@ -202,14 +219,15 @@ def test_a_named_encoding_and_delimiter(dump):
         ("a.csv", "text,Text\na,b\n", "", "a.csv, line 1: two columns"),
         ("a.csv", "hello,there\nwhat,text\nis,it\n", "", 'a.csv, line 2: the fields are ["hello", "there"]'),
         ("a.csv", "prompt,completion\n", "", "nothing but a header"),
-        ("a.csv", "messages\n[{'role': 'user'}]\n", "", 'line 2: inside "messages"'),
+        ("a.csv", "messages\n[{'role': user}]\n", "", 'line 2: inside "messages"'),
         ("a.csv", table(), "--text-field body", 'no field "body", only ["prompt", "completion"]'),
         ("a.json", PRETTY[:-2], "", "a.json, line 1: not valid JSON: the bracket"),
         ("a.json", PRETTY.replace('"007",', '"007"'), "", "a.json, line 8: not valid JSON (column 5)"),
         ("a.json.gz", gzip.compress(PRETTY.encode(), mtime=0)[:-9], "", "cut short"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', "", 'orient="records"'),
         ("a.jsonl", '{"messages": [{},\n{}\n{}', "", "the record opens on line 1"),
-        ("a.xlsx", b"PK\x03\x04", "", "export it as CSV"),
+        ("a.docx", b"PK\x03\x04", "", "export it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "", "not a whole workbook"),
         ("a.txt", "{\\rtf1 text}", "", "rich text"),
         ("a.txt", "prose", "--text-field body", "--text-field does not apply"),
         ("a.txt", "prose", "--prompt-field q", "go together"),
@@ -233,16 +251,30 @@ def test_a_mistake_is_named(dump, name, content, options, words):
             json.dumps({"role": "user", "content": "x" * 999}) + ",",
             "line 1: the record is larger",
         ),
-        ("a.json.gz", '{"text": [', "0,", "line 1: the record holds more than the limit of 1000000 values"),
+        ("a.json.gz", '{"text": [', "0,", "line 1: the record is larger"),
         ("a.json.gz", "", "[", "line 1: the record is nested too deeply"),
         ("a.csv.gz", 'text\n"', "x\n", "line 2: the record is larger than the limit of 16 MiB; close the quote"),
-        ("a.csv.gz", "text,n\n", ",", "line 2: the row has more than the limit"),
+        ("a.csv.gz", "text,n\n", ",", "line 2: the record is larger"),
     ],
     ids=["string", "messages", "values", "nesting", "cell", "cells"],
 )
 def test_a_record_past_a_limit_is_refused_before_the_rest_is_read(dump, name, start, filler, words):
     content = start + filler * (TOO_LARGE // len(filler))
     assert words in dump.refusal(name, gzip.compress(content.encode(), 1) + b"never reached")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.json", json.dumps({"text": "a", "n": [0] * 1_000_001}), "more than the limit of 1000000 values"),
+        ("a.json", '{"text": "a", "n": ' + "[" * 101 + "]" * 101 + "}", "nested too deeply"),
+        ("a.json", json.dumps({"text": "é" * (9 << 20)}, ensure_ascii=False), "larger than the limit"),
+        ("a.csv", "text,n\n" + "," * 16_384, "line 2: the row has more than the limit"),
+    ],
+    ids=["values", "nesting", "bytes", "cells"],
+)
+def test_a_limit_holds_for_a_whole_record_and_cannot_be_skipped(dump, name, content, words):
+    assert words in dump.refusal(name, content, "--skip-bad-records")
 
 
 def test_neither_a_wrapper_nor_a_line_of_text_is_a_record(dump):
@@ -265,29 +297,9 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(s
 
 @given(value=VALUES, indent=st.sampled_from([None, 1]), escaped=st.booleans())
 def test_json_is_read_as_the_json_module_wrote_it(dump, monkeypatch, value, indent, escaped):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 37)
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", 37)
     records = [{"messages": CHAT, "tools": [{"value": value}]}] * 40
     assert dump("a.json", json.dumps(records, indent=indent, ensure_ascii=escaped)) == records
-
-
-def test_a_folder(dump):
-    contents = {"b/2.txt": "two", "1.md": "one", "3.jsonl": LINES[0], "empty.txt": "", "README.md": "about"}
-    for name, content in (contents | {".DS_Store": "\0", "._1.md": "\0", ".git/a": "\0", "a.png": "\0"}).items():
-        Path("my data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("my data", name).write_text(content)
-    Path("my data/loop").symlink_to(".")
-    assert dump("my data") == [{"text": "one"}, PAIRS[0], {"text": "two"}]
-    assert all(name in dump.notes for name in ("a.png", "README.md", "empty.txt", "loop"))
-    Path("my data/b/4.jsonl").write_text("\n{")
-    assert "my data/b/4.jsonl, line 2" in dump.refusal("my data")
-
-
-def test_a_folders_test_split_is_not_trained_on(dump):
-    dump("set/train-00.jsonl", LINES[0])
-    dump("set/test.jsonl", json.dumps({"data": PAIRS[1:]}))
-    assert dump("set") == PAIRS[:1]
-    assert "test.jsonl" in dump.notes
-    assert dump("set", None, "--data-split test") == PAIRS[1:]
 
 
 def test_a_pipe_is_read_once(dump):

@@ -44,8 +44,9 @@ def test_encodings_and_line_endings_give_the_clean_result(tmp_path, mark, encodi
         return mark + text.replace("\n", ending).encode(encoding)
 
     assert read(tmp_path, saved(TEXT), "book.txt")[0].text == TEXT
-    conversations = read(tmp_path, saved(f"{RECORD}\n\n  \n{RECORD}"))
-    assert [(each.line, each.messages) for each in conversations] == [(1, MESSAGES), (4, MESSAGES)]
+    read(tmp_path, saved(f"{RECORD}\n\n  \n{RECORD}"))
+    entries = read_source(tmp_path / "data.jsonl").entries()
+    assert [(line, each.messages) for (_, line), each in entries] == [(1, MESSAGES), (4, MESSAGES)]
 
 
 def test_files_joined_with_their_marks(tmp_path):

@@ -2,16 +2,26 @@
 
 import tempfile
 
-from tinsmith.data import library
-from tinsmith.data.examples import span
-from tinsmith.data.rows import Rows, Store
+import numpy as np
+
+from tinsmith.data.lengths import row_lengths
+from tinsmith.data.store import Example, Store, Writer
 from tinsmith.data.tally import Origins
+
+
+def example_of(encoder, record):
+    """Of a record that gives one row."""
+    tokens, counts = encoder.spans(encoder.worded(record).rows)
+    return Example(np.where(np.repeat(np.arange(len(counts)) % 2, counts), tokens, ~tokens))
 
 
 def rows_of(examples, max_length):
     with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as scratch:
-        writer = library.Handle("writer", file.fileno(), scratch.fileno(), max_length, -1)
+        writer = Writer(file, scratch, row_lengths(max_length, None, ""), None)
         for line, each in enumerate(examples, 1):
-            assert writer.call("add_example", *span(each.marked), 0, line, True, False)
-        writer.call("finish", b"")
-        return Rows(Store(file, 0), Origins(["examples"], ["line"]), held_out=False)
+            spans = np.diff([0, *np.flatnonzero(np.diff(each.trained, prepend=False)), len(each)]).tolist()
+            table = [(len(spans), True, 0, line)]
+            ((_, _, kept),) = writer.add_examples(each.tokens.astype(np.int32), spans, table, trains_all=False)
+            assert kept
+        writer.finish("")
+        return Store(file).split(0, 0, Origins(["examples"], ["line"])).train

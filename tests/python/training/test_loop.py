@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tinsmith import devices
 from tinsmith.audit import mps_audit
-from tinsmith.data.conversations import Conversation
+from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.dataset import Dataset
-from tinsmith.data.encoder import ChatEncoder
+from tinsmith.data.records import Pair
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.ops.attention import delegation
 from tinsmith.training.language.task import LanguageTask
@@ -24,17 +24,14 @@ from tinsmith.training.schedule import Schedule
 from tinsmith.training.settings import Settings
 
 from support.tiny_model import tiny_model, tiny_tokenizer
-from support.token_rows import rows_of
+from support.token_rows import example_of, rows_of
 
 CPU = torch.device("cpu")
 FP32 = Precision(CPU, torch.float32)
 ENCODER = ChatEncoder(tiny_tokenizer())
 EXAMPLES = [
-    example
+    example_of(ENCODER, Pair(question, answer))
     for question, answer in [("why?", "x"), ("q", "abcdefghijklmnopqrst"), ("a long question" * 3, "yes"), ("", "no")]
-    for example in ENCODER.examples(
-        Conversation(1, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
-    )
 ]
 
 

@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tinsmith import ops
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
+from tinsmith.integrations.token_rows import TrainedRows
 from tinsmith.nn.instances import apply_change, has_change, is_unobserved
 from tinsmith.nn.recomputation import checkpointed, pinned
 from tinsmith.nn.tied_embedding import embed_tied
@@ -46,6 +47,8 @@ def loss_at(model: Any, tokens: Tensor, positions: Tensor | None, places: Tensor
     if type(model.lm_head) is nn.Linear and getattr(embedding, "weight", None) is model.lm_head.weight:
         embedded, weight = embed_tied(embedding, model.lm_head.weight, tokens)
         inputs = {"inputs_embeds": embedded}
+    elif rows := TrainedRows.of(embedding):
+        inputs = {"inputs_embeds": rows.embed(tokens)}
     else:
         inputs = {"input_ids": tokens}
     hidden = model.base_model(**inputs, position_ids=positions, use_cache=False).last_hidden_state
@@ -63,6 +66,8 @@ def summed_loss(
         return ops.linear_cross_entropy(
             hidden, weight, targets, bias=head.bias, ignore_index=ignore_index, reduction="sum", softcap=cap
         )
+    if (rows := TrainedRows.of(head)) and type(rows.base) is nn.Linear:
+        return rows.summed_loss(hidden, targets, ignore_index, cap)
     return _through_module(head, hidden, targets, ignore_index, cap, model.config.get_text_config().vocab_size)
 
 

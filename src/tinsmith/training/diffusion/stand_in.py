@@ -23,7 +23,8 @@ class DiffusionSubject:
     resolution: int
     row_count: int | None = None  # of the fullest bucket
     can_checkpoint = True
-    can_shard = False
+    can_shard = splits = False
+    length = 0
 
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn:
         held = hold_for_training(settings, loader_for(settings, self.pipeline, torch.device("meta"), dtype))

@@ -22,9 +22,10 @@ from tinsmith.training.diffusion.batches import LEVELS, Batches
 from tinsmith.training.diffusion.grids import Grids
 from tinsmith.training.diffusion.model import Held, hold_for_training, loader_for, trained_encoders
 from tinsmith.training.diffusion.stand_in import DiffusionSubject
-from tinsmith.training.memory.fitting import Plan, fit
+from tinsmith.training.memory.fitting import Plan, fit, make_plan
 from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.notes import note
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import NO_FP16, Settings
 from tinsmith.training.task import Batch
@@ -47,7 +48,7 @@ class DiffusionTask:
         grids: Grids | None = None,
     ) -> None:
         self.model, self.precision = held.models, precision
-        self.notes = images.notes
+        self.notes, self.examples, self.passes = images.notes, (), Passes()
         self.fingerprint = batches.fingerprint(images.rows)
         sizes = sorted({row.framing.bucket for row in images.train})
         self.row_groups = tuple(sizes.index(row.framing.bucket) for row in images.train)
@@ -95,7 +96,7 @@ def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequ
     encodings = Encodings(loader, EntryCache(settings.cache_dir), note)
     batches = Batches(encodings, trained_encoders(settings, pipeline))
     grids = Grids(settings, pipeline, images) if settings.sample_count else None
-    plan = fit(planner_here(subject, settings, precision.device), settings)
+    plan = fit(make_plan(planner_here(subject, settings, precision.device), settings))
     _find_weights(settings, pipeline)
     with plan.explaining_out_of_memory():
         with precision.computing():

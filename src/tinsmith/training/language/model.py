@@ -9,6 +9,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tinsmith.integrations import causal_lm, from_scratch
 from tinsmith.integrations.adapter_folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.integrations.messages import some_of
+from tinsmith.integrations.token_rows import train_rows, untrained_tokens
 from tinsmith.nn.quantization import quantize
 from tinsmith.training.adapters import adapter_options, check_continuation, packing_of
 from tinsmith.training.settings import Settings
@@ -52,6 +54,15 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
 
         add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
     return model
+
+
+def train_untrained_tokens(model: PreTrainedModel, tokens: list[int], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Beside an adapter, the rows train too of those `tokens` that the base never learned. Returns a note on that."""
+    if not hasattr(model, "peft_config") or not (untrained := untrained_tokens(model, tokens)):
+        return []
+    train_rows(model, untrained)
+    names = some_of(tokenizer.convert_ids_to_tokens(untrained))
+    return [f"the model has never learned some tokens that the data uses, so their rows train too: {names}"]
 
 
 def save_trained(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from tinsmith.data.rows import Rows
+from tinsmith.data.store import Rows
 from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles, checkpoint_activations
 from tinsmith.integrations.patching import keeps_samples_apart, patch
@@ -27,6 +27,7 @@ class LanguageSubject:
     files: ModelFiles
     length: int  # of the longest row
     rows: Rows | None = None
+    splits: bool = False
     can_shard = True
 
     @property

@@ -1,7 +1,8 @@
 """The task of a causal language model: predict each trained token from those before it."""
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -10,22 +11,33 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tinsmith import devices
-from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, load_dataset
-from tinsmith.data.encoder import ChatEncoder, Encoder
-from tinsmith.data.rows import IGNORED, TokenBatch, padded_size
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, encoder_for
+from tinsmith.data.encoder import Encoder
+from tinsmith.data.lengths import row_lengths
 from tinsmith.data.sources import Source
+from tinsmith.data.store import IGNORED, TokenBatch, padded_size
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
 from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
 from tinsmith.training.adapters import describe_start
-from tinsmith.training.language.model import build_model, open_configuration, open_files, save_trained
+from tinsmith.training.language.lengths import plan_rows
+from tinsmith.training.language.model import (
+    build_model,
+    open_configuration,
+    open_files,
+    save_trained,
+    train_untrained_tokens,
+)
 from tinsmith.training.language.stand_in import LanguageSubject
-from tinsmith.training.memory.fitting import Plan, fit
-from tinsmith.training.memory.planner import planner_here
+from tinsmith.training.memory.fitting import Plan, fit, make_plan
+from tinsmith.training.memory.planner import Planner, Subject, planner_here
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision, choose_precision
-from tinsmith.training.settings import Settings, row_length
+from tinsmith.training.settings import Settings
+from tinsmith.training.storage.checkpoint import Manifest
 from tinsmith.training.task import Batch
 
 
@@ -45,6 +57,8 @@ class LanguageTask:
         self._dataset = dataset
         report = patch(model)
         self.notes = [*dataset.notes, *str(report).splitlines()]
+        self.examples = dataset.examples
+        self.passes = Passes()
         self._packs = keeps_samples_apart(model)
 
     def row_count(self, *, held_out: bool = False) -> int:
@@ -74,6 +88,18 @@ class LanguageTask:
             (answer,) = Generator(self.model, encoder.tokenizer).answers([request])
         return answer.text.strip() + ("" if answer.ending == "stop_token" else " [...]")
 
+    def follow(self, plan: Plan) -> None:
+        self.plan, longest = plan, plan.planner.subject.length
+        self.notes += [plan.verdict, *plan.notes]
+        if plan.checkpoints:
+            causal_lm.checkpoint_activations(self.model)
+
+        def width_of(row: int, held_out: bool) -> int:
+            rows = self._dataset.held_out if held_out else self._dataset.train
+            return min(padded_size(len(rows.example(row)) - 1), longest)
+
+        self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * longest, width_of)
+
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
         inputs, chosen, labels = (
             torch.from_numpy(array).to(self.precision.device) for array in (batch.inputs, batch.places, batch.labels)
@@ -89,33 +115,45 @@ class LanguageTask:
         return PositionLogits(self.model)
 
 
-def load_language_task(settings: Settings, source: Source, held_out_tokens: int = HELD_OUT_TOKENS) -> LanguageTask:
-    """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data."""
+def load_language_task(
+    settings: Settings,
+    source: Source,
+    held_out_tokens: int = HELD_OUT_TOKENS,
+    resumed: Manifest | None = None,
+) -> LanguageTask:
+    """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data.
+
+    A run that is `resumed` trains what its checkpoint holds.
+    """
     precision = choose_precision(devices.device(settings.device), settings.dtype)
     files = open_files(settings)
-    length = row_length(settings.seq_len, files.context_length, settings.model)
-    encoder, dataset = load_dataset(source, files.tokenizer, files.stop_ids, length, held_out_tokens)
-    files.check_token(dataset.largest_token)
-    plan = fit(planner_here(_subject(files, length, dataset), settings, precision.device), settings)
-    with plan.explaining_out_of_memory():
+    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    planner_for = functools.partial(planner_here, settings=settings, device=precision.device)
+    fingerprint = resumed.fingerprints.get("data") if resumed else None
+    dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
+    with fit(plan).explaining_out_of_memory():
         model = build_model(settings, files, precision.dtype, precision.device)
+    notes = []
+    if not settings.from_scratch and (resumed is None or any("token_adapter" in name for name in resumed.tensors)):
+        notes += train_untrained_tokens(model, dataset.account.added_tokens, files.tokenizer)
+    if isinstance(encoder, ChatEncoder) and (kept := encoder.template.keep_as_defaults(dataset.thinks)):
+        options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
+        notes.append(
+            f"the chat template is saved with {options} as its default, so the result is prompted as it trains"
+        )
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)
-    task.plan = plan
-    task.notes += [*describe_start(settings, files.adapter, model), plan.verdict, *plan.notes]
-    if plan.checkpoints:
-        causal_lm.checkpoint_activations(model)
+    task.notes += [*describe_start(settings, files.adapter, model), *notes]
+    task.follow(plan)
     return task
 
 
-def language_subject(settings: Settings, source: Source | None) -> LanguageSubject:
-    """Without data, every row is as long as it may be, and the model's configuration is enough."""
-    files = open_files(settings) if source else open_configuration(settings)
-    length = row_length(settings.seq_len, files.context_length, settings.model)
+def plan_language(settings: Settings, source: Source | None, planner_for: Callable[[Subject], Planner]) -> Plan:
+    """Without data, every row is as long as one of text, and the model's configuration is enough."""
     if source is None:
-        return LanguageSubject(files, length)
-    return _subject(files, length, load_dataset(source, files.tokenizer, files.stop_ids, length)[1])
-
-
-def _subject(files: causal_lm.ModelFiles, length: int, dataset: Dataset) -> LanguageSubject:
-    return LanguageSubject(files, min(padded_size(dataset.train.longest), length), dataset.train)
+        files = open_configuration(settings)
+        length = row_lengths(settings.seq_len, files.context_length, settings.model).text
+        return make_plan(planner_for(LanguageSubject(files, length)), settings)
+    files = open_files(settings)
+    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    return plan_rows(settings, files, source, encoder, planner_for, HELD_OUT_TOKENS)[1]

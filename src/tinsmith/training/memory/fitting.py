@@ -29,6 +29,7 @@ class Plan:
     planner: Planner
     settings: Settings
     choice: Choice
+    obstacle: str | None = None  # why shorter rows are no way out
 
     @property
     def checkpoints(self) -> bool:
@@ -48,7 +49,7 @@ class Plan:
         amount = f"{'about' if self.choice.knows_activations else 'at least'} {show_size(peak)}"
         room = f"the {show_size(budget.size)} {budget.source}"
         if not self.fits:
-            return f"this run needs {amount}, more than {room}"
+            return f"this run needs {amount}, more than {room}" + (f"; {self.obstacle}" if self.obstacle else "")
         remark = ", but barely: close other programs" if peak > _TIGHT_SHARE * budget.size else ""
         return f"this run needs {amount}, which fits in {room}{remark}"
 
@@ -58,7 +59,12 @@ class Plan:
         notes = []
         if self.checkpoints:
             notes.append("activation checkpointing is on: each layer runs again in the backward pass")
-        if self.steps_in_backward:
+        if rows := self.choice.pass_rows:
+            tokens = rows * self.planner.subject.length
+            notes.append(
+                f"a batch takes as many passes of up to {tokens:,} tokens as it needs, which changes no result"
+            )
+        elif self.steps_in_backward:
             notes.append("step-in-backward is on: each gradient is used and freed as soon as it is complete")
         elif obstacle := self.planner.obstacle_to_stepping_in_backward(self.settings):
             cost = self.choice.needs.peak - self.planner.estimate(self.settings, self.checkpoints, True).needs.peak
@@ -89,9 +95,8 @@ def make_plan(planner: Planner, settings: Settings) -> Plan:
     return Plan(planner, settings, planner.choose(settings))
 
 
-def fit(planner: Planner, settings: Settings) -> Plan:
-    """The plan of a run that is about to start. One that would swap is refused."""
-    plan = make_plan(planner, settings)
+def fit(plan: Plan) -> Plan:
+    """For a run that is about to start. One that would swap is refused."""
     if plan.fits:
         return plan
     remedies = plan.remedies()

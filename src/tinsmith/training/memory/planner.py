@@ -26,6 +26,8 @@ Changes = dict[str, Any]  # to the fields of `Settings`
 _COMFORTABLE_SHARE = 0.75
 # Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
 _WORTHWHILE_SHARE = 0.9
+# A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
+_BUSY_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Subject(Protocol):
     @property
     def can_shard(self) -> bool: ...
 
+    @property
+    def splits(self) -> bool:
+        """Whether a batch may take several passes."""
+
+    @property
+    def length(self) -> int:
+        """Of the longest row, if it `splits`."""
+
     def stand_in(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> StandIn: ...
 
     def describe_batch(self, settings: Settings) -> str: ...
@@ -59,6 +69,7 @@ class Choice:
     steps_in_backward: bool
     needs: Needs
     knows_activations: bool
+    pass_rows: int | None = None  # how many of the longest rows one process takes in a pass, if not its whole share
 
 
 class Planner:
@@ -71,25 +82,36 @@ class Planner:
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves room to spare, or else the leanest. None of them changes a result."""
         comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
-        for checkpoints in self._checkpointing(settings):
-            choice = self.estimate(settings, checkpoints, settings.step_in_backward == "on")
-            if self._may_step_in_backward(settings):
-                leaner = self.estimate(settings, checkpoints, True)
+        tried = []
+        for checkpoints, pass_rows in self._ways(settings):
+            way = self._in_passes(settings, pass_rows)
+            choice = self.estimate(way, checkpoints, settings.step_in_backward == "on")
+            if self._may_step_in_backward(way):
+                leaner = self.estimate(way, checkpoints, True)
                 saves = leaner.needs.peak <= _WORTHWHILE_SHARE * choice.needs.peak
                 if saves or comfortable < choice.needs.peak > leaner.needs.peak:
                     choice = leaner
+            tried.append(replace(choice, pass_rows=pass_rows))
             if choice.knows_activations and choice.needs.peak <= comfortable:
-                break
-        return choice
+                return tried[-1]
+        if not choice.knows_activations:
+            return tried[-1]
+        # More passes are slower, so they must save something.
+        tried = [each for each in tried if each.checkpoints == checkpoints]
+        least = min(each.needs.peak for each in tried)
+        enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
+        return next(each for each in tried if each.needs.peak <= enough)
 
     def fits(self, settings: Settings, size: int) -> int | None:
         """The least that the settings can do with, if that is within `size`."""
-        in_backward = settings.step_in_backward == "on" or self._may_step_in_backward(settings)
-        way = (settings, self._checkpointing(settings)[-1], in_backward)
-        if self.estimate(*way, rehearsed=False).needs.peak > size:
-            return None
-        peak = self.estimate(*way).needs.peak
-        return peak if peak <= size else None
+        peaks: list[int] = []
+        checkpoints, fewest_rows = self._ways(settings)[-1]
+        for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
+            in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
+            may_be_leaner = not peaks or in_backward
+            if may_be_leaner and self.estimate(way, checkpoints, in_backward, rehearsed=False).needs.peak <= size:
+                peaks.append(self.estimate(way, checkpoints, in_backward).needs.peak)
+        return min((peak for peak in peaks if peak <= size), default=None)
 
     def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
         if self.processes > 1:
@@ -125,6 +147,19 @@ class Planner:
 
     def _may_step_in_backward(self, settings: Settings) -> bool:
         return settings.step_in_backward == "auto" and self.obstacle_to_stepping_in_backward(settings) is None
+
+    def _ways(self, settings: Settings) -> list[tuple[bool, int | None]]:
+        """Whether to checkpoint, and `Choice.pass_rows`; the fastest first."""
+        rows, fewer = -(-settings.batch_size // self.processes), list[int]()
+        while self.subject.splits and settings.step_in_backward != "on" and (rows := rows // 2):
+            fewer.append(rows)
+        *first, last = self._checkpointing(settings)
+        busy = [rows for rows in fewer if rows * self.subject.length >= _BUSY_TOKENS]
+        return [(each, rows) for each in first for rows in (None, *busy)] + [(last, rows) for rows in (None, *fewer)]
+
+    def _in_passes(self, settings: Settings, rows: int | None) -> Settings:
+        """Settings that need the same memory."""
+        return settings if rows is None else replace(settings, batch_size=rows * self.processes, grad_accum=2)
 
     def _checkpointing(self, settings: Settings) -> tuple[bool, ...]:
         if settings.activation_checkpointing == "auto" and self.subject.can_checkpoint:

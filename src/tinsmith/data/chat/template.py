@@ -1,0 +1,174 @@
+"""A model's chat template, and what it shows of its ways when it is given conversations made up for that."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+from tinsmith.data.conversations import Message, Tool
+from tinsmith.data.mistakes import RecordError
+from tinsmith.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Variables = Mapping[str, Any]
+
+# Texts that no template holds, to find where it puts each thing.
+QUESTION, ANSWER, THOUGHT, FUNCTION, RESULT = (f"Qz{name}zQ" for name in ("q", "a", "t", "f", "r"))
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+_ARGUMENTS = {"Qzk": "Qzv"}
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# The variables by which templates turn thinking on and off.
+_SWITCHES = (("enable_thinking", True, False), ("thinking", True, False), ("reasoning_effort", "high", "none"))
+
+
+class TemplateError(RecordError):
+    """The template itself has raised."""
+
+
+class Template:
+    """`variables` are the user's. `switch` turns thinking on and off, if the template can and the user has not."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self._render: Any = render_jinja_template
+        self._tokenizer, self.variables = tokenizer, dict(variables)
+        self.source, self._source_with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
+        self._given = tokenizer.special_tokens_map | self.variables
+        for name in variables:
+            if not re.search(rf"\b{name}\b", self.source + self._source_with_tools):
+                raise UsageError(f"the model's chat template has no variable {name}; check --template-option")
+        self._takes_parts = False
+        self._takes_parts = ANSWER not in self.trial([ASKED, ANSWERED])
+        if not all(text in self.trial([ASKED, ANSWERED]) for text in (QUESTION, ANSWER)):
+            self._takes_parts = False
+            raise UsageError(
+                f"{self._why_unusable()}: choose another --model{' or --template-option' * bool(variables)}"
+            )
+        self.switch: dict[bool, Variables] = {}
+        switch = self._find_switch()
+        self.turned_on = switch.get(True, {})  # what makes it think, whatever the user has set
+        if not self.variables.keys() & {*self.turned_on, "enable_thinking", "thinking"}:
+            self.switch = switch
+        self._spells_arguments, self._blank = self._find_calls()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None = None,
+        *,
+        ask: bool = False,
+        thinks: bool | None = None,
+        today: bool = False,
+        **variables: Any,
+    ) -> str:
+        """With `ask`, it ends in the generation prompt. `thinks` sets the switch."""
+        given = self._given | variables
+        if thinks is not None and self.switch:
+            given |= self.switch[thinks]
+        if self._takes_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in messages]
+        source = self._source_with_tools if tools else self.source
+        source = source if today else _on_training_day(source)
+        try:
+            texts, _ = self._render([messages], tools, chat_template=source, add_generation_prompt=ask, **given)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateError(f"the model's chat template refuses this conversation: {error}") from None
+        return str(texts[0])
+
+    def trial(self, messages: list[Message], **options: Any) -> str:
+        """Nothing, if the template refuses."""
+        with suppress(TemplateError):
+            return self.render(messages, **options)
+        return ""
+
+    def calling(self, message: Message) -> Message:
+        """A message with calls, as this template takes it."""
+        return _calling(message, self._spells_arguments, self._blank)
+
+    def keep_as_defaults(self, thinks: bool | None) -> dict[str, Any]:
+        """Writes the variables into the tokenizer's template, so that any program prompts as the run was trained.
+
+        Returns them. The switch is among them only if the template would set it otherwise.
+        """
+        defaults = dict(self.variables)
+        if (
+            self.switch
+            and thinks is not None
+            and self.trial([ASKED], ask=True, thinks=thinks) != self.trial([ASKED], ask=True)
+        ):
+            defaults |= self.switch[thinks]
+        lines = "".join(
+            f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}{{{{- '' }}}}"
+            for name, value in defaults.items()
+        )
+        own: Any = self._tokenizer.chat_template
+        self._tokenizer.chat_template = (
+            {name: lines + each for name, each in own.items()} if isinstance(own, dict) else lines + own
+        )
+        return defaults
+
+    def _why_unusable(self) -> str:
+        try:
+            self.render([ASKED, ANSWERED])
+        except TemplateError as error:
+            return f"{error}. It cannot render one question and answer"
+        return "the model's chat template leaves out the text of messages"
+
+    def _find_switch(self) -> dict[bool, Variables]:
+        usual = self.trial([ASKED], ask=True)
+        for name, on, off in _SWITCHES:
+            thinking, not_thinking = (self.trial([ASKED], ask=True, **{name: value}) for value in (on, off))
+            # A template may print any effort that it is given, so "none" counts only where that is its own choice.
+            knows_off = not isinstance(off, str) or (not_thinking == usual and usual.count(off) > thinking.count(off))
+            if thinking and not_thinking and thinking != not_thinking and knows_off:
+                return {True: {name: on}, False: {name: off}}
+        return {}
+
+    def _find_calls(self) -> tuple[bool, str | None]:
+        """Whether arguments must be a string, and what stands for no text: whichever gives the least besides a call."""
+        found = []
+        for spells, blank in product((False, True), ("", None)):
+            text = self.trial([ASKED, _calling(made_up_calls(1), spells, blank)])
+            is_garbled = repr(_ARGUMENTS) in text or json.dumps(json.dumps(_ARGUMENTS))[1:-1] in text
+            if FUNCTION in text and "Qzv" in text and not is_garbled:
+                found.append((spells, len(text), blank is None, blank))
+        spells, *_, blank = min(found, default=(False, 0, False, ""))
+        return spells, blank
+
+
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+
+
+def made_up_calls(count: int) -> Message:
+    function = {"name": FUNCTION, "arguments": _ARGUMENTS}
+    calls = [{"id": f"call{number:05}", "type": "function", "function": function} for number in range(count)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _calling(message: Message, spells_arguments: bool, blank: str | None) -> Message:
+    def spelled(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    calls = message["tool_calls"]
+    calls = [call | {"function": spelled(call["function"])} for call in calls] if spells_arguments else calls
+    return message | {"content": message["content"] or blank, "tool_calls": calls}
+
+
+@functools.lru_cache(maxsize=4)
+def _on_training_day(source: str) -> str:
+    """Some templates write today's date, yet a run that is resumed tomorrow must find the same tokens."""
+    return _DATE_CALL.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), source)
+
+
+def _literal(value: Any) -> str:
+    return repr(value).lower() if value is None or isinstance(value, bool) else repr(value)
