@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -95,7 +96,7 @@ class _Training:
             if not self._diverged:
                 note("saving the model")
                 release_cache(self.task.precision.device)
-                save_model(self.task, run.processes, run.folder.save_final)
+                save_model(self.task, run.processes, partial(run.folder.write_folder, run.folder.final))
             status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
             outcome = Outcome(self.position.step, self.schedule.steps, before, None, run.folder.final, status)
             stop.allow_interrupt()
@@ -244,5 +245,4 @@ class _Training:
             }
         )
         title = f"{Path(settings.model).name} on {settings.data.name}"
-        with folder.writing():
-            plot_loss(folder.plot, title, log.losses, log.held_out_losses)
+        folder.write_file(folder.plot, lambda path: plot_loss(path, title, log.losses, log.held_out_losses))

@@ -41,6 +41,19 @@ def saved_steps(folder="run"):
     return [int(path.name.removeprefix("step-")) for path in checkpoints(folder)]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def plant(folder, *names):
+    """Write files as a user would, and return their contents."""
+    planted = {Path(folder, name): f"my own {name}".encode() for name in names}
+    for path, data in planted.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    return planted
+
+
 def assert_same_run(first, second):
     """The log but for its measurements, and every byte of the model and of the last checkpoint's tensors."""
     logs = [[record | dict.fromkeys(MEASUREMENTS) for record in metrics(folder)] for folder in (first, second)]

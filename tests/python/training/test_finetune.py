@@ -49,7 +49,7 @@ def test_a_run_on_text(finetune, drawing):
     assert re.search(r"step 12/12 +loss [\d.]+ +[\d,]+ tokens/s +memory [\d.]+ GiB +0:00:00 left", stderr)
     assert [record["step"] for record in metrics(folder)] == list(range(1, 13))
     assert all(math.isfinite(record["loss"] + record["grad_norm"]) for record in metrics(folder))
-    entries = {"checkpoints", "final", "loss.png", "metrics.jsonl", "settings.toml", "summary.json"}
+    entries = {".written", "checkpoints", "final", "loss.png", "metrics.jsonl", "settings.toml", "summary.json"}
     assert {entry.name for entry in folder.iterdir()} == entries
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((folder / "summary.json").read_text())["held_out_loss_after"] == pytest.approx(after, abs=1e-4)

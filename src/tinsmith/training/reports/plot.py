@@ -47,4 +47,4 @@ def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    figure.savefig(path)
+    figure.savefig(path, format="png")

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import re
-import shutil
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,13 @@ from typing import Any
 from tinsmith import durable
 from tinsmith.errors import UsageError
 from tinsmith.training.notes import note
+from tinsmith.training.storage.ledger import digest_of, digests_of, tell_of
 
 FORMAT_VERSION = 1
-THREADS = 4  # one thread hashes more slowly than an SSD reads and writes
 _MANIFEST = "checkpoint.json"
 _CHECKSUMS = "SHA256SUMS"
-_WHOLE = re.compile(r"step-([0-9]+)")
-_OURS = re.compile(r"step-[0-9]+(\.partial|\.old)?")
+_WHOLE = re.compile(r"step-([0-9]{8,})")
+_CORE_FILE = re.compile(r"rank-[0-9]+-[0-9]{4,}\.safetensors|checkpoint\.json|SHA256SUMS")
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,10 @@ class Checkpoint:
     manifest: Manifest
 
 
+class DamagedCheckpointError(Exception):
+    """A file of it is missing, or is not as it was written."""
+
+
 def checkpoint_path(checkpoints: Path, step: int) -> Path:
     return checkpoints / f"step-{step:08d}"
 
@@ -50,30 +53,66 @@ def finish_checkpoint(path: Path, manifest: Manifest, checksums: Mapping[str, st
     (durable.aside(path) / _MANIFEST).write_bytes(text)
     sums = {_MANIFEST: hashlib.sha256(text).hexdigest(), **checksums}
     (durable.aside(path) / _CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
-    durable.finish_folder(path)
+    tell_of(durable.finish_folder(path, _own_files))
     durable.sync(path.parent.parent)  # which may only just have got its folder of checkpoints
 
 
 def prune_checkpoints(checkpoints: Path, step: int, keep: int) -> None:
     """After a good save of `step`. Any later ones were found damaged, or the run would have gone on from there."""
-    kept = [path for number, path in newest_first(checkpoints) if number <= step][:keep]
-    for path in checkpoints.iterdir():
-        if _OURS.fullmatch(path.name) and path not in kept:
-            shutil.rmtree(path, ignore_errors=True)
+    found = newest_first(checkpoints)
+    kept = [path for number, path in found if number <= step][:keep]
+    for _, path in found:
+        if path not in kept:
+            _remove(path)
+
+
+def recover_checkpoints(checkpoints: Path) -> None:
+    """What a killed run left half written takes room that the next save needs."""
+    tell_of(durable.recover(checkpoints, _own_files))
+    for path in checkpoints.glob("step-*.partial"):  # as earlier versions named it
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if not path.is_symlink():
+        with suppress(OSError):
+            durable.remove_files(path, _own_files(path))
+            path.rmdir()
+
+
+def _own_files(path: Path) -> list[Path]:
+    """The core of a checkpoint, damaged or not, and whatever else is as its checksums say. Those come last."""
+    listed: dict[str, str] = {}
+    with suppress(OSError, ValueError):
+        listed = _checksums(path)
+    others = [name for name in listed if not _CORE_FILE.fullmatch(name) and digest_of(path / name) == listed[name]]
+    return list(map(Path, others + sorted(_core_files(path), key=lambda name: name == _CHECKSUMS)))
+
+
+def _core_files(path: Path) -> list[str]:
+    return [each.name for each in path.glob("*") if _CORE_FILE.fullmatch(each.name)]
+
+
+def _checksums(path: Path) -> dict[str, str]:
+    lines = (line.split("  ", 1) for line in (path / _CHECKSUMS).read_text().splitlines())
+    return {name: digest for digest, name in lines if not Path(name).is_absolute() and ".." not in Path(name).parts}
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its manifest, since other programs write a checkpoint.json too."""
+    try:
+        return {"format_version", "fingerprints", "tensors"} <= json.loads((path / _MANIFEST).read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def last_whole_checkpoint(checkpoints: Path) -> Checkpoint | None:
     found = newest_first(checkpoints)
     for _, path in found:
         try:
-            checkpoint = read_checkpoint(path)
-            _verify(checkpoint)
-        except UsageError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            return whole_checkpoint(path)
+        except DamagedCheckpointError as error:
             note(f"warning: {path} is damaged, and is passed over ({error})")
-        else:
-            return checkpoint
     if found:
         raise UsageError(f"every checkpoint in {checkpoints} is damaged; restore one, or start anew with another --out")
     return None
@@ -88,20 +127,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, Manifest(**values))
 
 
-def _verify(checkpoint: Checkpoint) -> None:
-    lines = (checkpoint.path / _CHECKSUMS).read_text().splitlines()
-    expected = {name: digest for digest, name in map(str.split, lines)}
-
-    def check(name: str) -> None:
-        with (checkpoint.path / Path(name).name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected.get(name) or name != Path(name).name:
-                raise ValueError(f"{name} does not match its checksum")
-
-    check(_MANIFEST)
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(check, {name for names in checkpoint.manifest.tensors.values() for name in names}))
+def whole_checkpoint(path: Path) -> Checkpoint:
+    """With its manifest and its tensors held against their checksums."""
+    try:
+        checkpoint, expected = read_checkpoint(path), _checksums(path)
+        names = [_MANIFEST, *{name for names in checkpoint.manifest.tensors.values() for name in names}]
+    except UsageError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DamagedCheckpointError(error) from None
+    for name, digest in zip(names, digests_of((path / name).resolve() for name in names), strict=True):
+        if digest is None or digest != expected.get(name):
+            raise DamagedCheckpointError(f"{name} does not match its checksum")
+    return checkpoint
 
 
 def newest_first(checkpoints: Path) -> list[tuple[int, Path]]:
+    """A folder that was pruned but for the user's files is no checkpoint."""
     named = ((_WHOLE.fullmatch(path.name), path) for path in checkpoints.glob("*"))
-    return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+    return sorted(((int(match[1]), path) for match, path in named if match and _core_files(path)), reverse=True)

@@ -4,12 +4,10 @@ import fcntl
 import itertools
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tinsmith import durable
 from tinsmith.errors import UsageError
 from tinsmith.training.storage.folder import RunFolder
 
@@ -32,7 +30,7 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
         try:
             created = [each for each in (path, *path.parents) if not each.exists()]
             is_new = _claim(folder)
-            is_run = not is_new and any(each.exists() for each in (folder.metrics, folder.checkpoints))
+            is_run = not is_new and folder.holds_a_run()
             if is_new or (is_run and resume and out is not None):
                 folder.metrics.touch()
                 lock = (path / _LOCK).open("ab")
@@ -41,7 +39,7 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
             raise UsageError(f"cannot write to {path} ({error.strerror}); give --out a folder you can write") from None
     else:
         if resume:
-            raise UsageError(f"{out} is not a run's folder; give --out the one that holds checkpoints/")
+            raise UsageError(f"{out} is not a run's folder; give --out one that `tinsmith finetune` wrote")
         remedy = "add --resume to continue that run, or change --out" if is_run else "change --out"
         raise UsageError(f"{out} already exists and is not an empty folder; a run never overwrites, so {remedy}")
     with lock:
@@ -50,17 +48,17 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
             yield folder
         finally:
             with suppress(OSError):
-                (path / _LOCK).unlink(missing_ok=True)
+                if os.fstat(lock.fileno()).st_size == 0:  # or else it is another program's
+                    (path / _LOCK).unlink(missing_ok=True)
                 if is_new and folder.metrics.stat().st_size == 0:
                     _give_back(folder, created)
 
 
 def _give_back(folder: RunFolder, created: list[Path]) -> None:
-    for path in (folder.settings, durable.aside(folder.settings), folder.metrics):
-        path.unlink(missing_ok=True)
-    for path in (folder.tensorboard, folder.samples):
-        shutil.rmtree(path, ignore_errors=True)
-    # What is left is an --offload-dir within it, which is empty by now, or else is not the run's to remove.
+    folder.ledger.remove_all()
+    for path in (folder.metrics, *folder.tensorboard.glob("events.out.tfevents.*")):
+        path.unlink()
+    # The folders that are left, such as an --offload-dir, are empty by now, or else are not the run's to remove.
     for path in (*filter(Path.is_dir, folder.path.iterdir()), *created):
         path.rmdir()
 

@@ -2,14 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tinsmith import durable
 from tinsmith.errors import UsageError
 from tinsmith.sizes import disk_size
+from tinsmith.training.storage.checkpoint import is_checkpoint, newest_first, recover_checkpoints
+from tinsmith.training.storage.ledger import Ledger, Write
+
+_KEYS_OF_THE_LOG = {"step", "loss", "skipped", "tokens_per_second", "swap_bytes"}
+_LONGEST_LOG_LINE = 1 << 16
 
 
 class RunFolder:
@@ -23,6 +27,21 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.tensorboard = path / "tensorboard"
         self.samples = path / "samples"
+        self.ledger = Ledger(path)
+
+    def holds_a_run(self) -> bool:
+        """By what is in its files: other programs use the same names."""
+        if self.ledger.path.is_file():
+            return True
+        if self.metrics.is_file() and self.metrics.stat().st_size:
+            with suppress(ValueError, AttributeError), self.metrics.open("rb") as file:
+                return bool(json.loads(file.readline(_LONGEST_LOG_LINE)).keys() >= _KEYS_OF_THE_LOG)
+            return False
+        if any(each.exists() for each in (self.summary, self.plot, self.final)):
+            return False
+        if self.checkpoints.exists():  # copied here by themselves
+            return any(is_checkpoint(path) for _, path in newest_first(self.checkpoints))
+        return self.metrics.is_file()  # killed as it began
 
     def free_space(self) -> int:
         return shutil.disk_usage(self.path).free
@@ -50,35 +69,33 @@ class RunFolder:
             file.truncate(length)
         return records
 
-    def remove_partial_saves(self) -> None:
-        """What a killed run left half written takes room that the next save needs."""
-        for path in (*self.checkpoints.glob(durable.aside(Path("step-*")).name), durable.aside(self.final)):
-            shutil.rmtree(path, ignore_errors=True)
+    def recover(self) -> None:
+        """From a save that was killed, or that failed."""
+        with self.writing():
+            self.ledger.recover()
+            recover_checkpoints(self.checkpoints)
+
+    def write_file(self, path: Path, write: Write) -> None:
+        with self.writing():
+            self.ledger.write_file(path, write)
+
+    def write_text(self, path: Path, text: str) -> None:
+        self.write_file(path, lambda partial: partial.write_text(text, encoding="utf-8", errors="surrogateescape"))
+
+    def write_folder(self, path: Path, write: Write) -> None:
+        with self.writing():
+            self.ledger.write_folder(path, write)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        with self.writing():
-            text = json.dumps(summary, indent=2, allow_nan=False, default=str)
-            durable.write_text(self.summary, text + "\n")
-
-    def save_final(self, save: Callable[[Path], None]) -> None:
-        """Written aside and renamed, so that a `final/` that exists is whole."""
-        with self.writing(partial=durable.aside(self.final)):
-            durable.begin_folder(self.final)
-            save(durable.aside(self.final))
-            durable.finish_folder(self.final)
+        self.write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
 
     @contextmanager
-    def writing(
-        self, partial: Path | None = None, remedy: str = "make room there, then add --resume"
-    ) -> Iterator[None]:
-        """After a failure `partial` is removed: it is of no use, and the disk may be full."""
+    def writing(self, remedy: str = "make room there, then add --resume") -> Iterator[None]:
         try:
             yield
         except Exception as error:
             # tokenizers and safetensors raise no OSError, but pass on Rust's words for one.
             if not isinstance(error, OSError) and "(os error " not in str(error):
                 raise
-            if partial is not None:
-                shutil.rmtree(partial, ignore_errors=True)
             cause = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot write to {self.path} ({cause}); {remedy}") from None

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tinsmith import durable
 from tinsmith.data.options import flag
 from tinsmith.errors import UsageError
 from tinsmith.training.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
@@ -77,7 +76,7 @@ def _require_visible(path: Path, remark: str) -> None:
 def _reopen(
     folder: RunFolder, given: Options, complete: Callable[[Options], Settings]
 ) -> tuple[Settings, Checkpoint | None]:
-    folder.remove_partial_saves()
+    folder.recover()
     checkpoint = last_whole_checkpoint(folder.checkpoints)
     has_settings = folder.settings.exists()
     if checkpoint is None:
@@ -144,5 +143,8 @@ def portable_options(settings: Settings) -> Options:
 
 
 def save_settings(folder: RunFolder, settings: Settings) -> None:
-    with folder.writing():
-        durable.write_text(folder.settings, to_toml(portable_options(settings)))
+    options = portable_options(settings)
+    with suppress(UsageError):
+        if read_config(folder.settings) == typed_options(options, "the run"):
+            return  # so the user's own edits stay as they are
+    folder.write_text(folder.settings, to_toml(options))

@@ -59,7 +59,7 @@ class Saver:
             self._write(optimizer, position)
         except UsageError as error:
             # Only now has every process stopped writing.
-            self._run.processes.on_main(self._run.folder.remove_partial_saves)
+            self._run.processes.on_main(self._run.folder.recover)
             return str(error)
         finally:
             self._saved_at = time.monotonic()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tinsmith.training.storage.checkpoint import THREADS
+from tinsmith.training.storage.ledger import THREADS
 
 _CHUNK_BYTES = 4 << 20
 _FILE_BYTES = 512 << 20
