@@ -38,6 +38,10 @@ def test_importing_and_asking_for_help_load_no_other_package():
         ("finetune --learning-rate=1e-4", "no option --learning-rate; did you mean --lr?"),
         ("finetune --output-dir x", "did you mean --out?"),
         ("finetune --quant nf4", "did you mean --quantize?"),
+        ("finetune --lora-r 8", "did you mean --rank?"),
+        ("finetune --lora", "did you mean --method?"),
+        ("finetune --qlora", "did you mean --method or --quantize?"),
+        ("finetune --save_steps 5", "did you mean --save-every?"),
         ("finetune --zzz", "no option --zzz (see `tinsmith finetune --help`)"),
         ("finetune -steps 3", "no option -steps; did you mean --steps?"),
         ("finetune \N{EM DASH}steps 3", "did you mean --steps?"),
@@ -73,3 +77,11 @@ def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"tinsmith {tinsmith.__version__}\n"
+
+
+@pytest.mark.parametrize("redirection", [">&-", "<&- >&- 2>&-"])
+def test_closed_streams_bring_no_traceback(tmp_path, redirection):
+    (data := tmp_path / "notes.txt").write_text("Tin is soft.")
+    line = f'"$0" -m tinsmith data "$1" {redirection}'
+    result = subprocess.run(["sh", "-c", line, sys.executable, data], capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False)

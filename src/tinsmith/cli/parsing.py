@@ -10,6 +10,21 @@ from tinsmith.training.notes import note
 
 USAGE_STATUS = 2
 _DASHES = "-\N{EN DASH}\N{EM DASH}"  # macOS and word processors make a long one of two hyphens
+# What other trainers call an option, where the spelling leads nowhere, or astray.
+_KNOWN_AS = {
+    "method": ("lora", "qlora", "lokr", "full", "use-lora", "use-peft", "fine-tune-type", "finetuning-type"),
+    "rank": ("r", "lora-r", "lora-rank", "lora-dim", "network-dim"),
+    "alpha": ("lora-alpha", "network-alpha"),
+    "target-layers": ("target-modules", "lora-target", "lora-target-modules"),
+    "quantize": ("qlora", "4bit", "8bit", "load-in-4bit", "load-in-8bit", "quantization-bit"),
+    "steps": ("iters", "max-steps", "max-train-steps"),
+    "seq-len": ("max-length", "max-seq-length", "cutoff-len", "block-size"),
+    "eval-every": ("eval-steps", "steps-per-eval"),
+    "save-every": ("save-steps", "checkpointing-steps"),
+    "keep-checkpoints": ("save-total-limit",),
+    "activation-checkpointing": ("gradient-checkpointing", "grad-checkpoint"),
+    "dtype": ("bf16", "fp16", "mixed-precision"),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,7 +76,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     parts = wanted.split("-")
     initials = "".join(part[:1] for part in parts)
     close = (
-        difflib.get_close_matches(wanted, names, n=1, cutoff=0.8)
+        [name for name, others in _KNOWN_AS.items() if wanted in others and name in names]
+        or difflib.get_close_matches(wanted, names, n=1, cutoff=0.8)
         or [name for name in names if _shortens(name.split("-"), parts) or (len(parts) > 1 and name == initials)]
         or [name for name in names if _shortens(parts, name.split("-"))]
         or difflib.get_close_matches(wanted, names, n=1, cutoff=0.7)

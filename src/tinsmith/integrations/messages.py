@@ -16,6 +16,12 @@ def some_of(names: Iterable[str]) -> str:
 
 
 def first_line(error: Exception) -> str:
+    """The Hub's client, and transformers over it, blame the connection for any failure; its answer lies beneath."""
+    link: BaseException | None = error
+    while link is not None:
+        if type(link).__name__ == "LocalEntryNotFoundError" and isinstance(link.__cause__, Exception):
+            return f"it is not in the cache, and asking the Hub failed ({first_line(link.__cause__)})"
+        link = link.__cause__
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 

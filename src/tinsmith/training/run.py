@@ -2,15 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch.optim import Optimizer
 
-import tinsmith
 from tinsmith import optim
 from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
@@ -20,36 +18,23 @@ from tinsmith.training.notes import note
 from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.parallel import SpreadTask, save_model
 from tinsmith.training.reports.log import Log
+from tinsmith.training.reports.outcome import Outcome
 from tinsmith.training.reports.plot import plot_loss
 from tinsmith.training.reports.progress import ProgressReport
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.signals import StopRequest, stop_on_signal
+from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
-from tinsmith.training.storage.resume import Run, portable_options, save_settings
+from tinsmith.training.storage.resume import Run, save_settings
 from tinsmith.training.storage.saving import Position, Saver, restore
-from tinsmith.training.storage.space import check_space, check_space_for_model
+from tinsmith.training.storage.space import Space
+from tinsmith.training.storage.waiting import lacks_room, wait_for_room
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
+_LEAST_EVALUATIONS = 10
+_MOST_STEPS_BETWEEN_EVALUATIONS = 200
 _SIGNAL_STATUS_BASE = 128  # shells report death by signal N as 128 + N
-
-
-@dataclass(frozen=True)
-class Outcome:
-    steps: int
-    planned_steps: int
-    held_out_loss_before: float | None
-    held_out_loss_after: float | None
-    final: Path
-    exit_status: int
-
-    def __str__(self) -> str:
-        losses = (self.held_out_loss_before, self.held_out_loss_after)
-        before, after = ("not available" if loss is None else f"{loss:.4f}" for loss in losses)
-        lines = [f"held-out loss before: {before}", f"held-out loss after:  {after}", f"model: {self.final}"]
-        if self.steps < self.planned_steps:
-            lines.insert(0, f"stopped after step {self.steps} of {self.planned_steps}")
-        return "\n".join(lines)
 
 
 def run_training(task: Task, run: Run) -> Outcome:
@@ -65,6 +50,7 @@ class _Training:
         self.run = run = replace(run, settings=self.settings)
         self.in_backward = task.plan.steps_in_backward
         self.schedule = Schedule(self.settings, task.row_count(), task.row_groups)
+        self.interval = self._evaluation_interval(task)
         fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
         self.has_other_rows = any(run.processes.each(lambda: check_inputs(run, fingerprints)))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
@@ -77,41 +63,62 @@ class _Training:
             )
         self.task: Task = SpreadTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
         self.parameters = trainable_parameters(self.task)
-        self.saver = Saver(run, self.parameters, fingerprints)
+        # An adapter is small enough to be saved twice, unless its base must be written or gathered with it.
+        settings = self.settings
+        is_sharded = run.processes.joined and settings.parallel == "fsdp"
+        is_small = settings.method != "full" and not settings.from_scratch and not is_sharded
+        self.saver = Saver(run, self.parameters, fingerprints, task.prompting, task.save if is_small else None)
+        self.space = Space(run, self.parameters.values(), model_in_checkpoints=is_small)
+
+    def _evaluation_interval(self, task: Task) -> int:
+        """0 if only the two ends are scored."""
+        interval = self.settings.eval_every
+        if interval is None:
+            interval = min(max(self.schedule.steps // _LEAST_EVALUATIONS, 1), _MOST_STEPS_BETWEEN_EVALUATIONS)
+        is_held_out = task.row_count(held_out=True) > 0
+        if self.settings.patience and not (interval and is_held_out):
+            lack = "--eval-every 0 measures none on the way" if is_held_out else "nothing of this data is held out"
+            raise UsageError(f"--patience goes by the held-out loss, and {lack}; change that, or give --patience 0")
+        return interval if is_held_out else 0
 
     def complete(self) -> Outcome:
-        run, settings = self.run, self.settings
-        unsaved = None
+        run, unsaved = self.run, None
         with ExitStack() as until_the_end:
             with self._optimizer() as optimizer:
                 self._begin(optimizer)
-                log = until_the_end.enter_context(closing(Log(run, self.position.step)))
-                log.add_held_out(0, before := self.position.held_out_loss_before)
+                position = self.position
+                log = until_the_end.enter_context(closing(Log(run, position.step)))
+                log.add_held_out(0, before := position.held_out_loss_before)
+                best = self._best_so_far(log)
                 stop = until_the_end.enter_context(stop_on_signal())
-                if self.position.step == 0:
+                if position.step == 0:
                     self._observe()
-                self._take_steps(optimizer, log, stop)
+                scores = self._take_steps(optimizer, log, best, stop)
                 if not self._diverged:
-                    unsaved = self.saver.save(optimizer, self.position)  # the smaller model may fit all the same
-            if not self._diverged:
+                    unsaved = self._save_at_the_end(optimizer, stop)
+            if not self._diverged and not unsaved:
                 note("saving the model")
-                release_cache(self.task.precision.device)
-                save_model(self.task, run.processes, partial(run.folder.write_folder, run.folder.final))
+                if self.saver.saved_step == position.step:
+                    self._save_final()
+                else:
+                    wait_for_room(self._save_final, run.processes, stop)
             status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
-            outcome = Outcome(self.position.step, self.schedule.steps, before, None, run.folder.final, status)
+            outcome = Outcome(position.step, self.schedule.steps, before, None, run.folder.final, status, best.saved)
             stop.allow_interrupt()
             try:
                 if not self._diverged:
-                    outcome = replace(outcome, held_out_loss_after=held_out_loss(self.task, settings.batch_size))
-                    log.add_held_out(outcome.steps, outcome.held_out_loss_after)
-                    if outcome.steps == outcome.planned_steps:
+                    after = scores[position.step] if position.step in scores else self._held_out_loss()
+                    log.add_held_out(position.step, after)
+                    best.compare_with_final(position.step, after)
+                    outcome = replace(outcome, held_out_loss_after=after, best=best.saved)
+                    if self._has_ended(best):
                         self._observe(last=True)
             finally:  # someone who will not wait for the last score still gets the rest
                 if run.processes.is_main:
                     self._write_reports(outcome, log)
         if unsaved:
             raise UsageError(f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved}")
-        self._judge(outcome)
+        self._judge(outcome, best)
         return outcome
 
     @contextmanager
@@ -134,7 +141,7 @@ class _Training:
         run, settings = self.run, self.settings
         steps = range(self.position.step, self.schedule.steps)
         # After the optimizer was made, since its files may be on the same disk.
-        run.processes.on_main(lambda: check_space(run, self.parameters.values(), steps))
+        run.processes.on_main(lambda: self.space.check_run(steps, keeps_best=0 < self.interval < len(steps)))
         self._announce(optimizer, len(steps))
         if run.checkpoint:
             self.position = restore(run.checkpoint, self.parameters, optimizer)
@@ -142,15 +149,34 @@ class _Training:
                 self.position.held_out_loss_before = None
             note(f"resuming after step {self.position.step:,}, from {run.checkpoint.path}")
         else:
-            self.position.held_out_loss_before = before = held_out_loss(self.task, settings.batch_size)
+            self.position.held_out_loss_before = before = self._held_out_loss()
             if before is not None:
                 note(f"held-out loss at the start: {before:.4f}")
         run.processes.on_main(lambda: save_settings(run.folder, settings))
 
+    def _held_out_loss(self) -> float | None:
+        return held_out_loss(self.task, self.settings.batch_size)
+
+    def _best_so_far(self, log: Log) -> Best:
+        losses = {}
+        if self.position.held_out_loss_before is not None:  # or else the rows have changed since the log began
+            ended = {step: loss for step, loss in self.run.folder.last_score().items() if step == self.position.step}
+            losses = ended | log.held_out_losses
+        return Best(self.run, self.task.fingerprint, losses)
+
+    def _has_ended(self, best: Best) -> bool:
+        step, patience = self.position.step, self.settings.patience
+        return step == self.schedule.steps or bool(patience and best.evaluations_since(step, self.interval) >= patience)
+
     def _observe(self, *, last: bool = False) -> None:
         if self.run.processes.is_main:
-            with self.run.folder.writing():
-                self.task.observe(self.run.folder.path, self.position.step, last=last)
+            try:
+                with self.run.folder.writing():
+                    self.task.observe(self.run.folder.path, self.position.step, last=last)
+            except UsageError as error:
+                if not lacks_room(error):
+                    raise
+                note(f"warning: the samples of step {self.position.step:,} are not saved, since the disk is full")
 
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
         task, settings = self.task, self.settings
@@ -166,20 +192,32 @@ class _Training:
         if offload := getattr(optimizer, "offload", None):
             size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
             note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
+        if (warm_up := settings.warmup_steps or 0) > self.schedule.steps:
+            note(
+                f"warning: --warmup-steps {warm_up:,} is more than the run's {self.schedule.steps:,} steps, so the "
+                f"rate only reaches {settings.lr * self.schedule.steps / warm_up:.3g}, short of --lr; lower it"
+            )
         rows = settings.batch_size * settings.grad_accum
         note(f"steps: {self.schedule.steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
 
-    def _take_steps(self, optimizer: Optimizer, log: Log, stop: StopRequest) -> None:
-        task, settings, position, processes = self.task, self.settings, self.position, self.run.processes
+    def _take_steps(self, optimizer: Optimizer, log: Log, best: Best, stop: StopRequest) -> dict[int, float | None]:
+        """Returns the held-out losses that it measured, by step."""
+        task, position, processes = self.task, self.position, self.run.processes
+        scores: dict[int, float | None] = {}
+        if self._has_ended(best):
+            return scores
+        self._keep_if_best(best)  # as when a run that had ended goes on
         records = train(
             task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
         )
         is_due = False
         with ProgressReport(self.schedule.steps) as progress:
             for record in records:
-                if settings.eval_every and record.step % settings.eval_every == 0:
-                    record = replace(record, held_out_loss=held_out_loss(task, settings.batch_size))
-                log.add(record)
+                if self.interval and record.step % self.interval == 0:
+                    record = replace(record, held_out_loss=self._held_out_loss())
+                    scores[record.step] = record.held_out_loss
+                    best.add(record.step, record.held_out_loss)
+                wait_for_room(partial(processes.each, partial(log.add, record)), processes, stop)
                 progress.update(record)
                 position.step = record.step
                 position.skips_in_a_row = position.skips_in_a_row + 1 if record.skipped else 0
@@ -187,62 +225,80 @@ class _Training:
                 stops, saves = processes.total(stop.signal_number is not None, self.saver.is_due(record.step))
                 if stops:
                     stop.signal_number = max(processes.each(lambda: stop.signal_number or 0))
-                if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+                if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or self._has_ended(best):
                     break
+                self._keep_if_best(best)
                 # While steps fail, a new checkpoint could only push out a good one.
                 is_due = is_due or bool(saves)
                 if is_due and not record.skipped:
-                    self._save_on_the_way(optimizer)
+                    wait_for_room(partial(self._save_on_the_way, optimizer), processes, stop)
                     is_due = False
-                if record.step < self.schedule.steps:
-                    self._observe()
+                self._observe()
+        return scores
+
+    def _keep_if_best(self, best: Best) -> None:
+        if best.is_due(self.position.step):
+            best.save(self.space.check_best, partial(save_model, self.task, self.run.processes))
 
     def _save_on_the_way(self, optimizer: Optimizer) -> None:
-        """Stopping would throw away the very steps that could not be saved, so the run goes on while it can end."""
-        run, step = self.run, self.position.step
-        if unsaved := self.saver.save(optimizer, self.position):
-            note(f"warning: step {step:,} is not saved: {unsaved}. The next checkpoint will try again")
-            run.processes.on_main(lambda: check_space_for_model(run, self.parameters.values(), "then add --resume"))
+        """Without room for a checkpoint, the run goes on for as long as it could still save its model."""
+        try:
+            self.saver.save(optimizer, self.position)
+        except UsageError as error:
+            self.run.processes.on_main(self.space.check_model)
+            note(f"warning: step {self.position.step:,} is not saved: {error}. The next checkpoint will try again")
+
+    def _save_at_the_end(self, optimizer: Optimizer, stop: StopRequest) -> UsageError | None:
+        """A checkpoint, or failing that the smaller model. Then the reason is returned."""
+        unsaved = None
+
+        def attempt() -> None:
+            nonlocal unsaved
+            try:
+                self.saver.save(optimizer, self.position)
+            except UsageError as error:
+                self._save_final()
+                unsaved = error
+
+        wait_for_room(attempt, self.run.processes, stop)
+        if unsaved:
+            with suppress(UsageError):  # room may have been made between the two
+                self.saver.save(optimizer, self.position)
+                return None
+        return unsaved
+
+    def _save_final(self) -> None:
+        folder, processes = self.run.folder, self.run.processes
+        processes.on_main(self.space.check_model)
+        release_cache(self.task.precision.device)
+        save_model(self.task, processes, partial(folder.write_folder, folder.final))
 
     @property
     def _diverged(self) -> bool:
         return self.position.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.position.step)
 
-    def _judge(self, outcome: Outcome) -> None:
+    def _judge(self, outcome: Outcome, best: Best) -> None:
         settings, saved = self.settings, self.saver.saved_step
         if self._diverged:
             way_back = f". Step {saved:,} is saved: go on from it with --resume --allow-changes" if saved else ""
             if saved and saved >= self.position.step - self.position.skips_in_a_row:
                 way_back += ". It holds the weights that failed; to go back further, delete it first"
+            if best.saved:
+                way_back += f". {self.run.folder.best} has the model of step {best.saved.step:,}"
             raise UsageError(
                 f"the loss or its gradient was not finite in each of the last {self.position.skips_in_a_row} steps, "
-                f"so no model was saved; lower --lr from {settings.lr:g}, or check that the weights of "
+                f"so no final model was saved; lower --lr from {settings.lr:g}, or check that the weights of "
                 f"{settings.model} are sound{way_back}"
             )
-        before, after = outcome.held_out_loss_before, outcome.held_out_loss_after
-        if before is not None and (after is None or after > before):
-            change = "is no longer finite" if after is None else "rose"
-            note(
-                f"warning: the held-out loss {change}; try a lower --lr than {settings.lr:g}, fewer steps or more data"
-            )
-        if saved and outcome.steps < outcome.planned_steps:
+        if outcome.steps < outcome.planned_steps and self._has_ended(best):
+            note(f"stopped early: no new best held-out loss within --patience {settings.patience} evaluations")
+        if warning := outcome.warning(best.lowest, settings.lr):
+            note(warning)
+        if saved and not self._has_ended(best):
             note(f"to go on: tinsmith finetune --resume --out {shlex.quote(str(self.run.folder.path))}")
 
     def _write_reports(self, outcome: Outcome, log: Log) -> None:
-        task, settings, folder = self.task, self.settings, self.run.folder
-        folder.write_summary(
-            {
-                "steps": outcome.steps,
-                "planned_steps": outcome.planned_steps,
-                "held_out_loss_before": outcome.held_out_loss_before,
-                "held_out_loss_after": outcome.held_out_loss_after,
-                "device": str(task.precision.device),
-                "dtype": str(task.precision.dtype).removeprefix("torch."),
-                "base": None if settings.from_scratch else portable_options(settings)["model"],
-                "notes": list(task.notes),
-                "settings": asdict(replace(settings, max_grad_norm=settings.clipping_norm or 0.0)),
-                "versions": {"tinsmith": tinsmith.__version__, "torch": torch.__version__},
-            }
-        )
+        settings, folder = self.settings, self.run.folder
+        folder.write_summary(outcome.summary(self.task, settings))
         title = f"{Path(settings.model).name} on {settings.data.name}"
         folder.write_file(folder.plot, lambda path: plot_loss(path, title, log.losses, log.held_out_losses))

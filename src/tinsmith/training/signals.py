@@ -17,6 +17,7 @@ _NOTICE = b"\nstopping after this step to save the run; Ctrl-C again quits witho
 class StopRequest:
     signal_number: int | None = None
     is_needed: bool = True
+    demands: int = 0  # the signals so far, but for a closed terminal's, which is no wish to give anything up
 
     def allow_interrupt(self) -> None:
         """All is saved, so from now on even a first Ctrl-C quits."""
@@ -29,6 +30,7 @@ def stop_on_signal() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def handle(number: int, _frame: FrameType | None) -> None:
+        request.demands += number != signal.SIGHUP
         if request.signal_number is None and request.is_needed:
             request.signal_number = number
             # Not print: the signal may have arrived inside one, and a buffered stream cannot be entered twice.

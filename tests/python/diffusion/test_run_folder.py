@@ -1,5 +1,8 @@
 """A diffusion run's folder: what the user put there stays, and its checkpoints serve as models."""
 
+import pytest
+
+from support.pipelines import pixels
 from support.runs import contents, plant
 
 
@@ -20,3 +23,12 @@ def test_pictures_and_cached_latents_join_the_files_that_are_there(saved, genera
     assert "never overwritten" in generate(saved("sd"), "--out", tmp_path / "one.png", status=2).err
     finetune(saved("sd"), tmp_path / "run", "--steps", 1, "--batch-size", 1, "--cache-dir", tmp_path / "latents")
     assert planted.items() <= contents(tmp_path).items()
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_checkpoint_draws_what_final_does(saved, finetune, generate, tmp_path, method):
+    run = tmp_path / "run"
+    finetune(saved("sd"), run, "--steps", 1, "--batch-size", 1, "--method", method)
+    models = (run / "checkpoints/step-00000001", run, saved("sd"))
+    got, expected, untrained = (pixels(generate(model, "--steps", 1).out).tolist() for model in models)
+    assert got == expected != untrained

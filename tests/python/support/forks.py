@@ -97,3 +97,11 @@ def keep_each_replica(*, through_host=False, terminate_rank=None):
             yield record
 
     run.train = train
+
+
+def score_in_turn(losses):
+    """The held-out rows are scored as ever, but these are taken for their losses."""
+    from tinsmith.training import run
+
+    real, left = run.held_out_loss, iter(losses)
+    run.held_out_loss = lambda *arguments: real(*arguments) and next(left)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import torch
 from safetensors.torch import load_file
 
 from tinsmith.training.language.task import LanguageTask
@@ -52,6 +53,21 @@ def plant(folder, *names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
     return planted
+
+
+def write_chats(path, count=48):
+    """Distinct conversations, enough for some to be held out."""
+    turns = ([{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"tin {n}"}] for n in range(count))
+    Path(path).write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
+    return path
+
+
+def assert_same_weights(first, second):
+    """Of two models' or adapters' folders."""
+    files = [{file.relative_to(each): file for file in Path(each).rglob("*.safetensors")} for each in (first, second)]
+    assert files[0].keys() == files[1].keys() != set()
+    for name in files[0]:
+        torch.testing.assert_close(load_file(files[0][name]), load_file(files[1][name]), rtol=0, atol=0)
 
 
 def assert_same_run(first, second):

@@ -110,7 +110,7 @@ def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
     assert [path.name for path in seen] == ["step-00000002"]
 
 
-def test_a_run_outlives_a_shortage_of_room_only_if_its_model_would_fit(finetune, model_folder, monkeypatch):
+def test_a_run_goes_past_a_checkpoint_that_has_no_room_if_its_model_would_fit(finetune, model_folder, monkeypatch):
     disk = SimpleNamespace(free=10**9)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
     size = (model_folder / "model.safetensors").stat().st_size
@@ -118,9 +118,6 @@ def test_a_run_outlives_a_shortage_of_room_only_if_its_model_would_fit(finetune,
     with after_step(2, lambda: setattr(disk, "free", size)), after_step(3, lambda: setattr(disk, "free", 10**9)):
         assert finetune(*options)[0] == 0
     assert saved_steps() == [1, 3]
-    with after_step(2, lambda: setattr(disk, "free", size // 2)):
-        assert_refused(finetune(*options, "--out", "full"), "for the trained model; make room, then add --resume")
-    assert (len(metrics("full")), saved_steps("full")) == (2, [1])
 
 
 def test_a_resumed_run_asks_for_room_beside_the_checkpoints_that_stay(finetune, monkeypatch):

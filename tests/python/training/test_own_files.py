@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tinsmith.bench.tables import Table
 from tinsmith.cli import demo, main
 from tinsmith.training.storage.folder import RunFolder
 
@@ -181,12 +182,17 @@ def test_the_demo_and_export_write_only_where_nothing_is(model_folder, monkeypat
     assert_there(planted)
 
 
-def test_bench_only_appends_to_its_file_and_leaves_its_scratch_folder_alone():
+def test_bench_only_appends_to_its_file_and_leaves_its_scratch_folder_alone(monkeypatch):
+    def measure(name, request):
+        with request.folder() as folder:
+            plant(folder, "model/config.json", "saved")
+        yield Table(name, [])
+
+    monkeypatch.setattr("tinsmith.cli.bench._tables", measure)
     planted = plant("scratch", "model/config.json", "saved")
     Path("results.jsonl").write_text("mine\n")
-    options = ["--device", "cpu", "--scratch", "scratch", "--save", "results.jsonl", "--only", "no such row"]
-    main(["bench", "offload", *options])
-    first, added, *_ = Path("results.jsonl").read_text().splitlines()
+    assert main(["bench", "offload", "--device", "cpu", "--scratch", "scratch", "--save", "results.jsonl"]) == 0
+    first, added = Path("results.jsonl").read_text().splitlines()
     assert (first, json.loads(added)["benchmark"]) == ("mine", "offload")
     assert contents("scratch") == planted
 

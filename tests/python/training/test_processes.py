@@ -18,7 +18,7 @@ from tinsmith.training.processes import Processes
 from tinsmith.training.settings import Settings
 
 from support import forks
-from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights
+from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights, write_chats
 from support.tiny_model import save_tiny_model
 
 
@@ -81,6 +81,16 @@ def test_uneven_shards_follow_one_process_and_resume_at_another_count(command, o
     assert statuses == [0, 0], outputs
     assert "resuming after step 5" in outputs[0]
     assert_follows("run", "alone")
+
+
+def test_shards_are_gathered_into_best_and_patience_stops_every_process(command, options):
+    options += ["--data", write_chats("chats.jsonl"), "--optimizer", "sgd", "--schedule", "constant", "--eval-every", 1]
+    command(*options, "--steps", 1, "--out", "alone")
+    options += ["--patience", 1, "--parallel", "fsdp"]
+    statuses, outputs = forks.as_torchrun(2, options, partial(forks.score_in_turn, [5.0, 1.0, 2.0]))
+    assert statuses == [0, 0], outputs
+    assert len(metrics()) == 2
+    torch.testing.assert_close(load_file("run/best/model.safetensors"), weights("alone"))
 
 
 @pytest.mark.parametrize("more", ["--parallel fsdp --method lora --dtype bf16", "--method lokr --quantize int8"])

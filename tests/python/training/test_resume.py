@@ -8,8 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinsmith.training.storage.locating import locate_model
-
 from support.runs import (
     assert_refused,
     assert_same_run,
@@ -169,21 +167,6 @@ def test_inputs_that_are_read_differently_do_not_lock_the_weights_in(finetune, c
     assert "held-out loss before: not available" in stdout
     assert all(f"warning: {option}" in stderr for option in ("--model other", "--data edited.jsonl"))
     assert finetune(*options)[0] == 0
-
-
-@pytest.mark.usefixtures("broken")
-def test_a_killed_run_says_how_to_get_its_newest_weights(command, capsys):
-    ending = "--resume --out run --steps 3"
-    assert_refused(command("--model", "run", "--out", "next"), ending)
-    assert command(*ending.split())[0] == 0
-    saved = load_file(checkpoints()[-1] / "rank-0-0000.safetensors")
-    assert all(torch.equal(saved[f"weight/{name}"], weight) for name, weight in weights().items())
-    locate_model("run")
-    assert not capsys.readouterr().err
-    with killed_after_step(7):
-        command("--resume", "--out", "run", "--steps", 8)
-    locate_model("run")
-    assert "run/final is of step 3, and the run has gone on since" in capsys.readouterr().err
 
 
 def test_a_model_that_was_moved_away_and_linked_is_left_there(finetune):

@@ -1,10 +1,12 @@
 """Where each step's record goes: metrics.jsonl, TensorBoard if asked, and the picture at the end."""
 
 import importlib.util
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.errors import missing_extra
+from tinsmith.training.notes import note
 from tinsmith.training.storage.resume import Run
 
 if TYPE_CHECKING:
@@ -37,12 +39,13 @@ class Log:
                 self._board = SummaryWriter(str(self._folder.tensorboard), purge_step=step + 1)
 
     def add(self, record: "StepRecord") -> None:
+        """If the disk does not take the line, nothing has been logged."""
         values = {
             name: each for name, each in asdict(record).items() if each is not None or name not in _ONLY_WHERE_KNOWN
         }
-        self._remember(values)
         if self._folder is not None:
             self._folder.append_metrics(values)
+        self._remember(values)
         for name, value in values.items():
             if name != "step" and isinstance(value, int | float):
                 self._show(name, value, record.step)
@@ -55,11 +58,16 @@ class Log:
 
     def _show(self, name: str, value: float, step: int) -> None:
         if self._board is not None:
-            self._board.add_scalar(name, value, step)
+            try:
+                self._board.add_scalar(name, value, step)
+            except OSError as error:  # its thread has ended, and the run is worth more than its charts
+                note(f"warning: TensorBoard's log ends here ({error.strerror or error}); metrics.jsonl goes on")
+                self._board = None
 
     def close(self) -> None:
         if self._board is not None:
-            self._board.close()
+            with suppress(OSError):
+                self._board.close()
 
     def _remember(self, values: dict[str, Any]) -> None:
         self.losses[values["step"]] = values.get("loss")

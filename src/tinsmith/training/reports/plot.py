@@ -34,7 +34,7 @@ def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores
     held_out = {step: loss for step, loss in sorted(scores.items()) if loss is not None}
     if held_out:
         axes.plot(list(held_out), list(held_out.values()), "o", color=_HELD_OUT_COLOUR, label="held-out")
-    for step in {min(held_out), max(held_out)} if held_out else ():
+    for step in {min(held_out), min(held_out, key=held_out.__getitem__), max(held_out)} if held_out else ():
         loss = held_out[step]
         axes.annotate(
             f"{loss:.3f}", (step, loss), (0, 7), textcoords="offset points", ha="center", color=_HELD_OUT_COLOUR

@@ -48,10 +48,17 @@ def checkpoint_path(checkpoints: Path, step: int) -> Path:
 
 
 def finish_checkpoint(path: Path, manifest: Manifest, checksums: Mapping[str, str]) -> None:
-    """Add the manifest to the tensor files that stand aside of `path`, and give the folder its name."""
+    """Add the manifest to the files that stand aside of `path`, and give the folder its name.
+
+    `checksums` are those of the tensors' files.
+    """
+    names = (each.relative_to(durable.aside(path)).as_posix() for each in durable.aside(path).rglob("*"))
+    others = {name: digest_of(durable.aside(path) / name) for name in sorted(names) if name not in checksums}
     text = (json.dumps(asdict(manifest), indent=1) + "\n").encode()
     (durable.aside(path) / _MANIFEST).write_bytes(text)
-    sums = {_MANIFEST: hashlib.sha256(text).hexdigest(), **checksums}
+    sums = {_MANIFEST: hashlib.sha256(text).hexdigest(), **checksums} | {
+        name: each for name, each in others.items() if each
+    }
     (durable.aside(path) / _CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
     tell_of(durable.finish_folder(path, _own_files))
     durable.sync(path.parent.parent)  # which may only just have got its folder of checkpoints
@@ -84,7 +91,7 @@ def _own_files(path: Path) -> list[Path]:
     """The core of a checkpoint, damaged or not, and whatever else is as its checksums say. Those come last."""
     listed: dict[str, str] = {}
     with suppress(OSError, ValueError):
-        listed = _checksums(path)
+        listed = checksums_of(path)
     others = [name for name in listed if not _CORE_FILE.fullmatch(name) and digest_of(path / name) == listed[name]]
     return list(map(Path, others + sorted(_core_files(path), key=lambda name: name == _CHECKSUMS)))
 
@@ -93,7 +100,7 @@ def _core_files(path: Path) -> list[str]:
     return [each.name for each in path.glob("*") if _CORE_FILE.fullmatch(each.name)]
 
 
-def _checksums(path: Path) -> dict[str, str]:
+def checksums_of(path: Path) -> dict[str, str]:
     lines = (line.split("  ", 1) for line in (path / _CHECKSUMS).read_text().splitlines())
     return {name: digest for digest, name in lines if not Path(name).is_absolute() and ".." not in Path(name).parts}
 
@@ -101,8 +108,8 @@ def _checksums(path: Path) -> dict[str, str]:
 def is_checkpoint(path: Path) -> bool:
     """By its manifest, since other programs write a checkpoint.json too."""
     try:
-        return {"format_version", "fingerprints", "tensors"} <= json.loads((path / _MANIFEST).read_bytes()).keys()
-    except (OSError, ValueError, AttributeError):
+        return {"format_version", "fingerprints", "tensors"} <= set(json.loads((path / _MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
         return False
 
 
@@ -130,7 +137,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def whole_checkpoint(path: Path) -> Checkpoint:
     """With its manifest and its tensors held against their checksums."""
     try:
-        checkpoint, expected = read_checkpoint(path), _checksums(path)
+        checkpoint, expected = read_checkpoint(path), checksums_of(path)
         names = [_MANIFEST, *{name for names in checkpoint.manifest.tensors.values() for name in names}]
     except UsageError:
         raise

@@ -12,6 +12,8 @@ from tinsmith.sizes import disk_size
 from tinsmith.training.storage.checkpoint import is_checkpoint, newest_first, recover_checkpoints
 from tinsmith.training.storage.ledger import Ledger, Write
 
+SHORTAGE = "free, short of"
+_RESUME = "make room there, then add --resume"
 _KEYS_OF_THE_LOG = {"step", "loss", "skipped", "tokens_per_second", "swap_bytes"}
 _LONGEST_LOG_LINE = 1 << 16
 
@@ -23,6 +25,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.final = path / "final"
+        self.best = path / "best"
+        self.start = path / "start"
         self.plot = path / "loss.png"
         self.summary = path / "summary.json"
         self.tensorboard = path / "tensorboard"
@@ -31,7 +35,7 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         """By what is in its files: other programs use the same names."""
-        if self.ledger.path.is_file():
+        if self.ledger.exists():
             return True
         if self.metrics.is_file() and self.metrics.stat().st_size:
             with suppress(ValueError, AttributeError), self.metrics.open("rb") as file:
@@ -48,12 +52,20 @@ class RunFolder:
 
     def require_space(self, size: int, purpose: str, remedy: str | None = None) -> None:
         if (free := self.free_space()) < size:
-            shortage = f"{self.path} has {disk_size(free)} free, short of {disk_size(size)} for {purpose}; make room"
+            shortage = f"{self.path} has {disk_size(free)} {SHORTAGE} {disk_size(size)} for {purpose}; make room"
             raise UsageError(f"{shortage}, {remedy}" if remedy else shortage)
 
     def append_metrics(self, record: Mapping[str, Any]) -> None:
-        with self.writing(), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+        """The whole line or none of it, so that it can be tried again."""
+        line = (json.dumps(record, allow_nan=False) + "\n").encode()
+        with self.writing(), self.metrics.open("ab", buffering=0) as file:
+            length = file.tell()
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:
+                file.truncate(length)
+                raise
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Drop the lines after `step`, which will be written again, and a torn one. Return the rest."""
@@ -82,17 +94,30 @@ class RunFolder:
     def write_text(self, path: Path, text: str) -> None:
         self.write_file(path, lambda partial: partial.write_text(text, encoding="utf-8", errors="surrogateescape"))
 
-    def write_folder(self, path: Path, write: Write) -> None:
-        with self.writing():
+    def write_folder(self, path: Path, write: Write, remedy: str = _RESUME) -> None:
+        with self.writing(remedy):
             self.ledger.write_folder(path, write)
+
+    def remove_folder(self, path: Path) -> None:
+        with self.writing():
+            self.ledger.remove_folder(path)
+
+    def last_score(self) -> dict[int, float | None]:
+        """The held-out loss at the step where the run last ended, if it has."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            summary = json.loads(self.summary.read_bytes())
+            return {int(summary["steps"]): float(summary["held_out_loss_after"])}
+        return {}
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
 
     @contextmanager
-    def writing(self, remedy: str = "make room there, then add --resume") -> Iterator[None]:
+    def writing(self, remedy: str = _RESUME) -> Iterator[None]:
         try:
             yield
+        except UsageError:
+            raise
         except Exception as error:
             # tokenizers and safetensors raise no OSError, but pass on Rust's words for one.
             if not isinstance(error, OSError) and "(os error " not in str(error):

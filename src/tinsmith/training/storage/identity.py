@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError
@@ -22,8 +22,12 @@ _SAMPLED_ELEMENTS = 4096
 
 def fingerprints_of(task: Task, settings: Settings) -> dict[str, str]:
     """Call it before the first step, and before a checkpoint is loaded."""
-    found = {"data": task.fingerprint}
-    tensors = {name: each for name, each in task.model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
+    return {"data": task.fingerprint} | fingerprints_of_model(task.model, settings)
+
+
+def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str]:
+    found = {}
+    tensors = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
     if settings.method != "full":
         # No checkpoint holds the frozen base, so every byte of it counts.
         found["base"] = fingerprint({name: each for name, each in tensors.items() if not each.requires_grad})

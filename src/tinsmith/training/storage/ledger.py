@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from tinsmith import durable
@@ -12,7 +13,7 @@ from tinsmith.training.notes import note
 from tinsmith.training.storage.unlisted import files_of_a_run
 
 THREADS = 4  # one thread hashes more slowly than an SSD reads and writes
-_HEADER = "# The files that Tinsmith wrote in this folder, format 1\n"
+_TITLE = "# The files that Tinsmith wrote in this folder"
 _DOUBTFUL = "-"  # in place of a digest: the name is the run's, but the contents may not be
 
 Write = Callable[[Path], object]
@@ -45,6 +46,11 @@ class Ledger:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.path = root / ".written"
+
+    def exists(self) -> bool:
+        with suppress(OSError), self.path.open("rb") as file:
+            return file.read(len(_TITLE)) == _TITLE.encode()
+        return False
 
     def write_file(self, path: Path, write: Write) -> None:
         """`write` is given another name, which does not end as `path` does."""
@@ -99,7 +105,7 @@ class Ledger:
     def _add(self, files: dict[Path, Path]) -> dict[Path, set[str]]:
         """From the name that each file will have to the one that it has now. Returns the whole list."""
         if not self.path.exists():
-            durable.write_text(self.path, _HEADER + self._unlisted())
+            durable.write_text(self.path, f"{_TITLE}, format 1\n{self._unlisted()}")
         with self.path.open("a", encoding="utf-8", errors="surrogateescape") as file:
             file.write(self._lines(zip(files, digests_of(files.values()), strict=True)))
         durable.sync(self.path)

@@ -15,6 +15,7 @@ from tinsmith.training.settings import Settings
 from tinsmith.training.storage.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
 from tinsmith.training.storage.claiming import claim_run_folder, latest_run
 from tinsmith.training.storage.folder import RunFolder
+from tinsmith.training.storage.locating import lasting_start
 
 # With any of these changed, the saved tensors would mean something else, or rows would be repeated or skipped.
 _FIXED = (
@@ -51,6 +52,7 @@ def open_run(
             checkpoint = None
             if settings is None or settings.resume:
                 settings, checkpoint = _reopen(folder, given, complete)
+            settings = replace(settings, model=lasting_start(settings.model, folder, has_begun=bool(checkpoint)))
             if not folder.settings.exists():
                 save_settings(folder, settings)
             return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None

@@ -1,5 +1,6 @@
 """A run's weights and optimizer state, to a checkpoint and back. Neither way holds a second copy of them."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,10 +23,12 @@ from tinsmith.training.storage.checkpoint import (
     finish_checkpoint,
     prune_checkpoints,
 )
+from tinsmith.training.storage.ledger import Write
 from tinsmith.training.storage.resume import Run, portable_options
 from tinsmith.training.storage.tensor_files import write_tensors
 
 _SECONDS_A_MINUTE = 60
+_PROMPTING = "prompting"
 _REMEDY = "make room there"
 
 
@@ -39,8 +42,18 @@ class Position:
 
 
 class Saver:
-    def __init__(self, run: Run, parameters: Mapping[str, nn.Parameter], fingerprints: dict[str, str]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        parameters: Mapping[str, nn.Parameter],
+        fingerprints: dict[str, str],
+        prompting: Mapping[str, Any] | None = None,
+        save_model: Write | None = None,
+    ) -> None:
+        """With `save_model`, each checkpoint is a model's folder as well."""
         self._run = run
+        self._metadata = {_PROMPTING: json.dumps(prompting)} if prompting else {}
+        self._save_model = save_model
         self._parameters = parameters
         self._fingerprints = fingerprints
         self._saved_at = time.monotonic()
@@ -51,20 +64,19 @@ class Saver:
         steps, minutes = self._run.settings.save_every, self._run.settings.save_minutes
         return bool(steps and step % steps == 0) or 0 < minutes * _SECONDS_A_MINUTE <= time.monotonic() - self._saved_at
 
-    def save(self, optimizer: Optimizer, position: Position) -> str | None:
-        """If the disk does not take the checkpoint, all processes return the reason, and older ones stay."""
+    def save(self, optimizer: Optimizer, position: Position) -> None:
+        """If the disk does not take the checkpoint, all processes raise the reason, and older ones stay."""
         if not self._run.settings.keep_checkpoints or position.step == self.saved_step:
-            return None
+            return
         try:
             self._write(optimizer, position)
-        except UsageError as error:
+        except UsageError:
             # Only now has every process stopped writing.
             self._run.processes.on_main(self._run.folder.recover)
-            return str(error)
+            raise
         finally:
             self._saved_at = time.monotonic()
         self.saved_step = position.step
-        return None
 
     def _write(self, optimizer: Optimizer, position: Position) -> None:
         run, folder, processes = self._run, self._run.folder, self._run.processes
@@ -82,7 +94,7 @@ class Saver:
 
         def write() -> tuple[dict[str, str], dict[str, str]]:
             with folder.writing(remedy=_REMEDY):
-                written = write_tensors(partial, f"rank-{processes.rank}", own)
+                written = write_tensors(partial, f"rank-{processes.rank}", own, self._metadata)
                 for file in written[1]:
                     durable.sync(partial / file)
                 return written
@@ -94,6 +106,8 @@ class Saver:
                 **vars(position), options=options, fingerprints=self._fingerprints, tensors=pieces, state=numbers
             )
             with folder.writing(remedy=_REMEDY):
+                if self._save_model:
+                    self._save_model(partial)
                 finish_checkpoint(path, manifest, {file: each for _, sums in written for file, each in sums.items()})
                 prune_checkpoints(folder.checkpoints, position.step, run.settings.keep_checkpoints)
 
@@ -116,28 +130,40 @@ class Saver:
         return tensors, dict(numbers)
 
 
-@torch.no_grad()
 def restore(checkpoint: Checkpoint, parameters: Mapping[str, nn.Parameter], optimizer: Any) -> Position:
     """One parameter at a time, from files that are mapped only for that long."""
     manifest = checkpoint.manifest
-    saved = {name.removeprefix("weight/") for name in manifest.tensors if name.startswith("weight/")}
-    if strangers := saved ^ parameters.keys():
-        raise _other_model(checkpoint, f"only one of them trains {min(strangers)}")
+    restore_weights(checkpoint, parameters)
     fields = defaultdict(list)
     for key in manifest.tensors:
         owner, _, field = key.rpartition("/")
         fields[owner].append(field)
+    for name, parameter in parameters.items():
+        if name in manifest.state:
+            state = {field: _read(checkpoint, f"state/{name}/{field}") for field in fields[f"state/{name}"]}
+            with torch.no_grad():
+                optimizer._load_parameter_state(parameter, manifest.state[name] | state)
+            del state
+    return Position(manifest.step, manifest.skips_in_a_row, manifest.held_out_loss_before)
+
+
+@torch.no_grad()
+def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, nn.Parameter]) -> None:
+    saved = {name.removeprefix("weight/") for name in checkpoint.manifest.tensors if name.startswith("weight/")}
+    if strangers := saved ^ parameters.keys():
+        raise _other_model(checkpoint, f"only one of them trains {min(strangers)}")
     for name, parameter in parameters.items():
         weight = _read(checkpoint, f"weight/{name}")
         if weight.shape != parameter.shape:
             raise _other_model(checkpoint, f"{name} was {list(weight.shape)} and is {list(parameter.shape)}")
         own_part(parameter).copy_(own_rows(weight, parameter))
         del weight
-        if name in manifest.state:
-            state = {field: _read(checkpoint, f"state/{name}/{field}") for field in fields[f"state/{name}"]}
-            optimizer._load_parameter_state(parameter, manifest.state[name] | state)
-            del state
-    return Position(manifest.step, manifest.skips_in_a_row, manifest.held_out_loss_before)
+
+
+def prompting_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The task's `prompting`. Checkpoints of earlier versions have none."""
+    with safe_open(checkpoint.path / next(iter(checkpoint.manifest.tensors.values()))[0], "pt") as opened:
+        return dict(json.loads((opened.metadata() or {}).get(_PROMPTING, "{}")))
 
 
 def _read(checkpoint: Checkpoint, name: str) -> Tensor:

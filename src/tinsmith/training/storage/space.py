@@ -1,4 +1,4 @@
-"""Finding out before the first step whether the disk will hold the run."""
+"""Whether the disk will hold the run. Only the main process asks."""
 
 from collections.abc import Collection
 
@@ -11,33 +11,51 @@ from tinsmith.training.storage.checkpoint import newest_first
 from tinsmith.training.storage.resume import Run
 
 
-def check_space_for_model(run: Run, parameters: Collection[nn.Parameter], remedy: str) -> None:
-    run.folder.require_space(sum(parameter.nbytes for parameter in parameters), "the trained model", remedy)
+class Space:
+    def __init__(self, run: Run, parameters: Collection[nn.Parameter], *, model_in_checkpoints: bool) -> None:
+        self._settings, self._folder = run.settings, run.folder
+        self._model = sum(parameter.nbytes for parameter in parameters)
+        self._checkpoint = self._model * (1 + model_in_checkpoints) + state_size(parameters, run.settings)
 
+    def check_run(self, steps: range, *, keeps_best: bool) -> None:
+        """`steps` are those still to take. How many checkpoints the clock will ask for cannot be known."""
+        settings, folder = self._settings, self._folder
+        if not settings.keep_checkpoints or not steps:
+            certain = self._model
+            folder.require_space(certain, "the trained model", "or give --out a folder on another disk")
+        else:
+            certain = self._needed(1 + (len(steps[:-1]) // settings.save_every if settings.save_every else 0))
+            folder.require_space(
+                certain,
+                f"the trained model and checkpoints of {disk_size(self._checkpoint)} each",
+                "lower --keep-checkpoints (0 writes none), or give --out a folder on another disk",
+            )
+            if settings.save_minutes:
+                self._warn("if the run outlasts --save-minutes", self._needed(settings.keep_checkpoints + 1))
+        if keeps_best and not folder.best.exists():
+            self._warn("to keep its best step as well", certain + self._model)
 
-def check_space(run: Run, parameters: Collection[nn.Parameter], steps: range) -> None:
-    """`steps` are those still to take. How many checkpoints the clock will ask for cannot be known."""
-    settings, folder = run.settings, run.folder
-    if not settings.keep_checkpoints or not steps:
-        check_space_for_model(run, parameters, "or give --out a folder on another disk")
-        return
-    model = sum(parameter.nbytes for parameter in parameters)
-    size = model + state_size(parameters, settings)
-    held = sum(file.stat().st_size for file in folder.checkpoints.glob("*/*"))
+    def check_model(self) -> None:
+        self._folder.require_space(self._model, "the trained model", "then add --resume")
 
-    def needed(saves: int) -> int:
-        # The oldest goes only once the newest is whole.
-        count, kept = len(newest_first(folder.checkpoints)) + saves, settings.keep_checkpoints
-        return max(size, min(count, kept + 1) * size - held, min(count, kept) * size - held + model)
+    def check_best(self) -> None:
+        """It must not take the room of the last checkpoint and of final/."""
+        added = 0 if self._folder.best.exists() else self._model
+        self._folder.require_space(self._needed(1) + added, "that and for the run's end")
 
-    certain = 1 + (len(steps[:-1]) // settings.save_every if settings.save_every else 0)
-    folder.require_space(
-        needed(certain),
-        f"the trained model and checkpoints of {disk_size(size)} each",
-        "lower --keep-checkpoints (0 writes none), or give --out a folder on another disk",
-    )
-    if (most := needed(settings.keep_checkpoints + 1)) > folder.free_space() and settings.save_minutes:
-        note(
-            f"warning: if the run outlasts --save-minutes it may need {disk_size(most)}, and {folder.path} has "
-            f"{disk_size(folder.free_space())} free; make room, or lower --keep-checkpoints"
-        )
+    def _needed(self, saves: int) -> int:
+        """For so many more checkpoints, and then the model. The oldest goes only once the newest is whole."""
+        size, kept = self._checkpoint, self._settings.keep_checkpoints
+        if not kept:
+            return self._model
+        found = newest_first(self._folder.checkpoints)
+        held = sum(file.lstat().st_size for _, path in found for file in path.glob("*"))
+        count = len(found) + saves
+        return max(size, min(count, kept + 1) * size - held, min(count, kept) * size - held + self._model)
+
+    def _warn(self, case: str, size: int) -> None:
+        if size > (free := self._folder.free_space()):
+            note(
+                f"warning: {case} it may need {disk_size(size)}, and {self._folder.path} has {disk_size(free)} free; "
+                "make room, or lower --keep-checkpoints"
+            )

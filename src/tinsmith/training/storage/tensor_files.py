@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -28,7 +29,9 @@ _DTYPE_NAMES = {
 _device_lock = threading.Lock()  # MPS takes work from one thread at a time
 
 
-def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, str], dict[str, str]]:
+def write_tensors(
+    folder: Path, stem: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> tuple[dict[str, str], dict[str, str]]:
     """Write safetensors files. Return each tensor's file, and each file's SHA-256."""
     files: dict[str, dict[str, Tensor]] = {}
     size = 0
@@ -37,12 +40,13 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> tup
         files.setdefault(f"{stem}-{size // _FILE_BYTES:04d}.safetensors", {})[name] = tensor
         size += tensor.nbytes
     with ThreadPoolExecutor(THREADS) as pool:
-        digests = pool.map(_write_file, [folder / file for file in files], files.values())
+        digests = pool.map(_write_file, [folder / file for file in files], files.values(), repeat(metadata))
         return {name: file for file in files for name in files[file]}, dict(zip(files, digests, strict=True))
 
 
-def _write_file(path: Path, tensors: Mapping[str, Tensor]) -> str:
-    entries, size = {}, 0
+def _write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> str:
+    entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    size = 0
     for name, tensor in tensors.items():
         offsets = [size, size := size + tensor.nbytes]
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}

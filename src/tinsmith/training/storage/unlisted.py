@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_COMPONENT = r"(?:unet|transformer|vae|scheduler|safety_checker|feature_extractor|image_encoder|(?:text_encoder|tokenizer)(?:_2)?)"
+_COMPONENT = (
+    r"(?:unet|transformer|vae|scheduler|safety_checker|feature_extractor|image_encoder"
+    r"|(?:text_encoder|tokenizer)(?:_2)?)"
+)
 _WHOLE_MODEL = r"config\.json|(?:diffusion_pytorch_)?model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
 _ANY_MODEL = (
     r"(?:adapter|generation|preprocessor|scheduler|tokenizer)_config\.json"

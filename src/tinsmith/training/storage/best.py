@@ -1,0 +1,88 @@
+"""The lowest held-out loss so far, and best/, which holds the weights that had it."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tinsmith import durable
+from tinsmith.errors import UsageError
+from tinsmith.training.notes import note
+from tinsmith.training.storage.folder import RunFolder
+from tinsmith.training.storage.ledger import Write, tell_of
+from tinsmith.training.storage.resume import Run
+
+_SCORE = "held_out.json"
+
+
+class Score(NamedTuple):
+    """The lower is the better, and of two equal losses the earlier."""
+
+    held_out_loss: float
+    step: int
+
+
+def score_of_best(folder: RunFolder, rows: str | None = None) -> Score | None:
+    """`rows` is a task's fingerprint: a loss on other rows cannot be compared."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        values = json.loads((folder.best / _SCORE).read_bytes())
+        if rows in (None, values["data"]):
+            return Score(float(values["held_out_loss"]), int(values["step"]))
+    return None
+
+
+class Best:
+    """All processes hold the same, and call each method together."""
+
+    def __init__(self, run: Run, rows: str, losses: Mapping[int, float | None]) -> None:
+        """`losses` are those that the main process knows of, by step."""
+        self._run, self._rows = run, rows
+
+        def known() -> tuple[Score | None, Score | None]:
+            saved = score_of_best(run.folder, rows)
+            scores = [Score(loss, step) for step, loss in losses.items() if loss is not None]
+            return saved, min([*scores, saved] if saved else scores, default=None)
+
+        self.saved, self.lowest = (each and Score(*each) for each in run.processes.on_main(known))
+
+    def add(self, step: int, loss: float | None) -> None:
+        if loss is not None and (self.lowest is None or loss < self.lowest.held_out_loss):
+            self.lowest = Score(loss, step)
+
+    def is_due(self, step: int) -> bool:
+        """The weights of step 0 are the user's already."""
+        return self.lowest is not None and self.lowest.step == step > 0 and self.saved != self.lowest
+
+    def evaluations_since(self, step: int, interval: int) -> int:
+        return 0 if self.lowest is None else step // interval - self.lowest.step // interval
+
+    def save(self, check_space: Callable[[], None], save_model: Callable[[Callable[[Write], None]], None]) -> None:
+        """Call it with the weights of the lowest loss. The run goes on whether or not the disk takes them."""
+        folder, score = self._run.folder, self.lowest
+        assert score is not None
+
+        def write(save: Write, partial: Path) -> None:
+            save(partial)
+            (partial / _SCORE).write_text(json.dumps({**score._asdict(), "data": self._rows}, indent=2) + "\n")
+            if any(folder.best.glob("*.safetensors")) and score_of_best(folder) is None:  # the user's own choice
+                tell_of([durable.keep(folder.best)])
+
+        try:
+            self._run.processes.on_main(check_space)
+            save_model(lambda save: folder.write_folder(folder.best, lambda partial: write(save, partial), "make room"))
+        except UsageError as error:
+            note(f"warning: step {score.step:,} is the best so far, but is not saved: {error}")
+        else:
+            self.saved = score
+
+    def compare_with_final(self, step: int, loss: float | None) -> None:
+        """best/ stays only if it is the better."""
+        self.add(step, loss)
+        if loss is not None and (self.saved is None or loss <= self.saved.held_out_loss):
+            self.saved = None
+            self._run.processes.on_main(self._remove)
+
+    def _remove(self) -> None:
+        if score_of_best(folder := self._run.folder) is not None:
+            folder.remove_folder(folder.best)
