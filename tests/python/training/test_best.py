@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tinsmith.cli import main
 from tinsmith.training import run
 from tinsmith.training.storage.locating import locate_model, start_of_run
 
@@ -86,7 +87,10 @@ def test_best_is_the_final_of_a_run_that_ends_there(train, scripted, options):
     train(*options.split(), "--steps", 3)
     assert_same_weights("run/best", "short/final")
     assert not Path("short/best").exists()
-    assert locate_model("run/best") == "run/best"
+    for model, out in (("run/best", "got"), ("short", "expected")):
+        assert main(["export", model, "--out", out, "--device", "cpu"]) == 0
+    assert_same_weights("got", "expected")
+    assert locate_model("run") == "run/final"
     assert_refused(train("--model", "short/best", "--out", "next"), "or short/final")
 
 
