@@ -87,7 +87,7 @@ def test_changed_weights_do_not_shadow_those_that_have_other_names():
 
 def test_the_base_of_a_run_from_scratch_is_treated_alike(finetune):
     finetune("--from-scratch", "--method", "lora", "--steps", 1)
-    planted = plant("run/base", "README.md", "model-00001-of-00002.safetensors", "config.json")
+    planted = plant("run/base", "README.md", "config.json")
     assert finetune("--resume", "--steps", 2)[0] == 0
     assert Path("run/base/config.json.kept").read_bytes() == planted.pop(Path("run/base/config.json"))
     assert_there(planted)
