@@ -67,6 +67,7 @@ def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options
         data.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " \n", k=letters)))
         options = options | {"model": model, "data": data, "seq_len": workload.length, "batch_size": workload.rows}
         options["activation_checkpointing"] = "on"
+        options["eval_every"] = 0  # so that no best/ takes room on the disk
         planned = request.planned(*flags, **options)
         release_cache(request.device)
         rows = apart(_phases, request, "finetune", ["finetune", *flags], options | {"steps": _STEPS, "out": out})

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tinsmith import __version__
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, suggestion
+from tinsmith.cli.streams import reopen_closed_streams
 from tinsmith.errors import KernelUnavailableError, UsageError, printable
 
 COMMANDS = {
@@ -66,6 +67,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         status: int = arguments.run(arguments)

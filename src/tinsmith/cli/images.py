@@ -18,6 +18,7 @@ from tinsmith.integrations.diffusion.files import (
     why_no_pipeline,
 )
 from tinsmith.training.settings import IMAGE_OPTIONS, Settings
+from tinsmith.training.storage.locating import locate_pipeline
 
 if TYPE_CHECKING:
     from tinsmith.training.memory.planner import Subject
@@ -83,7 +84,7 @@ def quieten() -> None:
 
 def open_quietly(name: str) -> Pipeline:
     quieten()
-    return open_pipeline(name)
+    return open_pipeline(locate_pipeline(name))
 
 
 def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:

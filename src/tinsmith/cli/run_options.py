@@ -78,7 +78,8 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         "save_every": ("N", "steps between checkpoints; 0 goes by time alone"),
         "save_minutes": ("X", "minutes between checkpoints; 0 goes by steps alone"),
         "keep_checkpoints": ("N", "how many of the newest are kept; 0 writes none"),
-        "eval_every": ("N", "steps between held-out losses; 0 for only the first and the last"),
+        "eval_every": ("N", "steps between held-out losses; 0 for none (default: a tenth of the run, at most 200)"),
+        "patience": ("N", "stop after this many held-out losses without a new best; 0 never does"),
         "tensorboard": (None, "also log for TensorBoard, in the run's folder"),
     },
     "diffusion models": {

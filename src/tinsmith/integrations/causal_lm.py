@@ -13,16 +13,16 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.adapter_folder import SavedAdapter, find_adapter
+from tinsmith.integrations.downloads import only_the_cache_answers
 from tinsmith.integrations.messages import first_line
 from tinsmith.integrations.stored_weights import StoredWeights, open_weights
 from tinsmith.integrations.streaming import empty_model, stream_model
 from tinsmith.nn import quantization
 
-_HUB_TIMEOUT_SECONDS = 10
 _SHARD_SIZE = "1GB"  # a shard is copied to the host whole
 
 
@@ -112,18 +112,6 @@ def open_generation_config(location: str, *, cached_only: bool) -> GenerationCon
     with suppress(OSError):  # the file is optional
         return GenerationConfig.from_pretrained(location, local_files_only=cached_only)
     return None
-
-
-def only_the_cache_answers(location: str) -> bool:
-    """Ask the Hub once. Without a network, its client would retry each optional file: over a minute in all."""
-    if Path(location).is_dir() or not isinstance(huggingface_hub.try_to_load_from_cache(location, CONFIG_NAME), str):
-        return False
-    url = huggingface_hub.hf_hub_url(location, CONFIG_NAME)
-    try:
-        huggingface_hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
-    except Exception:  # the errors are those of an HTTP library, which differs between versions of the client
-        return True
-    return False
 
 
 def check_trainable(location: str, config: PreTrainedConfig) -> None:

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import CONFIG_NAME
 
 from tinsmith.errors import UsageError
-from tinsmith.integrations.causal_lm import ModelFiles, check_trainable, loading, only_the_cache_answers, stop_ids_of
+from tinsmith.integrations.causal_lm import ModelFiles, check_trainable, loading, stop_ids_of
+from tinsmith.integrations.downloads import only_the_cache_answers
 
 _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # ids 0, 1 and 2, as in Llama
 # The layers of llama2.c's 15M model, most of whose weights are a vocabulary that this one does without.

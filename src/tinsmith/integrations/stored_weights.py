@@ -12,9 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
-from tinsmith.integrations.downloads import showing_downloads
+from tinsmith.integrations.downloads import fetch_first
 
 
 class StoredWeights:
@@ -44,21 +43,17 @@ class StoredWeights:
 def open_weights(location: str, config: PreTrainedConfig, *, cached_only: bool) -> StoredWeights:
     """From a folder or the Hub."""
 
-    def fetch(name: str, *, optional: bool = False) -> str | None:
-        with showing_downloads():
-            return cached_file(
-                location, name, local_files_only=cached_only, _raise_exceptions_for_missing_entries=not optional
-            )
+    def fetch(*names: str) -> Path:
+        if (path := fetch_first(location, names, cached_only=cached_only)) is None:
+            raise OSError(f"there is no file named {names[0]}")
+        return path
 
     named = getattr(config, "transformers_weights", None)
-    for name in [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]:
-        if (path := fetch(name, optional=True)) is None:
-            continue
-        if not name.endswith(".json"):
-            return StoredWeights([path])
-        shards = set(json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"].values())
-        return StoredWeights(str(fetch(shard)) for shard in sorted(shards))
-    raise OSError(f"there is no file named {SAFE_WEIGHTS_NAME}")
+    path = fetch(named) if named else fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    if path.suffix != ".json":
+        return StoredWeights([path])
+    shards = set(json.loads(path.read_text(encoding="utf-8"))["weight_map"].values())
+    return StoredWeights(map(fetch, sorted(shards)))
 
 
 def locate_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:

@@ -70,7 +70,7 @@ class SpreadTask:
         self.model, self.precision, self.fingerprint = task.model, task.precision, task.fingerprint
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
         self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
-        self.plan, self.examples = task.plan, task.examples
+        self.plan, self.examples, self.prompting = task.plan, task.examples, task.prompting
         # Each has planned for its own memory, and all must make the same passes.
         limits = filter(None, processes.each(lambda: task.passes.most_tokens))
         self.passes = replace(task.passes, most_tokens=min(limits, default=None), processes=processes.count)

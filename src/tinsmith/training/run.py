@@ -181,7 +181,7 @@ class _Training:
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
         task, settings = self.task, self.settings
         count = sum(parameter.numel() for parameter in self.parameters.values())
-        for line in task.notes:
+        for line in (*task.notes, *task.examples):
             note(line)
         note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
         if self.in_backward and (norm := settings.clipping_norm):

@@ -96,7 +96,8 @@ class Settings:
     parallel: str = "ddp"
     memory_limit: str | None = None
 
-    eval_every: int = 200
+    eval_every: int | None = None
+    patience: int = 0
     save_every: int = 0
     save_minutes: float = 30.0
     keep_checkpoints: int = 2
@@ -141,7 +142,7 @@ class Settings:
             self._require(name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
         for name in ("max_grad_norm", "weight_decay", "warmup_steps", "eval_every", "save_every", "save_minutes"):
             self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "a finite number above 0, or 0 for none")
-        for name in ("held_out_images", "sample_count", "sample_every"):
+        for name in ("patience", "held_out_images", "sample_count", "sample_every"):
             self._require(name, (getattr(self, name) or 0) >= 0, "at least 0")
         self._require("sample_steps", 1 <= self.sample_steps <= MOST_SAMPLE_STEPS, f"from 1 to {MOST_SAMPLE_STEPS}")
         self._require("keep_checkpoints", self.keep_checkpoints >= 0, "at least 1, or 0 to write none")

@@ -1,9 +1,9 @@
 """What the training loop needs from a kind of model and its data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -45,6 +45,10 @@ class Task(Protocol):
     @property
     def fingerprint(self) -> str:
         """Equal for two tasks only if their rows are, so that a run is never resumed on other data."""
+
+    @property
+    def prompting(self) -> Mapping[str, Any]:
+        """What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data."""
 
     @property
     def row_groups(self) -> tuple[int, ...] | None:

@@ -41,6 +41,7 @@ DIFFERENCES = [
     (".*", "the twin trains a line break after the end, when the model has stopped", r"\n\Z"),
     ("phi(3.*|4_mini.*)", "the twin trains an EOS after the end, likewise", r"\n?</s>\Z"),
     ("olmo3_instruct.*", "the twin ends a last turn as the template ends an earlier one", r"(</s>|<\|im_end\|>)\Z"),
+    ("deepseek(_r1_distill.*|v3_v3)", "the template never ends a turn of one call", r"(?<=end\uff5c>)<\uff5cend.of.*"),
     ("mistral_v2", "the template's marks leave out a space that the prompt does not hold", r"\A "),
     ("diffusion_gemma", "the twin leaves out an opening that the prompt does not hold", r"\A<\|turn>model\n"),
     ("diffusion_gemma", "the twin's marks cover the opening that the prompt holds", r"\A<\|channel>thought\n"),

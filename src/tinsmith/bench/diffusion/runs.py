@@ -98,7 +98,9 @@ def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[st
     options = options | {"model": model, "dtype": "bf16", "activation_checkpointing": "on", "step_in_backward": "on"}
     data = {"data": photos, "caption": "a dog", "cache_dir": model.with_name("cache"), "sample_count": 1}
     with mock.patch.object(DiffusionTask, "save"):
-        request.tinsmith("finetune", **options, **data, sample_steps=1, out=out, steps=_STEPS, keep_checkpoints=0)
+        request.tinsmith(
+            "finetune", **options, **data, sample_steps=1, out=out, steps=_STEPS, keep_checkpoints=0, eval_every=0
+        )
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     check(not last["skipped"], "its last loss is not finite")
     return request.planned(**options)

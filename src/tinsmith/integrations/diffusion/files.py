@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -133,8 +134,11 @@ def tokenizer_of(encoder: str) -> str:
 
 
 def is_pipeline(name: str) -> bool:
-    """Whether a `--model` is a diffusion pipeline, or an adapter or a run of one."""
+    """Whether a `--model` is a diffusion pipeline, or an adapter or a run or a checkpoint of one."""
     if (folder := own_folder(name)) is not None:
+        with suppress(UsageError, LookupError, TypeError, RecursionError):
+            if is_pipeline(_read(folder / "checkpoint.json")["options"]["model"]):
+                return True
         return any(os.path.isfile(folder / marker) for marker in (INDEX, LORA_FILE, LYCORIS_FILE))  # noqa: PTH113
     if not _could_be_on_the_hub(name):
         return False

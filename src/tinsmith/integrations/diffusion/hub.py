@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from tinsmith.errors import UsageError
-from tinsmith.integrations.downloads import showing_downloads
+from tinsmith.integrations.downloads import require_on_the_hub, showing_downloads
 from tinsmith.integrations.messages import first_line
 
 _TIMEOUT_SECONDS = 10
@@ -28,7 +28,7 @@ def lists(name: str, file: str) -> bool:
     """False too where the Hub does not say."""
     try:
         try:
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file), timeout=_TIMEOUT_SECONDS)
+            require_on_the_hub(name, file)
         except GatedRepoError:  # which still shows anyone the names of its files
             files = huggingface_hub.model_info(name, timeout=_TIMEOUT_SECONDS).siblings or ()
             return any(each.rfilename == file for each in files)

@@ -11,6 +11,7 @@ from tinsmith.training.diffusion.batches import Batches
 from tinsmith.training.diffusion.model import Held
 from tinsmith.training.notes import note
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage.folder import RunFolder
 
 
 class Grids:
@@ -41,5 +42,4 @@ class Grids:
         pictures = list(pictures_of(held.loader, samples))
         if any(picture is None for picture in pictures):
             note("warning: some of its pictures are not finite, and are left black")
-        path.parent.mkdir(exist_ok=True)
-        grid_of(pictures, self._size).save(path)
+        RunFolder(folder).write_file(path, lambda partial: grid_of(pictures, self._size).save(partial, "PNG"))

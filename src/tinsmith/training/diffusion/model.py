@@ -1,11 +1,13 @@
 """The components of a pipeline that a run holds and trains, and their loss on a batch."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tinsmith.export.pipeline import write_pipeline
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.diffusion import text
 from tinsmith.integrations.diffusion.components import Loader, component_class
@@ -59,6 +61,14 @@ class Held:
         embedding = self.embedding(inputs.texts)
         prediction = self.denoiser(inputs.noisy, inputs.timesteps, embedding, inputs.frames, _TRAINING_GUIDANCE)
         return (prediction - inputs.targets.to(self.loader.device)).square().flatten(1).mean(1).sum()
+
+    def save(self, folder: Path) -> None:
+        loader, trained = self.loader, dict(self.models.items())
+        if not hasattr(self.denoiser.model, "peft_config"):
+            return write_pipeline(loader.pipeline, folder, loader.device, trained=trained)
+        from tinsmith.integrations.diffusion.adapter_files import save_adapters
+
+        return save_adapters(trained, loader, folder)
 
     def checkpoint_activations(self) -> None:
         self.denoiser.model.enable_gradient_checkpointing()

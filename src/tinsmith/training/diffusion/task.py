@@ -12,7 +12,6 @@ from tinsmith.data.images.encodings import Encodings
 from tinsmith.data.images.entries import EntryCache
 from tinsmith.data.images.folder import Example
 from tinsmith.errors import UsageError
-from tinsmith.export.pipeline import write_pipeline
 from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.integrations.diffusion.text import describe_cuts
@@ -28,6 +27,7 @@ from tinsmith.training.notes import note
 from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import NO_FP16, Settings
+from tinsmith.training.storage.locating import locate_pipeline
 from tinsmith.training.task import Batch
 
 _MOST_FACTOR = 32
@@ -49,6 +49,7 @@ class DiffusionTask:
     ) -> None:
         self.model, self.precision = held.models, precision
         self.notes, self.examples, self.passes = images.notes, (), Passes()
+        self.prompting: dict[str, object] = {}
         self.fingerprint = batches.fingerprint(images.rows)
         sizes = sorted({row.framing.bucket for row in images.train})
         self.row_groups = tuple(sizes.index(row.framing.bucket) for row in images.train)
@@ -79,12 +80,7 @@ class DiffusionTask:
                 self._grids.draw(self._held, self._batches, folder, step)
 
     def save(self, folder: Path) -> None:
-        loader, trained = self._held.loader, dict(self.model.items())
-        if not hasattr(self._held.denoiser.model, "peft_config"):
-            return write_pipeline(loader.pipeline, folder, loader.device, trained=trained)
-        from tinsmith.integrations.diffusion.adapter_files import save_adapters
-
-        return save_adapters(trained, loader, folder)
+        self._held.save(folder)
 
 
 def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequence[str] = ()) -> DiffusionTask:
@@ -115,7 +111,7 @@ def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequ
 
 def diffusion_subject(settings: Settings, examples: list[Example]) -> tuple[DiffusionSubject, ImageSet]:
     """From the small files alone. Without examples, every batch is taken to be full."""
-    pipeline = open_pipeline(settings.model)
+    pipeline = open_pipeline(locate_pipeline(settings.model))
     _check_options(settings, pipeline)
     geometry = geometry_of(pipeline)
     resolution = settings.resolution or geometry.resolution

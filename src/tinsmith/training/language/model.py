@@ -9,11 +9,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tinsmith.integrations import causal_lm, from_scratch
 from tinsmith.integrations.adapter_folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.integrations.messages import some_of
-from tinsmith.integrations.token_rows import train_rows, untrained_tokens
 from tinsmith.nn.quantization import quantize
 from tinsmith.training.adapters import adapter_options, check_continuation, packing_of
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage.folder import RunFolder
 from tinsmith.training.storage.locating import locate_model
 
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
@@ -56,15 +55,6 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
     return model
 
 
-def train_untrained_tokens(model: PreTrainedModel, tokens: list[int], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Beside an adapter, the rows train too of those `tokens` that the base never learned. Returns a note on that."""
-    if not hasattr(model, "peft_config") or not (untrained := untrained_tokens(model, tokens)):
-        return []
-    train_rows(model, untrained)
-    names = some_of(tokenizer.convert_ids_to_tokens(untrained))
-    return [f"the model has never learned some tokens that the data uses, so their rows train too: {names}"]
-
-
 def save_trained(
     model: PreTrainedModel, base: str | None, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
 ) -> None:
@@ -75,7 +65,9 @@ def save_trained(
 
     if base is None:
         base = str(folder.with_name("base"))
-        causal_lm.save_model(model, tokenizer, stop_ids, Path(base), frozen_tensors(model))
+        RunFolder(folder.parent).write_folder(
+            Path(base), lambda partial: causal_lm.save_model(model, tokenizer, stop_ids, partial, frozen_tensors(model))
+        )
     save_adapter(model, folder, base, packing_of(model), model.dtype)
     causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

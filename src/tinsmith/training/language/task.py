@@ -20,8 +20,10 @@ from tinsmith.data.store import IGNORED, TokenBatch, padded_size
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
+from tinsmith.integrations.messages import some_of
 from tinsmith.integrations.patching import keeps_samples_apart, patch
 from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
+from tinsmith.integrations.token_rows import train_rows, untrained_tokens
 from tinsmith.training.adapters import describe_start
 from tinsmith.training.language.lengths import plan_rows
 from tinsmith.training.language.model import (
@@ -29,7 +31,6 @@ from tinsmith.training.language.model import (
     open_configuration,
     open_files,
     save_trained,
-    train_untrained_tokens,
 )
 from tinsmith.training.language.stand_in import LanguageSubject
 from tinsmith.training.memory.fitting import Plan, fit, make_plan
@@ -53,6 +54,7 @@ class LanguageTask:
         self.fingerprint = dataset.fingerprint
         self.model = model
         self.encoder = encoder
+        self.prompting = {"chat_template": encoder.tokenizer.chat_template, "stop_ids": encoder.stop_ids}
         self.precision = precision
         self._dataset = dataset
         report = patch(model)
@@ -133,9 +135,14 @@ def load_language_task(
     dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
     with fit(plan).explaining_out_of_memory():
         model = build_model(settings, files, precision.dtype, precision.device)
-    notes = []
-    if not settings.from_scratch and (resumed is None or any("token_adapter" in name for name in resumed.tensors)):
-        notes += train_untrained_tokens(model, dataset.account.added_tokens, files.tokenizer)
+    notes, untrained = [], []
+    has_rows = resumed is None or any("token_adapter" in name for name in resumed.tensors)
+    if settings.method != "full" and not settings.from_scratch and has_rows:
+        untrained = untrained_tokens(model, dataset.account.added_tokens)
+    if untrained:
+        train_rows(model, untrained)
+        names = some_of(files.tokenizer.convert_ids_to_tokens(untrained))
+        notes.append(f"the model has never learned some tokens that the data uses, so their rows train too: {names}")
     if isinstance(encoder, ChatEncoder) and (kept := encoder.template.keep_as_defaults(dataset.thinks)):
         options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
         notes.append(
@@ -144,6 +151,7 @@ def load_language_task(
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
+    task.prompting["trained_tokens"] = untrained
     task.follow(plan)
     return task
 

@@ -66,8 +66,8 @@ def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
             "what was trained then goes onto this one, which is sound only if they are the same model",
         )
     if "data" in differing:
-        changes = describe_changes(manifest.options, options_of(settings), tuple(vars(DataOptions())))
-        cause = "; ".join(changes) or "the data, the tokenizer or the library that runs it has changed"
+        changes = describe_changes(manifest.options, options_of(settings), (*vars(DataOptions()), "held_out"))
+        cause = "; ".join(changes) or "the data or the tokenizer has changed, or this Tinsmith reads them otherwise"
         object_to(
             f"--data {settings.data} does not give the rows that {manifest.options['data']} gave ({cause})",
             "Restore that",

@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 from tinsmith import devices
-from tinsmith.data.encoder import ChatEncoder, Encoder
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.encoder import Encoder
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.diffusion.files import is_pipeline, open_pipeline
+from tinsmith.integrations.token_rows import train_rows
 from tinsmith.training.config import settings_of, typed_options
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import Settings
@@ -51,6 +53,8 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
         encoder = ChatEncoder if files.tokenizer.chat_template else Encoder
         stop_ids = encoder(files.tokenizer, files.stop_ids).stop_ids
     model = build_model(settings, files, precision.dtype, precision.device)
+    if tokens := prompting.get("trained_tokens"):
+        train_rows(model, tokens)
     base = None if settings.from_scratch else files.base or files.location
     return model, lambda folder: save_trained(model, base, files.tokenizer, stop_ids, folder)
 

@@ -25,7 +25,7 @@ _FIXED = (
 )
 # These make it another run, but a sound one.
 _TUNABLE = ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "state_bits")
-_PATHS = ("model", "data", "offload_dir", "cache_dir")
+_PATHS = ("model", "data", "eval_data", "offload_dir", "cache_dir")
 _OF_ONE_COMMAND = ("out", "resume", "allow_changes")
 
 
