@@ -163,8 +163,6 @@ std::tuple<Tensor, Tensor, Tensor, Integers> batch(Handle handle, bool held_out,
           integers(plan.rows, plan.width, inputs, chosen.count)};
 }
 
-std::int64_t padded_size(std::int64_t size) { return data::padded_size(size); }
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
@@ -183,7 +181,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
   library.def(
       "_store_batch(int store, bool held_out, int[] rows, bool packed, bool fine) -> (Tensor, Tensor, Tensor, int[])");
   library.def("_store_close(int store) -> ()");
-  library.def("_padded_size(int size) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
@@ -201,7 +198,6 @@ STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
   library.impl("_store_row", TORCH_BOX(&row));
   library.impl("_store_batch", TORCH_BOX(&batch));
   library.impl("_store_close", TORCH_BOX(&Handles<Rows>::close));
-  library.impl("_padded_size", TORCH_BOX(&padded_size));
 }
 
 }  // namespace tinsmith::binding

@@ -11,7 +11,7 @@ from tinsmith.data.layouts import FIELD_OPTIONS
 from tinsmith.data.mistakes import InputError, RecordError, show
 
 # A string, or else what tells numpy's way to print a list from Python's: no commas, and array(...) around inner ones.
-_NUMPY = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(}\s+(?={))|\barray(?=\()|,\s*dtype=\w+""")
+_NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)')|(}\s+(?={))|\barray(?=\()|,\s*dtype=\w+""")
 
 
 def is_missing(value: Any) -> bool:

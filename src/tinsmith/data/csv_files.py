@@ -1,6 +1,7 @@
-"""CSV and TSV, as the csv module reads them, held against the text of each row: it takes any quotes in silence."""
+"""CSV and TSV, as the csv module reads them. It tells neither a row's line nor its quotes, so it is given whole rows."""
 
 import csv
+import re
 from collections.abc import Iterator
 from itertools import chain
 
@@ -12,6 +13,11 @@ from tinsmith.data.layouts import likely_names
 from tinsmith.data.mistakes import MOST_RECORD_BYTES, InputError, RecordError, RecordTooLargeError, is_too_large
 from tinsmith.data.tables import ABOVE_HEADER, Rows, table_records
 
+_QUOTED = r'"[^"]*+"(?>(?:"[^"]*+")*)(?!")'
+_SURELY_SMALL = MOST_RECORD_BYTES // 4
+_GOES_ON = (
+    'the quoted cell that opens here goes on after its closing quote; write one inside as "", and close each cell'
+)
 _TOO_LARGE = "close the quote that it opens, or split it into several"
 _LOST_SPACES = "passed over on # of the lines: spaces around a cell, which double quotes would keep"
 _KEPT_QUOTES = 'kept the quotes around a cell in # of the rows, as those inside it are not written as ""'
@@ -23,102 +29,68 @@ _JOINED_ROWS = (
 
 def csv_records(file: DataFile, remark: Remark) -> Values:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_RECORD_BYTES))
-    known, lines = likely_names(file.options), _Lines(file.chunks())
-    batches = lines.batches()
-    first = next(batches, [])
-    lines.start, delimiter = header_line(first, known, file.options.separator)
-    for number, title in enumerate(first[: lines.start], 1):
+    known, chunks = likely_names(file.options), file.chunks()
+    lines = re.findall(r".*\n|.+", next(chunks, ""))
+    above, delimiter = header_line(lines, known, file.options.separator)
+    for number, title in enumerate(lines[:above], 1):
         if title.strip(" \t,;\n"):
             remark(ABOVE_HEADER, number)
-    rows = _rows(chain(first[lines.start :], chain.from_iterable(batches)), lines, delimiter, remark)
+    rows = _rows(chain(["".join(lines[above:])], chunks), above + 1, delimiter, remark)
     return table_records(rows, known, delimiter, remark)
 
 
-class _Lines:
-    """Gives lines in batches, and holds those from the start of the row that is being read."""
-
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self.held: list[str] = []
-        self.dropped = 0  # the lines before those held
-        self.start = 0  # the lines before the row
-        self._chunks = chunks
-
-    def batches(self) -> Iterator[list[str]]:
-        rest, row_start, row_size = "", -1, 0
-        for chunk in self._chunks:
-            # Files joined with `cat` keep their marks.
-            *whole, rest = (rest + chunk).replace("\n\ufeff", "\n").split("\n")
-            if self.start != row_start:
-                del self.held[: self.start - self.dropped]
-                row_start = self.dropped = self.start
-                row_size = sum(map(len, self.held))
-            if row_size > MOST_RECORD_BYTES:
-                raise RecordTooLargeError(self.start + 1, _TOO_LARGE)
-            row_size += len(chunk)
-            if whole:
-                self.held += (batch := [line + "\n" for line in whole])
-                yield batch
-        if rest:
-            self.held.append(rest + "\n")
-            yield self.held[-1:]
-
-
-def _rows(text: Iterator[str], lines: _Lines, delimiter: str, remark: Remark) -> Rows:
-    reader, above = csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != " "), lines.start
-    for cells in reader:
-        line, end = lines.start + 1, above + reader.line_num
-        typed = "".join(lines.held[lines.start - lines.dropped : end - lines.dropped])
-        lines.start = end
-        if len(typed) > MOST_RECORD_BYTES // 4 and is_too_large(typed):
-            raise RecordTooLargeError(line, _TOO_LARGE)
-        if '"' in typed or len(typed) != len(",".join(map(str.strip, cells))) + 1:
-            try:
-                _mend(cells, typed, delimiter, line, remark)
-            except RecordError as error:
-                yield line, error
-                continue
-        yield line, cells
-
-
-def _mend(cells: list[str], typed: str, delimiter: str, line: int, remark: Remark) -> None:
-    """A cell without quotes loses the spaces around it, and one that only begins with a quotation keeps its quotes."""
-    at, loses_spaces, keeps_quotes = 0, False, False
-    for place, cell in enumerate(cells):
-        start = at
-        while typed[at] == " " != delimiter:
-            at += 1
-        if typed[at] != '"':
-            cells[place] = cell.rstrip(" ")
-            loses_spaces |= bool(cell) and (at > start or cell[-1] == " ")
-            at += len(cell) + 1
-        elif typed.startswith(quoted := _quoted(cell), at):
-            at += len(quoted) + 1
-        elif typed.startswith(quoted := _quoted(bare := cell.rstrip(" ")), at):  # spaces follow the closing quote
-            cells[place] = bare
-            at += len(quoted) + len(cell) - len(bare) + 1
-        elif typed[at:] == _quoted(cell)[:-1]:
-            raise InputError(
-                line, 'a cell opens with a quote that is never closed; close it, and write one inside as ""'
+def _rows(chunks: Iterator[str], line: int, delimiter: str, remark: Remark) -> Rows:
+    between, spaces = re.escape(delimiter), "" if delimiter == " " else " *+"
+    cell = rf'{spaces}(?:{_QUOTED}|(?!"))[^{between}\n]*+'
+    usual = rf'(?:{_QUOTED}|[^ "\ufeff{between}\n][^{between}\n]*+(?<! ))?'
+    # A row in which nothing is amiss, or any other, or else all that is left. Files joined with `cat` keep their marks.
+    row = rf"({usual}(?>(?:{between}{usual})*)\n)|\ufeff?({cell}(?>(?:{between}{cell})*)\n)|((?s:.+))"
+    rest, waiting = "", 0
+    for chunk in chain(chunks, [""]):
+        rest += chunk or "\n"
+        if chunk and len(rest) < waiting:  # so that a long row is searched only a few times
+            continue
+        found = re.findall(row, rest)
+        rest = found.pop()[2] if found and found[-1][2] else ""
+        waiting = min(2 * len(rest), MOST_RECORD_BYTES + 1)
+        reader = csv.reader(
+            (clean or odd for clean, odd, _ in found), delimiter=delimiter, skipinitialspace=bool(spaces)
+        )
+        for (clean, odd, _), cells in zip(found, reader, strict=True):
+            typed = clean or odd
+            breaks = typed.count("\n")
+            if len(typed) > _SURELY_SMALL and is_too_large(typed):
+                raise RecordTooLargeError(line, _TOO_LARGE)
+            if delimiter == "\t" and breaks > 1 and _may_be_several_rows(typed, len(cells)):
+                remark(_JOINED_ROWS, line)
+            yield (
+                line,
+                cells if clean else _mended(cells, re.findall(f"({cell})[{between}\\n]", odd), delimiter, line, remark),
             )
-        elif "\n" in cell or delimiter in cell:
-            # Where the quote has taken in other rows, there is no telling how many records are lost.
-            cause = 'the quoted cell that opens here goes on after its closing quote; write a quote inside as ""'
-            raise InputError(line, f"{cause}, and close every cell") if "\n" in cell else RecordError(cause)
-        else:
-            cell = typed[at:-1].partition(delimiter)[0]
-            cells[place] = cell.rstrip(" ")
-            keeps_quotes |= cell.endswith('"')
-            at += len(cell) + 1
-    if loses_spaces:
-        remark(_LOST_SPACES, line)
-    if keeps_quotes:
-        remark(_KEPT_QUOTES, line)
-    if delimiter == "\t" and _may_be_several_rows(typed, len(cells)):
-        remark(_JOINED_ROWS, line)
+            line += breaks
+        if len(rest) > MOST_RECORD_BYTES:
+            raise RecordTooLargeError(line, _TOO_LARGE)
+    if rest:
+        raise InputError(line, 'a cell opens with a quote that is never closed; close it, and write one inside as ""')
 
 
-def _quoted(cell: str) -> str:
-    return '"' + cell.replace('"', '""') + '"'
+def _mended(cells: list[str], typed: list[str], delimiter: str, line: int, remark: Remark) -> list[str] | RecordError:
+    """A cell without quotes loses the spaces around it, and one that only begins with a quotation keeps its quotes."""
+    remarks = []
+    for place, (cell, own) in enumerate(zip(cells, typed, strict=False)):
+        bare = own.strip(" ")
+        if re.fullmatch(_QUOTED, bare):
+            cells[place] = cell[: len(cell) - len(own) + len(own.rstrip(" "))]
+            continue
+        if "\n" in bare:  # the quote has taken in other rows, so there is no telling how many records are lost
+            raise InputError(line, _GOES_ON)
+        if delimiter in bare:
+            return RecordError(_GOES_ON)
+        cells[place] = bare
+        remarks += [_LOST_SPACES] * ("" != bare != own) + [_KEPT_QUOTES] * (bare[:1] == bare[-1:] == '"')
+    for what in dict.fromkeys(remarks):
+        remark(what, line)
+    return cells
 
 
 def _may_be_several_rows(typed: str, width: int) -> bool:

@@ -19,7 +19,7 @@ _LOOKAHEAD = 16  # characters; more than any token that is no string needs to be
 _BETWEEN = re.compile(r"[\s,\ufeff\u200b]*")
 _ASIDE = re.compile(r"//.*\n|/\*(?s:.*?)\*/|```[a-zA-Z]*\s")
 # A string, which may be cut short, or else what editors allow and JSON does not: a comment, or a last comma.
-_LENIENCY = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*\n|/\*(?s:.*?)\*/|,(?=\s*[]}])')
+_LENIENCY = re.compile(r'"(?>(?:[^"\\\n]+|\\.)*)"?|//.*\n|/\*(?s:.*?)\*/|,(?=\s*[]}])')
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 # By what stands at the mistake, or else by how the json module's message begins.
 _CAUSES = {

@@ -24,3 +24,12 @@ def row_lengths(asked: int | None, positions: int | None, model: str, text: int 
     if positions is not None and asked > positions:
         raise UsageError(f"--seq-len {asked} is more than the {positions} positions of {model}; lower it")
     return Lengths(asked, asked, f"--seq-len {asked}")
+
+
+def padded_size(size: int) -> int:
+    """Round up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...), as csrc/data/pack_rows.h does for batches.
+
+    MPS keeps a compiled graph for each shape.
+    """
+    step = max(16, (1 << max(size - 1, 0).bit_length()) // 8)
+    return -(-size // step) * step

@@ -149,8 +149,3 @@ class Split(NamedTuple):
     held_out_groups: int
     repeated_groups: int  # of those given for evaluation: passed over, as they are trained on too
     fingerprint: str  # of the tokens, the masks and the split; the same on every machine
-
-
-def padded_size(size: int) -> int:
-    """Round up to one of few sizes (16, 32 ... 128, 160 ... 256, 320 ...): MPS keeps a compiled graph per shape."""
-    return int(library.ops()._padded_size(int(size)))

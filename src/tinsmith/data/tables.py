@@ -21,13 +21,12 @@ def table_records(rows: Rows, known: Collection[str], delimiter: str, remark: Re
         raise InputError(line, str(names))
     _check_limit(names, line)
     header = _Header(names, known, line, delimiter)
-    keys, width, spellings = header.keys, len(header.keys), header.spellings
+    keys, width, spellings = header.keys, len(header.keys) or -1, header.spellings
     for line, cells in rows:
         if type(cells) is not list:
             yield line, cells
             continue
-        first = cells[0][:_LONGEST_NAME] if cells else ""
-        if len(cells) != width or first.lower() in spellings or not first.strip(" \t:-"):
+        if len(cells) != width or (first := cells[0][:_LONGEST_NAME].strip(" \t:-").lower()) in spellings or not first:
             _check_limit(cells, line)
             if what := header.aside(cells, line):
                 remark(f"passed over on # of the lines: {what}", line)
@@ -43,7 +42,7 @@ class _Header:
     def __init__(self, names: list[str], known: Collection[str], line: int, delimiter: str) -> None:
         self._delimiter = delimiter
         self._plain = [plain_name(name) for name in names]
-        self.spellings = {"```", *self._plain, *(name.lower() for name in names)}
+        self.spellings = {"```", *self._plain, *(name.strip(" \t:-").lower() for name in names)}
         self.keys: list[str] = []
         seen = {""}
         # A delimiter at the end of the header opens no column: a cell there has slipped out of its own.

@@ -119,5 +119,5 @@ def test_pretraining_holds_each_optimizer_against_fp32(bench, monkeypatch):
 
 def test_the_memory_of_reading_is_the_command_s_own(bench, monkeypatch, model):
     monkeypatch.setattr(data, "_BYTES", 10**5)
-    (row,) = rows_of(*bench("data", "--model", model, "--data", SAMPLE, "--only", "JSON array")).values()
+    (row,) = rows_of(*bench("data", "--model", model, "--data", SAMPLE, "--only", "JSON array of 1")).values()
     assert 0 < row["figures"]["MiB"] < 100  # this process, with torch, has several times that

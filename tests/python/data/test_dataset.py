@@ -10,10 +10,10 @@ from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.chat.wording import Wording
 from tinsmith.data.dataset import encoder_for, load_dataset
 from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import row_lengths
+from tinsmith.data.lengths import padded_size, row_lengths
 from tinsmith.data.options import DataOptions
 from tinsmith.data.sources import read_source
-from tinsmith.data.store import IGNORED, padded_size
+from tinsmith.data.store import IGNORED
 from tinsmith.errors import UsageError
 
 from support.tiny_model import CHAT_TEMPLATE, tiny_tokenizer

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinsmith.data.store import IGNORED, Example, padded_size
+from tinsmith.data.lengths import padded_size
+from tinsmith.data.store import IGNORED, Example
 
 from support.token_rows import rows_of
 

@@ -24,7 +24,7 @@ NO_CALLS = (
 )
 NO_TOOLS = f"{NO_CALLS}|deepseek(_r1|v3).*"
 NO_REASONING = "gemma4_v[26]"
-# The templates that cannot carry each shape. docs/data.md says the same in words.
+# The templates that cannot carry each shape. docs/chats.md says the same in words.
 REFUSED = {
     "reasoning": NO_REASONING,
     "reasoning in several turns": NO_REASONING,
@@ -162,7 +162,7 @@ def test_each_shape_in_each_dialect(name):
 
 
 def test_the_manual_counts_the_templates():
-    page = " ".join((Path(__file__).parents[3] / "docs/data.md").read_text().split())
+    page = " ".join((Path(__file__).parents[3] / "docs/chats.md").read_text().split())
     refusing = {shape: sum(is_among(names, name) for name in TEMPLATES) for shape, names in REFUSED.items()}
     assert f"all {len(TEMPLATES)} templates" in page
     assert f"{sum(twin_of(name) is not None for name in TEMPLATES)} of them" in page

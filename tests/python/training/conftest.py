@@ -26,7 +26,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_file(tmp_path_factory):
-    """Twenty conversations of unequal length, all with the answer "tin"."""
+    """Twenty conversations of unequal length, all with the answer "tin". `finetune` holds out two."""
     path = tmp_path_factory.mktemp("data") / "chat.jsonl"
     exchanges = (
         [{"role": "user", "content": "?" * length}, {"role": "assistant", "content": "tin"}] for length in range(1, 21)
@@ -38,7 +38,8 @@ def chat_file(tmp_path_factory):
 @pytest.fixture
 def finetune(model_folder, chat_file, command):
     """The same on a tiny model and its data. Later options win."""
-    return functools.partial(command, "--model", model_folder, "--data", chat_file, "--device", "cpu", "--out", "run")
+    usual = functools.partial(command, "--model", model_folder, "--data", chat_file, "--device", "cpu", "--out", "run")
+    return lambda *options: usual(*(() if "--data" in options else ("--held-out", 2)), *options)
 
 
 @pytest.fixture

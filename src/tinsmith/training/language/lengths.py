@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from tinsmith.data.dataset import Dataset, load_dataset
 from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import Lengths, row_lengths
+from tinsmith.data.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.sources import Source
-from tinsmith.data.store import padded_size
 from tinsmith.errors import UsageError
 from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.sizes import show_size

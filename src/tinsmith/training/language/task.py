@@ -14,9 +14,9 @@ from tinsmith import devices
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, encoder_for
 from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import row_lengths
+from tinsmith.data.lengths import padded_size, row_lengths
 from tinsmith.data.sources import Source
-from tinsmith.data.store import IGNORED, TokenBatch, padded_size
+from tinsmith.data.store import IGNORED, TokenBatch
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits

@@ -1,0 +1,98 @@
+"""With no --seq-len, an example is cut only where the model or the memory cannot hold it, and then hardly."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tinsmith.cli import main
+from tinsmith.training.language.task import LanguageTask
+from tinsmith.training.passes import Passes
+
+from support.runs import assert_refused, losses, metrics, weights
+from support.tiny_model import save_tiny_model
+
+
+def write_pairs(lengths):
+    pairs = ({"prompt": str(number), "completion": "tin " * (length // 4)} for number, length in enumerate(lengths))
+    Path("long.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    return "long.jsonl"
+
+
+@pytest.fixture
+def long_model():
+    return save_tiny_model("long", max_position_embeddings=4096)
+
+
+@pytest.fixture
+def peak_of(long_model, capsys):
+    def plan(*options):
+        words = ["--model", long_model, "--device", "cpu", "--activation-checkpointing", "on", *options]
+        assert main(["plan", "--json", *map(str, words)]) == 0
+        return json.loads(capsys.readouterr().out)["peak_bytes"]
+
+    return plan
+
+
+@pytest.fixture
+def pass_sizes(monkeypatch):
+    sizes, real = [], LanguageTask._summed_loss
+    monkeypatch.setattr(
+        LanguageTask, "_summed_loss", lambda task, batch: sizes.append(batch.inputs.size) or real(task, batch)
+    )
+    return sizes
+
+
+def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune, long_model, peak_of, pass_sizes):
+    data = ("--model", long_model, "--data", write_pairs([1500, 1400, 100, 80]), "--optimizer", "sgd", "--steps", 2)
+    assert finetune(*data, "--out", "whole")[0] == 0
+    assert len(pass_sizes) == 2
+    assert metrics("whole")[0]["tokens"] > 3080
+    limit = (peak_of("--seq-len", 1536, "--batch-size", 1) + peak_of("--seq-len", 1536, "--batch-size", 2)) // 2
+    status, _, stderr = finetune(*data, "--memory-limit", f"{limit}B")
+    assert status == 0
+    assert "passes of up to 1,536 tokens" in stderr
+    assert "truncated" not in stderr
+    assert len(pass_sizes[2:]) == 6
+    assert max(pass_sizes[2:]) <= 1536
+    assert losses() == pytest.approx(losses("whole"), rel=1e-5)
+    torch.testing.assert_close(weights(), weights("whole"))
+
+
+def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetune, long_model, peak_of):
+    limit = (
+        "--model",
+        long_model,
+        "--memory-limit",
+        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2)}B",
+    )
+    result = finetune(*limit, "--data", write_pairs([3000, 100]))
+    assert_refused(result, "of the answers' tokens lie past the 1,024 tokens of a row that fit")
+    assert "--seq-len 1024 cuts them all the same" in result[2]
+    status, _, stderr = finetune(*limit, "--data", write_pairs([1200] + [900] * 28), "--steps", 1, "--out", "other")
+    assert status == 0
+    assert re.search(r"truncated 1 to the 1,024 tokens of a row that fit in .* \(line 1\)", stderr)
+
+
+@pytest.mark.usefixtures("no_rehearsal")
+def test_a_run_stops_if_the_models_positions_lose_over_a_hundredth(finetune):
+    result = finetune("--data", write_pairs([200, 40]))
+    assert_refused(result, "of the answers' tokens lie past the model's 128 positions")
+    assert "give --seq-len 128" in result[2]
+    assert finetune("--data", "long.jsonl", "--seq-len", 128)[0] == 0
+    assert finetune("--data", write_pairs([112] + [100] * 20), "--out", "other", "--steps", 1)[0] == 0
+
+
+@given(
+    widths=st.lists(st.integers(1, 100), min_size=1, max_size=12),
+    most=st.integers(100, 500),
+    processes=st.integers(1, 3),
+)
+def test_passes_take_every_row_once_within_each_processs_limit(widths, most, processes):
+    passes = Passes(most, lambda row, _: widths[row], processes).of(range(len(widths)))
+    assert sorted(row for each in passes for row in each) == list(range(len(widths)))
+    assert all(len(each[::processes]) * max(widths[row] for row in each) <= most for each in passes)
