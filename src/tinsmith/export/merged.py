@@ -1,16 +1,18 @@
 """A model's stored tensors with an adapter folded in, one layer at a time. The model is never whole in memory."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.adapter_folder import SavedAdapter
-from tinsmith.integrations.adapters import install_adapter, read_adapter
+from tinsmith.integrations.adapters import ADAPTER_NAME, install_adapter, read_adapter
 from tinsmith.integrations.merging import fold
 from tinsmith.integrations.messages import some_of
 from tinsmith.integrations.stored_weights import StoredWeights, placeholder
@@ -20,6 +22,7 @@ from tinsmith.ops.quantization import Packing, pack, unpack
 
 # The other ways to start an adapter also change the weights under it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "lycoris")
+_WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?=\.)")  # what peft puts into the name of a weight
 
 
 class MergedWeights:
@@ -47,15 +50,18 @@ class MergedWeights:
         self._packable = set(packable_weights(empty, self._scheme, "the model"))
         self._replaced: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
+        self._rows: dict[str, tuple[Tensor, Tensor]] = {}  # trained tokens: their indices and their values
         if adapter is not None:
             self._install(empty, adapter, aliases)
         changed = {f"{name}.weight" for name in self._layers} | self._replaced.keys()
-        if lost := (changed | self._packable) - self._keys.keys():
+        if lost := (changed | self._rows.keys() | self._packable) - self._keys.keys():
             raise UsageError(
                 f"the model's files hold {len(lost)} of the changed weights in another form ({some_of(lost)}); "
                 "load it with tinsmith.from_pretrained, and save the result of tinsmith.merge"
             )
-        self.breaks_ties = any(len(aliases[name]) > 1 for name in changed)
+        self.breaks_ties = any(len(aliases[name]) > 1 for name in changed) or any(
+            self._rows.get(alias) is not rows for name, rows in self._rows.items() for alias in aliases[name]
+        )
         if self.breaks_ties:
             self._names |= {name: name for name in self._keys.keys() - set(names.values())}
 
@@ -94,12 +100,22 @@ class MergedWeights:
         # What the file holds beside the adapter takes the place of the model's own, and needs no wrapper here.
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
         for key in [key for key in tensors if prefix not in key]:
-            if tensors[key].shape == self._shapes.get(name := key.replace(".base_layer.", ".")):
+            if tensors[key].shape == self._shapes.get(name := _WRAPPERS.sub("", key)):
                 self._replaced[name] = tensors.pop(key)
         config.modules_to_save, config.bias = None, "none"
         for name, parameter in list(model.named_parameters()):
             assign(model, aliases[name], placeholder(parameter.shape, torch.float32))
         install_adapter(model, adapter, config, tensors)
+        shared: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        for name, wrapper in list(model.named_modules()):
+            if isinstance(wrapper, TrainableTokensWrapper):
+                tokens: Any = wrapper.token_adapter
+                rows = (
+                    torch.tensor(tokens.token_indices[ADAPTER_NAME]),
+                    tokens.trainable_tokens_delta[ADAPTER_NAME].data,
+                )
+                self._rows[f"{name}.weight"] = shared.setdefault(tokens.tied_adapter or tokens, rows)
+                model.set_submodule(name, tokens.base_layer)
         self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BaseTunerLayer)}
 
     def _fold(self, owner: str, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -113,6 +129,14 @@ class MergedWeights:
         return merged
 
     def _read(self, name: str) -> Tensor:
+        """With the trained tokens' rows, which replace those of the base."""
+        tensor = self._read_whole(name)
+        if name not in self._rows:
+            return tensor
+        indices, values = self._rows[name]
+        return tensor.to("cpu", torch.float32).index_copy(0, indices, values)
+
+    def _read_whole(self, name: str) -> Tensor:
         """With the values that the adapter was trained on."""
         if name in self._replaced:
             return self._replaced[name]

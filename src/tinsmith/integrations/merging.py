@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from peft import PeftMixedModel, PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -35,6 +35,7 @@ def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool 
         raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
     model = _unwrapped(model) if in_place else copy.deepcopy(_unwrapped(model))
     _follow_widening(model)
+    _separate_trained_tokens(model)
     model = _plain(model, dtype)
     for module in model.modules():
         for name in ("peft_config", "_hf_peft_config_loaded"):
@@ -104,6 +105,15 @@ def _follow_widening(model: nn.Module) -> None:
             for layer in owner.modules():
                 if isinstance(layer, QuantizedLinear):
                     layer.float()
+
+
+def _separate_trained_tokens(model: nn.Module) -> None:
+    """peft writes their rows into the layer's parameter, and so into a tied layer that did not share them."""
+    layers: list[Any] = [each.token_adapter for each in model.modules() if isinstance(each, TrainableTokensWrapper)]
+    followed = {layer.tied_adapter for layer in layers}
+    for layer in layers:
+        if layer.tied_adapter is None and layer not in followed:
+            layer.base_layer.weight = nn.Parameter(layer.base_layer.weight.data)
 
 
 def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:

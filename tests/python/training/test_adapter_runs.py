@@ -159,6 +159,34 @@ def test_peft_s_own_adapters_load_and_export(family, scheme, config, export, mon
     assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "tokens", "stays_tied"),
+    [
+        ("llama", [3, 7], False),
+        ("llama", {"embed_tokens": [3, 7], "lm_head": [9, 3]}, False),
+        ("qwen3", [3, 7], True),
+        ("gemma3_text", {"embed_tokens": [3, 7], "lm_head": [3, 7]}, True),
+        ("qwen3", {"embed_tokens": [3, 7], "lm_head": [9]}, False),
+        ("qwen3", {"lm_head": [9]}, False),
+    ],
+)
+def test_trained_tokens_are_merged(family, tokens, stays_tied, export):
+    trained = [3, 7, 9]
+    peft_adapter(lora(trainable_token_indices=tokens), family)
+    inputs = torch.cat([torch.tensor([trained] * 2), tokens_of()], 1)
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")(inputs).logits
+    assert export("adapter", "--out", "merged", "--dtype", "f32")[0] == 0
+    merged, base = map(AutoModelForCausalLM.from_pretrained, ("merged", "base"))
+    loaded = tinsmith.from_pretrained("adapter", device="cpu")
+    for model in (merged, loaded, tinsmith.merge(loaded)):
+        assert_close(model(inputs).logits, expected)
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == stays_tied
+    changed = (merged.lm_head.weight != base.lm_head.weight) | (
+        merged.model.embed_tokens.weight != base.model.embed_tokens.weight
+    )
+    assert {*changed.any(1).nonzero().flatten().tolist()} <= {*trained}
+
+
 @pytest.mark.parametrize("fault", ["no place for 1", "lacks 1", "other shapes", "cannot read"])
 def test_an_adapter_that_does_not_match_is_an_error(fault, export):
     peft_adapter(lora())
