@@ -2,67 +2,118 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from tinsmith.cli import images
-from tinsmith.cli.model_options import open_named
-from tinsmith.cli.run_options import path_argument
+from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.errors import UsageError
+from tinsmith.export import gguf_kinds
 from tinsmith.export.destination import check_free
-from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.integrations.diffusion.files import is_pipeline, open_pipeline
+from tinsmith.training.notes import note
+from tinsmith.training.settings import CHOICES
 from tinsmith.training.storage.locating import locate_model
 
-_DTYPES = {"hf": ("bf16", "f16", "f32"), "gguf": ("f16", "q8_0")}
+_FLOATS = ("bf16", "f16", "f32")
+_GGUF_KINDS = (*gguf_kinds.WRITTEN, *gguf_kinds.QUANTIZED)
+_DTYPES = {"hf": _FLOATS, "gguf": _GGUF_KINDS, "ollama": _GGUF_KINDS, "mlx": _FLOATS, "peft": ()}
 _SPELLINGS = {"fp16": "f16", "fp32": "f32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run_dir", type=path_argument, metavar="RUN_DIR", help="a run's folder, an adapter's or a model's"
-    )
-    parser.add_argument(
-        "--out", type=path_argument, metavar="PATH", required=True, help="a new folder, or for GGUF a new file"
-    )
-    parser.add_argument(
+    option = parser.add_argument
+    option("run_dir", type=path_argument, metavar="RUN_DIR", help="a run's folder, an adapter's or a model's")
+    option("--out", type=path_argument, metavar="PATH", required=True, help="a new folder, or for GGUF a new file")
+    option(
         "--format",
         choices=_DTYPES,
-        help="hf for transformers or diffusers, gguf for llama.cpp (default: gguf if --out ends in .gguf, else hf)",
+        help="hf for transformers or diffusers, gguf for llama.cpp, ollama, mlx for mlx-lm, or peft for an adapter to "
+        "publish (default: gguf if --out ends in .gguf, else hf)",
     )
-    parser.add_argument(
+    option(
         "--dtype",
-        type=lambda name: _SPELLINGS.get(name, name),
-        choices=sorted({name for names in _DTYPES.values() for name in names}),
-        help="of the weights (default: for hf bf16, or f16 if it came in that; for gguf f16; a pipeline's as stored)",
+        type=lambda name: _SPELLINGS.get(name.lower(), name.lower()),
+        choices=_GGUF_KINDS,
+        metavar="TYPE",
+        help=f"of the weights: {', '.join(_FLOATS)}, and for gguf and ollama {', '.join(_GGUF_KINDS[3:])} "
+        "(default: as the base has them; for gguf and ollama f16)",
     )
-    parser.add_argument("--device", metavar="D", help="where layers are merged (default: mps, else cuda, else cpu)")
+    option(
+        "--quantize",
+        choices=CHOICES["quantize"],
+        help="how the base's weights are rounded before the adapter is added (default: none; a pipeline's as trained)",
+    )
+    option("--model", type=model_argument, metavar="BASE", help="the model under the adapter, if not the one it names")
+    option("--device", metavar="D", help="where layers are merged (default: mps, else cuda, else cpu)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     out, source = arguments.out, arguments.run_dir
     kind = arguments.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if arguments.dtype not in (None, *_DTYPES[kind]):
-        raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}; give {' or '.join(_DTYPES[kind])}")
+        remedy = f"give {' or '.join(_DTYPES[kind])}" if _DTYPES[kind] else "leave it out"
+        raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}; {remedy}")
     if not os.path.isdir(source):  # noqa: PTH112 (pathlib's raises on a name that is too long)
         raise UsageError(f"there is no folder {source}; give the folder that `tinsmith finetune` wrote")
+    check_free(out, is_folder=kind != "gguf")
     if is_pipeline(str(source)):
-        if kind == "gguf":
-            raise UsageError("GGUF is written for language models only; a pipeline is exported with --format hf")
-        check_free(out, is_folder=True)
-        images.export(str(source), out, arguments.dtype, arguments.device)
-        print(out)
-        return 0
+        if kind != "hf":
+            raise UsageError(f"--format {kind} is for language models only; a pipeline is exported with --format hf")
+        _export_pipeline(source, arguments)
+    else:
+        for text in _export_language_model(source, kind, arguments):
+            note(text)
+    print(out)
+    return 0
+
+
+def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
+    images.quieten()
+    pipeline = open_pipeline(str(source), arguments.model)
+    _refuse_without_adapter(pipeline.adapter, "hf", arguments)
+
+    from tinsmith import devices
+    from tinsmith.export.language import DTYPES
+    from tinsmith.export.pipeline import export_pipeline
+
+    dtype, device = DTYPES.get(arguments.dtype), devices.device(arguments.device)
+    export_pipeline(pipeline, arguments.out, dtype, device, arguments.quantize)
+
+
+def _export_language_model(source: Path, kind: str, arguments: argparse.Namespace) -> list[str]:
     try:
         location = locate_model(str(source))
     except UsageError as error:
         raise UsageError(str(error).replace("--model", "`tinsmith export`")) from None
-    check_free(out, is_folder=kind == "hf")
+    base = arguments.model and locate_model(arguments.model)
 
     from tinsmith import devices
-    from tinsmith.export.language import export_gguf, export_model
+    from tinsmith.export import language, mlx, peft_adapter
+    from tinsmith.integrations import causal_lm
 
-    device, files = devices.device(arguments.device), open_named(location)
-    if kind == "gguf":
-        export_gguf(files, out, arguments.dtype or "f16", device)
-    else:
-        export_model(files, out, arguments.dtype, device)
-    print(out)
-    return 0
+    causal_lm.quieten()
+    device, files = devices.device(arguments.device), causal_lm.open_model(location, base)
+    _refuse_without_adapter(files.adapter, kind, arguments)
+    if kind == "peft" and files.adapter is not None:
+        return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
+    writers = {
+        "hf": language.export_model,
+        "gguf": language.export_gguf,
+        "ollama": language.export_ollama,
+        "mlx": mlx.export_mlx,
+    }
+    return writers[kind](language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device))
+
+
+def _refuse_without_adapter(adapter: object, kind: str, arguments: argparse.Namespace) -> None:
+    given = {
+        "--format peft": kind == "peft",
+        "--model": arguments.model,
+        f"--quantize {arguments.quantize}": arguments.quantize not in (None, "none"),
+    }
+    for option, is_given in given.items():
+        if is_given and adapter is None:
+            hint = "; for smaller weights, give a GGUF's --dtype" if option.startswith("--quantize") else ""
+            raise UsageError(
+                f"{option} is for an adapter, and {arguments.run_dir} is a whole model; leave it out{hint}"
+            )

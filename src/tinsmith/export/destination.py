@@ -1,14 +1,19 @@
 """Where an export goes. It is written aside and renamed, so it is whole or absent, and it replaces nothing."""
 
+import os
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tinsmith import durable
 from tinsmith.errors import UsageError
 from tinsmith.sizes import disk_size
+
+_SIGNAL_STATUS_BASE = 128
 
 
 def check_free(out: Path, *, is_folder: bool) -> None:
@@ -18,32 +23,82 @@ def check_free(out: Path, *, is_folder: bool) -> None:
     except OSError as error:
         raise _unwritable(out, error) from None
     if taken:
-        raise UsageError(f"{out} already exists; an export never overwrites, so change --out")
+        raise _taken(out)
 
 
 @contextmanager
 def writing(out: Path, size: int, *, is_folder: bool) -> Iterator[Path]:
-    """The path to write about `size` bytes to. A folder is there already."""
+    """The path to write about `size` bytes to. A folder is there already. What is put beside it is deleted."""
     check_free(out, is_folder=is_folder)
     try:
         target = out.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(target.parent).free) < size:
-            raise UsageError(
-                f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} "
-                "free; make room, or give --out a path on another disk"
-            )
-        with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:
-            partial = Path(scratch, target.name)
-            if is_folder:
-                partial.mkdir()
-            yield partial
-            for path in (*partial.rglob("*"), partial):
-                durable.sync(path)
-            check_free(out, is_folder=is_folder)
-            partial.rename(target)
+        with _exiting_on_signals(), _folder(target.parent):
+            if (free := shutil.disk_usage(target.parent).free) < size:
+                raise UsageError(
+                    f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} "
+                    "free; make room, or give --out a path on another disk"
+                )
+            with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:
+                partial = Path(scratch, target.name)
+                if is_folder:
+                    partial.mkdir()
+                yield partial
+                for path in (*partial.rglob("*"), partial):
+                    durable.sync(path)
+                check_free(out, is_folder=is_folder)
+                _move(partial, target)
     except OSError as error:
         raise _unwritable(out, error) from None
+
+
+def _move(partial: Path, target: Path) -> None:
+    """Renaming would replace a file that appeared a moment ago. It never replaces a folder that holds anything."""
+    try:
+        os.link(partial, target)
+    except FileExistsError:
+        if not partial.is_dir():
+            raise _taken(target) from None
+        partial.rename(target)
+    except OSError:  # a folder, or a file system without links
+        partial.rename(target)
+
+
+@contextmanager
+def _folder(path: Path) -> Iterator[None]:
+    """Makes it. After a failure, what was made goes again if it is empty."""
+    made = [each for each in (path, *path.parents) if not each.exists()]
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for each in made:
+                each.rmdir()
+        raise
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Left alone, `kill` and a closed terminal would end the process with nothing cleaned up."""
+
+    def leave(number: int, _frame: object) -> None:
+        for each in taken:  # a second one must not cut the cleaning short
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(_SIGNAL_STATUS_BASE + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _taken(out: Path) -> UsageError:
+    return UsageError(f"{out} already exists; an export never overwrites, so change --out")
 
 
 def _unwritable(out: Path, error: OSError) -> UsageError:

@@ -1,11 +1,13 @@
-"""A model as one GGUF file, for llama.cpp and the programs that are built on it."""
+"""A model as one GGUF file, for llama.cpp and the programs that are built on it.
+
+llama.cpp's own converter is a script in its repository, which no package installs, and it wants a whole model on disk.
+"""
 
 import contextlib
 import errno
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
@@ -16,33 +18,45 @@ from torch import Tensor
 
 from tinsmith.errors import UsageError, missing_extra
 from tinsmith.export import gguf_architecture as architecture
+from tinsmith.export.gguf_architecture import EMBEDDING, HEAD, NoGgufError
+from tinsmith.export.gguf_families import FAMILIES
+from tinsmith.export.gguf_kinds import WRITTEN
 from tinsmith.export.gguf_vocabulary import Vocabulary
 from tinsmith.ops.rows import blocks
 
 if TYPE_CHECKING:
     from gguf import GGMLQuantizationType, GGUFWriter
 
-KINDS = ("f16", "q8_0")
-
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _READ_BYTES = 1 << 22
+_ALWAYS_WIDE = ("ffn_gate_inp.weight", "ssm_conv1d.weight")  # as are vectors, and whatever is no weight
 
 
 class _Slot(NamedTuple):
     """Of a tensor in the file."""
 
-    shape: torch.Size
     encoding: "GGMLQuantizationType"
     offset: int  # from the start of the tensors
     size: int
 
 
-def check_gguf(config: Any, tokenizer: Any = None) -> None:
-    """Raises the UsageError that `write_gguf` would, before any weight has been read."""
+def check_gguf(config: Any, tokenizer: Any = None, stop_ids: Iterable[int] = ()) -> list[str]:
+    """Raises the UsageError that `write_gguf` would, before any weight has been read. Returns warnings."""
     _library()
+    return _check(config.get_text_config(), tokenizer, stop_ids)
+
+
+def describe_missing_gguf(config: Any, tokenizer: Any) -> list[str]:
+    """A note, if a result of this model cannot be exported for llama.cpp. It does not need the gguf package."""
+    try:
+        _check(config.get_text_config(), tokenizer, ())
+    except NoGgufError as error:
+        return [f"the result cannot be exported as GGUF, for llama.cpp or Ollama: {error.cause}"]
+    return []
+
+
+def _check(config: Any, tokenizer: Any, stop_ids: Iterable[int]) -> list[str]:
     architecture.check_architecture(config)
-    if tokenizer is not None:
-        Vocabulary(tokenizer, config.vocab_size)
+    return [] if tokenizer is None else Vocabulary(tokenizer, config, stop_ids).warnings()
 
 
 def write_gguf(
@@ -52,39 +66,41 @@ def write_gguf(
     stop_ids: Iterable[int],
     tensors: Iterable[tuple[str, Tensor]],
     kind: str = "f16",
+    name: str | None = None,
 ) -> None:
-    """`tensors` have transformers' names and may come in any order. None is kept once it has been written.
+    """`config` is the text model's, and `tensors` have its names, in any order. None is kept once it has been written.
 
     The file is read back and checked. A failure leaves it unfinished, so `path` is one that the caller renames later.
     """
-    if kind not in KINDS:
-        raise UsageError(f"a GGUF file's weights must be f16 or q8_0; got {kind!r}")
+    if kind not in WRITTEN:
+        raise UsageError(f"a GGUF file is written as one of {', '.join(WRITTEN)}; got {kind!r}")
     check_gguf(config)
-    gguf = _library()
-    writer = gguf.GGUFWriter(path, architecture.ARCHITECTURES[config.model_type])
+    gguf, vocabulary = _library(), Vocabulary(tokenizer, config, stop_ids)
+    writer = gguf.GGUFWriter(path, FAMILIES[config.model_type].architecture)
     writer.add_type("model")
-    writer.add_name(path.stem)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_name(vocabulary.model_name(name or path.stem))
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    architecture.add_settings(writer, config)
-    Vocabulary(tokenizer, config.vocab_size).add_to(writer, stop_ids)
-    plan = architecture.planned_tensors(config)
-    if (factors := architecture.rope_factors(config)) is not None:
-        plan[architecture.ROPE_FACTORS] = (architecture.ROPE_FACTORS, factors.shape)
-        tensors = chain([(architecture.ROPE_FACTORS, factors)], tensors)
-    slots = _declare(writer, plan, kind)
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
+    for key, value in architecture.settings(config).items():
+        adders[type(value)](f"{writer.arch}.{key}", value)
+    vocabulary.add_to(writer)
+    expected, extras = architecture.expected_tensors(config), architecture.rope_tensors(config)
+    parts = {part: each for item in expected.items() for part, each in architecture.arranged(config, *item).items()}
+    slots = _declare(writer, config, parts | extras, kind)
     with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     start = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
     with path.open("r+b") as file:
-        checksums = _write_tensors(file, start, slots, config, tensors)
+        checksums = {part: _put(file, start, slots[part], part, each) for part, each in extras.items()}
+        checksums |= _write_tensors(file, start, slots, config, expected, tensors)
         file.truncate(writer.ggml_pad(file.seek(0, os.SEEK_END), writer.data_alignment))
         os.fsync(file.fileno())
-        for name, slot in slots.items():
-            if _checksum(file, start + slot.offset, slot.size) != checksums[name]:
-                raise OSError(errno.EIO, f"{name} reads back differently from how it was written", str(path))
+        for part, slot in slots.items():
+            if _checksum(file, start + slot.offset, slot.size) != checksums[part]:
+                raise OSError(errno.EIO, f"{part} reads back differently from how it was written", str(path))
 
 
 def _library() -> ModuleType:
@@ -95,55 +111,80 @@ def _library() -> ModuleType:
     return gguf
 
 
-def _declare(writer: "GGUFWriter", plan: dict[str, tuple[str, torch.Size]], kind: str) -> dict[str, _Slot]:
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+def _declare(writer: "GGUFWriter", config: Any, parts: dict[str, Tensor], kind: str) -> dict[str, _Slot]:
+    import gguf
 
+    known_as = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
+    names = gguf.get_tensor_name_map(known_as, config.num_hidden_layers)
     slots, offset = {}, 0
-    for name, (stored_name, shape) in plan.items():
-        # llama.cpp wants norms and biases in fp32, and a block of q8_0 cannot span two rows.
-        encoding = GGMLQuantizationType["F32" if len(shape) == 1 else kind.upper()]
-        if shape[-1] % GGML_QUANT_SIZES[encoding][0]:
-            encoding = GGMLQuantizationType.F16
-        block, block_bytes = GGML_QUANT_SIZES[encoding]
-        slots[name] = slot = _Slot(shape, encoding, offset, shape.numel() // block * block_bytes)
-        writer.add_tensor_info(stored_name, tuple(shape), np.dtype(np.float32), slot.size, encoding)
+    for part, tensor in parts.items():
+        name = part if part.startswith(("blk.", "rope_")) else names.get_name(part, try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise NoGgufError(f"llama.cpp has no place for {part}")
+        is_wide = tensor.dim() == 1 or name.endswith(_ALWAYS_WIDE) or not name.endswith(".weight")
+        encoding = gguf.GGMLQuantizationType["F32" if is_wide else kind.upper()]
+        if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]:  # a block cannot span two rows
+            encoding = gguf.GGMLQuantizationType.F16
+        block, block_bytes = gguf.GGML_QUANT_SIZES[encoding]
+        slots[part] = slot = _Slot(encoding, offset, tensor.numel() // block * block_bytes)
+        writer.add_tensor_info(name, tuple(tensor.shape), np.dtype(np.float32), slot.size, encoding)
         offset += writer.ggml_pad(slot.size, writer.data_alignment)
     return slots
 
 
 def _write_tensors(
-    file: BinaryIO, start: int, slots: dict[str, _Slot], config: Any, tensors: Iterable[tuple[str, Tensor]]
+    file: BinaryIO,
+    start: int,
+    slots: dict[str, _Slot],
+    config: Any,
+    expected: dict[str, Tensor],
+    tensors: Iterable[tuple[str, Tensor]],
 ) -> dict[str, int]:
     """Returns their checksums."""
     checksums: dict[str, int] = {}
+    missing, tied_head = dict.fromkeys(expected), None
     for name, tensor in tensors:
-        is_tied_head = name == _HEAD and name not in slots
-        slot = slots.get(_EMBEDDING if is_tied_head else name)
-        if slot is None or slot.shape != tensor.shape:
-            raise architecture.refusal(f"its configuration has no place for {name}, of shape {tuple(tensor.shape)}")
-        file.seek(start + slot.offset)
-        checksums[name] = 0
-        for data in _encoded(name, architecture.arranged(config, name, tensor.detach()), slot.encoding):
-            checksums[name] = zlib.crc32(data, checksums[name])
-            if not is_tied_head:
-                file.write(data)
+        is_tied_head = name == HEAD and name not in expected
+        like = expected.get(EMBEDDING if is_tied_head else name)
+        if like is None or like.shape != tensor.shape:
+            raise NoGgufError(f"its configuration has no place for {name}, of shape {tuple(tensor.shape)}")
+        if is_tied_head:
+            tied_head = _put(None, start, slots[EMBEDDING], name, tensor.detach())
+        else:
+            parts = architecture.arranged(config, name, tensor.detach())
+            checksums |= {part: _put(file, start, slots[part], name, each) for part, each in parts.items()}
+            missing.pop(name, None)
+            del parts
         del tensor  # or it would still be here while the next is made
-    if missing := [name for name in slots if name not in checksums]:
-        raise architecture.refusal(f"it lacks {len(missing)} of its tensors, such as {missing[0]}")
-    if _HEAD not in slots and checksums.get(_HEAD, checksums[_EMBEDDING]) != checksums[_EMBEDDING]:
-        raise architecture.refusal("its configuration ties the head to the embedding, but they differ")
+    if missing:
+        raise NoGgufError(f"it lacks {len(missing)} of its tensors, such as {next(iter(missing))}")
+    if tied_head not in (None, checksums[EMBEDDING]):
+        raise NoGgufError("its configuration ties the head to the embedding, but they differ")
     return checksums
+
+
+def _put(file: BinaryIO | None, start: int, slot: _Slot, name: str, tensor: Tensor) -> int:
+    """Returns the checksum. Without a file, that is all."""
+    checksum = 0
+    if file is not None:
+        file.seek(start + slot.offset)
+    for data in _encoded(name, tensor, slot.encoding):
+        checksum = zlib.crc32(data, checksum)
+        if file is not None:
+            file.write(data)
+    return checksum
 
 
 def _encoded(name: str, tensor: Tensor, encoding: "GGMLQuantizationType") -> Iterator[bytes]:
     import gguf
 
-    rows = tensor.view(1, -1) if tensor.dim() == 1 else tensor
-    for part in blocks(*rows.shape):
-        values = rows[part].cpu().float()
-        if not float(values.abs().max()) <= torch.finfo(torch.float16).max:
-            raise architecture.refusal(f"{name} holds NaN, or a value too large for fp16")
-        yield gguf.quantize(values.contiguous().numpy(), encoding).tobytes()
+    largest = torch.finfo(torch.float32 if encoding.name in ("F32", "BF16") else torch.float16).max
+    for rows in tensor.view(*[1] * (3 - tensor.dim()), *tensor.shape):  # an expert at a time
+        for part in blocks(*rows.shape):
+            values = rows[part].cpu().float()
+            if not float(values.abs().max()) <= largest:
+                raise NoGgufError(f"{name} holds NaN, or a value too large for {encoding.name.lower()}")
+            yield gguf.quantize(values.contiguous().numpy(), encoding).tobytes()
 
 
 def _checksum(file: BinaryIO, offset: int, size: int) -> int:

@@ -1,6 +1,9 @@
-"""A transformers model as llama.cpp knows it: its settings, and the names and layout of its tensors."""
+"""A transformers model as llama.cpp knows it: its settings, and the names and layout of its tensors.
 
-from typing import TYPE_CHECKING, Any
+`config` is that of the text model throughout.
+"""
+
+from typing import Any
 
 import torch
 import transformers
@@ -8,99 +11,105 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tinsmith.errors import UsageError
+from tinsmith.export.gguf_families import FAMILIES, Settings, Tensors, head_width
 
-if TYPE_CHECKING:
-    from gguf import GGUFWriter
-
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-ROPE_FACTORS = "rope_freqs.weight"
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 # llama.cpp has these built in.
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+_UNROTATED = 1e30  # divides a frequency that is to be zero
 
 
-def refusal(cause: str) -> UsageError:
-    return UsageError(f"this model cannot be written as GGUF: {cause}; export it with --format hf instead")
+class NoGgufError(UsageError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"this model cannot be written as GGUF: {cause}; export it with --format hf instead")
+        self.cause = cause
 
 
 def check_architecture(config: Any) -> None:
     """Refuses whatever llama.cpp would compute differently."""
-    kind = config.model_type
-    if kind not in ARCHITECTURES:
-        raise refusal(f"its type is {kind}, and only {', '.join(ARCHITECTURES)} are supported")
-    if config.hidden_act not in ("silu", "swish"):
-        raise refusal(f"its activation is {config.hidden_act}, and llama.cpp would use SiLU")
-    if kind == "qwen2" and _head_width(config) * config.num_attention_heads != config.hidden_size:
-        raise refusal("its attention heads do not add up to its width, as llama.cpp expects of Qwen2")
-    if kind == "qwen3" and config.attention_bias:
-        raise refusal("its attention has biases, which llama.cpp does not expect of Qwen3")
-    rope = config.rope_parameters
-    scalings = ("default", "linear", "yarn", *(["llama3"] if ARCHITECTURES[kind] == "llama" else []))
-    unusual = rope["rope_type"] == "yarn" and any(
-        rope.get(key) not in (None, each) for key, each in _YARN_DEFAULTS.items()
-    )
-    if rope["rope_type"] not in scalings or unusual or rope.get("partial_rotary_factor", 1) != 1:
-        raise refusal(f"llama.cpp has no equal of its rotary embedding, {rope}")
+    if (family := FAMILIES.get(config.model_type)) is None:
+        known = ", ".join(kind.removesuffix("_text") for kind in FAMILIES)
+        raise NoGgufError(f"its type is {config.model_type}, and only {known} are supported")
+    for assumption in family.assumptions:
+        for cause in assumption(config):
+            raise NoGgufError(cause)
+    rope = _rope(config)
+    # gpt-oss as published does not round the ends of YaRN's ramp. llama.cpp does, for every file of that family.
+    fixed = {key: each for key, each in _YARN_DEFAULTS.items() if (key, config.model_type) != ("truncate", "gpt_oss")}
+    unusual = rope["rope_type"] == "yarn" and any(rope.get(key) not in (None, each) for key, each in fixed.items())
+    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "proportional"
+    if rope["rope_type"] not in family.scalings or unusual or (is_partial and not family.rotates_part):
+        raise NoGgufError(f"llama.cpp has no equal of its rotary embedding, {rope}")
 
 
-def add_settings(writer: "GGUFWriter", config: Any) -> None:
-    import gguf
-
-    # llama.cpp slides no window over these models. Up to the window's length that makes no difference.
-    window = getattr(config, "sliding_window", None) or 0
-    slides = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+def settings(config: Any) -> Settings:
+    family, width, rope = FAMILIES[config.model_type], head_width(config), _rope(config)
+    first = config.per_layer_config[0] if config.model_type == "gemma4_text" else config
+    # Where llama.cpp slides no window, that makes no difference up to the window's length.
+    window = not family.slides and getattr(config, "sliding_window", None)
+    is_cut = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     context = config.max_position_embeddings
-    writer.add_context_length(min(context, window) if slides else context)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(_head_width(config))
-    writer.add_value_length(_head_width(config))
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    rope = config.rope_parameters
-    writer.add_rope_dimension_count(_head_width(config))
-    writer.add_rope_freq_base(float(rope["rope_theta"]))
+    found = {
+        "context_length": min(context, window) if is_cut else context,
+        "vocab_size": config.vocab_size,
+        "block_count": config.num_hidden_layers,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": first.num_key_value_heads,
+        "attention.key_length": width,
+        "attention.value_length": width,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "rope.dimension_count": int(width * rope.get("partial_rotary_factor", 1)),
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    original = rope.get("original_max_position_embeddings") or context
     if rope["rope_type"] in ("linear", "yarn"):
-        original = rope.get("original_max_position_embeddings") or context
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(float(rope.get("factor") or context / original))
-        if rope["rope_type"] == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(original)
+        found["rope.scaling.type"] = rope["rope_type"]
+        found["rope.scaling.factor"] = float(rope.get("factor") or context / original)
+    if rope["rope_type"] in ("yarn", "longrope"):
+        found["rope.scaling.original_context_length"] = original
+    if rope["rope_type"] == "longrope":
+        found["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS["longrope"](config)[1])
+    for more in family.settings:
+        found |= more(config)
+    return {key: value for key, value in found.items() if value is not None}
 
 
-def planned_tensors(config: Any) -> dict[str, tuple[str, torch.Size]]:
-    """For each of transformers' names, llama.cpp's name and the shape. A tied head has no entry."""
-    import gguf
-
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[config.model_type])
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+def expected_tensors(config: Any) -> Tensors:
+    """On the meta device, under transformers' names. A tied head has no entry."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    return {
-        name: (str(names.get_name(name, try_suffixes=(".weight", ".bias"))), parameter.shape)
-        for name, parameter in model.named_parameters()
-    }
+    tensors = dict(model.state_dict())
+    if config.tie_word_embeddings:
+        del tensors[HEAD]
+    return tensors
 
 
-def rope_factors(config: Any) -> Tensor | None:
-    """What Llama 3 divides each frequency by."""
-    if config.rope_parameters["rope_type"] != "llama3":
-        return None
-    width = _head_width(config)
-    plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
-    factors: Tensor = (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0].double()).float()
-    return factors
+def rope_tensors(config: Any) -> Tensors:
+    """What each frequency is divided by."""
+    rope = _rope(config)
+    if rope["rope_type"] == "longrope":
+        return {f"rope_factors_{each}.weight": torch.tensor(rope[f"{each}_factor"]) for each in ("long", "short")}
+    if rope["rope_type"] not in ("llama3", "proportional"):
+        return {}
+    layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
+    scaled = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)[0].double()
+    plain = rope["rope_theta"] ** -(torch.arange(len(scaled), dtype=torch.float64) / len(scaled))
+    return {"rope_freqs.weight": (plain / scaled).clamp(max=_UNROTATED).float()}
 
 
-def arranged(config: Any, name: str, tensor: Tensor) -> Tensor:
-    """In a Llama, llama.cpp rotates neighbouring channels, where transformers pairs the halves of a head."""
-    if ARCHITECTURES[config.model_type] != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
-        return tensor
-    return torch.unflatten(tensor, 0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).reshape(tensor.shape)
+def arranged(config: Any, name: str, tensor: Tensor) -> Tensors:
+    """What one of transformers' tensors becomes."""
+    family, tensors = FAMILIES[config.model_type], {name: tensor}
+    if name == EMBEDDING and config.tie_word_embeddings and not family.can_tie:
+        tensors[HEAD] = tensor
+    for step in family.layout:
+        tensors = {new: made for old, each in tensors.items() for new, made in step(config, old, each).items()}
+    return tensors
 
 
-def _head_width(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+def _rope(config: Any) -> dict[str, Any]:
+    """Of the layers with full attention."""
+    return dict(config.rope_parameters.get("full_attention") or config.rope_parameters)

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import re
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from tinsmith.export.gguf_architecture import refusal
+from tinsmith.export.gguf_architecture import NoGgufError
+from tinsmith.integrations.messages import some_of
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -20,6 +20,11 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA_3 = rf"{_CONTRACTIONS}|{_WORD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_WORD}{_UPPER}*{_LOWER}+|{_WORD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_O200K = (
+    rf"{_WORD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_WORD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?|\p{{N}}{{1,3}}|"
+    rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_QWEN_35 = rf"{_CONTRACTIONS}|{_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 # llama.cpp's names for the ways to split text, and for whether a word that is a token is taken whole.
 _SPLITTERS = {
     (("gpt-2",), False): "gpt-2",
@@ -27,36 +32,73 @@ _SPLITTERS = {
     ((_LLAMA_3,), True): "llama-bpe",
     ((_LLAMA_3,), False): "smaug-bpe",
     ((_LLAMA_3.replace("{1,3}", ""),), False): "qwen2",
+    ((_QWEN_35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
+    # llama.cpp merges up to every word of this vocabulary, which its merges are made to reach.
+    ((_O200K,), True): "gpt-4o",
+    ((_O200K,), False): "gpt-4o",
 }
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _IDLE_MERGE = "\u2400 \u2400"  # llama.cpp wants at least one, and byte-level text never has this character
 _SPACE = "\u2581"
+_STOP_SLOTS = 3
+# llama.cpp's parser of Gemma 4's thoughts and calls sees these only if they are not control tokens.
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+# In a model with Phi-3 in its name, llama.cpp drops the spaces after every added token but these. It has no other way.
+_PHI_3_NAME = re.compile(r"(?i)(phi)-?(3)")
+_PHI_3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 class Vocabulary:
     """Raises UsageError if llama.cpp would split text differently."""
 
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    def __init__(self, tokenizer: Any, config: Any, stop_ids: Iterable[int]) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
-            raise refusal(f"its tokenizer, a {type(tokenizer).__name__}, has no tokenizer.json")
+            raise NoGgufError(f"its tokenizer, a {type(tokenizer).__name__}, has no tokenizer.json")
+        size = config.vocab_size
         self._tokenizer, self._size = tokenizer, size
         description = json.loads(tokenizer.backend_tokenizer.to_str())
         self._model = description["model"]
         # A token that was added with no row in the embedding, as for padding, is one that the model never meets.
         self._added = [token for token in description["added_tokens"] if token["id"] < size]
         if self._model["type"] != "BPE":
-            raise refusal(f"its tokenizer is of the kind {self._model['type']}, and only BPE is supported")
+            raise NoGgufError(f"its tokenizer is of the kind {self._model['type']}, and only BPE is supported")
         self._words = {index: word for word, index in self._model["vocab"].items()}
         self._words |= {token["id"]: token["content"] for token in self._added}
         if max(self._words) >= size:
-            raise refusal(f"its tokenizer has {max(self._words) + 1:,} tokens, and its embedding only {size:,}")
+            raise NoGgufError(f"its tokenizer has {max(self._words) + 1:,} tokens, and its embedding only {size:,}")
         self._splitter = _splitter(description)
+        self._is_gemma4 = self._splitter is None and config.model_type == "gemma4_text"
+        # The tokenizer's own comes first, because a chat template may ask for it by name.
+        self._stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in self._words]
+        self._stripping = {token["content"] for token in self._added if token["lstrip"] or token["rstrip"]}
 
-    def add_to(self, writer: "GGUFWriter", stop_ids: Iterable[int]) -> None:
+    def warnings(self) -> list[str]:
+        found = []
+        if left := self._tokenizer.convert_ids_to_tokens(self._stops[_STOP_SLOTS:]):
+            found.append(f"GGUF holds three stop tokens; give these to llama.cpp as stop strings: {left}")
+        if self._stripping and not self._strips_as_phi_3():
+            found.append(
+                f"the tokenizer drops the spaces beside {some_of(self._stripping)} (lstrip or rstrip), which GGUF "
+                "cannot say; llama.cpp keeps them, so it splits such text otherwise than in training"
+            )
+        return found
+
+    def model_name(self, wanted: str) -> str:
+        return f"{wanted} (Phi-3)" if self._strips_as_phi_3() else _PHI_3_NAME.sub(r"\1_\2", wanted)
+
+    def _strips_as_phi_3(self) -> bool:
+        added = {token["content"] for token in self._added}
+        return (
+            added >= {"</s>", *_PHI_3_UNSTRIPPED}
+            and self._stripping == added - _PHI_3_UNSTRIPPED
+            and not any(token["lstrip"] for token in self._added)
+        )
+
+    def add_to(self, writer: "GGUFWriter") -> None:
         words = [self._words.get(index, f"[PAD{index}]") for index in range(self._size)]
-        writer.add_tokenizer_model("llama" if self._splitter is None else "gpt2")
-        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_tokenizer_model("gemma4" if self._is_gemma4 else "llama" if self._splitter is None else "gpt2")
+        writer.add_tokenizer_pre("gemma4" if self._is_gemma4 else self._splitter or "default")
         writer.add_token_list(words)
         writer.add_token_types(self._types(words))
         merges = self._model["merges"]
@@ -65,9 +107,9 @@ class Vocabulary:
             scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([scores.get(word, -float(len(merges))) for word in words])
             writer.add_add_space_prefix(self._tokenizer.tokenize("a")[0].startswith(_SPACE))
-        else:
+        if self._splitter is not None or self._is_gemma4:
             writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
-        self._add_roles(writer, stop_ids)
+        self._add_roles(writer)
         if self._tokenizer.chat_template:
             writer.add_chat_template(self._tokenizer.get_chat_template())
 
@@ -76,25 +118,23 @@ class Vocabulary:
 
         types = [TokenType.NORMAL if index in self._words else TokenType.UNUSED for index in range(self._size)]
         for token in self._added:
-            types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+            word = token["content"]
+            if token["special"] and not (self._is_gemma4 and word in _SHOWN):
+                types[token["id"]] = TokenType.CONTROL
+            elif self._splitter is not None or _SPACE not in word:  # llama.cpp would print Gemma's indents as they are
+                types[token["id"]] = TokenType.USER_DEFINED
         if self._splitter is None:
             types = [
                 TokenType.BYTE if _BYTE_TOKEN.fullmatch(word) else kind for word, kind in zip(words, types, strict=True)
             ]
         return [int(kind) for kind in types]
 
-    def _add_roles(self, writer: "GGUFWriter", stop_ids: Iterable[int]) -> None:
-        tokenizer = self._tokenizer
-        # The tokenizer's own comes first, because a chat template may ask for it by name.
-        stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in self._words]
+    def _add_roles(self, writer: "GGUFWriter") -> None:
+        tokenizer, stops = self._tokenizer, self._stops
         if not stops:
-            raise refusal("it has no token that ends an answer")
+            raise NoGgufError("it has no token that ends an answer")
         slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-        if len(stops) > len(slots):
-            left = tokenizer.convert_ids_to_tokens(stops[len(slots) :])
-            warnings.warn(
-                f"GGUF holds three stop tokens; give these to llama.cpp as stop strings: {left}", stacklevel=2
-            )
+        writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # which Ollama reads
         roles = {
             **dict(zip(slots, stops, strict=False)),
             writer.add_bos_token_id: tokenizer.bos_token_id,
@@ -104,18 +144,18 @@ class Vocabulary:
         for add, index in roles.items():
             if index in self._words:
                 add(index)
-        writer.add_add_bos_token(self._begins_with_bos())
+        writer.add_add_bos_token(begins_with_bos(tokenizer))
         writer.add_add_eos_token(False)  # it would end every prompt
 
-    def _begins_with_bos(self) -> bool:
-        """llama.cpp would add one to a conversation too, where in training the template alone decided."""
-        tokenizer = self._tokenizer
-        adds: bool = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        if adds and tokenizer.chat_template:
-            with contextlib.suppress(TemplateError):  # it may insist on another kind of conversation
-                text = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-                adds = text.startswith(tokenizer.bos_token)
-        return adds
+
+def begins_with_bos(tokenizer: Any) -> bool:
+    """llama.cpp would add one to a conversation too, where in training the template alone decided."""
+    adds: bool = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
+    if adds and tokenizer.chat_template:
+        with contextlib.suppress(TemplateError):  # it may insist on another kind of conversation
+            text = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+            adds = text.startswith(tokenizer.bos_token)
+    return adds
 
 
 def _splitter(description: dict[str, Any]) -> str | None:
@@ -125,6 +165,9 @@ def _splitter(description: dict[str, Any]) -> str | None:
     splitters = _steps(description["pre_tokenizer"], "pretokenizers")
     kinds = {step["type"] for step in (*normalizers, *splitters)}
     if model["byte_fallback"] and "ByteLevel" not in kinds:
+        # Gemma's splits at the spaces that its normalizer has just replaced, and so not at all.
+        if "Replace" in kinds and all(step.get("pattern") == {"String": " "} for step in splitters):
+            kinds.discard("Split")
         has_bytes = sum(_BYTE_TOKEN.fullmatch(word) is not None for word in model["vocab"]) == 256
         if has_bytes and kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "Prepend"}:
             return None
@@ -134,7 +177,7 @@ def _splitter(description: dict[str, Any]) -> str | None:
             rules = ("gpt-2",)
         if name := _SPLITTERS.get((rules, model["ignore_merges"])):
             return name
-    raise refusal(f"llama.cpp is not known to split text as its tokenizer does ({', '.join(sorted(kinds))})")
+    raise NoGgufError(f"llama.cpp is not known to split text as its tokenizer does ({', '.join(sorted(kinds))})")
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -1,7 +1,9 @@
-"""Exports a causal language model, with its adapter if it has one, for transformers or for llama.cpp."""
+"""Exports a causal language model with its adapter merged, for transformers, llama.cpp or Ollama."""
 
 import copy
+import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,70 +13,130 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
 from tinsmith.errors import UsageError
+from tinsmith.export import gguf, gguf_kinds, ollama
 from tinsmith.export.destination import writing
+from tinsmith.export.gguf_architecture import HEAD, expected_tensors
 from tinsmith.export.merged import MergedWeights
-from tinsmith.export.shards import write_shards
 from tinsmith.integrations import causal_lm
+from tinsmith.integrations.adapter_folder import check_base
+from tinsmith.integrations.adapter_names import text_name
 from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.integrations.fingerprint import fingerprint
 from tinsmith.integrations.merging import untie
 from tinsmith.integrations.messages import some_of
+from tinsmith.integrations.resizing import borrow_resized
+from tinsmith.integrations.shards import write_shards
 from tinsmith.integrations.stored_weights import locate_keys
 from tinsmith.integrations.streaming import empty_model, names_by_tensor
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-_GGUF_BYTES_PER_WEIGHT = {"f16": 2, "q8_0": 34 / 32}
 
 
-def export_model(files: ModelFiles, out: Path, dtype_name: str | None, device: torch.device) -> None:
-    """A folder for transformers: in bf16 by default, or in fp16 if that is what the model came in."""
-    usual = torch.float16 if files.config.dtype == torch.float16 else torch.bfloat16
-    dtype = usual if dtype_name is None else DTYPES[dtype_name]
-    weights, config = _open_weights(files, device)
-    size = weights.element_count() * dtype.itemsize
-    for each in (config, *(getattr(config, name) for name in config.sub_configs)):
-        if each is not None:
-            each.dtype = dtype
-    generation = files.generation_config or GenerationConfig.from_model_config(config)
-    with writing(out, size, is_folder=True) as folder:
-        write_shards(folder, _with_progress(weights.tensors(dtype), weights.element_count()), size)
-        config.save_pretrained(folder)
-        causal_lm.stopping_config(generation, files.tokenizer, files.stop_ids).save_pretrained(folder)
-        files.tokenizer.save_pretrained(folder)
+@dataclass(frozen=True)
+class Export:
+    files: ModelFiles
+    out: Path
+    dtype: str | None  # None is the format's default
+    quantize: str  # how the weights are rounded before the adapter is added
+    device: torch.device
 
 
-def export_gguf(files: ModelFiles, out: Path, kind: str, device: torch.device) -> None:
-    from tinsmith.export import gguf  # an extra
+def export_model(export: Export) -> list[str]:
+    """A folder for transformers. Like the other formats' functions, it returns notes for the user."""
+    dtype = None if export.dtype is None else DTYPES[export.dtype]
+    weights, config = open_merged(export)
+    small_files = causal_lm.small_files(export.files)
+    with writing(export.out, size := weights.size(dtype), is_folder=True) as folder:
+        write_shards(folder, with_progress(weights.tensors(dtype), weights), size)
+        small_files.write(folder, small_files.config_for(config, dtype), export.files.tokenizer)
+        write_generation_config(export.files, folder)
+    return []
 
-    gguf.check_gguf(files.config, files.tokenizer)
-    weights, config = _open_weights(files, device)
-    count = weights.element_count()
-    with writing(out, int(count * _GGUF_BYTES_PER_WEIGHT[kind]), is_folder=False) as path:
-        tensors = _with_progress(weights.tensors(torch.float32, as_stored=False), count)
-        gguf.write_gguf(path, config, files.tokenizer, files.stop_ids, tensors, kind)
+
+def export_gguf(export: Export) -> list[str]:
+    notes, weights, config, size = _open_for_gguf(export)
+    with writing(export.out, size, is_folder=False) as path:
+        _write_gguf(export, weights, config, path, path.parent)
+    return notes
 
 
-def _open_weights(files: ModelFiles, device: torch.device) -> tuple[MergedWeights, PreTrainedConfig]:
-    """And the configuration that describes them."""
+def export_ollama(export: Export) -> list[str]:
+    files = export.files
+    gguf.check_gguf(files.config)
+    modelfile = ollama.modelfile(files.tokenizer, files.stop_ids, files.generation_config)
+    notes, weights, config, size = _open_for_gguf(export)
+    with writing(export.out, size, is_folder=True) as folder:
+        _write_gguf(export, weights, config, folder / ollama.MODEL_FILE, folder.parent)
+        (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
+    return [*notes, f"give it to Ollama with: ollama create NAME -f {quoted(export.out / 'Modelfile')}"]
+
+
+def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
+    """The weights, and the configuration that describes them."""
+    files = export.files
     empty = empty_model(AutoModelForCausalLM, files.config, torch.float32)
     stored = causal_lm.stored_weights(files)
+    if files.adapter is not None:
+        if files.adapter.fingerprint is not None:
+            check_base(files.adapter, fingerprint(stored.paths))
+        borrow_resized(stored, empty, files.adapter)
     names = locate_keys(empty, stored.shapes)
     aliases = names_by_tensor(empty)
     found = {alias for name in names.values() for alias in aliases.get(name, ())}
     # Where some keys have no name, transformers may yet make the missing weights out of those.
     if (missing := dict(empty.named_parameters()).keys() - found) and len(names) == len(stored.shapes):
         raise UsageError(f"{files.base or files.location} lacks weights ({some_of(missing)}); restore its files")
-    weights = MergedWeights(empty, stored, names, files.adapter, device)
+    is_tied = len(aliases.get(HEAD, ())) > 1
+    weights = MergedWeights(empty, stored, names, files.adapter, export.device, export.quantize)
     config = copy.deepcopy(files.config)
-    vars(config).pop("transformers_weights", None)
     if weights.breaks_ties:
         untie(config)
+    elif HEAD in aliases:  # a multimodal model may say so in its outer configuration alone
+        config.get_text_config().tie_word_embeddings = is_tied
     return weights, config
 
 
-def _with_progress(tensors: Iterable[tuple[str, Tensor]], count: int) -> Iterator[tuple[str, Tensor]]:
+def write_generation_config(files: ModelFiles, folder: Path) -> None:
+    generation = files.generation_config or GenerationConfig.from_model_config(files.config)
+    causal_lm.stopping_config(generation, files.tokenizer, files.stop_ids).save_pretrained(folder)
+
+
+def with_progress(tensors: Iterable[tuple[str, Tensor]], weights: MergedWeights) -> Iterator[tuple[str, Tensor]]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("exporting", total=count)
+        task = progress.add_task("exporting", total=weights.element_count())
         for name, tensor in tensors:
             progress.advance(task, tensor.numel())
             yield name, tensor
+            del tensor  # or it would still be here while the next is made
+
+
+def quoted(path: Path | str) -> str:
+    return shlex.quote(str(path))
+
+
+def _open_for_gguf(export: Export) -> tuple[list[str], MergedWeights, PreTrainedConfig, int]:
+    """Warnings, the weights, the text model's configuration, and the bytes of disk that are needed."""
+    files, kind = export.files, export.dtype or "f16"
+    warnings = gguf.check_gguf(files.config, files.tokenizer, files.stop_ids)
+    bits = gguf_kinds.WRITTEN.get(kind) or gguf_kinds.WRITTEN["f16"] + gguf_kinds.QUANTIZED[kind]
+    if kind in gguf_kinds.QUANTIZED:
+        gguf_kinds.find_quantizer(kind)
+    weights, config = open_merged(export)
+    notes = [f"warning: {each}" for each in warnings]
+    return notes, weights, config.get_text_config(), int(weights.element_count() * bits / 8)
+
+
+def _write_gguf(export: Export, weights: MergedWeights, config: PreTrainedConfig, path: Path, scratch: Path) -> None:
+    files, kind = export.files, export.dtype or "f16"
+    wanted = {*expected_tensors(config), HEAD}
+    tensors = with_progress(weights.named_tensors(lambda name: text_name(name) in wanted), weights)
+    first, first_kind = (path, kind) if kind in gguf_kinds.WRITTEN else (scratch / f"{path.name}.f16", "f16")
+    name = export.out.resolve().name.removesuffix(".gguf")
+    gguf.write_gguf(first, config, files.tokenizer, files.stop_ids, map(_as_text, tensors), first_kind, name)
+    if first != path:
+        gguf_kinds.quantize_file(first, path, kind)
+
+
+def _as_text(item: tuple[str, Tensor]) -> tuple[str, Tensor]:
+    return text_name(item[0]), item[1]

@@ -1,7 +1,8 @@
 """A model's stored tensors with an adapter folded in, one layer at a time. The model is never whole in memory."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,79 +10,98 @@ from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
+from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
 from tinsmith.integrations.adapter_folder import SavedAdapter
+from tinsmith.integrations.adapter_names import fit_names, unwrapped
 from tinsmith.integrations.adapters import ADAPTER_NAME, install_adapter, read_adapter
-from tinsmith.integrations.merging import fold
+from tinsmith.integrations.causal_lm import quantization_of
+from tinsmith.integrations.merging import drop_idle_adapters, fold, tower_layers
 from tinsmith.integrations.messages import some_of
-from tinsmith.integrations.stored_weights import StoredWeights, placeholder
-from tinsmith.integrations.streaming import assign, names_by_tensor, packable_weights
+from tinsmith.integrations.rounding import is_finite, rounded
+from tinsmith.integrations.stored_weights import StoredWeights, conversions, placeholder
+from tinsmith.integrations.streaming import assign, names_by_tensor, packable_weights, requantized
 from tinsmith.nn.quantized import is_conv1d
-from tinsmith.ops.quantization import Packing, pack, unpack
+from tinsmith.ops.quantization import Packing, unpack
 
 # The other ways to start an adapter also change the weights under it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "lycoris")
-_WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?=\.)")  # what peft puts into the name of a weight
+_TRIM_ELEMENTS = 1 << 20
 
 
 class MergedWeights:
     """`empty` is the model on the meta device, and is used up. `names` gives its name for each stored key.
 
-    Keys without a name pass through, so what is written loads as the original did.
+    Keys without a name pass through, so what is written loads as the original did. With a scheme as `quantize`, the
+    adapter is merged into the weights as that scheme rounds them; None is the scheme of its training.
     """
 
     def __init__(
         self,
-        empty: nn.Module,
+        empty: Any,
         stored: StoredWeights,
         names: dict[str, str],
         adapter: SavedAdapter | None,
         device: torch.device,
+        quantize: str | None = None,
     ) -> None:
-        self._stored, self._names, self._device = stored, dict(names), device
+        self._model, self._stored, self._names, self._device = empty, stored, dict(names), device
         aliases = names_by_tensor(empty)
         self._keys = {alias: key for key, name in names.items() for alias in aliases.get(name, ())}
         self._keys |= {name: key for key, name in names.items()}
         self._shapes = {name: each.shape for name, each in empty.state_dict().items()}
+        self._conversions = conversions(empty, stored.shapes) if hasattr(empty, "base_model_prefix") else []
         self._transposed = {f"{name}.weight" for name, layer in empty.named_modules() if is_conv1d(layer)}
-        self._scheme = "none" if adapter is None else adapter.quantize
+        self._scheme, only = quantization_of(adapter, quantize)
         self._trained_dtype = None if adapter is None else adapter.dtype
-        self._packable = set(packable_weights(empty, self._scheme, "the model"))
+        self._packable = set(packable_weights(empty, self._scheme, "the model", only))
+        self._packable -= {f"{name}.weight" for name in tower_layers(empty)}
+        self._untrimmed = 0
         self._replaced: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
         self._rows: dict[str, tuple[Tensor, Tensor]] = {}  # trained tokens: their indices and their values
         if adapter is not None:
             self._install(empty, adapter, aliases)
-        changed = {f"{name}.weight" for name in self._layers} | self._replaced.keys()
-        if lost := (changed | self._rows.keys() | self._packable) - self._keys.keys():
+        changed = {f"{name}.weight" for name in self._layers} | self._replaced.keys() | self._rows.keys()
+        if lost := (changed | self._packable) - self._keys.keys():
             raise UsageError(
                 f"the model's files hold {len(lost)} of the changed weights in another form ({some_of(lost)}); "
                 "load it with tinsmith.from_pretrained, and save the result of tinsmith.merge"
             )
-        self.breaks_ties = any(len(aliases[name]) > 1 for name in changed) or any(
-            self._rows.get(alias) is not rows for name, rows in self._rows.items() for alias in aliases[name]
-        )
-        if self.breaks_ties:
-            self._names |= {name: name for name in self._keys.keys() - set(names.values())}
+        self.breaks_ties = any(not self._stay_equal(name, alias) for name in changed for alias in aliases[name])
+        for name in self._keys.keys() - set(names.values()) if self.breaks_ties else ():
+            (key,) = revert_weight_conversion(empty, {name: torch.empty(0)})
+            self._names[key] = name
+        self._usual_dtype = _usual_dtype(stored)
 
     def element_count(self) -> int:
         return sum(self._shape_of(key).numel() for key in self._all_keys())
 
-    def tensors(self, dtype: torch.dtype, *, as_stored: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """On the CPU, under the stored keys, or else under the model's own names."""
+    def size(self, dtype: torch.dtype | None) -> int:
+        return sum(self._shape_of(key).numel() * self._dtype_of(key, dtype).itemsize for key in self._all_keys())
+
+    def tensors(self, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+        """On the CPU, under the stored keys. Without a `dtype`, each has the one that it is stored in."""
         folded: dict[str, Tensor] = {}
-        for key in self._all_keys() if as_stored else self._names:
-            name = self._names.get(key)
+        for key in self._all_keys():
+            name, wanted = self._names.get(key), self._dtype_of(key, dtype)
             if name is None:
-                yield key, _narrowed(key, self._stored.read(key), dtype)
-                continue
-            if (owner := name.rpartition(".")[0]) in self._layers:
-                folded |= self._fold(owner, dtype)
-            yield (
-                (key if as_stored else name),
-                _narrowed(name, folded.pop(name) if name in folded else self._read(name), dtype),
-            )
+                yield key, _narrowed(key, self._stored.read(key), wanted)
+            else:
+                yield key, _narrowed(name, self._merged(name, wanted, folded), wanted)
+
+    def named_tensors(
+        self, is_wanted: Callable[[str], bool], dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """As the model has them: under its names, with each layer's experts stacked. Sums stay fp32 by default."""
+        folded: dict[str, Tensor] = {}
+        for name in filter(is_wanted, self._names.values()):
+            yield name, self._merged(name, dtype or torch.float32, folded).cpu()
+        for conversion in self._conversions:
+            if is_wanted(conversion.name):
+                yield from conversion.read(self._stored, self._model).items()
 
     def _all_keys(self) -> list[str]:
         return list(self._stored.shapes | self._names)
@@ -89,8 +109,20 @@ class MergedWeights:
     def _shape_of(self, key: str) -> torch.Size:
         return self._shapes[self._names[key]] if key in self._names else self._stored.shapes[key]
 
+    def _dtype_of(self, key: str, asked: torch.dtype | None) -> torch.dtype:
+        """What the base or transformers keeps in fp32 beside 16-bit weights, such as a router's bias, stays so."""
+        name = self._names.get(key, key)
+        own = self._stored.dtypes.get(self._keys.get(name, key), self._usual_dtype)
+        if asked is None or asked == torch.float32:
+            return asked or own
+        patterns = set(getattr(self._model, "_keep_in_fp32_modules_strict", None) or ())
+        if asked == torch.float16:
+            patterns.update(getattr(self._model, "_keep_in_fp32_modules", None) or ())
+        is_kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+        return own if is_kept or own.itemsize > self._usual_dtype.itemsize else asked
+
     def _install(self, model: nn.Module, adapter: SavedAdapter, aliases: dict[str, list[str]]) -> None:
-        config, tensors = read_adapter(adapter)
+        config, tensors = fit_names(model, *read_adapter(adapter))
         starts = [getattr(config, name, True) for name in ("init_lora_weights", "init_weights")]
         if getattr(config, "target_parameters", None) or any(start not in _PLAIN_STARTS for start in starts):
             raise UsageError(
@@ -100,7 +132,7 @@ class MergedWeights:
         # What the file holds beside the adapter takes the place of the model's own, and needs no wrapper here.
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
         for key in [key for key in tensors if prefix not in key]:
-            if tensors[key].shape == self._shapes.get(name := _WRAPPERS.sub("", key)):
+            if tensors[key].shape == self._shapes.get(name := unwrapped(key)):
                 self._replaced[name] = tensors.pop(key)
         config.modules_to_save, config.bias = None, "none"
         for name, parameter in list(model.named_parameters()):
@@ -110,34 +142,53 @@ class MergedWeights:
         for name, wrapper in list(model.named_modules()):
             if isinstance(wrapper, TrainableTokensWrapper):
                 tokens: Any = wrapper.token_adapter
-                rows = (
-                    torch.tensor(tokens.token_indices[ADAPTER_NAME]),
-                    tokens.trainable_tokens_delta[ADAPTER_NAME].data,
-                )
+                indices, values = tokens.token_indices[ADAPTER_NAME], tokens.trainable_tokens_delta[ADAPTER_NAME]
+                rows = torch.tensor(indices), values.data
                 self._rows[f"{name}.weight"] = shared.setdefault(tokens.tied_adapter or tokens, rows)
                 model.set_submodule(name, tokens.base_layer)
+        drop_idle_adapters(model)
         self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BaseTunerLayer)}
+
+    def _stay_equal(self, name: str, alias: str) -> bool:
+        """Of two names of a tied weight."""
+        first, second = self._replaced.get(name), self._replaced.get(alias)
+        return name == alias or (
+            not {name.removesuffix(".weight"), alias.removesuffix(".weight")} & self._layers.keys()
+            and self._rows.get(name) is self._rows.get(alias)
+            and (first is second or (first is not None and second is not None and torch.equal(first, second)))
+        )
+
+    def _merged(self, name: str, dtype: torch.dtype, folded: dict[str, Tensor]) -> Tensor:
+        """`folded` keeps a layer's other tensors until they are asked for."""
+        # glibc cannot reuse the room between the small blocks that stay, and would grow by the model's size.
+        self._untrimmed += self._shapes[name].numel()
+        if self._untrimmed >= _TRIM_ELEMENTS:
+            self._untrimmed = 0
+            release_cache(torch.device("cpu"))
+        if (owner := name.rpartition(".")[0]) in self._layers:
+            folded |= self._fold(owner, dtype)
+        return folded.pop(name) if name in folded else self._read(name, dtype)
 
     def _fold(self, owner: str, dtype: torch.dtype) -> dict[str, Tensor]:
         layer = self._layers.pop(owner)
         base = layer.get_base_layer()
         for name in [name for name, _ in base.named_parameters(recurse=False)]:
-            setattr(base, name, nn.Parameter(self._read(f"{owner}.{name}"), requires_grad=False))
+            setattr(base, name, nn.Parameter(self._read(f"{owner}.{name}", dtype), requires_grad=False))
         fold(layer.to(self._device), dtype)
         merged = {f"{owner}.{name}": each.detach() for name, each in base.named_parameters(recurse=False)}
         layer.to("meta")
         return merged
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         """With the trained tokens' rows, which replace those of the base."""
         tensor = self._read_whole(name)
         if name not in self._rows:
             return tensor
         indices, values = self._rows[name]
-        return tensor.to("cpu", torch.float32).index_copy(0, indices, values)
+        values = rounded(values, tensor.dtype, dtype)
+        return tensor.to("cpu", dtype, copy=name in self._replaced).index_copy_(0, indices, values)
 
     def _read_whole(self, name: str) -> Tensor:
-        """With the values that the adapter was trained on."""
         if name in self._replaced:
             return self._replaced[name]
         tensor, turned = self._stored.read(self._keys[name]), name in self._transposed
@@ -146,19 +197,25 @@ class MergedWeights:
             tensor = tensor.t() if turned else tensor
         elif name in self._packable and tensor.shape == self._shapes[name]:
             weight = (tensor.t() if turned else tensor).to(self._device).to(self._trained_dtype or tensor.dtype)
-            packed = pack(weight, self._scheme)
-            tensor = unpack(packed, Packing.of(packed), weight.dtype)
+            tensor = requantized(weight, self._scheme)
             tensor = tensor.t() if turned else tensor
         if tensor.shape != self._shapes[name]:
             raise UsageError(f"{name} does not have the shape that the model's config.json gives; restore that file")
         return tensor
 
 
+def _usual_dtype(stored: StoredWeights) -> torch.dtype:
+    counts = Counter({torch.float32: 0})
+    for key, dtype in stored.dtypes.items():
+        counts[dtype] += stored.shapes[key].numel()
+    return counts.most_common(1)[0][0]
+
+
 def _narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not tensor.is_floating_point() or tensor.dim() == 0:  # such as the constant of an old attention mask
         return tensor.cpu()
     tensor = tensor.to(dtype).cpu().contiguous()
-    if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
+    if not is_finite(tensor):
         remedy = "if it is only too large for fp16, give --dtype bf16" if dtype == torch.float16 else "train it again"
         raise UsageError(f"{name} holds a value that is not finite, so nothing was exported; {remedy}")
     return tensor

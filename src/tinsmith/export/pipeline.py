@@ -11,15 +11,19 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from tinsmith.export.destination import writing
-from tinsmith.export.shards import write_shards
+from tinsmith.integrations.adapter_folder import check_base
 from tinsmith.integrations.diffusion.components import empty_component, locate_weights, open_stored
 from tinsmith.integrations.diffusion.files import CONFIG, INDEX, Pipeline
+from tinsmith.integrations.fingerprint import fingerprint
+from tinsmith.integrations.shards import write_shards
 
 
-def export_pipeline(pipeline: Pipeline, out: Path, dtype: torch.dtype | None, device: torch.device) -> None:
+def export_pipeline(
+    pipeline: Pipeline, out: Path, dtype: torch.dtype | None, device: torch.device, quantize: str | None = None
+) -> None:
     size = sum(_stored_size(pipeline, name) for name in filter(pipeline.has_weights, pipeline.components))
     with writing(out, size, is_folder=True) as folder:
-        write_pipeline(pipeline, folder, device, dtype=dtype)
+        write_pipeline(pipeline, folder, device, dtype=dtype, quantize=quantize)
 
 
 def write_pipeline(
@@ -29,10 +33,12 @@ def write_pipeline(
     *,
     trained: Mapping[str, Any] | None = None,
     dtype: torch.dtype | None = None,
+    quantize: str | None = None,
 ) -> None:
     """The `trained` components take the place of the pipeline's own.
 
     `dtype` is for the denoiser and the text encoders. Without one, and for the others, weights stay as they are stored.
+    `quantize` is how the denoiser's are rounded before its adapter is added; None is as in training.
     """
     family = pipeline.family
     shutil.copyfile(pipeline.folder / INDEX, folder / INDEX)
@@ -47,15 +53,16 @@ def write_pipeline(
         for path in pipeline.small_files(name):
             shutil.copyfile(path, own / path.name)
         if pipeline.has_weights(name):
-            _write_weights(
-                pipeline, name, own, device, dtype if name in (family.denoiser, *family.text_encoders) else None
-            )
+            narrowed = dtype if name in (family.denoiser, *family.text_encoders) else None
+            _write_weights(pipeline, name, own, device, narrowed, quantize if name == family.denoiser else None)
 
 
 def _write_weights(
-    pipeline: Pipeline, name: str, folder: Path, device: torch.device, dtype: torch.dtype | None
+    pipeline: Pipeline, name: str, folder: Path, device: torch.device, dtype: torch.dtype | None, quantize: str | None
 ) -> None:
     stored, adapter = open_stored(pipeline, name), pipeline.adapters.get(name)
+    if adapter is not None and adapter.fingerprint is not None:
+        check_base(adapter, fingerprint(stored.paths))
     files, stem = pipeline.weight_files(name), pipeline.weights_stem(name)
     if adapter is None and dtype is None and len(files) == 1:
         # Never in shards: diffusers knows the old names in Stable Diffusion's VAE only if they come in one file.
@@ -67,7 +74,7 @@ def _write_weights(
 
         dtype = dtype or next(tensor.dtype for _, tensor in tensors if tensor.is_floating_point())
         empty = empty_component(pipeline, name, torch.float32)
-        tensors = MergedWeights(empty, stored, locate_weights(empty, stored), adapter, device).tensors(dtype)
+        tensors = MergedWeights(empty, stored, locate_weights(empty, stored), adapter, device, quantize).tensors(dtype)
         config = pipeline.config(name)
         config |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

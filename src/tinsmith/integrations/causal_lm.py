@@ -1,10 +1,12 @@
 """Loading, running and saving transformers' causal language models. Only safetensors are read, and no remote code."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,21 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from tinsmith.errors import UsageError
-from tinsmith.integrations.adapter_folder import SavedAdapter, find_adapter
+from tinsmith.integrations.adapter_folder import SavedAdapter, check_base, find_adapter
 from tinsmith.integrations.messages import first_line
-from tinsmith.integrations.stored_weights import StoredWeights, open_weights
-from tinsmith.integrations.streaming import empty_model, stream_model
+from tinsmith.integrations.provenance import Provenance, identify, remember
+from tinsmith.integrations.resizing import borrow_resized, follow_vocabulary
+from tinsmith.integrations.shards import write_shards
+from tinsmith.integrations.small_files import SmallFiles, with_older_rope_keys, write_json
+from tinsmith.integrations.small_files import stopping_config as stopping_config
+from tinsmith.integrations.stored_weights import StoredWeights, fetch_file, open_weights
+from tinsmith.integrations.streaming import empty_model, packable_weights, stream_model
+from tinsmith.integrations.trained_weights import Origin, trained_tensors
 from tinsmith.nn import quantization
 
 _HUB_TIMEOUT_SECONDS = 10
 _SHARD_SIZE = "1GB"  # a shard is copied to the host whole
+_ORIGIN = "_tinsmith_origin"
 
 
 class ModelUnavailableError(UsageError):
@@ -41,6 +50,7 @@ class ModelFiles:
     stop_ids: list[int]
     adapter: SavedAdapter | None = None
     generation_config: GenerationConfig | None = None
+    hub: dict[str, Any] = field(default_factory=dict)  # options of the Hub's client, for the base's files
 
     @property
     def base(self) -> str | None:
@@ -72,25 +82,35 @@ def quieten() -> None:
         transformers.logging.set_verbosity_error()
 
 
-def open_model(location: str) -> ModelFiles:
-    """Read the configuration and the tokenizer from a folder or the Hub. What an adapter lacks is its base model's."""
-    adapter = find_adapter(location)
+def open_model(location: str, base: str | None = None) -> ModelFiles:
+    """Read the configuration and the tokenizer from a folder or the Hub. What an adapter lacks is its base model's.
+
+    `base` is another model for the adapter in `location` than the one that it names.
+    """
+    adapter = find_adapter(location, base)
     base = location if adapter is None else adapter.base
-    config, cached_only = open_config(base)
+    config, cached_only, hub = open_base_config(base, adapter)
     check_trainable(base, config)
+    if adapter is not None:
+        follow_vocabulary(config, adapter, transformers.AutoModelForCausalLM)
 
     def owner_of(name: str) -> str:
         return location if (Path(location) / name).is_file() else base
 
     with loading(location):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            owner_of("tokenizer_config.json"), config=config, trust_remote_code=False, local_files_only=cached_only
-        )
-        generation = open_generation_config(owner_of(GENERATION_CONFIG_NAME), cached_only=cached_only)
+        tokenizer = open_tokenizer(owner_of("tokenizer_config.json"), config, cached_only=cached_only, **hub)
+        generation = open_generation_config(owner_of(GENERATION_CONFIG_NAME), cached_only=cached_only, **hub)
     # Where the files are missing, transformers builds a tokenizer with no words rather than fail.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UsageError(f"{location} has no tokenizer; save the model's tokenizer into the same folder")
-    return ModelFiles(location, cached_only, config, tokenizer, stop_ids_of(config, generation), adapter, generation)
+    stop_ids = stop_ids_of(config, generation)
+    return ModelFiles(location, cached_only, config, tokenizer, stop_ids, adapter, generation, hub)
+
+
+def open_tokenizer(location: str, config: PreTrainedConfig, *, cached_only: bool, **hub: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(
+        location, config=config, trust_remote_code=False, local_files_only=cached_only, **hub
+    )
 
 
 def stop_ids_of(config: PreTrainedConfig, generation: GenerationConfig | None = None) -> list[int]:
@@ -98,19 +118,33 @@ def stop_ids_of(config: PreTrainedConfig, generation: GenerationConfig | None = 
     return [stops] if isinstance(stops, int) else list(stops or ())
 
 
-def open_config(location: str) -> tuple[PreTrainedConfig, bool]:
+def open_config(location: str, **hub: Any) -> tuple[PreTrainedConfig, bool]:
     """The configuration, and whether only the Hub's cache is to be asked for the other files."""
     with loading(location):
         cached_only = only_the_cache_answers(location)
         config = transformers.AutoConfig.from_pretrained(
-            location, trust_remote_code=False, local_files_only=cached_only
+            location, trust_remote_code=False, local_files_only=cached_only, **hub
         )
     return config, cached_only
 
 
-def open_generation_config(location: str, *, cached_only: bool) -> GenerationConfig | None:
+def open_base_config(
+    base: str, adapter: SavedAdapter | None, **hub: Any
+) -> tuple[PreTrainedConfig, bool, dict[str, Any]]:
+    """The same at the revision that the adapter was trained on, and the options that fetch the other files from it."""
+    if adapter is not None and adapter.revision and not hub.get("revision"):
+        pinned = hub | {"revision": adapter.revision}
+        try:
+            return *open_config(base, **pinned), pinned
+        except ModelUnavailableError:
+            if adapter.fingerprint is None:  # with one, the latest revision will do if it has the same weights
+                raise
+    return *open_config(base, **hub), hub
+
+
+def open_generation_config(location: str, *, cached_only: bool, **hub: Any) -> GenerationConfig | None:
     with suppress(OSError):  # the file is optional
-        return GenerationConfig.from_pretrained(location, local_files_only=cached_only)
+        return GenerationConfig.from_pretrained(location, local_files_only=cached_only, **hub)
     return None
 
 
@@ -145,13 +179,26 @@ def refuse_foreign_quantization(location: str, config: PreTrainedConfig) -> None
 def load_weights(
     files: ModelFiles, dtype: torch.dtype, device: torch.device, quantize: str | None = None, *, trainable: bool = False
 ) -> PreTrainedModel:
-    """The model, in evaluation mode, with its adapter if it has one; `trainable` is about that.
+    """The model, in evaluation mode, with its adapter if it has one. A `trainable` one can be saved by `save_model`.
 
     A `quantize` of None is what the adapter was trained on. For the meta device no weights are read.
     """
+    base, adapter = files.base or files.location, files.adapter
     with loading(files.location):
         empty = empty_model(transformers.AutoModelForCausalLM, files.config, dtype)
-    model = fill_model(empty, files.location, files.adapter, files.cached_only, device, quantize, trainable=trainable)
+    model: PreTrainedModel
+    if device.type == "meta":
+        scheme = quantize or (adapter.quantize if adapter else "none")
+        model = empty.eval() if scheme == "none" else quantization.quantize(empty.eval(), scheme)
+        _add_saved_adapter(model, adapter, trainable=trainable)
+    else:
+        stored = stored_weights(files)
+        provenance = identify(base, stored, files.config) if trainable or (adapter and adapter.fingerprint) else None
+        model = fill_model(empty, stored, base, provenance, adapter, device, quantize, trainable=trainable)
+        if trainable:
+            scheme, only = quantization_of(adapter, quantize)
+            packed = set(packable_weights(empty, scheme, base, only))
+            vars(model)[_ORIGIN] = Origin.of(empty, stored, small_files(files), packed, scheme)
     if files.generation_config is not None:
         model.generation_config = copy.deepcopy(files.generation_config)
     return model
@@ -159,37 +206,55 @@ def load_weights(
 
 def fill_model(
     empty: PreTrainedModel,
-    location: str,
+    stored: StoredWeights,
+    base: str,
+    provenance: Provenance | None,
     adapter: SavedAdapter | None,
-    cached_only: bool,
     device: torch.device,
     quantize: str | None,
     *,
     trainable: bool = False,
 ) -> PreTrainedModel:
-    """`load_weights` for a model of any kind."""
-    base, recorded = (location, "none") if adapter is None else (adapter.base, adapter.quantize)
-    scheme = quantize or recorded
-    model: PreTrainedModel
-    if device.type == "meta":
-        model = empty.eval() if scheme == "none" else quantization.quantize(empty.eval(), scheme)
-    else:
-        with loading(base):
-            stored = open_weights(base, empty.config, cached_only=cached_only)
-        # Another dtype would give other codes than the adapter learnt. Further training records its own.
-        packed_from = None if adapter is None or trainable else adapter.dtype
-        model = stream_model(empty, stored, device, scheme, base, packed_from)
+    """`load_weights` for a model of any kind. `base` names the stored weights."""
+    if adapter is not None:
+        resized = borrow_resized(stored, empty, adapter)
+        if provenance is not None:
+            check_base(adapter, provenance.fingerprint)
+            provenance = replace(provenance, resized=resized)
+    scheme, only = quantization_of(adapter, quantize)
+    # Another dtype would give other codes than the adapter learnt. Further training records its own.
+    packed_from = None if adapter is None or trainable else adapter.dtype
+    model = stream_model(empty, stored, device, scheme, base, packed_from, only)
+    if provenance is not None:
+        remember(model, provenance)
+    _add_saved_adapter(model, adapter, trainable=trainable)
+    return model
+
+
+def quantization_of(adapter: SavedAdapter | None, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
+    """The scheme, and the weights that it is for; None is all that can be packed."""
+    if adapter is not None and asked in (None, adapter.quantize):
+        return adapter.quantize, adapter.quantized
+    return asked or "none", None
+
+
+def _add_saved_adapter(model: PreTrainedModel, adapter: SavedAdapter | None, *, trainable: bool) -> None:
     if adapter is not None:
         from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
 
         load_adapter(model, adapter, trainable=trainable)
-    return model
 
 
 def stored_weights(files: ModelFiles) -> StoredWeights:
     """Those of the model, or of the one under the adapter."""
     with loading(base := files.base or files.location):
-        return open_weights(base, files.config, cached_only=files.cached_only)
+        return open_weights(base, files.config, cached_only=files.cached_only, **files.hub)
+
+
+def small_files(files: ModelFiles) -> SmallFiles:
+    """Likewise."""
+    with loading(base := files.base or files.location):
+        return SmallFiles(partial(fetch_file, base, cached_only=files.cached_only, optional=True, **files.hub))
 
 
 @contextmanager
@@ -234,27 +299,22 @@ def save_model(
     folder: Path,
     tensors: dict[str, torch.Tensor] | None = None,
 ) -> None:
-    """Write what plain transformers needs to load the model, and to stop generating where training taught it to."""
+    """Write the model's base with the trained tensors in it, set to stop generating where training taught it to.
+
+    A model that has no base is written as transformers does, with `tensors` in place of its state if they are given.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    origin: Origin | None = vars(model).get(_ORIGIN)
     model.generation_config = stopping_config(model.generation_config, tokenizer, stop_ids)
+    if origin is not None:
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        write_shards(folder, trained_tensors(model, origin), size)
+        origin.small_files.write(folder, origin.small_files.config_for(model.config), tokenizer)
+        model.generation_config.save_pretrained(folder)
+        return
     try:
         model.save_pretrained(folder, state_dict=tensors, max_shard_size=_SHARD_SIZE)
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
+    write_json(folder / CONFIG_NAME, with_older_rope_keys(json.loads((folder / CONFIG_NAME).read_bytes())))
     tokenizer.save_pretrained(folder)
-
-
-def stopping_config(
-    config: GenerationConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
-) -> GenerationConfig:
-    """A copy that can be saved, and that stops at these tokens."""
-    config = copy.deepcopy(config)
-    try:
-        config.validate(strict=True)
-    except ValueError:
-        # Some published models carry sampling settings that transformers loads but refuses to save.
-        config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    if stop_ids:
-        config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
-        if config.pad_token_id is None:
-            config.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return config

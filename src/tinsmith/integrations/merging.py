@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 from peft import PeftMixedModel, PeftModel
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.messages import first_line
+from tinsmith.integrations.rounding import rounded
 from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
-from tinsmith.ops.rows import blocks
-from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,6 +35,7 @@ def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool 
         raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
     model = _unwrapped(model) if in_place else copy.deepcopy(_unwrapped(model))
     _follow_widening(model)
+    drop_idle_adapters(model)
     _separate_trained_tokens(model)
     model = _plain(model, dtype)
     for module in model.modules():
@@ -68,23 +69,24 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
             raise
         raise UsageError(f"peft cannot merge this adapter ({first_line(error)}); use it unmerged") from error
     for name, parameter in base.named_parameters(recurse=False):
-        parameter.data = _rounded(parameter.data, dtypes[name], dtype or dtypes[name])
+        parameter.data = rounded(parameter.data, dtypes[name], dtype or dtypes[name])
     return base
 
 
-def _rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
-    """A weight that was bf16 is the nearest bf16 to itself plus a small change, so nearest rounding would drop those.
+def tower_layers(model: Any) -> dict[str, nn.Module]:
+    """By name, the modules of a multimodal model that text never passes through."""
+    if not isinstance(model, PreTrainedModel) or "text_config" not in model.config.sub_configs:
+        return {}
+    text = {layer for part in (model.get_decoder(), model.get_output_embeddings()) if part for layer in part.modules()}
+    return {name: layer for name, layer in model.named_modules() if layer not in text}
 
-    Stochastic rounding keeps them on average. Its noise is a hash of the element's index, so a merge repeats.
-    """
-    if not before == dtype == torch.bfloat16:
-        return total.to(dtype)
-    result = total.new_empty(total.shape, dtype=dtype)
-    values, rounded = total.reshape(-1), result.view(-1)
-    for part in blocks(len(values), 1):
-        counter = torch.tensor(noise_counter(0, 0, 0, part.start), dtype=torch.int32, device=total.device)
-        rounded[part] = narrow(values[part], dtype, draw_noise(counter, values[part]).weight)
-    return result
+
+def drop_idle_adapters(model: nn.Module) -> None:
+    """A run on text leaves a tower's LoRA at zero. Merging it as DoRA would still change the weights' last bits."""
+    for name, layer in tower_layers(model).items():
+        factors = list(layer.lora_B.parameters()) if isinstance(layer, LoraLayer) else []
+        if factors and not any(each.is_meta or each.any() for each in factors):
+            model.set_submodule(name, layer.get_submodule("base_layer"))
 
 
 def untie(config: PreTrainedConfig) -> None:

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinsmith.errors import UsageError
+from tinsmith.integrations.adapter_names import renamer
 from tinsmith.integrations.messages import some_of
 from tinsmith.integrations.stored_weights import StoredWeights, locate_keys, placeholder
 from tinsmith.nn.quantization import packable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.ops.quantization import Packing, pack
+from tinsmith.ops.quantization import Packing, pack, unpack
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -35,10 +36,12 @@ def stream_model(
     quantize: str,
     location: str,
     packed_from: torch.dtype | None = None,
+    only: Collection[str] | None = None,
 ) -> PreTrainedModel:
     """A model like the `empty` one, with the stored weights. `location` is theirs, for messages.
 
     `packed_from` is what a weight is cast to before it is packed, if not to the model's dtype.
+    `only` names the weights to pack, if not all that can be.
     """
     keys = _deferred_keys(empty, stored)
     expected = empty.state_dict()
@@ -60,7 +63,7 @@ def stream_model(
     model.name_or_path = model.config.name_or_path = location
 
     aliases = names_by_tensor(model)
-    packable = packable_weights(model, quantize, location)
+    packable = packable_weights(model, quantize, location, only)
     # The largest go first, while the device is still empty.
     for name in sorted(keys, key=lambda name: -expected[name].numel()):
         if keys[name] in stored.packed:
@@ -81,12 +84,22 @@ def stream_model(
     return model
 
 
-def packable_weights(model: nn.Module, quantize: str, location: str) -> dict[str, nn.Module]:
-    """The layers to pack, by the names of their weights."""
+def packable_weights(
+    model: nn.Module, quantize: str, location: str, only: Collection[str] | None = None
+) -> dict[str, nn.Module]:
+    """The layers to pack, by the names of their weights. `only` is what an adapter's record lists."""
     layers = {} if quantize == "none" else packable_layers(model)
     if quantize != "none" and not layers:
         raise UsageError(f"{location} has no linear layer to quantise; leave out --quantize")
-    return {f"{name}.weight": layer for name, layer in layers.items()}
+    wanted = None if only is None else set(map(renamer(model), only))
+    named = {f"{name}.weight": layer for name, layer in layers.items()}
+    return {name: layer for name, layer in named.items() if wanted is None or name in wanted}
+
+
+def requantized(weight: Tensor, scheme: str) -> Tensor:
+    """The values that an [out, in] weight has once it is packed."""
+    packed = pack(weight, scheme)
+    return unpack(packed, Packing.of(packed), weight.dtype)
 
 
 def pack_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:

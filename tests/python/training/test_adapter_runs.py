@@ -16,7 +16,7 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.errors import UsageError
-from tinsmith.export import shards
+from tinsmith.integrations import shards
 from tinsmith.integrations.adapter_folder import RECORD, WEIGHTS, find_adapter
 
 from support.adapters import adapted, dequantized_twin, lokr, lora
@@ -81,7 +81,7 @@ def test_plain_peft_and_transformers_give_what_tinsmith_gives(finetune, export, 
         options = ("--model", "a base", "--method", method, "--quantize", "nf4", "--rank", 3, "--alpha", 7.5)
         assert finetune(*options, *QUICK, "--out", method)[0] == 0
         assert summary(method)["held_out_loss_after"] < summary(method)["held_out_loss_before"] - 0.1
-        assert export(method, "--out", f"{method}-export", "--dtype", "f32")[:2] == (0, f"{method}-export\n")
+        assert export(method, "--out", f"{method}-export", "--quantize", "nf4")[:2] == (0, f"{method}-export\n")
     dequantized_twin(AutoModelForCausalLM.from_pretrained("a base"), "nf4").save_pretrained("elsewhere/dequantised")
     torch.save(tokens_of(), "elsewhere/tokens.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_TINSMITH], cwd="elsewhere", check=True)
@@ -154,7 +154,7 @@ def test_peft_s_own_adapters_load_and_export(family, scheme, config, export, mon
     monkeypatch.setattr(shards, "_LEAST_SHARD_BYTES", 1)
     expected = peft_adapter(config, family, scheme)
     assert_close(logits("adapter"), expected)
-    assert export("adapter", "--out", "merged", "--dtype", "f32")[0] == 0
+    assert export("adapter", "--out", "merged", "--quantize", scheme or "none")[0] == 0
     assert len(list(Path("merged").glob("model-*-of-*.safetensors"))) > 3
     assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), expected)
 
@@ -215,7 +215,7 @@ def test_models_whose_files_name_their_weights_otherwise(kind, finetune, export)
     tiny_tokenizer().save_pretrained("base")
     status, _, errors = finetune("--model", "base", "--method", "lora", "--quantize", "int8", *QUICK)
     assert status == 0, errors
-    status, _, errors = export("run", "--out", "merged", "--dtype", "f32")
+    status, _, errors = export("run", "--out", "merged", "--quantize", "int8")
     assert status == 0, errors
     assert_close(logits(AutoModelForCausalLM.from_pretrained("merged")), logits("run"))
 
@@ -240,7 +240,7 @@ def test_the_record_s_format():
     config.save_pretrained("adapter")
     saved = find_adapter("adapter")
     assert (saved.quantize, saved.dtype, saved.base) == ("nf4", torch.bfloat16, str(Path("base").resolve()))
-    for text, advice in (('{"format": 2}', "upgrade"), ("[1]", "cannot read"), ('{"format": 1}', "damaged")):
+    for text, advice in (('{"format": 3}', "upgrade"), ("[1]", "cannot read"), ('{"format": 1}', "damaged")):
         record.write_text(text)
         with pytest.raises(UsageError, match=advice):
             find_adapter("adapter")
@@ -251,7 +251,7 @@ def test_the_record_s_format():
 
 def test_a_full_run_exports_in_16_bits_with_its_tokenizer_and_stop_tokens(finetune, export):
     assert finetune(*QUICK)[0] == 0
-    assert export("run", "--out", "new/merged")[0] == 0
+    assert export("run", "--out", "new/merged", "--dtype", "bf16")[0] == 0
     trained, exported = load_file("run/final/model.safetensors"), load_file("new/merged/model.safetensors")
     assert trained.keys() == exported.keys()
     assert all(

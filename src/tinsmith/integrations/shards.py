@@ -33,6 +33,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total_byte
             flush()
         held[name] = tensor
         size += tensor.nbytes
+        del tensor  # or it would outlive its shard
     flush()
 
     files: dict[str, str] = {}
@@ -45,14 +46,30 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total_byte
         (folder / f"{stem}.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """With the mode that the umask gives, where safetensors lets only the owner read."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # a full disk, for one
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
 def _write_checked(path: Path, tensors: dict[str, Tensor]) -> None:
     """Empties `tensors`."""
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_tensors(tensors, path)
         written = StoredWeights([path])
         # The smallest first: by the time that the largest is there twice, the others are gone.
         for name in sorted(tensors, key=lambda name: tensors[name].nbytes):
-            if name not in written.shapes or not torch.equal(written.read(name), tensors.pop(name)):
+            if name not in written.shapes or not torch.equal(_bytes(written.read(name)), _bytes(tensors.pop(name))):
                 raise OSError(f"{name} did not read back as it was written")
-    except SafetensorError as error:  # a full disk, for one
+    except SafetensorError as error:
         raise OSError(str(error)) from error
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """NaN is unequal to itself."""
+    return tensor.reshape(-1).view(torch.uint8)

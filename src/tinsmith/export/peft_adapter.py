@@ -1,0 +1,78 @@
+"""An adapter to publish: peft's files and a model card, with nothing in them that names this machine's folders."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import torch
+
+from tinsmith.export.destination import writing
+from tinsmith.integrations import causal_lm
+from tinsmith.integrations.adapter_folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, save_record
+from tinsmith.integrations.adapter_names import for_either_class
+from tinsmith.integrations.adapters import read_adapter
+from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.integrations.provenance import identify
+from tinsmith.integrations.shards import save_tensors
+
+_IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
+
+
+def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
+    """Returns notes for the user."""
+    causal_lm.load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
+    config, tensors = for_either_class(files.config, *read_adapter(adapter))
+    name, revision = _on_the_hub(adapter)
+    digest = adapter.fingerprint
+    if digest is None:  # the base was named on purpose, or the record is older than fingerprints
+        known = identify(adapter.base, causal_lm.stored_weights(files))
+        digest, revision = known.fingerprint, revision or known.revision
+    scheme, quantized = causal_lm.quantization_of(adapter, quantize)
+    config.base_model_name_or_path, config.revision, config.inference_mode = name, revision, True
+    with writing(out, sum(tensor.nbytes for tensor in tensors.values()), is_folder=True) as folder:
+        save_tensors({WRAPPER_PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS)
+        config.save_pretrained(str(folder))
+        changes = {"revision": revision, "fingerprint": digest, "quantize": scheme, "quantized": quantized}
+        save_record(dataclasses.replace(adapter, folder=folder, base="", **changes))  # type: ignore[arg-type]
+        files.tokenizer.save_pretrained(folder)
+        if files.generation_config is not None:
+            causal_lm.stopping_config(files.generation_config, files.tokenizer, files.stop_ids).save_pretrained(folder)
+        card = _card(out.resolve().name, name, revision, config.peft_type.value, getattr(config, "r", None), scheme)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    if name is None:
+        return [f"{out} names no base, since {adapter.base} is a folder; if it is on the Hub, give its name as --model"]
+    return []
+
+
+def _on_the_hub(adapter: SavedAdapter) -> tuple[str | None, str | None]:
+    """The base's name and revision there."""
+    if not Path(adapter.base).is_dir():
+        return adapter.base, adapter.revision
+    cached = _IN_THE_CACHE.search(Path(adapter.base).absolute().as_posix())
+    return (cached[1].replace("--", "/"), cached[2]) if cached else (None, None)
+
+
+def _card(title: str, base: str | None, revision: str | None, method: str, rank: int | None, scheme: str) -> str:
+    header = ["library_name: peft", "pipeline_tag: text-generation", "tags:", f"- {method.lower()}", "- tinsmith"]
+    header += [f"base_model: {base}", "base_model_relation: adapter"] if base else []
+    facts = {
+        "Base": base or "Not on the Hub",
+        "Revision of the base": revision,
+        "Method": {"LORA": "LoRA", "LOKR": "LoKr"}.get(method, method),
+        "Rank": rank,
+        "Weights under the adapter in training": "As published" if scheme == "none" else f"Quantised to {scheme}",
+    }
+    arguments = f'"{base or "BASE"}"' + (f', revision="{revision}"' if revision else "")
+    lines = [
+        *("---", *header, "---", "", f"# {title}", "", "An adapter in peft's format, exported with Tinsmith.", ""),
+        *("| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items() if value is not None), ""),
+        "```python",
+        "from peft import PeftModel",
+        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        "",
+        f'adapter = "{title}"  # its folder, or its name on the Hub',
+        f"model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), adapter)",
+        "tokenizer = AutoTokenizer.from_pretrained(adapter)",
+        "```",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,147 @@
+"""All of a model's folder but its weights. A result takes these from its base, with only what has changed.
+
+Saving them through transformers would rewrite them in its own latest terms, which other programs do not all read.
+"""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+_CARRIED = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "NOTICE",
+)
+_TOKENIZER = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+# The first names code, which is never copied; the second, the base's own file of weights.
+_STALE_KEYS = ("auto_map", "transformers_weights")
+
+
+class SmallFiles:
+    """`fetch` gives the path of one of the base's files, or None. They are read now: a base may move during a run."""
+
+    def __init__(self, fetch: Callable[[str], str | None]) -> None:
+        paths = {name: Path(path) for name in (CONFIG_NAME, *_CARRIED, *_TOKENIZER) if (path := fetch(name))}
+        self.config: dict[str, Any] = _without_stale_keys(json.loads(paths[CONFIG_NAME].read_bytes()))
+        self._carried = {name: paths[name].read_bytes() for name in _CARRIED if name in paths}
+        self._tokenizer = {name: paths[name].absolute() for name in _TOKENIZER if name in paths}
+
+    def config_for(self, changed: PreTrainedConfig, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        """The base's config.json, with the vocabulary and the ties of `changed`."""
+        values = copy.deepcopy(self.config)
+        original = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+        text = values.get("text_config") or values
+        if (size := changed.get_text_config().vocab_size) != original.get_text_config().vocab_size:
+            text["vocab_size"] = size
+            values |= {"vocab_size": size} if "vocab_size" in values else {}
+        if _is_tied(original) and not _is_tied(changed):
+            text["tie_word_embeddings"] = values["tie_word_embeddings"] = False
+        if dtype is not None:
+            if not values.keys() & {"dtype", "torch_dtype"}:
+                values["dtype"] = None
+            for part in (values, *(each for each in values.values() if isinstance(each, dict))):
+                part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, str(dtype).removeprefix("torch."))
+        return values
+
+    def write(self, folder: Path, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+        write_json(folder / CONFIG_NAME, config)
+        for name, content in self._carried.items():
+            (folder / name).write_bytes(content)
+        if not self._copy_tokenizer(folder, tokenizer):
+            for name in self._tokenizer:
+                (folder / name).unlink(missing_ok=True)
+            tokenizer.save_pretrained(folder)
+        for path in folder.glob("*_config.json"):
+            with suppress(ValueError):  # what is no JSON is the base's own affair
+                if (kept := _without_stale_keys(values := json.loads(path.read_bytes()))) != values:
+                    write_json(path, kept)
+
+    def _copy_tokenizer(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Whether the base's files give this tokenizer."""
+        with suppress(Exception):  # they may be gone, and a damaged one raises a bare Exception
+            for name, path in self._tokenizer.items():
+                shutil.copyfile(path, folder / name)
+            copied = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return is_same_tokenizer(copied, tokenizer)
+        return False
+
+
+def is_same_tokenizer(first: Any, second: Any) -> bool:
+    def contents(each: Any) -> tuple[object, ...]:
+        rules = each.backend_tokenizer.to_str() if hasattr(each, "backend_tokenizer") else each.get_vocab()
+        return rules, each.chat_template, each.bos_token, each.eos_token, each.pad_token
+
+    return contents(first) == contents(second)
+
+
+class _AsPublished(GenerationConfig):
+    """Some published models carry settings that transformers loads, and then refuses to save."""
+
+    def save_pretrained(self, save_directory: Any, *_: Any, **__: Any) -> None:
+        self.to_json_file(Path(save_directory, GENERATION_CONFIG_NAME), use_diff=True, keys_to_pop=["compile_config"])
+
+
+def stopping_config(
+    config: GenerationConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
+) -> GenerationConfig:
+    """A copy that can be saved, and that stops at these tokens."""
+    config = copy.deepcopy(config)
+    config.__class__ = _AsPublished
+    if stop_ids:
+        if not isinstance(own := config.eos_token_id, list) or set(own) != set(stop_ids):
+            config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
+        if config.pad_token_id is None:
+            config.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return config
+
+
+def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """A config.json that also has what `rope_parameters` replaced, which is all that mlx-lm and Ollama read."""
+    if isinstance(values.get("text_config"), dict):
+        return values | {"text_config": with_older_rope_keys(values["text_config"])}
+    rope, older = values.get("rope_parameters") or {}, {}
+    if "full_attention" in rope:
+        older["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
+        rope = rope["full_attention"]
+    shared = ("rope_theta", "partial_rotary_factor")
+    older |= {key: rope.get(key) for key in shared if key == "rope_theta" or "rope_local_base_freq" not in older}
+    if rope.get("rope_type", "default") not in ("default", "proportional"):
+        scaling = {key: value for key, value in rope.items() if key not in shared}
+        older["rope_scaling"] = scaling | {"type": rope["rope_type"]}
+    return values | {key: value for key, value in older.items() if value is not None and values.get(key) is None}
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _without_stale_keys(values: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in dict(values).items() if key not in _STALE_KEYS}
+    return {key: _without_stale_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _is_tied(config: PreTrainedConfig) -> bool:
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))

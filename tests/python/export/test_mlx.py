@@ -1,0 +1,101 @@
+"""`--format mlx`, as mlx-lm runs it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+from support.adapters import adapted, lokr, lora
+from support.consumers import needs_mlx, relative_error
+from support.families import tokens_of
+from support.published import FAMILIES, change_json, load_published, publish, read_json
+from support.tiny_model import save_tiny_model
+
+pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+TOKENS = tokens_of(1, 48)
+
+
+def in_mlx(folder, base="base"):
+    """The logits, and the tokenizer."""
+    import mlx.core
+    import mlx_lm
+
+    is_adapter = Path(folder, "adapters.safetensors").exists()
+    model, tokenizer = mlx_lm.load(base, adapter_path=folder) if is_adapter else mlx_lm.load(folder)
+    return torch.from_numpy(np.array(model(mlx.core.array(TOKENS.numpy())))), tokenizer
+
+
+def with_adapter(config, base="base"):
+    """Writes adapter/, and returns its logits in peft."""
+    model = adapted(load_published(base), config).eval()
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    return model(TOKENS).logits.detach()
+
+
+def text_layers(folder):
+    layers = load_published(folder).named_modules()
+    names = [name for name, layer in layers if isinstance(layer, torch.nn.Linear) and ".layers." in name]
+    return [name for name in names if "vision" not in name and "_proj" in name and "per_layer" not in name]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mlx_lm_finds_the_same_logits_with_a_model_and_with_an_adapter(family, export):
+    """The model's export is the adapter's base, since mlx-lm misreads a config.json as transformers now saves it."""
+    export(publish(family, "saved"), "--out", "model", "--format", "mlx")
+    assert relative_error(in_mlx("model")[0], load_published("saved")(TOKENS).logits.detach()) < 1e-4
+    publish(family, "base")
+    shutil.copy("model/config.json", "base")
+    change_json("base/config.json", model_type=read_json("saved/config.json")["model_type"])
+    expected = with_adapter(lora(target_modules=text_layers("base"), use_rslora=True))
+    export("adapter", "--out", "exported", "--format", "mlx")
+    # mlx-lm cannot read these two as transformers stores them.
+    assert Path("exported/adapters.safetensors").exists() == (family not in ("qwen3_5_text", "gpt_oss"))
+    assert relative_error(in_mlx("exported")[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lokr(),
+        lora(use_dora=True),
+        lora(trainable_token_indices=[5]),
+        lora(target_modules=["lm_head"]),
+        lora(bias="all"),
+    ],
+    ids=["lokr", "dora", "tokens", "head", "biases"],
+)
+def test_what_is_no_adapter_of_mlx_lm_s_is_merged(config, export):
+    publish("llama", "base")
+    expected = with_adapter(config)
+    assert "mlx_lm.generate --model out\n" in export("adapter", "--out", "out", "--format", "mlx")
+    assert relative_error(in_mlx("out")[0], expected) < 1e-4
+
+
+def test_an_adapter_is_merged_if_mlx_lm_would_misread_its_base(export):
+    publish("llama-3", "base")
+    expected = with_adapter(lora())
+    assert relative_error(in_mlx("base")[0], load_published("base")(TOKENS).logits.detach()) > 0.01
+    export("adapter", "--out", "out", "--format", "mlx")
+    assert relative_error(in_mlx("out")[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("base_stops", [True, False])
+def test_a_run_agrees_and_stops_where_it_was_taught_to(base_stops, finetune, export):
+    publish("llama", "base") if base_stops else save_tiny_model("base")
+    finetune("--method", "lora", "--quantize", "nf4")
+    errors = export("run", "--out", "out", "--format", "mlx")
+    assert ("--adapter-path out" in errors) == base_stops
+    found, tokenizer = in_mlx("out")
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained("run/final")(TOKENS).logits.detach()
+    assert relative_error(found, expected) < 1e-4
+    assert tokenizer.convert_tokens_to_ids("<|end|>") in tokenizer.eos_token_ids
+
+
+def test_a_full_run_keeps_the_rope_that_mlx_lm_reads(finetune):
+    rope = read_json(publish("llama-3", "base") / "config.json")["rope_parameters"]
+    change_json("base/config.json", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
+    finetune()
+    assert relative_error(in_mlx("run/final")[0], load_published("run/final")(TOKENS).logits.detach()) < 1e-4
