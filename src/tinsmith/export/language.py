@@ -131,8 +131,8 @@ def _write_gguf(export: Export, weights: MergedWeights, config: PreTrainedConfig
     files, kind = export.files, export.dtype or "f16"
     wanted = {*expected_tensors(config), HEAD}
     tensors = with_progress(weights.named_tensors(lambda name: text_name(name) in wanted), weights)
-    first, first_kind = (path, kind) if kind in gguf_kinds.WRITTEN else (scratch / f"{path.name}.f16", "f16")
     name = export.out.resolve().name.removesuffix(".gguf")
+    first, first_kind = (path, kind) if kind in gguf_kinds.WRITTEN else (scratch / f"{name}.unquantized", "f16")
     gguf.write_gguf(first, config, files.tokenizer, files.stop_ids, map(_as_text, tensors), first_kind, name)
     if first != path:
         gguf_kinds.quantize_file(first, path, kind)

@@ -111,12 +111,9 @@ def _readable(values: dict[str, Any], text: Any, family: _Family) -> dict[str, A
     """config.json, with all that mlx-lm needs to build the same model."""
     if "text_config" in values:
         inner = _readable(values["text_config"], text, replace(family, model_type=None))
-        size = (
-            {}
-            if values.get("vocab_size", family.vocabulary) in (None, text.vocab_size)
-            else {"vocab_size": text.vocab_size}
-        )
-        return values | size | {"text_config": inner}
+        if values.get("vocab_size", family.vocabulary) not in (None, text.vocab_size):
+            values = values | {"vocab_size": text.vocab_size}
+        return values | {"text_config": inner}
     values = family.older_keys(text) | (values if family.reads_rope_parameters else with_older_rope_keys(values))
     return values | ({"model_type": family.model_type} if family.model_type else {})
 

@@ -52,7 +52,7 @@ def go_template(tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         return "{{ .Prompt }}"
     plain, guided = _learn(tokenizer, ""), _learn(tokenizer, "s")
-    if plain is None:
+    if plain is None or (guided is None and _SYSTEM in (_render(tokenizer, "su") or "")):
         raise UsageError(
             "Ollama's templates cannot word a conversation as this model's chat template does; export it with "
             "--format gguf for llama.cpp or LM Studio, which run the template itself"

@@ -67,7 +67,7 @@ def check_base(adapter: SavedAdapter, found: str) -> None:
     if adapter.fingerprint not in (None, found):
         raise UsageError(
             f"{adapter.base} no longer has the weights that the adapter in {adapter.folder} was trained on; restore "
-            "them, or name a base on purpose with `tinsmith export --model BASE`"
+            f'them, name a base on purpose with `tinsmith export --model BASE`, or delete "fingerprint" from {RECORD}'
         )
 
 

@@ -60,7 +60,8 @@ def _recording(base: Any) -> dict[str, Any]:
         model = _under_peft(self)
         layer, known = _first_packed(model), provenance_of(model)
         name = known.name if known else getattr(model, "name_or_path", "")
-        for adapter in getattr(self, "peft_config", ()) if options.get("is_main_process", True) else ():
+        has_adapters = model is not self or getattr(self, "_hf_peft_config_loaded", False)
+        for adapter in self.peft_config if has_adapters and options.get("is_main_process", True) else ():
             # peft gives each adapter but the default one a folder of its own, and transformers saves only one.
             folder = Path(save_directory, "" if adapter == "default" or model is self else adapter)
             if (folder / CONFIG).is_file():

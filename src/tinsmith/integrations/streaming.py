@@ -59,7 +59,10 @@ def stream_model(
         ignore_mismatched_sizes=True,  # refused below, by name
     )
     model: PreTrainedModel = loaded[0]
-    check_complete([name for name, *_shapes in loaded[1]["mismatched_keys"]], loaded[1]["missing_keys"], location)
+    missing = loaded[1]["missing_keys"]
+    if not model.can_generate() and model.base_model is not model:  # a head for a new task does start at random
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    check_complete([name for name, *_shapes in loaded[1]["mismatched_keys"]], missing, location)
     model.name_or_path = model.config.name_or_path = location
 
     aliases = names_by_tensor(model)

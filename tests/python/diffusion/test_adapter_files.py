@@ -1,6 +1,7 @@
 """Each library that loads an adapter must compute what the model that was trained did."""
 
 import copy
+import shutil
 from dataclasses import replace
 
 import diffusers
@@ -8,8 +9,9 @@ import peft
 import pytest
 import torch
 from lycoris import create_lycoris_from_weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from tinsmith.cli import main
 from tinsmith.errors import UsageError
 from tinsmith.integrations.diffusion.adapter_files import save_adapters
 from tinsmith.integrations.diffusion.components import Loader
@@ -81,6 +83,18 @@ def test_an_export_is_the_model_that_was_trained(family, method, quantize, saved
     held = trained(saved(family), tmp_path / "final", method=method, quantize=quantize)
     tinsmith_command("export", tmp_path, "--out", tmp_path / "merged", "--device", "cpu")
     assert_alike(family, held, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").components.get)
+
+
+def test_an_adapter_whose_pipeline_has_changed_is_refused_unless_that_is_named(saved, tmp_path, capsys):
+    base = shutil.copytree(saved("sd"), tmp_path / "base")
+    trained(base, tmp_path / "final", method="lora")
+    (path,) = base.glob("unet/*.safetensors")
+    save_file({key: 2 * each for key, each in load_file(path).items()}, path)
+    with pytest.raises(UsageError, match="no longer has the weights"):
+        held_for(Settings(str(tmp_path), tmp_path, method="lora"))
+    export = ["export", str(tmp_path), "--out", str(tmp_path / "merged"), "--device", "cpu"]
+    assert (main(export), "no longer has the weights" in capsys.readouterr().err) == (2, True)
+    assert main([*export, "--model", str(base)]) == 0
 
 
 def test_an_export_can_be_narrowed_but_for_its_vae(saved, tinsmith_command, tmp_path):

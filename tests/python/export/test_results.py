@@ -1,5 +1,6 @@
 """A result is its base with only the trained tensors changed."""
 
+import itertools
 import json
 import os
 import shutil
@@ -194,13 +195,16 @@ def test_weights_have_the_umask_s_mode(finetune, export):
 
 
 @pytest.mark.parametrize("method", ["lora", "lokr"])
-def test_an_adapter_works_in_the_class_that_config_json_names(method, finetune):
+def test_an_adapter_works_in_the_class_that_config_json_names(method, finetune, export):
     publish("qwen3_5", "base")
     finetune("--method", method)
     expected = logits(tinsmith.from_pretrained("run", device="cpu"))
     assert relative_error(logits(load_published("base")), expected) > 0.05
-    for base in (load_published("base"), AutoModelForCausalLM.from_pretrained("base")):
-        assert relative_error(logits(peft.PeftModel.from_pretrained(base, "run/final")), expected) < 1e-5
+    export("run", "--out", "published", "--format", "peft")
+    for load, adapter in itertools.product(
+        (load_published, AutoModelForCausalLM.from_pretrained), ("run/final", "published")
+    ):
+        assert relative_error(logits(peft.PeftModel.from_pretrained(load("base"), adapter)), expected) < 1e-5
 
 
 @pytest.mark.parametrize("trained_in", [load_published, AutoModelForCausalLM.from_pretrained])

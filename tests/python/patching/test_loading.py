@@ -6,7 +6,7 @@ import pytest
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, T5Config
 
 import tinsmith
 from tinsmith.errors import UsageError
@@ -51,6 +51,23 @@ def test_a_model_of_another_kind(tmp_path):
     found = tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu", model_class=AutoModelForSeq2SeqLM)
     expected = tinsmith.quantize(AutoModelForSeq2SeqLM.from_pretrained(tmp_path), "int8")
     assert_same_model(found, expected, decoder_input_ids=tokens_of())
+
+
+def test_it_takes_the_options_of_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    tiny_model(dtype=torch.bfloat16, pad_token_id=1).save_pretrained(
+        tmp_path / "models--a--b" / "snapshots" / (40 * "c")
+    )
+    options = {"dtype": "auto", "num_labels": 3, "revision": 40 * "c", "token": False, "cache_dir": tmp_path}
+    torch.manual_seed(0)
+    expected = AutoModelForSequenceClassification.from_pretrained("a/b", **options)
+    torch.manual_seed(0)
+    found = tinsmith.from_pretrained("a/b", device="cpu", model_class=AutoModelForSequenceClassification, **options)
+    assert_same_model(found, expected)
+    assert (found.dtype, found.score.out_features) == (torch.bfloat16, 3)
+    for wrong, words in (({"device_map": "auto"}, "device_map is no option"), ({"dtype": "tin"}, "dtype must be")):
+        with pytest.raises(UsageError, match=words):
+            tinsmith.from_pretrained("a/b", **options | wrong)
 
 
 @pytest.mark.parametrize("head", ["equal", "different"])
