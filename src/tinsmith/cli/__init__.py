@@ -13,7 +13,8 @@ from typing import NoReturn
 
 from tinsmith import __version__
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, suggestion
-from tinsmith.errors import KernelUnavailableError, UsageError
+from tinsmith.cli.streams import reopen_closed_streams
+from tinsmith.errors import KernelUnavailableError, UsageError, printable
 
 COMMANDS = {
     "finetune": "fine-tune a model on text, conversations or images",
@@ -66,12 +67,13 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except (UsageError, KernelUnavailableError) as error:
-        print(f"tinsmith: error: {error}", file=sys.stderr)
+        print(f"tinsmith: error: {printable(error)}", file=sys.stderr)
         return USAGE_STATUS
     except KeyboardInterrupt:
         print("tinsmith: interrupted", file=sys.stderr)

@@ -78,12 +78,9 @@ def _without_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def as_saved(model: nn.Module, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """An adapter in training, with the resized embeddings that it was loaded with, and named for either class."""
-    if (provenance := provenance_of(model)) is None:
-        return config, tensors
-    own = model.named_parameters(remove_duplicate=False)
-    tensors = {name: each.detach().clone() for name, each in own if unwrapped(name) in provenance.resized} | tensors
-    return for_either_class(provenance.config, config, tensors)
+    """The adapter that is in this model, named for other programs."""
+    provenance = provenance_of(model)
+    return for_either_class(provenance and provenance.config, config, tensors)
 
 
 def for_either_class(base: Any, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:

@@ -5,8 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,18 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from tinsmith.errors import UsageError
 from tinsmith.integrations.adapter_folder import SavedAdapter, check_base, find_adapter
+from tinsmith.integrations.downloads import fetch_first, only_the_cache_answers
 from tinsmith.integrations.messages import first_line
 from tinsmith.integrations.provenance import Provenance, identify, remember
 from tinsmith.integrations.resizing import borrow_resized, follow_vocabulary
 from tinsmith.integrations.shards import write_shards
 from tinsmith.integrations.small_files import SmallFiles, with_older_rope_keys, write_json
 from tinsmith.integrations.small_files import stopping_config as stopping_config
-from tinsmith.integrations.stored_weights import StoredWeights, fetch_file, open_weights
+from tinsmith.integrations.stored_weights import StoredWeights, open_weights
 from tinsmith.integrations.streaming import empty_model, packable_weights, stream_model
 from tinsmith.integrations.trained_weights import Origin, trained_tensors
 from tinsmith.nn import quantization
 
-_HUB_TIMEOUT_SECONDS = 10
 _SHARD_SIZE = "1GB"  # a shard is copied to the host whole
 _ORIGIN = "_tinsmith_origin"
 
@@ -121,7 +120,7 @@ def stop_ids_of(config: PreTrainedConfig, generation: GenerationConfig | None = 
 def open_config(location: str, **hub: Any) -> tuple[PreTrainedConfig, bool]:
     """The configuration, and whether only the Hub's cache is to be asked for the other files."""
     with loading(location):
-        cached_only = only_the_cache_answers(location)
+        cached_only = only_the_cache_answers(location, **hub)
         config = transformers.AutoConfig.from_pretrained(
             location, trust_remote_code=False, local_files_only=cached_only, **hub
         )
@@ -146,18 +145,6 @@ def open_generation_config(location: str, *, cached_only: bool, **hub: Any) -> G
     with suppress(OSError):  # the file is optional
         return GenerationConfig.from_pretrained(location, local_files_only=cached_only, **hub)
     return None
-
-
-def only_the_cache_answers(location: str) -> bool:
-    """Ask the Hub once. Without a network, its client would retry each optional file: over a minute in all."""
-    if Path(location).is_dir() or not isinstance(huggingface_hub.try_to_load_from_cache(location, CONFIG_NAME), str):
-        return False
-    url = huggingface_hub.hf_hub_url(location, CONFIG_NAME)
-    try:
-        huggingface_hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
-    except Exception:  # the errors are those of an HTTP library, which differs between versions of the client
-        return True
-    return False
 
 
 def check_trainable(location: str, config: PreTrainedConfig) -> None:
@@ -217,10 +204,9 @@ def fill_model(
 ) -> PreTrainedModel:
     """`load_weights` for a model of any kind. `base` names the stored weights."""
     if adapter is not None:
-        resized = borrow_resized(stored, empty, adapter)
         if provenance is not None:
             check_base(adapter, provenance.fingerprint)
-            provenance = replace(provenance, resized=resized)
+        borrow_resized(stored, empty, adapter)
     scheme, only = quantization_of(adapter, quantize)
     # Another dtype would give other codes than the adapter learnt. Further training records its own.
     packed_from = None if adapter is None or trainable else adapter.dtype
@@ -253,8 +239,17 @@ def stored_weights(files: ModelFiles) -> StoredWeights:
 
 def small_files(files: ModelFiles) -> SmallFiles:
     """Likewise."""
-    with loading(base := files.base or files.location):
-        return SmallFiles(partial(fetch_file, base, cached_only=files.cached_only, optional=True, **files.hub))
+    base = files.base or files.location
+
+    def fetch(name: str) -> Path | None:
+        if not files.cached_only:
+            return fetch_first(base, [name], cached_only=False, **files.hub)
+        # A run must not wait for a Hub that fails, over files that most models do not have.
+        found = huggingface_hub.try_to_load_from_cache(base, name, revision=files.hub.get("revision"))
+        return Path(found) if isinstance(found, str) else None
+
+    with loading(base):
+        return SmallFiles(fetch)
 
 
 @contextmanager

@@ -20,7 +20,6 @@ class Provenance:
     revision: str | None  # the commit, for a model from the Hub
     fingerprint: str
     config: Any = None  # all of config.json, where the model in memory may be only its text part
-    resized: frozenset[str] = frozenset()  # names of the weights that an adapter brought in place of the stored ones
 
 
 def lasting_name(base: str) -> str:

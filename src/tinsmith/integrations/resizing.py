@@ -27,16 +27,12 @@ def follow_vocabulary(config: PreTrainedConfig, adapter: SavedAdapter, model_cla
             text.vocab_size = brought.shapes[key][0]
 
 
-def borrow_resized(stored: StoredWeights, empty: PreTrainedModel, adapter: SavedAdapter) -> frozenset[str]:
-    """Lets the adapter's weights stand in for those of the base that have another number of tokens than `empty`.
-
-    Returns their names.
-    """
+def borrow_resized(stored: StoredWeights, empty: PreTrainedModel, adapter: SavedAdapter) -> None:
+    """Lets the adapter's weights stand in for those of the base that have another number of tokens than `empty`."""
     brought, own, aliases = _open(adapter), empty.state_dict(), names_by_tensor(empty)
     keys, vocabulary = _keys_by_name(empty, brought), getattr(empty.config.get_text_config(), "vocab_size", None)
     if not any(name in own and brought.shapes[key][:1] == (vocabulary,) for name, key in keys.items()):
-        return frozenset()
-    names = set()
+        return
     for key, name in locate_keys(empty, stored.shapes).items():
         if own[name].shape[:1] != (vocabulary,) or stored.shapes[key] == own[name].shape:
             continue
@@ -48,8 +44,6 @@ def borrow_resized(stored: StoredWeights, empty: PreTrainedModel, adapter: Saved
                 "save_embedding_layers=True"
             )
         stored.borrow(key, brought, source)
-        names.update(aliases[name])
-    return frozenset(names)
 
 
 def _keys_by_name(model: PreTrainedModel, brought: StoredWeights) -> dict[str, str]:

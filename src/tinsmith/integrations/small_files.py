@@ -43,8 +43,8 @@ _STALE_KEYS = ("auto_map", "transformers_weights")
 class SmallFiles:
     """`fetch` gives the path of one of the base's files, or None. They are read now: a base may move during a run."""
 
-    def __init__(self, fetch: Callable[[str], str | None]) -> None:
-        paths = {name: Path(path) for name in (CONFIG_NAME, *_CARRIED, *_TOKENIZER) if (path := fetch(name))}
+    def __init__(self, fetch: Callable[[str], Path | None]) -> None:
+        paths = {name: path for name in (CONFIG_NAME, *_CARRIED, *_TOKENIZER) if (path := fetch(name))}
         self.config: dict[str, Any] = _without_stale_keys(json.loads(paths[CONFIG_NAME].read_bytes()))
         self._carried = {name: paths[name].read_bytes() for name in _CARRIED if name in paths}
         self._tokenizer = {name: paths[name].absolute() for name in _TOKENIZER if name in paths}

@@ -15,9 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
-from tinsmith.integrations.downloads import showing_downloads
+from tinsmith.integrations.downloads import fetch_first
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
@@ -56,28 +55,20 @@ class StoredWeights:
         self.shapes[key], self._places[key] = other.shapes[other_key], other._places[other_key]
 
 
-def fetch_file(location: str, name: str, *, cached_only: bool, optional: bool = False, **hub: Any) -> str | None:
-    """From a folder or the Hub. `hub` has the options of the Hub's client, such as `revision`."""
-    path: str | None = cached_file(
-        location, name, local_files_only=cached_only, _raise_exceptions_for_missing_entries=not optional, **hub
-    )
-    return path
-
-
 def open_weights(location: str, config: PreTrainedConfig, *, cached_only: bool, **hub: Any) -> StoredWeights:
-    def fetch(name: str, *, optional: bool = False) -> str | None:
-        with showing_downloads():
-            return fetch_file(location, name, cached_only=cached_only, optional=optional, **hub)
+    """From a folder or the Hub. `hub` has the options of the Hub's client, such as `revision`."""
+
+    def fetch(*names: str) -> Path:
+        if (path := fetch_first(location, names, cached_only=cached_only, **hub)) is None:
+            raise OSError(f"there is no file named {names[0]}")
+        return path
 
     named = getattr(config, "transformers_weights", None)
-    for name in [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]:
-        if (path := fetch(name, optional=True)) is None:
-            continue
-        if not name.endswith(".json"):
-            return StoredWeights([path])
-        shards = set(json.loads(Path(path).read_text(encoding="utf-8"))["weight_map"].values())
-        return StoredWeights(str(fetch(shard)) for shard in sorted(shards))
-    raise OSError(f"there is no file named {SAFE_WEIGHTS_NAME}")
+    path = fetch(named) if named else fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    if path.suffix != ".json":
+        return StoredWeights([path])
+    shards = set(json.loads(path.read_text(encoding="utf-8"))["weight_map"].values())
+    return StoredWeights(map(fetch, sorted(shards)))
 
 
 def locate_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:

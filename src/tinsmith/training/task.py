@@ -1,13 +1,14 @@
 """What the training loop needs from a kind of model and its data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from tinsmith.training.memory.fitting import Plan
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision
 
 
@@ -35,8 +36,19 @@ class Task(Protocol):
         """What the user should know about the data and the model before training starts."""
 
     @property
+    def examples(self) -> Sequence[str]:
+        """Notes that quote the data. They are shown, and never saved with a run."""
+
+    @property
+    def passes(self) -> Passes: ...
+
+    @property
     def fingerprint(self) -> str:
         """Equal for two tasks only if their rows are, so that a run is never resumed on other data."""
+
+    @property
+    def prompting(self) -> Mapping[str, Any]:
+        """What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data."""
 
     @property
     def row_groups(self) -> tuple[int, ...] | None:

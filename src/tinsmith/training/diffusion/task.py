@@ -12,7 +12,6 @@ from tinsmith.data.images.encodings import Encodings
 from tinsmith.data.images.entries import EntryCache
 from tinsmith.data.images.folder import Example
 from tinsmith.errors import UsageError
-from tinsmith.export.pipeline import write_pipeline
 from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
 from tinsmith.integrations.diffusion.latents import geometry_of
 from tinsmith.integrations.diffusion.text import describe_cuts
@@ -22,11 +21,13 @@ from tinsmith.training.diffusion.batches import LEVELS, Batches
 from tinsmith.training.diffusion.grids import Grids
 from tinsmith.training.diffusion.model import Held, hold_for_training, loader_for, trained_encoders
 from tinsmith.training.diffusion.stand_in import DiffusionSubject
-from tinsmith.training.memory.fitting import Plan, fit
+from tinsmith.training.memory.fitting import Plan, fit, make_plan
 from tinsmith.training.memory.planner import planner_here
 from tinsmith.training.notes import note
+from tinsmith.training.passes import Passes
 from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.settings import NO_FP16, Settings
+from tinsmith.training.storage.locating import locate_pipeline
 from tinsmith.training.task import Batch
 
 _MOST_FACTOR = 32
@@ -47,7 +48,8 @@ class DiffusionTask:
         grids: Grids | None = None,
     ) -> None:
         self.model, self.precision = held.models, precision
-        self.notes = images.notes
+        self.notes, self.examples, self.passes = images.notes, (), Passes()
+        self.prompting: dict[str, object] = {}
         self.fingerprint = batches.fingerprint(images.rows)
         sizes = sorted({row.framing.bucket for row in images.train})
         self.row_groups = tuple(sizes.index(row.framing.bucket) for row in images.train)
@@ -78,12 +80,7 @@ class DiffusionTask:
                 self._grids.draw(self._held, self._batches, folder, step)
 
     def save(self, folder: Path) -> None:
-        loader, trained = self._held.loader, dict(self.model.items())
-        if not hasattr(self._held.denoiser.model, "peft_config"):
-            return write_pipeline(loader.pipeline, folder, loader.device, trained=trained)
-        from tinsmith.integrations.diffusion.adapter_files import save_adapters
-
-        return save_adapters(trained, loader, folder)
+        self._held.save(folder)
 
 
 def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequence[str] = ()) -> DiffusionTask:
@@ -95,7 +92,7 @@ def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequ
     encodings = Encodings(loader, EntryCache(settings.cache_dir), note)
     batches = Batches(encodings, trained_encoders(settings, pipeline))
     grids = Grids(settings, pipeline, images) if settings.sample_count else None
-    plan = fit(planner_here(subject, settings, precision.device), settings)
+    plan = fit(make_plan(planner_here(subject, settings, precision.device), settings))
     _find_weights(settings, pipeline)
     with plan.explaining_out_of_memory():
         with precision.computing():
@@ -114,7 +111,7 @@ def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequ
 
 def diffusion_subject(settings: Settings, examples: list[Example]) -> tuple[DiffusionSubject, ImageSet]:
     """From the small files alone. Without examples, every batch is taken to be full."""
-    pipeline = open_pipeline(settings.model)
+    pipeline = open_pipeline(locate_pipeline(settings.model))
     _check_options(settings, pipeline)
     geometry = geometry_of(pipeline)
     resolution = settings.resolution or geometry.resolution

@@ -12,6 +12,7 @@ from tinsmith.integrations.causal_lm import ModelFiles
 from tinsmith.nn.quantization import quantize
 from tinsmith.training.adapters import adapter_options, check_continuation, packing_of
 from tinsmith.training.settings import Settings
+from tinsmith.training.storage.folder import RunFolder
 from tinsmith.training.storage.locating import locate_model
 
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
@@ -64,7 +65,9 @@ def save_trained(
 
     if base is None:
         base = str(folder.with_name("base"))
-        causal_lm.save_model(model, tokenizer, stop_ids, Path(base), frozen_tensors(model))
+        RunFolder(folder.parent).write_folder(
+            Path(base), lambda partial: causal_lm.save_model(model, tokenizer, stop_ids, partial, frozen_tensors(model))
+        )
     save_adapter(model, folder, base, packing_of(model), model.dtype)
     causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
