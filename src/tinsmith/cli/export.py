@@ -12,7 +12,7 @@ from tinsmith.export.destination import check_free
 from tinsmith.integrations.diffusion.files import is_pipeline, open_pipeline
 from tinsmith.training.notes import note
 from tinsmith.training.settings import CHOICES
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.training.storage.locating import locate_model, locate_pipeline
 
 _FLOATS = ("bf16", "f16", "f32")
 _GGUF_KINDS = (*gguf_kinds.WRITTEN, *gguf_kinds.QUANTIZED)
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
     images.quieten()
-    pipeline = open_pipeline(str(source), arguments.model)
+    pipeline = open_pipeline(locate_pipeline(str(source)), arguments.model)
     _refuse_without_adapter(pipeline.adapter, "hf", arguments)
 
     from tinsmith import devices

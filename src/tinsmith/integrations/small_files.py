@@ -71,7 +71,7 @@ class SmallFiles:
         for name, content in self._carried.items():
             (folder / name).write_bytes(content)
         if not self._copy_tokenizer(folder, tokenizer):
-            for name in self._tokenizer:
+            for name in (*self._tokenizer, "chat_template.json"):  # a processor would take that over the new one
                 (folder / name).unlink(missing_ok=True)
             tokenizer.save_pretrained(folder)
         for path in folder.glob("*_config.json"):

@@ -45,7 +45,6 @@ def change_one_weight(folder):
 def hub(monkeypatch, tmp_path):
     """Gives a function that puts a new revision of a model into the Hub's cache, as a download would."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("tinsmith.integrations.causal_lm.only_the_cache_answers", lambda location, **hub: True)
     repository = tmp_path / "hub" / "models--owner--kettle"
 
     def commit(revision, **options):

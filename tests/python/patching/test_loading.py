@@ -109,13 +109,18 @@ def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
 
 
 @pytest.mark.parametrize("on_a_terminal", [False, True])
-def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch):
+def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, tmp_path):
     shown = []
     causal_lm.quieten()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", None)
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
-    monkeypatch.setattr(stored_weights, "cached_file", lambda *_, **__: shown.append(not are_progress_bars_disabled()))
-    with pytest.raises(OSError, match="no file named"):
-        stored_weights.open_weights("owner/name", None, cached_only=False)
-    assert shown == [on_a_terminal] * 2
+    tiny_model().save_pretrained(tmp_path)
+
+    def download(repository, name):
+        shown.append(not are_progress_bars_disabled())
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "lm_head.weight" in stored_weights.open_weights("owner/name", None, cached_only=False).shapes
+    assert shown == [on_a_terminal]
     assert are_progress_bars_disabled()
