@@ -6,7 +6,7 @@ import pytest
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, T5Config
 
 import tinsmith
 from tinsmith.errors import UsageError
@@ -53,6 +53,23 @@ def test_a_model_of_another_kind(tmp_path):
     assert_same_model(found, expected, decoder_input_ids=tokens_of())
 
 
+def test_it_takes_the_options_of_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    tiny_model(dtype=torch.bfloat16, pad_token_id=1).save_pretrained(
+        tmp_path / "models--a--b" / "snapshots" / (40 * "c")
+    )
+    options = {"dtype": "auto", "num_labels": 3, "revision": 40 * "c", "token": False, "cache_dir": tmp_path}
+    torch.manual_seed(0)
+    expected = AutoModelForSequenceClassification.from_pretrained("a/b", **options)
+    torch.manual_seed(0)
+    found = tinsmith.from_pretrained("a/b", device="cpu", model_class=AutoModelForSequenceClassification, **options)
+    assert_same_model(found, expected)
+    assert (found.dtype, found.score.out_features) == (torch.bfloat16, 3)
+    for wrong, words in (({"device_map": "auto"}, "device_map is no option"), ({"dtype": "tin"}, "dtype must be")):
+        with pytest.raises(UsageError, match=words):
+            tinsmith.from_pretrained("a/b", **options | wrong)
+
+
 @pytest.mark.parametrize("head", ["equal", "different"])
 def test_files_with_no_prefix_and_with_both_tied_weights(head, tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path)
@@ -92,13 +109,18 @@ def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
 
 
 @pytest.mark.parametrize("on_a_terminal", [False, True])
-def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch):
+def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, tmp_path):
     shown = []
     causal_lm.quieten()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", None)
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
-    monkeypatch.setattr(stored_weights, "cached_file", lambda *_, **__: shown.append(not are_progress_bars_disabled()))
-    with pytest.raises(OSError, match="no file named"):
-        stored_weights.open_weights("owner/name", None, cached_only=False)
-    assert shown == [on_a_terminal] * 2
+    tiny_model().save_pretrained(tmp_path)
+
+    def download(repository, name):
+        shown.append(not are_progress_bars_disabled())
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert "lm_head.weight" in stored_weights.open_weights("owner/name", None, cached_only=False).shapes
+    assert shown == [on_a_terminal]
     assert are_progress_bars_disabled()
