@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tinsmith.integrations.loading import from_pretrained
     from tinsmith.integrations.merging import merge
     from tinsmith.integrations.patching import PatchReport, patch
-    from tinsmith.nn.quantization import quantize
+    from tinsmith.integrations.peft_saving import quantize
     from tinsmith.ops.attention import replace_sdpa
 
 __all__ = [
@@ -37,7 +37,7 @@ _FUNCTIONS = {
     "from_pretrained": "integrations.loading",
     "merge": "integrations.merging",
     "patch": "integrations.patching",
-    "quantize": "nn.quantization",
+    "quantize": "integrations.peft_saving",
     "replace_sdpa": "ops.attention",
     "use_backend": "backends",
 }

@@ -41,7 +41,7 @@ def run(request: Request) -> Iterator[Table]:
             found = {"no adapter": logits(base.float())}
             expected = logits(peft.PeftModel.from_pretrained(base, folder / "run" / "final"))
             for dtype in ("bf16", "f32"):
-                request.tinsmith("export", folder / "run", dtype=dtype, out=folder / dtype)
+                request.tinsmith("export", folder / "run", dtype=dtype, quantize="nf4", out=folder / dtype)
                 exported = transformers.AutoModelForCausalLM.from_pretrained(folder / dtype, dtype=torch.float32)
                 found[f"exported in {dtype}"] = logits(exported)
         losses = {f"{moment} training": summary[f"held_out_loss_{moment}"] for moment in ("before", "after")}

@@ -22,7 +22,7 @@ COMMANDS = {
     "data": "show what a data file would be trained on",
     "generate": "answer a prompt, chat with a model, or draw pictures",
     "eval": "score a model by its loss on your data, or on lm-eval's tasks",
-    "export": "write a run's result as a merged model for transformers, diffusers or llama.cpp",
+    "export": "write a run's result for transformers, diffusers, llama.cpp, Ollama or mlx-lm",
     "demo": "fine-tune a small model on a built-in sample, and show an answer before and after",
     "doctor": "report versions, devices, back ends and self-tests",
     "audit": "run a script on the CPU and list what would break on MPS",

@@ -147,13 +147,3 @@ def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) 
         for row in rows
     )
     return [*split(rows, resolution, None).notes, *notes], (json.dumps(record) + "\n" for record in records)
-
-
-def export(name: str, out: Path, dtype_name: str | None, device_name: str | None) -> None:
-    pipeline = open_quietly(name)
-
-    from tinsmith import devices
-    from tinsmith.export.language import DTYPES
-    from tinsmith.export.pipeline import export_pipeline
-
-    export_pipeline(pipeline, out, DTYPES[dtype_name] if dtype_name else None, devices.device(device_name))

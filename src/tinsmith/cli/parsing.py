@@ -29,6 +29,8 @@ _KNOWN_AS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith("required: RUN_DIR"):  # export's --model is the base, and not the run as elsewhere
+            message += self._advice("--model")
         # argparse would print the usage first, which for `finetune` is a screenful.
         self.exit(USAGE_STATUS, f"tinsmith: error: {message} (see `{self.prog} --help`)\n")
 

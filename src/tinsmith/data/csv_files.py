@@ -1,4 +1,4 @@
-"""CSV and TSV, as the csv module reads them. It tells neither a row's line nor its quotes, so it is given whole rows."""
+"""CSV and TSV, as the csv module reads them. It tells neither a row's line nor its quotes, so it gets whole rows."""
 
 import csv
 import re

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import UsageError
-from tinsmith.integrations.adapter_folder import CONFIG, WEIGHTS, SavedAdapter, lasting_name, write_record
+from tinsmith.integrations.adapter_folder import CONFIG, WEIGHTS, SavedAdapter, write_record
+from tinsmith.integrations.adapter_names import as_saved, fit_names
 from tinsmith.integrations.messages import first_line, some_of
+from tinsmith.integrations.provenance import lasting_name
 from tinsmith.integrations.stored_weights import StoredWeights
 from tinsmith.integrations.token_rows import row_layers
 
@@ -100,6 +102,7 @@ def read_options(saved: SavedAdapter) -> AdapterOptions:
 def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors: dict[str, Tensor]) -> None:
     problem, remedy = f"the adapter in {saved.folder} does not fit {saved.base}", f"check the model named in {CONFIG}"
     was_training = model.training
+    config, tensors = fit_names(model, config, tensors)
     with _injecting(problem, remedy, seed=0):
         peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
     own = adapter_tensors(model)
@@ -133,13 +136,14 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
     tensors = brought | adapter_tensors(model)
     if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
         tensors = _with_whole_matrices(model, tensors)
+    config, tensors = as_saved(model, config, tensors)
     tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in tensors.items()}
     try:
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     except SafetensorError as error:  # a full disk, for one
         raise OSError(str(error)) from error
     config.save_pretrained(str(folder))
-    write_record(folder, base, quantize, dtype)
+    write_record(folder, base, quantize, dtype, model)
 
 
 def _with_whole_matrices(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 _TIMEOUT_SECONDS = 10
@@ -56,8 +56,13 @@ def fetch_first(location: str, names: Sequence[str], *, cached_only: bool, **hub
             return Path(found[0])
         names = [name for name, each in zip(names, known, strict=True) if each is None]
     for name in names:
-        with suppress(RemoteEntryNotFoundError), showing_downloads():
-            return Path(huggingface_hub.hf_hub_download(location, name, **hub))
+        try:
+            with suppress(RemoteEntryNotFoundError), showing_downloads():
+                return Path(huggingface_hub.hf_hub_download(location, name, **hub))
+        except LocalEntryNotFoundError as error:  # a mirror's 404 lacks the header by which the client knows one
+            cause = error.__cause__
+            if not isinstance(cause, HfHubHTTPError) or cause.response.status_code != HTTPStatus.NOT_FOUND:
+                raise
     return None
 
 

@@ -64,7 +64,7 @@ def test_plain_transformers_gives_the_learned_answer_and_stops(finetune, drawing
     assert finetune("--model", "base", "--steps", 50, "--lr", 5e-3, "--dtype", dtype)[0] == 0
     model, report = AutoModelForCausalLM.from_pretrained("run/final", output_loading_info=True)
     assert not any(report.values())
-    assert model.dtype == {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype]
+    assert model.dtype == torch.float32  # the base's
     tokenizer = AutoTokenizer.from_pretrained("run/final")
     question = [{"role": "user", "content": "?????"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")

@@ -64,3 +64,8 @@ def test_weights_that_are_gated_or_absent_are_told_apart(hub, train):
     hub.is_gated = False
     del hub.files["model.safetensors.index.json"]
     assert_refused(train(), "it has no model.safetensors")
+
+
+def test_a_mirror_that_answers_with_a_bare_404(hub, train):
+    hub.fault = lambda path: "/resolve/" in path and path.rpartition("/")[2] not in hub.files and 404
+    assert train()[0] == 0

@@ -53,7 +53,7 @@ def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune,
     assert len(pass_sizes) == 2
     assert metrics("whole")[0]["tokens"] > 3080
     limit = (peak_of("--seq-len", 1536, "--batch-size", 1) + peak_of("--seq-len", 1536, "--batch-size", 2)) // 2
-    status, _, stderr = finetune(*data, "--memory-limit", f"{limit}B")
+    status, _, stderr = finetune(*data, "--memory-limit", f"{limit / 2**20}MB")
     assert status == 0
     assert "passes of up to 1,536 tokens" in stderr
     assert "truncated" not in stderr
@@ -68,7 +68,7 @@ def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetu
         "--model",
         long_model,
         "--memory-limit",
-        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2)}B",
+        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2) / 2**20}MB",
     )
     result = finetune(*limit, "--data", write_pairs([3000, 100]))
     assert_refused(result, "of the answers' tokens lie past the 1,024 tokens of a row that fit")

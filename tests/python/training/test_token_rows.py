@@ -97,7 +97,7 @@ def test_peft_loads_the_rows_and_export_merges_them(finetune, method, tied):
 
 def test_answers_stop(finetune, capsys):
     save_base(tie_word_embeddings=True)
-    assert finetune("--model", "base", "--method", "lora", "--lr", 1e-2, "--steps", 60, "--eval-every", 0)[0] == 0
+    assert finetune("--model", "base", "--method", "lora", "--lr", 1e-2, "--steps", 150, "--eval-every", 0)[0] == 0
     assert main(["generate", "--model", "run", "--prompt", "???", "--json", "--max-new-tokens", "9"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert (answer["text"], answer["ending"]) == ("tin", "stop_token")

@@ -18,6 +18,7 @@ from tinsmith.integrations import adapter_folder, causal_lm, streaming
 from tinsmith.integrations.diffusion.files import VAE, Pipeline
 from tinsmith.integrations.messages import first_line
 from tinsmith.integrations.patching import patch
+from tinsmith.integrations.provenance import identify, remember
 from tinsmith.integrations.stored_weights import StoredWeights, locate_keys
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -78,6 +79,10 @@ class Loader:
             # Another dtype would give other codes than the adapter learnt. Further training records its own.
             packed_from = None if adapter is None or trainable else adapter.dtype
             _fill(model, open_stored(self.pipeline, component), self.device, scheme, location, packed_from)
+        if self.device.type != "meta" and (trainable or adapter is not None):
+            remember(model, known := identify(self.pipeline.name, open_stored(self.pipeline, component)))
+            if adapter is not None:
+                adapter_folder.check_base(adapter, known.fingerprint)
         if adapter is not None:
             from tinsmith.integrations.adapters import load_adapter  # peft takes seconds to import
 

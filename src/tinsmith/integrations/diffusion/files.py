@@ -156,14 +156,14 @@ def why_no_pipeline(name: str) -> tuple[str, str]:
     return f"{name} is no diffusion pipeline", f"give --model a Hub name or a folder with a {INDEX}"
 
 
-def open_pipeline(name: str) -> Pipeline:
-    """Reads the small files. An adapter stands for its base with the adapter on it."""
+def open_pipeline(name: str, base: str | None = None) -> Pipeline:
+    """Reads the small files. An adapter stands for its base, or for `base`, with the adapter on it."""
     from tinsmith.integrations.adapter_folder import find_adapter
     from tinsmith.integrations.diffusion import hub
 
     require_libraries()
     own = own_folder(name)
-    adapter = None if own is None or (own / INDEX).is_file() else find_adapter(str(own))
+    adapter = None if own is None or (own / INDEX).is_file() else find_adapter(str(own), base)
     if adapter is not None:
         name, own = adapter.base, own_folder(adapter.base)
     elif own is not None and not (own / INDEX).is_file():
@@ -182,7 +182,7 @@ def open_pipeline(name: str) -> Pipeline:
         raise UsageError(f"{folder / INDEX} lists {odd[0]!r}, which is no component's name; restore it from a copy")
     pipeline.fetch_small_files(family.components)
     if adapter is not None:
-        found = {each: find_adapter(str(adapter.folder / each)) for each in family.clips}
+        found = {each: find_adapter(str(adapter.folder / each), base) for each in family.clips}
         pipeline.adapters.update({family.denoiser: adapter} | {each: one for each, one in found.items() if one})
     return pipeline
 

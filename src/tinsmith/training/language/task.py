@@ -17,6 +17,7 @@ from tinsmith.data.encoder import Encoder
 from tinsmith.data.lengths import padded_size, row_lengths
 from tinsmith.data.sources import Source
 from tinsmith.data.store import IGNORED, TokenBatch
+from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.logits import PositionLogits
@@ -151,6 +152,7 @@ def load_language_task(
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base)
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
+    task.notes += describe_missing_gguf(files.config, files.tokenizer)
     task.prompting["trained_tokens"] = untrained
     task.follow(plan)
     return task
