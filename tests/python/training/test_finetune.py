@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tinsmith.cli import demo, main
 
 from support.runners import CPU
-from support.runs import after_step, metrics, saved_steps, weights
+from support.runs import after_step, metrics, saved_steps, weights, write_chats
 from support.tiny_model import save_tiny_model, tiny_tokenizer
 
 
@@ -134,10 +134,21 @@ def test_the_demo_falls_back_and_shows_a_changed_answer(monkeypatch, capsys):
     assert demo.QUESTION not in demo.SAMPLE.read_text()
 
 
-def test_the_quality_benchmark_compares_like_with_like(chat_file, monkeypatch, capsys):
+def test_the_quality_benchmark_compares_like_with_like(monkeypatch, capsys):
     save_tiny_model("base", num_key_value_heads=4)  # so that every matrix is large enough to be packed
     script = str(Path(__file__).parents[3] / "benchmarks" / "quality.py")
-    options = ["--model", "base", "--data", str(chat_file), "--steps", "4", "--lr", "1e-3", "--device", "cpu"]
+    options = [
+        "--model",
+        "base",
+        "--data",
+        write_chats("chats.jsonl"),
+        "--steps",
+        "4",
+        "--lr",
+        "1e-3",
+        "--device",
+        "cpu",
+    ]
     monkeypatch.setattr(sys, "argv", [script, *options])
     runpy.run_path(script, run_name="__main__")
     results = [json.loads(line) for line in capsys.readouterr().out.splitlines()]

@@ -31,7 +31,17 @@ def long_model():
 @pytest.fixture
 def peak_of(long_model, capsys):
     def plan(*options):
-        words = ["--model", long_model, "--device", "cpu", "--activation-checkpointing", "on", *options]
+        words = [
+            "--model",
+            long_model,
+            "--device",
+            "cpu",
+            "--activation-checkpointing",
+            "on",
+            "--dtype",
+            "fp32",
+            *options,
+        ]
         assert main(["plan", "--json", *map(str, words)]) == 0
         return json.loads(capsys.readouterr().out)["peak_bytes"]
 
@@ -48,12 +58,23 @@ def pass_sizes(monkeypatch):
 
 
 def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune, long_model, peak_of, pass_sizes):
-    data = ("--model", long_model, "--data", write_pairs([1500, 1400, 100, 80]), "--optimizer", "sgd", "--steps", 2)
+    data = (
+        "--model",
+        long_model,
+        "--data",
+        write_pairs([1500, 1400, 100, 80]),
+        "--optimizer",
+        "sgd",
+        "--dtype",
+        "fp32",
+        "--steps",
+        2,
+    )
     assert finetune(*data, "--out", "whole")[0] == 0
     assert len(pass_sizes) == 2
     assert metrics("whole")[0]["tokens"] > 3080
     limit = (peak_of("--seq-len", 1536, "--batch-size", 1) + peak_of("--seq-len", 1536, "--batch-size", 2)) // 2
-    status, _, stderr = finetune(*data, "--memory-limit", f"{limit / 2**20}MB")
+    status, _, stderr = finetune(*data, "--memory-limit", f"{limit / 2**20:.2f}MB")
     assert status == 0
     assert "passes of up to 1,536 tokens" in stderr
     assert "truncated" not in stderr
@@ -65,10 +86,12 @@ def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune,
 
 def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetune, long_model, peak_of):
     limit = (
+        "--dtype",
+        "fp32",
         "--model",
         long_model,
         "--memory-limit",
-        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2) / 2**20}MB",
+        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2) / 2**20:.2f}MB",
     )
     result = finetune(*limit, "--data", write_pairs([3000, 100]))
     assert_refused(result, "of the answers' tokens lie past the 1,024 tokens of a row that fit")

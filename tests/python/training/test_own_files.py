@@ -164,7 +164,7 @@ def test_a_checkpoint_alone_resumes_but_not_among_anothers_reports(finetune):
 def test_a_run_that_fails_at_its_start_takes_only_its_own_files_along(finetune, monkeypatch):
     planted = {}
 
-    def add_files_and_fail(*arguments):
+    def add_files_and_fail(*arguments, **options):
         planted.update(plant("run", "samples/mine.png", "tensorboard/notes.txt"))
         raise KeyboardInterrupt
 

@@ -77,7 +77,7 @@ def test_the_fused_loss_and_its_gradients_are_pefts_in_float64(model_type, tied)
 @pytest.mark.parametrize("method", ["lora", "lokr"])
 def test_peft_loads_the_rows_and_export_merges_them(finetune, method, tied):
     save_base(tie_word_embeddings=tied)
-    options = ("--model", "base", "--method", method, "--lr", 1e-2, "--steps", 3)
+    options = ("--model", "base", "--method", method, "--lr", 1e-2, "--steps", 3, "--dtype", "fp32")
     status, _, stderr = finetune(*options)
     assert status == 0
     assert "so their rows train too: <|end|>, <|start|>" in stderr

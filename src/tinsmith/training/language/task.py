@@ -92,13 +92,13 @@ class LanguageTask:
         return answer.text.strip() + ("" if answer.ending == "stop_token" else " [...]")
 
     def follow(self, plan: Plan) -> None:
-        self.plan, longest = plan, plan.planner.subject.length
+        self.plan, longest, dataset = plan, plan.planner.subject.length, self._dataset
         self.notes += [plan.verdict, *plan.notes]
         if plan.checkpoints:
             causal_lm.checkpoint_activations(self.model)
 
         def width_of(row: int, held_out: bool) -> int:
-            rows = self._dataset.held_out if held_out else self._dataset.train
+            rows = dataset.held_out if held_out else dataset.train
             return min(padded_size(len(rows.example(row)) - 1), longest)
 
         self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * longest, width_of)

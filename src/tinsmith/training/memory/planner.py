@@ -94,10 +94,11 @@ class Planner:
             tried.append(replace(choice, pass_rows=pass_rows))
             if choice.knows_activations and choice.needs.peak <= comfortable:
                 return tried[-1]
-        if not choice.knows_activations:
-            return tried[-1]
-        # More passes are slower, so they must save something.
         tried = [each for each in tried if each.checkpoints == checkpoints]
+        if not choice.knows_activations:
+            share, length = -(-settings.batch_size // self.processes), self.subject.length
+            return next((each for each in tried if (each.pass_rows or share) * length <= _BUSY_TOKENS), tried[-1])
+        # More passes are slower, so they must save something.
         least = min(each.needs.peak for each in tried)
         enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
         return next(each for each in tried if each.needs.peak <= enough)
