@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain, repeat
+from typing import cast
 
 from tinsmith.data.files import DataFile
 from tinsmith.data.headers import header_line
@@ -14,7 +15,6 @@ from tinsmith.data.mistakes import MOST_RECORD_BYTES, InputError, RecordError, R
 from tinsmith.data.tables import ABOVE_HEADER, Rows, table_records
 
 _QUOTED = r'"[^"]*+"(?>(?:"[^"]*+")*)(?!")'
-_SURELY_SMALL = MOST_RECORD_BYTES // 4
 _GOES_ON = (
     'the quoted cell that opens here goes on after its closing quote; write one inside as "", and close each cell'
 )
@@ -35,11 +35,12 @@ def csv_records(file: DataFile, remark: Remark) -> Values:
     for number, title in enumerate(lines[:above], 1):
         if title.strip(" \t,;\n"):
             remark(ABOVE_HEADER, number)
-    rows = _rows(chain(["".join(lines[above:])], chunks), above + 1, delimiter, remark)
-    return table_records(rows, known, delimiter, remark)
+    batches = _batches(chain(["".join(lines[above:])], chunks), above + 1, delimiter, remark)
+    return table_records(chain.from_iterable(batches), known, delimiter, remark)
 
 
-def _rows(chunks: Iterator[str], line: int, delimiter: str, remark: Remark) -> Rows:
+def _batches(chunks: Iterator[str], line: int, delimiter: str, remark: Remark) -> Iterator[Rows]:
+    """In batches."""
     between, spaces = re.escape(delimiter), "" if delimiter == " " else " *+"
     cell = rf'{spaces}(?:{_QUOTED}|(?!"))[^{between}\n]*+'
     usual = rf'(?:{_QUOTED}|[^ "\ufeff{between}\n][^{between}\n]*+(?<! ))?'
@@ -53,21 +54,19 @@ def _rows(chunks: Iterator[str], line: int, delimiter: str, remark: Remark) -> R
         found = re.findall(row, rest)
         rest = found.pop()[2] if found and found[-1][2] else ""
         waiting = min(2 * len(rest), MOST_RECORD_BYTES + 1)
-        reader = csv.reader(
-            (clean or odd for clean, odd, _ in found), delimiter=delimiter, skipinitialspace=bool(spaces)
-        )
-        for (clean, odd, _), cells in zip(found, reader, strict=True):
-            typed = clean or odd
-            breaks = typed.count("\n")
-            if len(typed) > _SURELY_SMALL and is_too_large(typed):
-                raise RecordTooLargeError(line, _TOO_LARGE)
-            if delimiter == "\t" and breaks > 1 and _may_be_several_rows(typed, len(cells)):
-                remark(_JOINED_ROWS, line)
-            yield (
-                line,
-                cells if clean else _mended(cells, re.findall(f"({cell})[{between}\\n]", odd), delimiter, line, remark),
-            )
-            line += breaks
+        texts = [clean or odd for clean, odd, _ in found]
+        rows: list[list[str] | RecordError] = [*csv.reader(texts, delimiter=delimiter, skipinitialspace=bool(spaces))]
+        *lines, line = accumulate(map(str.count, texts, repeat("\n")), initial=line)
+        if is_too_large(longest := max(texts, key=len, default="")):
+            raise RecordTooLargeError(lines[texts.index(longest)], _TOO_LARGE)
+        for place in [place for place, each in enumerate(found) if each[1] or delimiter == "\t"]:
+            typed, cells = texts[place], cast(list[str], rows[place])
+            if delimiter == "\t" and _may_be_several_rows(typed, len(cells)):
+                remark(_JOINED_ROWS, lines[place])
+            if found[place][1]:
+                own = re.findall(f"({cell})[{between}\\n]", typed)
+                rows[place] = _mended(cells, own, delimiter, lines[place], remark)
+        yield zip(lines, rows, strict=True)
         if len(rest) > MOST_RECORD_BYTES:
             raise RecordTooLargeError(line, _TOO_LARGE)
     if rest:

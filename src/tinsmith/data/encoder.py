@@ -17,7 +17,7 @@ from tinsmith.data.store import Example, Tokens
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from tinsmith.data.chat.wording import Spans
+    from tinsmith.data.chat.stencils import Spans
 
 # A tokenizer holds hundreds of bytes per token while it works, so long text goes through it in batches of pieces.
 BATCH_CHARACTERS = 1 << 20

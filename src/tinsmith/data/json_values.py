@@ -14,6 +14,7 @@ Remark = Callable[[str, int], None]  # takes a sentence in which # stands for a 
 _MOST_DEPTH = 100
 _MOST_VALUES = 1_000_000
 _TOO_DEEP = f"the record is nested too deeply, past the limit of {_MOST_DEPTH} levels; flatten it"
+_SURELY_SMALL = MOST_RECORD_BYTES // 4  # characters
 _LOOKAHEAD = 16  # characters; more than any token that is no string needs to be told from a mistake
 # A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
 _BETWEEN = re.compile(r"[\s,\ufeff\u200b]*")
@@ -46,7 +47,8 @@ class Cursor:
         self._chunks = chain(chunks, ["\n"])
         self._remark = remark
         self._text = "\n"  # so that the first line starts as the others do
-        self._at = self._counted = 1
+        self._at = 1
+        self._counted = 1  # no line break before this is missing from `line`
         self._column = 0  # of the text's start
         self._repeats_name = False
         self._decode = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=self._object).raw_decode
@@ -56,8 +58,9 @@ class Cursor:
         while True:
             text = self._text
             at = self._at = _BETWEEN.match(text, self._at).end()  # type: ignore[union-attr]
-            self.line += text.count("\n", self._counted, at)
-            self._counted = at
+            if at > self._counted:
+                self.line += text.count("\n", self._counted, at)
+                self._counted = text.find("\n", at) % (len(text) + 1)  # finding is faster than counting
             first = text[at : at + 1]
             if first not in "/`":
                 return first
@@ -94,9 +97,11 @@ class Cursor:
             except ValueError:
                 raise InputError(self.line, "a number has thousands of digits; put it in quotes") from None
             else:
-                if end < len(self._text) - _LOOKAHEAD or not self._read_more():  # a number may go on
+                if (
+                    type(value) is dict or end < len(self._text) - _LOOKAHEAD or not self._read_more()
+                ):  # a number may go on
                     break
-        if end - self._at > MOST_RECORD_BYTES // 4 and is_too_large(self._text[self._at : end]):
+        if end - self._at > _SURELY_SMALL and is_too_large(self._text[self._at : end]):
             raise RecordTooLargeError(self.line)
         self._at = end
         if self._repeats_name:
@@ -108,7 +113,10 @@ class Cursor:
                 "not valid JSON: its quotes are doubled, as a spreadsheet saves them; use the original file, or add a "
                 "header and name it .csv",
             )
-        check_value(value, self.line)
+        for each in value.values() if type(value) is dict else (value,):
+            if type(each) is not str or not each.isascii():
+                check_value(value, self.line)
+                break
         return value
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

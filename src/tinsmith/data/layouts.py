@@ -56,6 +56,10 @@ class Layout:
         return not (self.further or self.label or self.role or self.system or self.reasoning)
 
     @functools.cached_property
+    def is_bare_pair(self) -> bool:
+        return self.kind == "pair" and len(self.used) == 2
+
+    @functools.cached_property
     def continues_prompt(self) -> bool:
         """A "completion" follows its "prompt" as it stands; any other answer needs something between the two."""
         return [*map(plain_name, self.used)] == ["prompt", "completion"]

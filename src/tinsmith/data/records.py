@@ -76,6 +76,8 @@ def choose_layout(fields: Fields, layouts: list[Layout]) -> Layout:
 def read_record(fields: Fields, layout: Layout) -> Record | str:
     """The record, or else why it has nothing to train on."""
     answer = fields[layout.answer]
+    if layout.is_bare_pair and type(answer) is type(prompt := fields[layout.prompts[0]]) is str and answer.strip():
+        return Pair(prompt if prompt.strip() else "", answer)
     if is_blank(answer):
         return f"whose {show(layout.answer)} is empty"
     if layout.kind == "text":
@@ -84,8 +86,6 @@ def read_record(fields: Fields, layout: Layout) -> Record | str:
         messages = messages_of(unpacked(answer, layout.answer), layout.answer)
         return _conversation(fields, layout, _with_reply(messages, fields, layout))
     prompt = fields[layout.prompts[0]]
-    if len(layout.used) == 2 and type(prompt) is str and type(answer) is str:
-        return Pair("" if prompt.isspace() else prompt, answer)
     if isinstance(prompt, list) and len(layout.prompts) == 1:
         context = [message | {"weight": 0} for message in messages_of(prompt, layout.prompts[0])]
         reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]

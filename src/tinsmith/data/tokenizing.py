@@ -11,7 +11,8 @@ from typing import IO
 import numpy as np
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.chat.wording import Spans, Worded
+from tinsmith.data.chat.stencils import Spans
+from tinsmith.data.chat.wording import Worded
 from tinsmith.data.conversations import Conversation
 from tinsmith.data.encoder import BATCH_CHARACTERS, Encoder
 from tinsmith.data.lengths import Lengths

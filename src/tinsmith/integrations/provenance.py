@@ -30,7 +30,7 @@ def lasting_name(base: str) -> str:
 def identify(name: str, stored: "StoredWeights", config: Any = None) -> Provenance:
     """Reads all of the files."""
     # The Hub's client keeps a model's files in snapshots/COMMIT/.
-    commits = [folder.name for folder in stored.paths[0].parents if folder.parent.name == "snapshots"]
+    commits = [folder.name for path in stored.paths[:1] for folder in path.parents if folder.parent.name == "snapshots"]
     revision = commits[0] if commits and not Path(name).is_dir() else None
     return Provenance(lasting_name(name), revision, fingerprint(stored.paths), config)
 

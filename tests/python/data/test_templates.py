@@ -6,6 +6,7 @@ marks say what the model must write.
 
 import functools
 import json
+import random
 import re
 from datetime import date
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tinsmith.data.chat.stencils import Stencil
 from tinsmith.data.mistakes import RecordError
 from tinsmith.errors import UsageError
 
@@ -159,6 +161,41 @@ def test_each_shape_in_each_dialect(name):
                 )
             if twin_of(name):
                 assert agreed(name, turn) == agreed(name, marked_turn(name, record, position)), shape
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stencil_gives_the_rows_that_wording_each_turn_gives(name, monkeypatch):
+    encoder, draw, records = encoder_for(name), random.Random(name), []
+    texts = [
+        "tin",
+        "{0} {{",
+        " lead\n",
+        "\n\nzinc",
+        "/no_think",
+        "a /nothink",
+        "<tool_response>a",
+        'é "\\',
+    ]
+    for _ in range(12):
+        roles = ["system"] * draw.randrange(2) + ["user", "assistant"] * draw.randint(1, 3)
+        messages = [{"role": role, "content": draw.choice(texts[: draw.choice([2, 8])])} for role in roles]
+        thinks = draw.random() < 0.4 and not is_among(NO_REASONING, name)
+        thoughts = [
+            {"reasoning_content": draw.choice(texts)} if thinks and role == "assistant" else {} for role in roles
+        ]
+        records.append(read({"messages": [*map(dict.__or__, messages, thoughts)]}))
+    quick = [encoder.worded(record) for record in records]
+    monkeypatch.setattr(Stencil, "filled", lambda *given: None)
+    assert quick == [encoder.worded(record) for record in records]
+
+
+def test_a_known_shape_is_rendered_once(monkeypatch):
+    encoder, record, calls = encoder_for("qwen3"), read(SHAPES["reasoning in several turns"][0]), []
+    encoder.worded(record)
+    render = encoder.template.render
+    monkeypatch.setattr(encoder.template, "render", lambda *given, **named: calls.append(1) or render(*given, **named))
+    assert len(encoder.worded(record).rows) == 2
+    assert len(calls) == 1
 
 
 def test_the_manual_counts_the_templates():

@@ -70,7 +70,7 @@ def test_the_fused_loss_and_its_gradients_are_pefts_in_float64(model_type, tied)
         {n: p.grad.float() for n, p in each.named_parameters() if p.requires_grad} for each in (model, reference)
     )
     assert sum("token" in name and "lora" not in name for name in own) == (1 if tied else 2)
-    torch.testing.assert_close(own, right, rtol=1e-3, atol=1e-3)
+    assert all((own[name] - right[name]).norm() <= 1e-4 * right[name].norm() for name in right)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -74,6 +74,7 @@ class _RandomWeights:
     """Stands in for a component's files."""
 
     packed: frozenset[str] = frozenset()
+    paths: tuple[Path, ...] = ()
 
     def __init__(self, device: torch.device, pipeline: Pipeline, component: str) -> None:
         empty = components.empty_component(pipeline, component, torch.bfloat16)

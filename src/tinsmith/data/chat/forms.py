@@ -1,11 +1,13 @@
 """The forms in which a conversation is given to a template, from the plainest to the most altered."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tinsmith.data.chat.thoughts import Thought
 from tinsmith.data.conversations import BETWEEN_TEXTS, Message, Tool
 
+STAND_IN_TEXT = re.compile(r"Qz(\d+)(text|thought)zQ")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -27,7 +29,7 @@ class Said:
 Shape = tuple[tuple[tuple[str, bool, bool, int, bool], ...], bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Form:
     folds_from: int | None = None  # from this message on, a system message becomes the start of the user's
     fills: bool = False  # calls get ids of one pattern, and tools whatever parts they lack

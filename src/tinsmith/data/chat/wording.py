@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from tinsmith.data.chat.checks import check_message, check_tools
 from tinsmith.data.chat.endings import Endings
 from tinsmith.data.chat.forms import FORMS, Form, Said, Shape, shape_of, stand_in
+from tinsmith.data.chat.stencils import Spans, Stencil, keywords_of
 from tinsmith.data.chat.template import ANSWERED, QUESTION, Template, TemplateError, shared_start
 from tinsmith.data.chat.thoughts import CLOSING_TAG, OPENING_TAG, TAGS, Thoughts
 from tinsmith.data.conversations import REASONING, Conversation, Message, Tool
 from tinsmith.data.markers import Markers
 from tinsmith.data.mistakes import RecordError
-
-Spans = list[str]  # of one row: what is only read and what is trained on, by turns
 
 _SHAPES_KEPT = 1024
 
@@ -33,6 +32,7 @@ class Wording:
         self.endings = Endings(template, markers, stops)
         self._markers = markers
         self._in_answers = Markers([*markers.tokens, *TAGS])
+        self._keywords = keywords_of(template.source)
         self._trial = functools.lru_cache(_SHAPES_KEPT)(self._try_on_stand_in)
 
     def rows(self, conversation: Conversation) -> Worded:
@@ -64,26 +64,35 @@ class Wording:
     def _in_first_form(
         self, said: list[Said], tools: list[Tool] | None, thinks: bool | None
     ) -> tuple[Form, list[Spans]]:
-        shape, tools, errors = shape_of(said, tools), self._markers.escaped(tools), []
+        shape, tools, errors = shape_of(said, tools), tools and self._markers.escaped(tools), list[RecordError]()
         for form in FORMS:
+            if isinstance(trial := self._trial(shape, form, thinks), RecordError):
+                errors.append(trial)
+                continue
             try:
-                if error := self._trial(shape, form, thinks):
-                    errors.append(error)
-                else:
-                    return form, self._rows(form.messages(said), form.tools(tools), thinks)
+                rows = trial and trial.filled(said, self._whole(said, thinks))
+                return form, rows or self._rows(form.messages(said), form.tools(tools), thinks)
             except RecordError as error:
                 errors.append(error)
         # What the last form lost says more than the template's complaint about the first.
         cause = next((each for each in reversed(errors) if not isinstance(each, TemplateError)), errors[0])
         raise RecordError(str(cause))
 
-    def _try_on_stand_in(self, shape: Shape, form: Form, thinks: bool | None) -> RecordError | None:
+    def _try_on_stand_in(self, shape: Shape, form: Form, thinks: bool | None) -> RecordError | Stencil | None:
         said, tools = stand_in(shape, f"{OPENING_TAG}\n", f"\n{CLOSING_TAG}\n\n")
         try:
-            self._rows(form.messages(said), form.tools(tools), thinks)
+            rows = self._rows(form.messages(said), form.tools(tools), thinks)
         except RecordError as error:
             return error.with_traceback(None)
-        return None
+        has_only_text = not tools and not any("tool_calls" in each.message for each in said)
+        return (
+            Stencil(self._whole(said, thinks), rows, self._keywords)
+            if has_only_text and form is FORMS[0] and thinks is not None
+            else None
+        )
+
+    def _whole(self, said: list[Said], thinks: bool | None) -> str:
+        return self.template.render([*map(self._given, said)], thinks=thinks)
 
     def _rows(self, said: list[Said], tools: list[Tool] | None, thinks: bool | None) -> list[Spans]:
         """With no say on thinking, this is for generation, and so for today."""
