@@ -59,8 +59,9 @@ class BadRecords:
     def refusal(self, origins: Origins, *, has_good: bool, is_all: bool = True) -> UsageError:
         count = "1 record is bad" if self.count == 1 else f"{'' if is_all else 'at least '}{self.count:,} are bad"
         remedy = "; to go on with the others, add --skip-bad-records" if has_good else ", and none is good"
-        ending = [count + remedy] if has_good or self.count > 1 else []
-        return UsageError("\n".join([*self._named(origins), *ending]))
+        first, *others = self._named(origins)
+        first += f". {count[0].upper()}{count[1:]}{remedy}" if has_good or self.count > 1 else ""
+        return UsageError("\n  ".join([first, *others]))
 
     def _named(self, origins: Origins) -> list[str]:
         """A cause is spelt out once."""

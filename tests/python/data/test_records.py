@@ -126,7 +126,7 @@ BAD_LINES = ['{"prompt": "q", "completion": "a"', "{'prompt': 1}", "oops", '{"pr
 def test_bad_records_are_counted_and_can_be_skipped(dump, name, content, places):
     refusal = dump.refusal(name, content)
     assert all(f"line {place}" in refusal for place in places)
-    assert f"\n{len(places)} " in refusal
+    assert f". {len(places)} " in refusal
     assert "add --skip-bad-records" in refusal
     assert dump(name, None, "--skip-bad-records") == GOOD
     assert f"skipped {len(places)} bad record" in dump.notes
@@ -134,8 +134,8 @@ def test_bad_records_are_counted_and_can_be_skipped(dump, name, content, places)
 
 def test_of_thousands_of_bad_records_the_first_few_are_named(dump):
     refusal = dump.refusal("a.jsonl", lines(GOOD[0], *["7"] * 3000))
-    assert "(also lines 3, 4, 5, 6)\n3,000 are bad" in refusal
-    assert "at least 1,000 are bad, and none is good" in dump.refusal("a.jsonl", lines(*["7"] * 3000))
+    assert "(also lines 3, 4, 5, 6). 3,000 are bad" in refusal
+    assert "At least 1,000 are bad, and none is good" in dump.refusal("a.jsonl", lines(*["7"] * 3000))
     assert "none is good" in dump.refusal("a.jsonl", None, "--skip-bad-records")
 
 

@@ -16,6 +16,8 @@ from tinsmith.training.passes import Passes
 from support.runs import assert_refused, losses, metrics, weights
 from support.tiny_model import save_tiny_model
 
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
 
 def write_pairs(lengths):
     pairs = ({"prompt": str(number), "completion": "tin " * (length // 4)} for number, length in enumerate(lengths))
@@ -57,23 +59,16 @@ def pass_sizes(monkeypatch):
     return sizes
 
 
-def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune, long_model, peak_of, pass_sizes):
-    data = (
-        "--model",
-        long_model,
-        "--data",
-        write_pairs([1500, 1400, 100, 80]),
-        "--optimizer",
-        "sgd",
-        "--dtype",
-        "fp32",
-        "--steps",
-        2,
-    )
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(
+    finetune, long_model, peak_of, pass_sizes, device
+):
+    data = ["--model", long_model, "--data", write_pairs([1500, 1400, 100, 80]), "--device", device]
+    data += ["--optimizer", "sgd", "--dtype", "fp32", "--steps", 2]
     assert finetune(*data, "--out", "whole")[0] == 0
     assert len(pass_sizes) == 2
     assert metrics("whole")[0]["tokens"] > 3080
-    limit = (peak_of("--seq-len", 1536, "--batch-size", 1) + peak_of("--seq-len", 1536, "--batch-size", 2)) // 2
+    limit = sum(peak_of("--seq-len", 1536, "--batch-size", rows, "--device", device) for rows in (1, 2)) / 2
     status, _, stderr = finetune(*data, "--memory-limit", f"{limit / 2**20:.2f}MB")
     assert status == 0
     assert "passes of up to 1,536 tokens" in stderr
@@ -85,14 +80,8 @@ def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(finetune,
 
 
 def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetune, long_model, peak_of):
-    limit = (
-        "--dtype",
-        "fp32",
-        "--model",
-        long_model,
-        "--memory-limit",
-        f"{peak_of('--seq-len', 1100, '--batch-size', 1, '--grad-accum', 2) / 2**20:.2f}MB",
-    )
+    size = peak_of("--seq-len", 1100, "--batch-size", 1, "--grad-accum", 2)
+    limit = ("--model", long_model, "--dtype", "fp32", "--memory-limit", f"{size / 2**20:.2f}MB")
     result = finetune(*limit, "--data", write_pairs([3000, 100]))
     assert_refused(result, "of the answers' tokens lie past the 1,024 tokens of a row that fit")
     assert "--seq-len 1024 cuts them all the same" in result[2]

@@ -22,6 +22,7 @@ from support.runs import assert_same_run, killed_after_step, write_chats
 from support.tiny_model import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_rehearsal")
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 CHAT_TOKENS, TWINS = [2, 3], [2, 3, *range(200, 230)]
 TOKENS = torch.tensor([[0, 2, 90, 91, 3, 17, 2, 95, 96, 3]])
 
@@ -95,9 +96,15 @@ def test_peft_loads_the_rows_and_export_merges_them(finetune, method, tied):
         torch.testing.assert_close(model(TOKENS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_answers_stop(finetune, capsys):
+@pytest.mark.parametrize("device", DEVICES)
+def test_answers_stop(finetune, capsys, device):
     save_base(tie_word_embeddings=True)
-    assert finetune("--model", "base", "--method", "lora", "--lr", 1e-2, "--steps", 150, "--eval-every", 0)[0] == 0
+    assert (
+        finetune(
+            "--model", "base", "--method", "lora", "--lr", 1e-2, "--steps", 150, "--eval-every", 0, "--device", device
+        )[0]
+        == 0
+    )
     assert main(["generate", "--model", "run", "--prompt", "???", "--json", "--max-new-tokens", "9"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert (answer["text"], answer["ending"]) == ("tin", "stop_token")
