@@ -11,7 +11,7 @@ from tinsmith.data.layouts import FIELD_OPTIONS
 from tinsmith.data.mistakes import InputError, RecordError, show
 
 # A string, or else what tells numpy's way to print a list from Python's: no commas, and array(...) around inner ones.
-_NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)')|(}\s+(?={))|\barray(?=\()|,\s*dtype=\w+""")
+_NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)'|})(\s+(?=["'{]))?|\barray(?=\()|,\s*dtype=\w+""")
 
 
 def is_missing(value: Any) -> bool:
@@ -50,11 +50,8 @@ def unpacked(value: Any, key: str) -> Any:
     except RecordError as error:
         mistake = RecordError(f"inside {show(key)}: {error}")
     try:
-        printed = ast.literal_eval(_NUMPY.sub(lambda found: found[1] or ("}," if found[2] else ""), value.strip()))
+        printed = ast.literal_eval(_NUMPY.sub(lambda found: (found[1] or "") + "," * bool(found[2]), value.strip()))
         check_value(printed, 0)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, InputError):
         raise mistake from None
-    # numpy's strings stand side by side with no comma, which Python takes for one string.
-    if len(printed) == 1 and isinstance(printed[0], str):
-        raise mistake
     return json.loads(json.dumps(printed, default=str, skipkeys=True))

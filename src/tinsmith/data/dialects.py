@@ -20,8 +20,9 @@ _KEY_ALIASES = {
     **dict.fromkeys(("from", "speaker"), "role"),
     **dict.fromkeys(("value", "text"), "content"),
     **dict.fromkeys(("reasoning", "thinking"), REASONING),
-    **dict.fromkeys(("loss", "train"), "weight"),
-    "function_call": "tool_calls",
+    **dict.fromkeys(("loss", "loss_mask", "train", "label"), "weight"),
+    **dict.fromkeys(("function_call", "toolcalls"), "tool_calls"),
+    "toolcallid": "tool_call_id",
 }
 # The types of a content's parts. A part of the last three kinds may also stand in the place of a message.
 _PART_KINDS = {
@@ -29,6 +30,8 @@ _PART_KINDS = {
     **dict.fromkeys(("tool_use", "tool_call", "function_call"), "call"),
     **dict.fromkeys(("tool_result", "function_call_output"), "result"),
 }
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+_CALL_KEYS = {"name", "id", "call_id", "type", "index", "status", "function"}
 _PLAIN_KEYS = {"role", "content"}
 
 
@@ -36,11 +39,16 @@ def messages_of(value: Any, name: str) -> list[Message]:
     if not isinstance(value, list):
         raise RecordError(f'"{name}" must be a list, not {show(value)}; write {RECORD_EXAMPLE}')
     messages: list[Message] = []
+    is_padded = False
     for number, each in enumerate(value, 1):
         is_plain = type(each) is dict and each.keys() == _PLAIN_KEYS and type(each["content"]) is str
         if is_plain and each["role"] in ("user", "assistant"):
             _append(messages, each)
             continue
+        # What went through a table has nulls for the keys of every other message and call, in a user's message too.
+        is_padded |= isinstance(each, dict) and each.get("role") == "user" and each.get("tool_calls", 0) is None
+        if is_padded:
+            each = _without_nulls(each)
         for message in _read(each, f"message {number}"):
             _append(messages, message)
     while len(messages) > 1 and messages[0]["role"] == messages[1]["role"] == "system":
@@ -87,8 +95,14 @@ def _read(value: Any, name: str) -> list[Message]:
     # Exports from tables write null for a field that is absent.
     fields = {key.strip().lower(): field for key, field in value.items() if field is not None}
     for alias in [key for key in _KEY_ALIASES if key in fields]:
-        if fields.get(_KEY_ALIASES[alias], []) == [] and not (alias == "loss" and fields[alias] not in (0, 1)):
+        if fields.get(_KEY_ALIASES[alias], []) == [] and (_KEY_ALIASES[alias] != "weight" or fields[alias] in (0, 1)):
             fields[_KEY_ALIASES[alias]] = fields.pop(alias)
+    if any(fields.get(key) is True for key in ("mask", "masked")):
+        fields["weight"] = 0
+    if "role" not in fields and str(fields.get("type")) in ROLES:
+        fields["role"] = fields.pop("type")
+    if fields.get("channel") in ("analysis", "final") and fields.pop("channel") == "analysis" and "content" in fields:
+        fields[REASONING], fields["content"] = fields["content"], ""
     role = ROLES.get(str(fields.get("role")).strip().lower())
     if role is None:
         raise RecordError(
@@ -151,7 +165,9 @@ def _calls(value: Any, name: str) -> list[dict[str, Any]]:
         function = call.get("function") or call if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RecordError(f'{name} has the call {show(call)}; write {{"name": "...", "arguments": {{...}}}}')
-        given = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), None)
+        if not function.keys() & _ARGUMENT_KEYS and (unknown := function.keys() - _CALL_KEYS):
+            raise RecordError(f'{name} has a call with {show(sorted(unknown))}, and no "arguments"; rename them')
+        given = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), None)
         arguments = _parsed(given, f"the arguments of {name}") or {}
         if not isinstance(arguments, dict):
             raise RecordError(f"the arguments of {name} must be an object, not {show(arguments)}")
@@ -188,8 +204,17 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, dict) and str(value.get("type")).removeprefix("input_") in ("text", "image", "image_url")
 
 
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
 def _tool(tool: Tool) -> Tool:
-    if "function" in tool or "name" not in tool:
+    """A null in a schema stands for a key of some other tool's, which a table has added."""
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or "name" not in function:
         return tool
-    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
-    return {"type": "function", "function": {key: value for key, value in renamed.items() if key != "type"}}
+    renamed = {"parameters" if key in ("input_schema", "inputSchema") else key: each for key, each in function.items()}
+    own = _without_nulls({key: each for key, each in renamed.items() if key != "type"})
+    return (tool if "function" in tool else {"type": "function"}) | {"function": own}

@@ -65,7 +65,9 @@ def files_in(folder: Path, options: DataOptions) -> tuple[list[Path], list[Path]
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
+    """Those of TrainData and trainset are two each."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=(set|data)(?![a-z]))", " ", parted))
 
 
 def _splits_of(paths: list[Path]) -> list[str]:
@@ -73,7 +75,7 @@ def _splits_of(paths: list[Path]) -> list[str]:
 
     It is a label at either end of a name without spaces, or where the training file's name differs in nothing else.
     """
-    names = [[*path.parent.parts, path.name.lower().partition(suffix_of(path) or "/")[0]] for path in paths]
+    names = [[*path.parent.parts, path.name[: path.name.lower().rfind(suffix_of(path))]] for path in paths]
     words = [_words("/".join(parts)) for parts in names]
     # The outermost folder that names a split decides.
     in_parts = [({_SPLITS[word] for word in _words(part) if word in _SPLITS} for part in parts) for parts in names]

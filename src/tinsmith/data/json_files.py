@@ -13,7 +13,7 @@ from tinsmith.data.mistakes import InputError, RecordError, RecordTooLargeError,
 
 Values = Iterator[tuple[int, Any]]  # each record with its line; a `RecordError` stands for one that cannot be read
 
-_LIST_OF_OBJECTS = re.compile(r"\[(?>(?:\s|//.*|/\*(?s:.*?)\*/)*)\{")
+_LIST_OF_OBJECTS = re.compile(r"\[(?>(?:\s|(?://|#).*|/\*(?s:.*?)\*/)*)\{")
 
 
 def json_records(file: DataFile, remark: Remark, unused: Callable[[str], None]) -> Values:

@@ -18,9 +18,9 @@ _SURELY_SMALL = MOST_RECORD_BYTES // 4  # characters
 _LOOKAHEAD = 16  # characters; more than any token that is no string needs to be told from a mistake
 # A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
 _BETWEEN = re.compile(r"[\s,\ufeff\u200b]*")
-_ASIDE = re.compile(r"//.*\n|/\*(?s:.*?)\*/|```[a-zA-Z]*\s")
+_ASIDE = re.compile(r"(?://|#).*\n|/\*(?s:.*?)\*/|```[a-zA-Z]*\s")
 # A string, which may be cut short, or else what editors allow and JSON does not: a comment, or a last comma.
-_LENIENCY = re.compile(r'"(?>(?:[^"\\\n]+|\\.)*)"?|//.*\n|/\*(?s:.*?)\*/|,(?=\s*[]}])')
+_LENIENCY = re.compile(r'"(?>(?:[^"\\\n]+|\\.)*)"?|(?://|#).*\n|/\*(?s:.*?)\*/|,(?=\s*[]}])')
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 # By what stands at the mistake, or else by how the json module's message begins.
 _CAUSES = {
@@ -62,11 +62,11 @@ class Cursor:
                 self.line += text.count("\n", self._counted, at)
                 self._counted = text.find("\n", at) % (len(text) + 1)  # finding is faster than counting
             first = text[at : at + 1]
-            if first not in "/`":
+            if first not in "/#`":
                 return first
             if aside := _ASIDE.match(text, at):
                 self._remark(
-                    f"passed over on # of the lines: a {'comment' if first == '/' else 'code fence'}", self.line
+                    f"passed over on # of the lines: a {'code fence' if first == '`' else 'comment'}", self.line
                 )
                 self._at = aside.end()
             elif not self._read_more():
@@ -148,9 +148,9 @@ class Cursor:
         is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LOOKAHEAD
         if is_cut and self._read_more():
             return True
-        if found[:1] in "/,]}" or (found < " " and found[0] != "\n"):
+        if found[:1] in "/#,]}" or (found < " " and found[0] != "\n"):
             before, self._text = self._text, self._text[: self._at] + _LENIENCY.sub(_as_json, self._text[self._at :])
-            if self._text != before or (found in ("//", "/*") and self._read_more()):
+            if self._text != before or (found.startswith(("//", "/*", "#")) and self._read_more()):
                 return True
         if is_cut and len(self._text) - self._at > MOST_RECORD_BYTES:
             raise RecordTooLargeError(self.line)
@@ -176,6 +176,17 @@ class Cursor:
                     return InputError(line, cause)
                 found = len(self._text)
                 break
+        # After a string that is not closed, or inside a record of many lines, a line that opens so may be a part of it.
+        is_doubtful = error.msg.startswith("Invalid control") or "\n" in self._text[self._at : found].strip()
+        first_name = re.match(r'\{\s*"[^"\n]*"', self._text[self._at : found])
+        following = self._text[found + len(opening) :][:200]
+        if (
+            is_doubtful
+            and first_name
+            and len(following) >= len(first_name[0])
+            and not following.startswith(first_name[0])
+        ):
+            return InputError(line, cause)
         self._at = found
         return RecordError(cause, line)
 

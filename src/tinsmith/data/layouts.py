@@ -15,14 +15,19 @@ _PROMPTS = ("instruction", "prompt", "question", "query", "input", "problem", "u
 _COMPLETIONS = ("completion", "output", "response", "solution", "answer", "target", "assistant")
 _TEXTS = ("text",)
 _SYSTEMS = ("system", "systemprompt")
-_ROLES = ("role", "from", "speaker")
+_ROLES = ("role", "from", "speaker", "sender", "author")
 _TOOLS = ("tools", "functions")
-_REASONINGS = ("reasoningcontent", "reasoning", "thinking")
+_REASONINGS = ("reasoningcontent", "reasoning", "thinking", "cot", "complexcot", "chainofthought")
+_HISTORIES = ("history", "chathistory")
+# These belong to an example too. A record is refused if its kind has no place for one.
+_BELONGING = ("instruction", "context", "passage", "document", "image", "choices", *_HISTORIES, *_REASONINGS)
 # All of these that a record has follow its prompt.
 _CONTEXTS = ("input", "context")
 _FURTHER_PROMPTS = ("prompt", "question", "query", "problem", "passage", "text")
-_CHOICE = re.compile(r"(?:choice|option|op)?([a-j])|(?:choice|option)(\d)")
-_PREFERENCE = re.compile(r"(chosen|rejected|(non)?preferred)(response|output|answer|completion)?|ktotag")
+_CHOICE = re.compile(r"(?:choice|option|op|answer)?([a-j])|(?:choice|option)(\d)")
+_PREFERENCE = re.compile(
+    r"(response|output|answer|completion|)(chosen|rejected|(non)?preferred)(response|output|answer|completion|)|ktotag"
+)
 _SHOWN_CHARACTERS = 200
 FIELD_OPTIONS = "--text-field, --prompt-field with --completion-field, or --messages-field"
 
@@ -43,6 +48,8 @@ class Layout:
     reply: str | None = None  # the answer to messages that end without one
     label: str | None = None  # which is not trained on
     role: str | None = None  # which may show that a text is one message of a conversation
+    weight: str | None = None  # of the record; at 0 it is not trained on
+    strays: tuple[str, ...] = ()  # which belong to the example, and have no place in it
     is_named: bool = False  # by the user
 
     @functools.cached_property
@@ -53,11 +60,21 @@ class Layout:
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether it holds as it is, whatever a record's values are."""
-        return not (self.further or self.label or self.role or self.system or self.reasoning)
+        doubtful = (
+            self.further,
+            self.label,
+            self.role,
+            self.system,
+            self.reasoning,
+            self.reply,
+            self.choices,
+            self.strays,
+        )
+        return not any(doubtful)
 
     @functools.cached_property
     def is_bare_pair(self) -> bool:
-        return self.kind == "pair" and len(self.used) == 2
+        return self.kind == "pair" and len(self.used) == 2 and self.weight is None
 
     @functools.cached_property
     def continues_prompt(self) -> bool:
@@ -76,8 +93,11 @@ class Layout:
 @functools.lru_cache(maxsize=64)
 def without(layout: Layout, keys: tuple[str, ...]) -> Layout:
     """For a record in which these fields turn out to be no part of the example."""
-    lists = {name: tuple(key for key in getattr(layout, name) if key not in keys) for name in ("prompts", "further")}
-    single = {name: None for name in ("system", "reasoning") if getattr(layout, name) in keys}
+    lists = {
+        name: tuple(key for key in getattr(layout, name) if key not in keys)
+        for name in ("prompts", "further", "choices")
+    }
+    single = {name: None for name in ("system", "reasoning", "reply") if getattr(layout, name) in keys}
     return replace(layout, **lists, **single)  # type: ignore[arg-type]
 
 
@@ -87,7 +107,9 @@ def plain_name(name: str) -> str:
 
 def is_message(keys: Iterable[str]) -> bool:
     names = set(map(plain_name, keys))
-    return bool(names & set(_ROLES) and names & {"content", "value", "text", "toolcalls"})
+    if isinstance(keys, dict) and keys.get("type") in ("system", "human", "ai"):  # as LangChain writes one
+        return "content" in names
+    return bool(names & set(_ROLES[:3]) and names & {"content", "value", "text", "toolcalls"})
 
 
 def likely_names(options: DataOptions) -> set[str]:
@@ -122,7 +144,7 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
         further = [key for key in present(*_FURTHER_PROMPTS[: -1 if "input" in spelled else None]) if key not in sure]
         lettered = [key for key in keys if _CHOICE.fullmatch(plain_name(key))]
         choices = present("choices", "options")[:1] or (lettered if _count_up(lettered) else [])
-        parts = tuple(further), tuple(choices), first("history"), first(*_REASONINGS)
+        parts = tuple(further), tuple(choices), first(*_HISTORIES), first(*_REASONINGS)
         found.append(Layout("pair", completion, (*sure, *further), system, tools, *parts, label=label))
     found += [Layout("text", spelled[name], role=first(*_ROLES)) for name in _TEXTS if name in spelled]
     if not found and is_message(keys):
@@ -132,18 +154,25 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
             f'the fields are {show(keys, _SHOWN_CHARACTERS)}, with no "text", no "messages", and no prompt beside an '
             f"answer; add what is missing (a table needs a header), or name the fields with {FIELD_OPTIONS}"
         )
-    return found
+    # Beside a text alone, only choices show that it is a question.
+    belonging = {kind: present(*_BELONGING) for kind in ("pair", "messages")} | {"text": present("choices")}
+    strays = [tuple(key for key in belonging[each.kind] if key not in each.used) for each in found]
+    return [
+        replace(each, weight=spelled.get("weight") if each.kind != "text" else None, strays=own)
+        for each, own in zip(found, strays, strict=True)
+    ]
 
 
 def preferences(sign: str) -> WrongKindError:
     return WrongKindError(
         f"this is preference data ({sign}), which Tinsmith does not train on; "
-        "keep only the good answers, as prompts and completions or as messages"
+        "keep only the good answers, or name their field with --prompt-field and --completion-field"
     )
 
 
-def single_message() -> WrongKindError:
-    return WrongKindError('this is a single message; put each conversation into a record: {"messages": [...]}')
+def single_message(otherwise: str = "") -> WrongKindError:
+    remedy = 'put each conversation into a record: {"messages": [...]}'
+    return WrongKindError(f"this is a single message; {remedy}{otherwise}")
 
 
 def naming(layout: Layout) -> str:
@@ -173,7 +202,7 @@ def _named_layout(
     choices = [key for key in prompts[1:] if plain_name(key) in ("choices", "options")][:1]
     prompts = [key for key in prompts if key not in choices]
     system = None if system in fields else system
-    return Layout("pair", answer, tuple(prompts), system, tools, choices=tuple(choices), history=spelled.get("history"))
+    return Layout("pair", answer, tuple(prompts), system, tools, choices=tuple(choices))
 
 
 def _with_plurals(names: Iterable[str]) -> list[str]:
@@ -181,6 +210,8 @@ def _with_plurals(names: Iterable[str]) -> list[str]:
 
 
 def _count_up(keys: list[str]) -> bool:
-    """Whether they are a, b and so on, or 1, 2."""
+    """Whether they are a, b and so on, or 1, 2. Two bare letters may as well be the terms of a sum."""
     marks = "".join(plain_name(key)[-1] for key in keys)
-    return len(marks) > 1 and any(series.startswith(marks) for series in ("abcdefghij", "123456789"))
+    return len(marks) > 1 + (marks == plain_name("".join(keys))) and any(
+        series.startswith(marks) for series in ("abcdefghij", "123456789")
+    )

@@ -1,18 +1,20 @@
 """The few forms that every record is brought to, whatever file it came from."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
-from string import ascii_uppercase
 from typing import Any
 
 from tinsmith.data.cells import as_text, is_blank, is_missing, unpacked
+from tinsmith.data.choices import are_settings, listed_choices
 from tinsmith.data.conversations import BETWEEN_TEXTS, REASONING, Conversation, Message, opened_by
 from tinsmith.data.dialects import ROLES, messages_of, text_of, tools_of
 from tinsmith.data.json_values import STARTS_AS_JSON
-from tinsmith.data.layouts import Layout, naming, plain_name, preferences, single_message, without
+from tinsmith.data.layouts import Layout, is_message, naming, plain_name, preferences, single_message, without
 from tinsmith.data.mistakes import RecordError, WrongKindError, show
 
 Fields = dict[str, Any]
+_SPEAKERS = {*ROLES, "customer", "client", "agent"}
 _VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
 
 
@@ -65,11 +67,16 @@ def choose_layout(fields: Fields, layouts: list[Layout]) -> Layout:
         layout = next((each for each, keys in own if not all(is_blank(fields[key]) for key in keys)), layout)
     if layout.label is not None and not is_blank(fields[layout.label]):
         _check_label(fields[layout.label], layout.label, layout)
-    if layout.role is not None and str(fields[layout.role]).strip().lower() in ROLES:
-        raise single_message()
+    if layout.role is not None and str(fields[layout.role]).strip().lower() in _SPEAKERS:
+        raise single_message(f", or to train on each as text, add {naming(layout)}")
+    for key in layout.strays:
+        _check_stray(fields, key, layout)
     idle = [key for key in layout.further if _repeats(fields, key, layout)]
     # One that is no text describes something else.
     idle += [key for key in (layout.system, layout.reasoning) if key is not None and _optional(fields, key) is None]
+    idle += [key for key in layout.choices if are_settings(fields[key])]
+    if layout.reply is not None and not _lacks_answer(fields, layout):
+        idle.append(layout.reply)
     return without(layout, tuple(idle)) if idle else layout
 
 
@@ -80,21 +87,28 @@ def read_record(fields: Fields, layout: Layout) -> Record | str:
         return Pair(prompt if prompt.strip() else "", answer)
     if is_blank(answer):
         return f"whose {show(layout.answer)} is empty"
+    if layout.weight is not None and fields[layout.weight] in (0, "0"):
+        return f"whose {show(layout.weight)} is 0"
     if layout.kind == "text":
         return Text(answer if type(answer) is str else as_text(answer, layout.answer))
     if layout.kind == "messages":
         messages = messages_of(unpacked(answer, layout.answer), layout.answer)
-        return _conversation(fields, layout, _with_reply(messages, fields, layout))
+        return _conversation(
+            fields, layout, messages + (_reply(fields[layout.reply], layout.reply) if layout.reply else [])
+        )
     prompt = fields[layout.prompts[0]]
     if isinstance(prompt, list) and len(layout.prompts) == 1:
         context = [message | {"weight": 0} for message in messages_of(prompt, layout.prompts[0])]
-        reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
-        return _conversation(fields, layout, context + messages_of(reply, layout.answer))
+        return _conversation(fields, layout, context + _reply(answer, layout.answer))
     if all(is_missing(fields[key]) for key in layout.prompts):
         return f"whose {show(layout.prompts[0])} is null"
     texts = [as_text(fields[key], key) for key in layout.prompts if not is_blank(fields[key])]
+    if isinstance(answer, list) and answer and isinstance(answer[0], dict) and is_message(answer[0]):
+        messages = _reply(answer, layout.answer)  # which may start with the prompt again
+        asked = Pair(BETWEEN_TEXTS.join(texts), "").messages()[: messages[0]["role"] == "assistant"]
+        return _conversation(fields, layout, asked + messages)
     completion = as_text(answer, layout.answer)
-    pair = Pair(BETWEEN_TEXTS.join(texts + _choices(fields, layout, completion)), completion)
+    pair = Pair(BETWEEN_TEXTS.join(texts + listed_choices(fields, layout, completion)), completion)
     around = (layout.system, layout.tools, layout.history, layout.reasoning)
     if all(key is None or is_blank(fields[key]) or fields[key] in ([], "[]") for key in around):
         return pair
@@ -111,14 +125,19 @@ def _conversation(fields: Fields, layout: Layout, messages: list[Message]) -> Co
     return conversation if conversation.answer_positions() else "with no answer from the assistant"
 
 
-def _with_reply(messages: list[Message], fields: Fields, layout: Layout) -> list[Message]:
-    if layout.reply is None or is_blank(reply := fields[layout.reply]):
-        return messages
-    if messages and messages[-1]["role"] == "assistant":
-        return messages
-    is_whole = isinstance(reply, dict) and "type" not in reply
-    added = reply if isinstance(reply, list) else [reply if is_whole else {"role": "assistant", "content": reply}]
-    return messages + messages_of(added, layout.reply)
+def _lacks_answer(fields: Fields, layout: Layout) -> bool:
+    """Whether the messages end without one, and their record has one."""
+    if is_blank(fields[layout.answer]) or is_blank(fields[layout.reply or ""]):
+        return False
+    messages = messages_of(unpacked(fields[layout.answer], layout.answer), layout.answer)
+    return not messages or messages[-1]["role"] != "assistant"
+
+
+def _reply(value: Any, key: str) -> list[Message]:
+    is_whole = isinstance(value, dict) and "type" not in value
+    return messages_of(
+        value if isinstance(value, list) else [value if is_whole else {"role": "assistant", "content": value}], key
+    )
 
 
 def _optional(fields: Fields, key: str) -> str | None:
@@ -136,15 +155,26 @@ def _optional(fields: Fields, key: str) -> str | None:
 
 def _repeats(fields: Fields, key: str, layout: Layout) -> bool:
     """Data sets often keep the prompt a second time, or the whole example as some model would be given it."""
-    text, first = fields[key], fields[layout.prompts[0]]
-    if is_blank(text) or not isinstance(first, str):
-        return is_blank(text) or isinstance(first, list)
-    if not isinstance(text, str):
-        return False
-    if any(text.strip() in str(fields[other]) for other in layout.prompts[: layout.prompts.index(key)]):
-        return True
-    is_whole = plain_name(key) == "text" or str(fields[layout.answer]).strip() in text
-    return is_whole and not is_blank(first) and first.strip() in text
+    text = fields[key]
+    earlier = [fields[other] for other in layout.prompts[: layout.prompts.index(key)] if not is_blank(fields[other])]
+    if is_blank(text) or not isinstance(text, str) or not all(isinstance(each, str) for each in earlier):
+        return is_blank(text) or isinstance(fields[layout.prompts[0]], list)
+    may_be_whole = plain_name(key) in ("text", "prompt") and bool(earlier)
+    return any(text.strip() in each for each in earlier) or (
+        may_be_whole and all(each.strip() in text for each in earlier)
+    )
+
+
+def _check_stray(fields: Fields, key: str, layout: Layout) -> None:
+    value = fields[key]
+    if is_blank(value) or value in ([], {}, "[]") or isinstance(value, bool):
+        return
+    held = json.dumps([fields[each] for each in layout.used], default=str)
+    if not (isinstance(value, str) and json.dumps(value.strip())[1:-1] in held):
+        raise WrongKindError(
+            f"{show(key)} belongs to the example, but has no place in it; write it into the text that is trained on, "
+            f"or to leave it out, add {naming(layout)}"
+        )
 
 
 def _check_label(value: Any, key: str, layout: Layout) -> None:
@@ -156,27 +186,6 @@ def _check_label(value: Any, key: str, layout: Layout) -> None:
             f"{show(key)} would not be trained on. If it marks bad answers, as in preference data, remove those; "
             f"if it is the answer, name it with --completion-field; to leave it out, add {naming(layout)}"
         )
-
-
-def _choices(fields: Fields, layout: Layout, answer: str) -> list[str]:
-    """As one text with a line for each, or nothing."""
-    if not layout.choices:
-        return []
-    key, *others = layout.choices
-    choices = [fields[each] for each in layout.choices] if others else unpacked(fields[key], key)
-    if isinstance(choices, dict) and choices.keys() == {"label", "text"}:
-        choices = dict(zip(choices["label"], choices["text"], strict=False))
-    if isinstance(choices, list) and len(choices) <= len(ascii_uppercase):
-        choices = dict(zip(ascii_uppercase, choices, strict=False))
-    if not isinstance(choices, dict):
-        return [] if choices is None else [as_text(choices, key)]
-    lines = {str(mark): as_text(choice, key) for mark, choice in choices.items() if not is_blank(choice)}
-    if lines and answer.strip().isdecimal() and answer.strip() not in (*lines, *lines.values()):
-        raise RecordError(
-            f"{show(layout.answer)} is the number {answer}, which may count {show(key)} from 0 or from 1; "
-            "write the choice's letter or its text"
-        )
-    return ["\n".join(f"{mark}. {choice}" for mark, choice in lines.items())] if lines else []
 
 
 def _history(fields: Fields, key: str | None) -> list[Message]:

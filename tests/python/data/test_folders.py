@@ -39,6 +39,8 @@ def test_a_folders_test_split_is_not_trained_on(dump):
         (["data/train_sft-00000-of-00002.parquet"], [], ["data/test_gen-00000-of-00001.parquet"]),
         (["train/a.txt", "train/the test.txt"], ["dev/b.txt"], ["test/the train.txt"]),
         (["my train set.csv"], ["my val set.csv"], ["my test set.csv"]),
+        (["TrainData.json"], [], ["TestData.json"]),
+        (["trainset"], ["valset"], ["testset"]),
         (["chats.jsonl"], ["validation.jsonl"], []),
         (["a test of will.txt", "the train ride.txt"], [], []),
         (["a_test_of_will.txt", "the_train_ride.txt"], [], []),

@@ -46,6 +46,7 @@ SAVED = {
     "a.json.zst": pyarrow.compress(PRETTY.encode(), "zstd", asbytes=True),
     "unzipped by a browser.json.gz": PRETTY,
     "comments.json": PRETTY.replace('",\n', '", // it\'s "so"\n/* and\n] */').replace("\n  }", ",\n  }"),
+    "hashes.jsonl": "\n".join(f"# it's\n{line}" for line in LINES),
     "plurals.csv": table(("Questions", "Answers")),
     "misnamed.csv": "\n".join(LINES),
     "odd blanks.jsonl": "\n\f\n\u2028\n\u3000\n".join(LINES),

@@ -34,7 +34,7 @@ def lines(*records):
         ({"question": "q", "choices": ["tin", 7], "answer": "B"}, pair("q\n\nA. tin\nB. 7", "B")),
         ({"question": "q", "options": {"x": "tin"}, "answer": "x"}, pair("q\n\nx. tin", "x")),
         ({"question": "q", "choices": {"label": ["1"], "text": ["tin"]}, "answer": 1}, pair("q\n\n1. tin", "1")),
-        ({"question": "q", "A": "tin", "B": "lead", "answer": "A"}, pair("q\n\nA. tin\nB. lead", "A")),
+        ({"question": "q", "option_a": "tin", "option_b": "lead", "answer": "A"}, pair("q\n\nA. tin\nB. lead", "A")),
         (
             {"question": "q", "reasoning": "r", "answer": "a"},
             {"messages": [QUESTION, ANSWER | {"reasoning_content": "r"}]},
@@ -42,6 +42,16 @@ def lines(*records):
         ({"question": "q", "reasoning": True, "answer": "a", "label": None}, pair("q")),
         ({"messages": [QUESTION], "response": "a"}, {"messages": CHAT}),
         ({"messages": CHAT, "prompt": "q", "response": "a"}, {"messages": CHAT}),
+        ({"instruction": "i", "input": "x", "output": "a", "prompt": "Task: i, x"}, pair("i\n\nx")),
+        ({"question": "q", "passage": "q? a.", "answer": "a"}, pair("q\n\nq? a.")),
+        ({"prompt": "q", "options": {"temperature": 0.7}, "response": "a"}, pair("q")),
+        ({"question": "q", "options": ["A) x", "B) y"], "answer": "A"}, pair("q\n\nA) x\nB) y", "A")),
+        ({"question": "q", "choices": "['tin' \"it's\"]", "answer": 17}, pair("q\n\nA. tin\nB. it's", "17")),
+        ({"question": "q", "a": 1, "b": 2, "answer": 1}, pair("q", "1")),
+        ({"messages": CHAT, "instruction": "q", "images": []}, {"messages": CHAT}),
+        ({"prompt": "q", "completion": CHAT}, {"messages": CHAT}),
+        ({"prompt": "q", "completion": CHAT[1:]}, {"messages": CHAT}),
+        ({"messages": [{"type": "human", "content": "q"}, {"type": "ai", "content": "a"}]}, {"messages": CHAT}),
         ({"speaker": "Hamlet", "text": "t"}, {"text": "t"}),
     ],
 )
@@ -53,6 +63,12 @@ def test_a_field_that_belongs_to_the_example_is_in_it(dump, record, read):
     ("messages", "read"),
     [
         ([{"role": "assistant", "content": [{"type": "text", "value": "a"}]}], [ANSWER]),
+        ([ANSWER | {"label": False}, ANSWER], [ANSWER | {"weight": 0}, ANSWER]),
+        ([{"role": "assistant", "toolCalls": [{"name": "weigh", "args": {"metal": "tin"}}]}], [CALLING]),
+        (
+            [ANSWER | {"channel": "analysis", "content": "r"}, ANSWER | {"channel": "final"}],
+            [ANSWER | {"reasoning_content": "r"}],
+        ),
         ([ANSWER | {"train": False}, ANSWER], [ANSWER | {"weight": 0}, ANSWER]),
         ([{"from": "gpt", "value": "a"}, {"from": "function_call", "value": json.dumps(CALL)}], [CALLING | ANSWER]),
         ([{"role": "assistant", "tool_calls": json.dumps([CALL["function"]])}], [CALLING]),
@@ -81,6 +97,11 @@ def test_messages_of_other_dialects(dump, messages, read):
         ({"conversations": CHAT, "chosen": ANSWER, "rejected": ANSWER}, "", 'it has "chosen" and "rejected"'),
         ({"input": {"messages": []}, "preferred_output": [], "non_preferred_output": []}, "", "preference data"),
         (pair("q") | {"label": 0}, "", "to leave it out, add --prompt-field prompt --completion-field completion"),
+        ({"question": "q", "response_chosen": "a", "response_rejected": "b", "text": "t"}, "", "preference data"),
+        ({"messages": CHAT, "context": "Tin is soft."}, "", '"context" belongs to the example, but has no place in it'),
+        (pair("q") | {"image": "a.png"}, "", '"image" belongs to the example'),
+        ({"text": "q", "choices": ["a"], "answer": "a"}, "", '"choices" belongs to the example'),
+        ({"sender": "customer", "text": "q"}, "", "this is a single message"),
         ({"message_id": "a", "parent_id": None, "role": "prompter", "text": "q"}, "", "this is a single message"),
     ],
 )
@@ -102,6 +123,8 @@ def test_named_fields_take_the_good_half_of_preferences(dump):
             {"messages": [QUESTION, {"role": "assistant", "function_call": {"name": "f", "arguments": "[1]"}}]},
             "an object",
         ),
+        ({"question": "q", "choices": ["3", "1"], "answer": 1.0}, "from 0 or from 1"),
+        ({"messages": [QUESTION, {"role": "assistant", "tool_calls": [{"name": "f", "with": {}}]}]}, 'no "arguments"'),
         ({"messages": [CALLING | {"role": "user"}, ANSWER]}, "only the assistant's may have"),
     ],
 )
@@ -130,6 +153,32 @@ def test_bad_records_are_counted_and_can_be_skipped(dump, name, content, places)
     assert "add --skip-bad-records" in refusal
     assert dump(name, None, "--skip-bad-records") == GOOD
     assert f"skipped {len(places)} bad record" in dump.notes
+
+
+def test_no_part_of_a_bad_record_is_taken_for_a_record(dump):
+    broken = '{"prompt": "q", "completion": "Write\n{"text": "inner"}\nso"}'
+    assert "line 2: not valid JSON" in dump.refusal("a.jsonl", lines(GOOD[0], broken, GOOD[1]), "--skip-bad-records")
+
+
+def test_an_answer_beside_whole_messages_and_a_record_of_no_weight_are_said_to_be_left_out(dump):
+    assert dump("a.jsonl", lines({"messages": CHAT, "response": "b"}, pair("q") | {"weight": 0})) == [
+        {"messages": CHAT}
+    ]
+    assert 'not trained on: "response"' in dump.notes
+    assert 'skipped 1 whose "weight" is 0 (line 2)' in dump.notes
+
+
+def test_the_nulls_that_a_table_has_added_to_a_call_are_dropped(dump):
+    padded = CALLING | {
+        "tool_calls": [CALL | {"function": {"name": "weigh", "arguments": {"metal": "tin", "n": None}}}]
+    }
+    tool = {"name": "weigh", "inputSchema": {"properties": {"metal": {}, "n": None}}}
+    (found,) = dump("a.jsonl", json.dumps({"messages": [QUESTION | {"tool_calls": None}, padded], "tools": [tool]}))
+    assert found["messages"] == [QUESTION, CALLING]
+    assert found["tools"] == [
+        {"type": "function", "function": {"name": "weigh", "parameters": {"properties": {"metal": {}}}}}
+    ]
+    assert dump("a.jsonl", json.dumps({"messages": [QUESTION, padded]})) == [{"messages": [QUESTION, padded]}]
 
 
 def test_of_thousands_of_bad_records_the_first_few_are_named(dump):

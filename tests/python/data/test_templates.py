@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.chat.stencils import Stencil
 from tinsmith.data.mistakes import RecordError
 from tinsmith.errors import UsageError
@@ -239,6 +240,27 @@ def test_a_variable_reaches_the_template_and_a_mistyped_one_is_refused():
     assert "Reasoning: low" in rows_of(encoder_for("gptoss", reasoning_effort="low"), SHAPES["one turn"][0])[0][0]
     with pytest.raises(UsageError, match="no variable reasoning_efort"):
         encoder_for("gptoss", reasoning_efort="low")
+
+
+def test_results_follow_in_the_order_of_their_calls():
+    record = SHAPES["parallel calls"][0]
+    question, calls, first, second, answer = record["messages"]
+    swapped = record | {"messages": [question, calls, second, first, answer]}
+    assert rows_of(encoder_for("qwen2_5"), swapped) == rows_of(encoder_for("qwen2_5"), record)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3_5_think"])
+def test_a_prompt_in_chatml_is_not_wrapped_again(name):
+    tokenizer = tokenizer_for(name)
+    tokenizer.bos_token = "<|im_start|>"  # as SmolLM2 has it
+    encoder, record = (
+        ChatEncoder(tokenizer),
+        {"prompt": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "completion": "a"},
+    )
+    ((prompt, turn),) = rows_of(encoder, record)
+    assert (prompt.removesuffix("<think>\n\n</think>\n\n"), turn) == (record["prompt"], "a<|im_end|>")
+    with pytest.raises(RecordError, match="in the chat template already"):
+        rows_of(encoder, record | {"system": "s"})
 
 
 def test_a_tool_without_a_description_is_given_an_empty_one():

@@ -49,6 +49,8 @@ class ChatEncoder(Encoder):
         self.wording = Wording(self.template, self.markers, self.stops)
         self.stops = self.wording.endings.stops
         self.stop_ids = list(dict.fromkeys([*(self.added_ids[stop] for stop in self.stops), *self.stop_ids]))
+        bos = str(tokenizer.bos_token or "")
+        self._bos = bos if exchange.count(bos) <= 1 else ""  # some models call BOS what opens every turn
         self._templated = self._pattern_of_prompts()
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> Tokens:
@@ -72,10 +74,15 @@ class ChatEncoder(Encoder):
                 Pair(record.prompt, completion if completion.strip() else record.completion).messages()
             )
         messages = [self._unended(each) if each["role"] == "assistant" else each for each in record.messages]
-        if len(messages) == 2 and not record.tools and (found := self._templated.match(messages[0]["content"])):
+        question = messages[messages[0]["role"] == "system"]
+        if len(messages) <= 3 and (found := self._templated.match(question["content"])):
+            if len(messages) > 2 or record.tools:
+                raise RecordError(
+                    "the prompt is in the chat template already, so nothing can be put around it; give its bare text"
+                )
             return self._after_own_prompt(found[1], messages[1])
-        if isinstance(bos := self.tokenizer.bos_token, str) and messages[0]["content"].startswith(bos):
-            messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(bos)}
+        if self._bos and messages[0]["content"].startswith(self._bos):
+            messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(self._bos)}
         return self.wording.rows(Conversation(messages, record.tools))
 
     def _unended(self, answer: Message) -> Message:
@@ -85,11 +92,12 @@ class ChatEncoder(Encoder):
 
     def _pattern_of_prompts(self) -> re.Pattern[str]:
         """Of a prompt that is in the template already: it opens and ends as the template's own do."""
-        bos, openings, endings = str(self.tokenizer.bos_token or ""), [self.markers.pattern.pattern], []
+        bos, openings, endings = self._bos, [self.markers.pattern.pattern], []
         for thinks in (None, True, False):
             opening, _, ending = self.template.trial([ASKED], ask=True, thinks=thinks).partition(QUESTION)
             openings += map(re.escape, re.findall(r"^\s*([^\s>\]]+[>\]]?)", opening.removeprefix(bos)))
-            endings += [r"\s*".join(map(re.escape, ending.split()))] * bool(ending.strip())
+            bare = ending.removesuffix(self.wording.thoughts.begun(ending))
+            endings += [r"\s*".join(map(re.escape, each.split())) for each in (ending, bare) if each.strip()]
         if not endings:
             return re.compile("(?!)")
         opening = f"(?={'|'.join(openings)})"
@@ -100,7 +108,7 @@ class ChatEncoder(Encoder):
         worded = self.wording.rows(Conversation([ASKED, answer]))
         ((prompt, turn),) = worded.rows
         own_opening, _, own_ending = prompt.partition(QUESTION)
-        bos = str(self.tokenizer.bos_token or "") if own_opening.startswith(str(self.tokenizer.bos_token)) else ""
+        bos = self._bos if own_opening.startswith(self._bos) else ""
         if self.markers.pattern.match(answer["content"]) and not worded.thinks:
             turn = self.wording.endings.ended(answer["content"], calls=False)
         opening = opening.rstrip() if own_ending[:1].isspace() else opening

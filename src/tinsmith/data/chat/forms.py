@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from tinsmith.data.chat.thoughts import Thought
@@ -104,7 +105,15 @@ def _linked(said: list[Said], *, renames: bool) -> list[Said]:
             )
             message = message | {"name": call["function"]["name"], "tool_call_id": call["id"]}
         linked.append(replace(each, message=message))
-    return linked
+    # Most templates write no ids, so results must stand in the order of their calls.
+    ids = [call["id"] for each in linked for call in each.message.get("tool_calls", ())]
+    order = {own_id: place for place, own_id in enumerate(ids)}
+    runs = (run for _, run in groupby(linked, lambda each: each.message["role"]))
+    return [
+        each
+        for run in runs
+        for each in sorted(run, key=lambda each: order.get(each.message.get("tool_call_id"), len(ids)))
+    ]
 
 
 def _filled(tool: Tool) -> Tool:

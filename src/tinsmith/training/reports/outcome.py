@@ -13,6 +13,8 @@ from tinsmith.training.storage.folder import RunFolder
 from tinsmith.training.storage.resume import portable_options
 from tinsmith.training.task import Task
 
+_NOISE = 1.01  # a loss that ends within this factor of its lowest is no reason to train otherwise
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -42,10 +44,11 @@ class Outcome:
         if lowest and lowest.step and (after is None or after > lowest.held_out_loss):
             change = "is no longer finite" if after is None else f"rose to {after:.4f}"
             kept = f"; {RunFolder(self.final.parent).best} has that step's weights" if self.best == lowest else ""
-            return (
-                f"warning: the held-out loss {change} from its lowest, {lowest.held_out_loss:.4f} after step "
-                f"{lowest.step:,}{kept}{advice}"
+            remark = (
+                f"the held-out loss {change} from its lowest, {lowest.held_out_loss:.4f} after step {lowest.step:,}"
             )
+            is_noise = after is not None and after <= _NOISE * lowest.held_out_loss
+            return remark + kept if is_noise else f"warning: {remark}{kept}{advice}"
         if before is not None and (after is None or after > before):
             return f"warning: the held-out loss {'is no longer finite' if after is None else 'rose'}{advice}"
         return None
