@@ -55,16 +55,14 @@ class Encoder:
         """The tokens of all the texts, and how many each has. Each follows what stands before it, and never merges
         with that: generation is given the one and must write the other. Some tokenizers open every text with a space.
         """
-        tokens, counts = array("i"), [0] * len(texts)
+        tokens, counts = array("I"), [0] * len(texts)  # unsigned, which takes a list three times as fast
         for batch in _batches(texts):
             encoded = self._encode_all([before + piece for before, piece, _ in batch])
             for (before, piece, owner), own in zip(batch, encoded, strict=True):
-                if before:
-                    own = (
-                        self._without(before, own)
-                        or self._without("\n", self._encode("\n" + piece))
-                        or self._encode(piece)
-                    )
+                if not self._drop(before, own) and not (
+                    before != "\n" and self._drop("\n", own := self._encode("\n" + piece))
+                ):
+                    own = self._encode(piece)
                 tokens.fromlist(own)
                 counts[owner] += len(own)
         return np.frombuffer(tokens, np.int32), counts
@@ -112,9 +110,13 @@ class Encoder:
             shown.append(f"[[{text}]]" if trained[0] else text)
         return "".join(shown)
 
-    def _without(self, before: str, tokens: list[int]) -> list[int] | None:
+    def _drop(self, before: str, tokens: list[int]) -> bool:
+        """Takes the tokens of `before` off the start, unless they have merged with what follows."""
         known = self._known(before)
-        return tokens[len(known) :] if tokens[: len(known)] == known else None
+        if tokens[: len(known)] != known:
+            return False
+        del tokens[: len(known)]
+        return True
 
     def _encode_all(self, texts: list[str]) -> Iterator[list[int]]:
         backend = self._backend()
@@ -130,8 +132,8 @@ class Encoder:
         return (next(encodings[flag]).ids for flag in escapes)
 
     def _encode(self, text: str) -> list[int]:
-        if self._backend() is not None:
-            return next(self._encode_all([text]))
+        if (backend := self._backend()) is not None:
+            return list((self._unescaping if FILLER in text else backend).encode(text, add_special_tokens=False).ids)
         parts = (self.tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(FILLER))
         return [token for part in parts for token in part]
 

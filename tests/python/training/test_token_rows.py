@@ -50,7 +50,7 @@ def test_a_row_is_untrained_if_it_has_a_twin_or_is_zero():
 
 @pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("llama", True), ("gemma2", True)])
 def test_the_fused_loss_and_its_gradients_are_pefts_in_float64(model_type, tied):
-    model = base_model(model_type, tie_word_embeddings=tied, initializer_range=0.3)
+    model = base_model(model_type, tie_word_embeddings=tied, initializer_range=0.3, attn_logit_softcapping=None)
     add_adapter(model, AdapterOptions("lora"), 0)
     train_rows(model, CHAT_TOKENS)
     for layer in row_layers(model).values():
@@ -71,7 +71,8 @@ def test_the_fused_loss_and_its_gradients_are_pefts_in_float64(model_type, tied)
         {n: p.grad.float() for n, p in each.named_parameters() if p.requires_grad} for each in (model, reference)
     )
     assert sum("token" in name and "lora" not in name for name in own) == (1 if tied else 2)
-    assert all((own[name] - right[name]).norm() <= 1e-4 * right[name].norm() for name in right)
+    for name in right:
+        assert (own[name] - right[name]).norm() <= 1e-4 * right[name].norm(), name
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -42,9 +42,11 @@ class Template:
         self._render: Any = render_jinja_template
         self._tokenizer, self.variables = tokenizer, dict(variables)
         self.source, self._source_with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
-        self._given = tokenizer.special_tokens_map | self.variables
+        sources = self.source + self._source_with_tools
+        self._given = {name: token for name, token in tokenizer.special_tokens_map.items() if name in sources}
+        self._given |= self.variables
         for name in variables:
-            if not re.search(rf"\b{name}\b", self.source + self._source_with_tools):
+            if not re.search(rf"\b{name}\b", sources):
                 raise UsageError(f"the model's chat template has no variable {name}; check --template-option")
         self._takes_parts = False
         self._takes_parts = ANSWER not in self.trial([ASKED, ANSWERED])
