@@ -15,7 +15,7 @@ class Adam(Optimizer):
 
     Args:
         state_bits: 4, 8, 16 or 32 for each moment. Tensors under 4,096 elements always get 32.
-        seed: of the rounding noise, which never comes from torch's generator.
+        seed: of the rounding noise, which never comes from torch's generator. By default it follows from the weights.
         max_grad_norm: clip by the global norm inside the step, leaving `.grad` as it is. A step whose norm is NaN or
             infinite is skipped. `last_grad_norm` then holds the norm before clipping.
         offload_dir: keep the state in files in this folder.
@@ -35,7 +35,7 @@ class Adam(Optimizer):
         weight_decay: float = 0.0,
         *,
         state_bits: int = 8,
-        seed: int = 0,
+        seed: int | None = None,
         max_grad_norm: float | None = None,
         offload_dir: Folder | None = None,
         compile_backend: str | None = None,
@@ -64,7 +64,7 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
         *,
         state_bits: int = 8,
-        seed: int = 0,
+        seed: int | None = None,
         max_grad_norm: float | None = None,
         offload_dir: Folder | None = None,
         compile_backend: str | None = None,

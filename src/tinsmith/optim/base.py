@@ -20,6 +20,7 @@ from tinsmith.optim.keeper import Keeper
 from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
 from tinsmith.optim.rules import Rule
+from tinsmith.optim.seeding import settle_seeds
 from tinsmith.optim.self_test import SQUARE_SUM, UPDATES
 from tinsmith.optim.sorting import Sorter
 from tinsmith.optim.state import FORMAT_VERSION, State
@@ -34,7 +35,6 @@ Folder = str | os.PathLike[str]
 
 class Optimizer(torch.optim.Optimizer):
     _algorithm: ClassVar[Algorithm]
-    _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling to the step
     _last_grad_norm: float | Callable[[], float] | None = None
     _in_backward: "InBackward | None" = None
 
@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         params: ParamsT,
         own: Group,
         state_bits: int,
-        seed: int,
+        seed: int | None,
         max_grad_norm: float | None,
         offload_dir: Folder | None,
         compile_backend: str | None,
@@ -80,6 +80,16 @@ class Optimizer(torch.optim.Optimizer):
         return Keeper(self._algorithm, self._store)
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler` then leaves the unscaling to the step, and Lightning refuses to clip. So it is only claimed
+        for fp16 gradients, which the scaler will not unscale, and in backward, where the step must notice a scaler.
+        """
+        halves = (
+            each.dtype == torch.float16 for group in self.param_groups for each in group["params"] if each.requires_grad
+        )
+        return self._in_backward is not None or any(halves)
+
+    @property
     def offload(self) -> Offload | None:
         """With `offload_dir`, the file of the state: its `path`, `bytes_per_step` and `close()`."""
         return self._store if isinstance(self._store, Offload) else None
@@ -98,6 +108,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if self.param_groups and isinstance(param_group, dict):  # a checkpoint may have brought it
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
+            if self.defaults["seed"] is None:
+                param_group.setdefault("seed", self.param_groups[0]["seed"])
         super().add_param_group(param_group)
         added = self.param_groups[-1]
         try:
@@ -142,9 +154,12 @@ class Optimizer(torch.optim.Optimizer):
         if found_inf is not None and found_inf:
             return
         # Everything that can be refused, and every self-test, comes before the first weight changes.
+        batches = self._sorter.batches(self.param_groups, self.state)
+        if batches:
+            settle_seeds(self.param_groups)
         work = [
             (batch, split, self._algorithm.rule_of(group), self._route(batch, group), group["compile_backend"])
-            for group, batch, split in self._sorter.batches(self.param_groups, self.state)
+            for group, batch, split in batches
         ]
         unscale = 1.0 if loss_scale is None else 1 / float(loss_scale)
         scale = self._gradient_scale([(batch, split) for batch, split, *_ in work], unscale)

@@ -18,6 +18,7 @@ from tinsmith.optim import norm, options, shards, wrappers
 from tinsmith.optim.backward_end import BackwardEnd
 from tinsmith.optim.base import Optimizer
 from tinsmith.optim.rules import Rule
+from tinsmith.optim.seeding import settle_seeds
 from tinsmith.optim.self_test import SQUARE_SUM
 
 
@@ -153,6 +154,7 @@ class InBackward:
         if not self._wrappers_checked:
             wrappers.refuse_accelerates_plans(optimizer)
             self._wrappers_checked = True
+        settle_seeds(optimizer.param_groups)
         rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))
         members = [(number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]]
         waiting = {id(parameter): (number, index) for index, (number, parameter) in enumerate(members)}

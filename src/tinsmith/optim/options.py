@@ -77,10 +77,10 @@ def betas_of(group: Group) -> tuple[float, float]:
 
 
 def seed_of(group: Group) -> int:
-    """As an int64."""
-    seed = group["seed"]
+    """As an int64. It is None only until the first step."""
+    seed = 0 if group["seed"] is None else group["seed"]
     if not isinstance(seed, numbers.Integral) or not -(2**63) <= int(seed) < 2**64:
-        raise UsageError(f"seed must be an int of at most 64 bits, got {seed!r}")
+        raise UsageError(f"seed must be an int of at most 64 bits, or None; got {seed!r}")
     return (int(seed) + 2**63) % 2**64 - 2**63
 
 

@@ -41,11 +41,14 @@ def top_bits(words: Tensor, count: int) -> Tensor:
     return (words >> (32 - count)) & ((1 << count) - 1)
 
 
+def hashed(words: Tensor) -> Tensor:
+    return (words ^ top_bits(words, 16)) * _MIXER
+
+
 def draw_noise(first_counter: Tensor, like: Tensor) -> Noise:
     """Three draws for each element of `like`, of which the first has the counter `first_counter`."""
     offsets = torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
-    counters = offsets * _STRIDE + first_counter
-    words = (counters ^ top_bits(counters, 16)) * _MIXER
+    words = hashed(offsets * _STRIDE + first_counter)
     return Noise(words, words << 16, words * _REDRAW)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import resource
 import shutil
 from pathlib import Path
@@ -10,8 +11,9 @@ import pytest
 import torch
 
 from tinsmith.errors import UsageError
-from tinsmith.optim import AdamW
+from tinsmith.optim import AdamW, step_in_backward
 
+from support.adam import random
 from support.offload import Twins
 
 
@@ -36,7 +38,7 @@ def test_the_constructor_takes_all_the_space_and_the_user_learns_what_a_step_wri
     assert 1_024_000 * (2 + 12 / 256) < promised < size < 2_200_000
     twins.step(2)
     assert offload.path.stat().st_size == size
-    assert offload._report()[:2] == (2 * promised, 2 * promised)
+    assert offload._file.report()[:2] == (2 * promised, 2 * promised)
     assert offload.bytes_per_step == promised
     assert caplog.text.count(f"{offload.path}. Each step reads and writes {promised / 1e6:.2f} MB") == 1
     assert twins.plain.offload is None
@@ -66,11 +68,49 @@ def test_a_failed_write_stops_the_run_and_its_checkpoints(tmp_path):
             action()
 
 
-def test_two_optimizers_cannot_share_a_folder(tmp_path):
+def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
     twins = Twins(tmp_path).step()
-    with pytest.raises(UsageError, match=r"in use by another run.*offload_dir of its own"):
-        AdamW(weights(), offload_dir=str(tmp_path))
+    with monkeypatch.context() as other_process:
+        other_process.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(UsageError, match=r"in use by another run.*offload_dir of its own"):
+            AdamW(weights(), offload_dir=str(tmp_path))
     twins.step().assert_equal()
+
+
+@pytest.mark.parametrize("stepping", ["hooks", "step_in_backward"])
+def test_an_optimizer_for_each_tensor_shares_one_file(tmp_path, caplog, stepping):
+    def train(folder):
+        tensors = [torch.nn.Parameter(random(128, 128, seed=seed, scale=0.1).bfloat16()) for seed in range(5)]
+        optimizers = {each: AdamW([each], lr=1e-2, offload_dir=folder) for each in tensors}
+
+        def step(tensor):
+            optimizers[tensor].step()
+            optimizers[tensor].zero_grad()
+
+        for tensor, optimizer in optimizers.items():
+            tensor.register_post_accumulate_grad_hook(step) if stepping == "hooks" else step_in_backward(optimizer)
+        for _ in range(3):
+            torch.linalg.multi_dot(tensors).square().sum().backward()
+        return tensors, list(optimizers.values())
+
+    (found, optimizers), (expected, _) = train(tmp_path), train(None)
+    assert all(map(torch.equal, found, expected))
+    assert caplog.text.count("Each step reads and writes") == 1
+    for optimizer in optimizers:
+        assert list(tmp_path.iterdir()) == [optimizer.offload.path]
+        assert [state["step"] for state in optimizer.state_dict()["state"].values()] == [3]
+        optimizer.offload.close()
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_optimizer_for_each_round_takes_the_room_of_an_earlier_one(tmp_path):
+    sizes = []
+    for _ in range(5):
+        twins = Twins(tmp_path).step()  # while the last round's is still there
+        twins.assert_equal()
+        gc.collect()
+        sizes.append(twins.offloaded.offload.path.stat().st_size)
+    assert len(set(sizes[1:])) == 1
 
 
 def test_ranks_share_a_folder(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_it_is_the_plain_run_and_reads_ahead_in_the_real_order(runner, tmp_path)
     for seed in range(3):
         with runner.running("adam"):
             model(seed).backward()
-        reports.append(optimizer.offload._report())
+        reports.append(optimizer.offload._file.report())
         plain_model(seed).backward()
         plain.step()
         plain.zero_grad()

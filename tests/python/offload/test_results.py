@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tinsmith.audit import mps_audit
-from tinsmith.optim import SGD, AdamW, Lion, offload
+from tinsmith.optim import SGD, AdamW, Lion, offload_file
 
 from support.adam import WIDTHS, every_width, random
 from support.offload import IN_PIECES, SMALL, Twins
@@ -27,8 +27,8 @@ def test_a_tensor_goes_through_the_buffer_in_pieces(fast, bits, tmp_path):
     twins = Twins(tmp_path, [IN_PIECES, (5,)], device=fast.device, state_bits=bits)
     with fast.running("adam"):
         twins.step(2)
-    assert twins.offloaded.offload.bytes_per_step > 2 * twins.offloaded.offload._piece_bytes
-    assert twins.offloaded.offload._report().surprises == 0
+    assert twins.offloaded.offload.bytes_per_step > 2 * twins.offloaded.offload._file.piece_bytes
+    assert twins.offloaded.offload._file.report().surprises == 0
     twins.assert_equal()
 
 
@@ -47,19 +47,19 @@ def test_the_other_rules(runner, options, bits, tmp_path):
 
 
 def test_pieces_of_a_transposed_weight_through_a_staging_buffer(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr(offload, "_SHARES_THE_BUFFER", ())
+    monkeypatch.setattr(offload_file, "_SHARES_THE_BUFFER", ())
     twins = Twins(tmp_path, [(IN_PIECES[0] // 6, 1001)], device=runner.device, state_bits=32)
     for weights in (twins.weights, twins.plain_weights):
         weights[0].data = weights[0].data.T.contiguous().T
     with runner.running("adam"):
         twins.step(2)
-    assert twins.offloaded.offload.bytes_per_step > twins.offloaded.offload._piece_bytes
-    assert list(twins.offloaded.offload._staging) == [twins.weights[0].device]
+    assert twins.offloaded.offload.bytes_per_step > twins.offloaded.offload._file.piece_bytes
+    assert list(twins.offloaded.offload._file._staging) == [twins.weights[0].device]
     twins.assert_equal()
 
 
 def test_it_passes_the_audit(tmp_path, monkeypatch):
-    monkeypatch.setattr(offload, "_SHARES_THE_BUFFER", ())
+    monkeypatch.setattr(offload_file, "_SHARES_THE_BUFFER", ())
     with mps_audit() as report:
         for bits in WIDTHS:
             twins = Twins(tmp_path / str(bits), state_bits=bits).step()

@@ -218,6 +218,8 @@ def another_width_is_encoded_as_one_process_would(_):
             given_steps(*source, range(2))
             run[1].load_state_dict(source[1].state_dict())
         by_parameter = pair(new)[0]
+        for group, saved in zip(by_parameter[1].param_groups, sources[1][1].param_groups, strict=True):
+            group["seed"] = saved["seed"]  # an option, which no parameter's state brings
         for each, saved in zip(by_parameter[0].parameters(), sources[1][0].parameters(), strict=True):
             by_parameter[1]._load_parameter_state(each, copy.deepcopy(sources[1][1].state[saved]))
         for run in (*runs, by_parameter):

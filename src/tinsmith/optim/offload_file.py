@@ -1,0 +1,220 @@
+"""A file of optimizer state, and its buffer. csrc/disk/ moves the bytes, and this cuts the steps into pieces."""
+
+import contextlib
+import gc
+import mmap
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tinsmith.errors import KernelUnavailableError, UsageError
+from tinsmith.native import library
+from tinsmith.optim import shards
+from tinsmith.optim.batch import Batch, Update
+from tinsmith.optim.offload_tensor import FileBacked
+from tinsmith.optim.ranges import Range, step_ranges
+from tinsmith.optim.state import Field, State, block_size, field_names, is_packed, range_of
+
+_LARGEST_BUFFER = 256 << 20
+_SLOTS = 16  # of the buffer, as csrc/disk/stream.h has it
+_LEAST_BUFFER = 4096 * mmap.PAGESIZE  # each slot must hold the codes for three pages of headers
+_STATE_PER_BUFFER = 16
+_SHARES_THE_BUFFER = ("cpu",)  # an MPS tensor has no address that the disk could write to
+
+
+class _Report(NamedTuple):
+    bytes_read: int
+    bytes_written: int
+    surprises: int  # pieces that were asked for when others had been read ahead
+    direct: int
+    in_memory: int
+
+
+class StateFile:
+    """It is removed when it is closed or collected. A step that begins ends the one before, whoever's that is."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._handle = _open(folder, rank)
+        self._finalizer = weakref.finalize(self, _close, self._handle, os.getpid())
+        self.path = Path(library.ops()._offload_path(self._handle))
+        self.piece_bytes = 0  # until the first step
+        self._room: Counter[int] = Counter()  # the sizes of the tensors that it has space for
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._staging: dict[torch.device, Tensor] = {}
+        # While a step runs. The views keep what is read ahead from being freed and handed out again.
+        self._expected: list[list[Tensor]] | None = None
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def is_usable(self) -> bool:
+        """Whether it is open and in its folder, and no read or write has failed."""
+        try:
+            self.end()
+        except OSError:
+            return False
+        return self._finalizer.alive and self.path.exists()
+
+    def make_room(self, sizes: Counter[int]) -> None:
+        """For these tensors in all. The space that an earlier optimizer has left is used again."""
+        with _as_usage_error("free some space, choose another offload_dir, or lower state_bits"):
+            library.ops()._offload_reserve(self._handle, list((sizes - self._room).elements()))
+        self._room |= sizes
+
+    def zeros(self, field: Field) -> Tensor:
+        if 0 in field.shape:
+            return torch.zeros(field.shape, dtype=field.dtype, device="cpu").as_subclass(FileBacked)
+        with _as_usage_error("free some space: until a load or a change of width is done, the old state stays too"):
+            memory: Tensor = library.ops()._offload_allocate(self._handle, _bytes_of(field))
+        return memory.view(field.dtype).view(field.shape).detach().as_subclass(FileBacked)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.numel() == 0 or bool(library.ops()._offload_holds(self._handle, tensor))
+
+    def lend(self) -> None:
+        library.ops()._offload_lend(self._handle)
+
+    def begin(self, states: Sequence[State], *, backward: bool) -> None:
+        with self._lock:
+            self.end()
+            self._fit_buffer()
+            pieces = [views for state in states for *_, views in self._pieces(self._tensors(state), state["bits"])]
+            parts = [view for views in pieces for view in views]
+            # Shards that trade elements between processes go first.
+            guessed = backward or any(shards.is_distributed(value) for state in states for value in state.values())
+            with _as_os_error():
+                library.ops()._offload_begin(self._handle, parts, list(map(len, pieces)), guessed)
+            self._expected = pieces
+
+    def step(self, batch: Batch, update: Update) -> None:
+        if not batch.variant.field_names:
+            update(batch)
+            return
+        with self._lock:
+            for member, weights in enumerate(batch.weights):
+                for start, stop, views in self._pieces(batch.tensors(member), batch.variant.bits):
+                    with self._borrowed(views, batch.device) as tensors:
+                        step_ranges(batch, [Range(member, start, min(stop, weights.numel()), tensors)], update)
+
+    def end(self) -> None:
+        with self._lock:
+            if not self.piece_bytes or not self._finalizer.alive:
+                return
+            with _as_os_error():
+                library.ops()._offload_end(self._handle)
+            self._expected = None
+
+    def report(self) -> _Report:
+        return _Report(*library.ops()._offload_report(self._handle))
+
+    def _fit_buffer(self) -> None:
+        size = _buffer_for(sum(size * count for size, count in self._room.items()))
+        if size > self._buffer.numel():
+            with torch.inference_mode(False):
+                buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_initialized())
+            self.piece_bytes = library.ops()._offload_attach(self._handle, buffer)
+            self._buffer, self._staging = buffer, {}
+
+    def _tensors(self, state: State) -> list[Tensor]:
+        """This process's, in the file. One that the user has replaced, say by `.cuda()`, is brought back."""
+        names = next((each for each in (field_names(state["bits"], n) for n in (2, 1)) if state.keys() >= {*each}), ())
+        for name in names:
+            tensor = state[name]
+            if not shards.is_distributed(tensor) and not self.holds(tensor):
+                with torch.inference_mode(False):
+                    state[name] = self.zeros(Field(name, tensor.shape, tensor.dtype))
+                state[name].copy_(tensor)
+        return [shards.local(state[name]) for name in names]
+
+    def _pieces(self, tensors: list[Tensor], bits: int) -> Iterator[tuple[int, int, list[Tensor]]]:
+        """Ranges of elements whose state fits a slot of the buffer, and starts on a page in each of the tensors."""
+        if not tensors or tensors[0].numel() == 0:
+            return
+        count = len(tensors[0]) * block_size(bits) if is_packed(bits) else tensors[0].numel()
+        grain = mmap.PAGESIZE // torch.int32.itemsize * block_size(bits) if is_packed(bits) else mmap.PAGESIZE
+        grain_bytes = grain * sum(tensor.nbytes for tensor in tensors) // count
+        length = self.piece_bytes // grain_bytes * grain
+        for start in range(0, count, length):
+            yield start, min(start + length, count), range_of(tensors, bits, start, min(start + length, count))
+
+    @contextlib.contextmanager
+    def _borrowed(self, views: list[Tensor], device: torch.device) -> Iterator[list[Tensor]]:
+        """The contents of these views of the file, on the device. Afterwards they are written back."""
+        with _as_os_error():
+            *starts, stop = library.ops()._offload_acquire(self._handle, views)
+        host = near = self._buffer[starts[0] : stop]
+        if device.type not in _SHARES_THE_BUFFER:
+            if device not in self._staging:
+                with torch.inference_mode(False):
+                    self._staging[device] = torch.empty(self.piece_bytes, dtype=torch.uint8, device=device)
+            near = self._staging[device][: len(host)].copy_(host)
+        yield [
+            near.narrow(0, start - starts[0], view.nbytes).view(view.dtype).view(view.shape)
+            for start, view in zip(starts, views, strict=True)
+        ]
+        if near is not host:
+            host.copy_(near)
+        with _as_os_error():
+            library.ops()._offload_release(self._handle)
+
+
+def buffer_bytes(state_bytes: int | None = None, *, host: bool = True) -> int:
+    """The memory that streaming this much state takes, or at most: a slot on the device, and the buffer on the host."""
+    size = _LARGEST_BUFFER if state_bytes is None else _buffer_for(state_bytes)
+    return size // _SLOTS + (size if host else 0)
+
+
+def _buffer_for(state_bytes: int) -> int:
+    # A power of two, to which CUDA's pinned allocations are rounded up.
+    return max(min(1 << (state_bytes // _STATE_PER_BUFFER).bit_length(), _LARGEST_BUFFER), _LEAST_BUFFER)
+
+
+def paged_bytes(field: Field) -> int:
+    """What the tensor takes of the file."""
+    return _bytes_of(field) + -_bytes_of(field) % mmap.PAGESIZE
+
+
+def _bytes_of(field: Field) -> int:
+    return prod(field.shape) * field.dtype.itemsize
+
+
+def _open(folder: Path, rank: int) -> int:
+    try:
+        ops = library.ops()
+    except KernelUnavailableError as error:
+        raise UsageError(f"offload_dir needs Tinsmith's C++ library. {error}") from error
+    with contextlib.suppress(RuntimeError):
+        return int(ops._offload_open(str(folder), rank))
+    gc.collect()  # an optimizer that nothing can reach may still hold the file
+    with _as_usage_error("give each run an offload_dir of its own, on a local disk"):
+        return int(ops._offload_open(str(folder), rank))
+
+
+def _close(handle: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child, such as a DataLoader's worker, has neither the file nor the threads
+        library.ops()._offload_close(handle)
+
+
+@contextlib.contextmanager
+def _as_usage_error(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UsageError(f"{error}; {remedy}") from None
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise OSError(f"{error}. The optimizer's state is lost; resume from a checkpoint, on a sound disk") from None
