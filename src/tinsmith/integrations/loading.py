@@ -12,6 +12,7 @@ from tinsmith import devices
 from tinsmith.errors import UsageError
 from tinsmith.integrations import causal_lm
 from tinsmith.integrations.adapter_folder import QUANTIZATIONS, find_adapter
+from tinsmith.integrations.packed_models import declare_packed
 from tinsmith.integrations.peft_saving import record_when_saved
 from tinsmith.integrations.provenance import identify
 from tinsmith.integrations.resizing import follow_vocabulary
@@ -57,6 +58,7 @@ def from_pretrained(
         stored = open_weights(base, config, cached_only=cached_only, **hub)
     model = causal_lm.fill_model(empty, stored, base, identify(base, stored, config), adapter, target, quantize)
     record_when_saved(model, (adapter and adapter.dtype) or model.dtype)
+    declare_packed(model)
     for owner in (name, base) if model.can_generate() else ():
         if (generation := causal_lm.open_generation_config(owner, cached_only=cached_only, **hub)) is not None:
             model.generation_config = generation

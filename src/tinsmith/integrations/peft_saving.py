@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tinsmith.integrations.adapter_folder import CONFIG, write_record
+from tinsmith.integrations.packed_models import declare_packed
 from tinsmith.integrations.provenance import identify, provenance_of, remember
 from tinsmith.nn import quantization
 from tinsmith.nn.instances import apply_change
@@ -30,7 +31,9 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
     if not was_packed and (layer := _first_packed(model)) is not None:
         inner = _under_peft(model)
         record_when_saved(inner, layer.weight_dtype)
+        declare_packed(inner)
         if inner is not model:
+            _admit_to_training(model)
             apply_change(model, _recording)
         _find_files(inner)
     return model
@@ -84,7 +87,14 @@ def _under_peft(model: Any) -> Any:
     return model.get_base_model() if _is_a(model, "PeftModel") else model
 
 
+def _admit_to_training(wrapper: nn.Module) -> None:
+    """peft's wrapper would pass on what the model under it says, which cannot see a learned prompt."""
+    vars(wrapper)["is_quantized"] = False
+
+
 def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
+    if name == "base_model" and _is_a(parent, "PeftModel") and child is not None and _LOADED_AS in vars(child):
+        _admit_to_training(parent)
     if name == "model" and _is_a(parent, "BaseTuner"):
         saver, model = child, child
     elif name == "base_model" and _is_a(parent, "PeftModel") and _is_a(child, "BaseTuner"):

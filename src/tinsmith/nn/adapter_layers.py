@@ -3,6 +3,8 @@
 The classes keep their names, parameters and files. Whatever the lean pass does not cover takes peft's own.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -136,7 +138,14 @@ def _lora(base: Any) -> dict[str, Any]:
             return base.forward(self, x, *args, **kwargs)
         return projection.run(step, x)
 
-    return {"forward": forward}
+    @functools.wraps(base.update_layer)
+    def update_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """PiSSA, OLoRA and their kin take the adapter's start out of the weight, and write back the rest."""
+        layer = self.get_base_layer()
+        with layer.staying_packed() if isinstance(layer, QuantizedLinear) else contextlib.nullcontext():
+            return base.update_layer(self, *args, **kwargs)
+
+    return {"forward": forward, "update_layer": update_layer}
 
 
 def _lokr(base: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A linear layer whose frozen weight is packed as int8 or NF4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 import torch
@@ -12,10 +13,15 @@ from tinsmith.ops.quantization import SCHEMES, Packing, pack, quantized_linear, 
 
 _ALIGNMENT = 16  # bytes, for the kernels' wide loads
 _MARKER = "marker"
+_UNPACKED = "_tinsmith_unpacked"
 
 
 def is_conv1d(module: object) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def was_unpacked(module: nn.Module) -> bool:
+    return _UNPACKED in vars(module)
 
 
 class QuantizedLinear(nn.Linear):
@@ -63,6 +69,7 @@ class QuantizedLinear(nn.Linear):
         packing = Packing(SCHEMES[scheme], *(weight.t() if is_conv1d(layer) else weight).shape)
         was_conv1d = is_conv1d(layer) or isinstance(layer, UnpackedConv1D)
         layer.__class__ = cls
+        vars(layer).pop(_UNPACKED, None)
         cast(Self, layer)._adopt(packed, packing, weight.dtype, was_conv1d)
 
     def _adopt(self, packed: Tensor, packing: Packing, dtype: torch.dtype, was_conv1d: bool) -> None:
@@ -83,6 +90,16 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.packed, self.packing, self.bias)
 
+    @contextmanager
+    def staying_packed(self) -> Iterator[None]:
+        """A weight that is written in here is packed again at the end."""
+        scheme, had_marker = self.scheme, _MARKER in self._parameters
+        yield
+        if was_unpacked(self):
+            QuantizedLinear.convert(self, pack(self.weight.detach(), scheme), scheme)
+            if had_marker:
+                self.add_marker()
+
     def add_marker(self) -> None:
         """An empty parameter, which is not saved. peft and others ask a model's first one for its device and dtype."""
         self.register_parameter(_MARKER, nn.Parameter(self._nothing(), requires_grad=False))
@@ -101,6 +118,7 @@ class QuantizedLinear(nn.Linear):
             parameter = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)
         cast(nn.Module, self).__class__ = UnpackedConv1D if self.was_conv1d else nn.Linear
         del self.packed, self.packing, self.weight_dtype, self.was_conv1d
+        vars(self)[_UNPACKED] = True
         self._parameters.pop(_MARKER, None)
         self._parameters = {"weight": parameter, **self._parameters}
 

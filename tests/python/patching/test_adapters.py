@@ -70,7 +70,7 @@ def test_adapters_added_after_the_patch(config, monkeypatch):
     found = seeded(model, padded_batch())
     assert_same(found, seeded(eager, padded_batch()))
     assert all(gradient.any() for name, gradient in found.items() if "k_proj" not in name)
-    assert model(**padded_batch()).logits is None
+    assert not torch.is_tensor(dict(model(**padded_batch()).items())["logits"])
 
 
 @pytest.mark.parametrize("dora", [False, True])

@@ -51,7 +51,7 @@ def test_every_part_is_fused_and_runs(family):
     if family != "gpt2":
         expected |= {"rope": 2, "glu": 2, "rms_norm": 1 + 2 * NORMS_IN_A_LAYER.get(family, 2)}
     assert calls == expected
-    assert output.logits is None
+    assert not torch.is_tensor(dict(output.items())["logits"])
     assert not report.left, report
     assert not report.notes
     assert len(report.fused) == calls.total()

@@ -26,7 +26,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     """Fuse the attention, RoPE, RMSNorm, gated MLPs, loss and adapters of a transformers model, in place.
 
     Only this instance changes, and its weights do not. What is not known to be the same maths is left and reported.
-    In training, a call with `labels` returns no logits, unless `keep_logits` is set.
+    In training, a call with `labels` computes its logits only if they are read, or if `keep_logits` is set.
     It takes the UNets, VAEs, Flux transformers and whole pipelines of diffusers too.
     """
     if _is_from_diffusers(model):

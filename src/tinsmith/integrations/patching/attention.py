@@ -12,7 +12,7 @@ from transformers.masking_utils import eager_mask
 
 from tinsmith import ops
 from tinsmith.errors import UsageError
-from tinsmith.integrations.patching.masks import CausalMask, make_mask
+from tinsmith.integrations.patching.masks import CausalMask, make_mask, segments_between
 from tinsmith.integrations.patching.recognition import FAMILIES, code_of, is_like
 
 IMPLEMENTATION = "tinsmith"
@@ -44,6 +44,8 @@ def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
         return f"it is set to the attention {current!r}, whose maths is not known"
     if getattr(config, "output_attentions", False):
         return "its configuration asks for the attention weights"
+    if current == "eager" and any(map(_mixes_padding_in, owner.modules())):
+        return "a convolution reads what the eager attention gives to padding; load the model with sdpa"
     forward = inspect.unwrap(type(module).forward)
     words = set(_words(forward.__code__.co_consts))
     for keyword, feature in _UNSUPPORTED.items():
@@ -55,6 +57,12 @@ def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
     if owner._supports_sdpa or is_like(eager, "eager_attention_forward", _STANDARD_ATTENTION):
         return None
     return "its attention is not known to be the standard one"
+
+
+def _mixes_padding_in(module: nn.Module) -> bool:
+    """Padding that sees no token gets zeros from us and from sdpa. Most models clear it before they mix along a row."""
+    mixes = any(isinstance(child, nn.Conv1d) and child.groups > 1 for child in module.children())
+    return mixes and not hasattr(inspect.getmodule(type(module)), "apply_mask_to_padding_states")
 
 
 def implementation_for(owner: PreTrainedModel) -> str:
@@ -86,23 +94,32 @@ def _attend(
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _check(others)
     queries, keys = query.shape[2], key.shape[2]
     causal, window, padding, segments, bias = False, None, None, None, position_bias
+    is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if isinstance(attention_mask, CausalMask):
-        causal, keys, window = True, attention_mask.keys, attention_mask.window
+        causal, keys, window = is_causal or attention_mask.overlaid, attention_mask.keys, attention_mask.window
         padding, segments = attention_mask.padding, attention_mask.segments(position_ids)
+        if window is not None and not causal:
+            bias, window = _within(window, query, keys, bias), None
     elif attention_mask is None:
         # As with torch's attention, the queries then start at the first key.
-        causal = queries > 1 and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        causal = queries > 1 and is_causal
         keys = min(keys, queries) if causal else keys
     elif _hides_keys_only(attention_mask, keys):
         padding = attention_mask[:, 0, 0]
     else:
         added = _additive(attention_mask, query.dtype)
         bias = added if bias is None else bias + added
+    if cu_seq_lens_q is not None and queries == keys:
+        segments = segments_between(cu_seq_lens_q, (len(query), queries), padding)
+        if not isinstance(attention_mask, CausalMask):  # a tower may be handed the bounds of the text beside it
+            tokens = segments.numel() if padding is None else padding.sum()
+            segments = segments * ((cu_seq_lens_q[-1] == segments.numel()) | (cu_seq_lens_q[-1] == tokens))
     if keys < key.shape[2]:
         key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
     output = ops.attention(
@@ -139,6 +156,15 @@ def _hides_keys_only(mask: Tensor, keys: int) -> bool:
     if mask.dtype != torch.bool or mask.dim() != 4:
         return False
     return mask.shape[1] == 1 and mask.shape[3] == keys and (mask.shape[2] == 1 or mask.stride(2) == 0)
+
+
+def _within(window: int, query: Tensor, keys: int, bias: Tensor | None) -> Tensor | None:
+    """The bias with a window in it that looks both ways, as flash attention's does."""
+    if window >= keys:
+        return bias
+    places = torch.arange(keys, device=query.device)
+    added = _additive((places[-query.shape[2] :, None] - places).abs() < window, query.dtype)[None, None]
+    return added if bias is None else bias[..., :keys] + added
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

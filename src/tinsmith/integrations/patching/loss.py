@@ -1,6 +1,7 @@
 """The loss of a causal language model, without its logits."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tinsmith import ops
+from tinsmith.integrations.patching.late_logits import LateLogits, with_late_logits
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
 from tinsmith.integrations.token_rows import TrainedRows
 from tinsmith.nn.instances import apply_change, has_change, is_unobserved
@@ -138,6 +140,7 @@ def _fused(base: Any) -> dict[str, Any]:
     names = source.__code__.co_names
     trunk, caps = "transformer" if "transformer" in names else "model", _CAP in names
     output_class = next(source.__globals__[name] for name in names if "CausalLMOutput" in name)
+    late_class = with_late_logits(output_class)
     passed_on = [field.name for field in dataclasses.fields(output_class) if field.name not in ("loss", "logits")]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -149,12 +152,17 @@ def _fused(base: Any) -> dict[str, Any]:
         as_dict = self.config.return_dict if as_dict is None else as_dict
         outputs = getattr(self, trunk)(**options, return_dict=True)
         hidden = outputs.last_hidden_state
-        loss, logits = _mean_loss(self, hidden, labels, options), None
-        # In a tuple, the other outputs would move up into the place of the logits.
+        fields = {"loss": _mean_loss(self, hidden, labels, options)} | {name: outputs.get(name) for name in passed_on}
         if self._tinsmith_keeps_logits or not (self.training and torch.is_grad_enabled() and as_dict):
-            logits = _capped(self.lm_head(hidden), logit_cap(self))
-        output = output_class(loss=loss, logits=logits, **{name: outputs.get(name) for name in passed_on})
-        return output if as_dict else output.to_tuple()
+            output = output_class(logits=_capped(self.lm_head(hidden), logit_cap(self)), **fields)
+            return output if as_dict else output.to_tuple()
+        return late_output(self, hidden, fields)
+
+    def late_output(self: Any, hidden: Tensor, fields: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():  # a graph can return nothing but tensors
+            return output_class(**fields)
+        logits = LateLogits(self.lm_head, hidden, functools.partial(_capped, cap=logit_cap(self)))
+        return late_class(logits=logits, **fields)
 
     def logit_cap(self: Any) -> float | None:
         return getattr(self.config, _CAP) if caps else None

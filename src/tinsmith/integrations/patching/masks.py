@@ -19,13 +19,14 @@ class CausalMask:
 
     ndim = 4
 
-    def __init__(self, request: dict[str, Any], window: int | None, segments: Tensor | None) -> None:
+    def __init__(self, request: dict[str, Any], terms: dict[str, Any]) -> None:
         self._request = request
         self._dense: Tensor | None = None
         self._restarts_of: Tensor | None = None
         self._restarts: Tensor | None = None
-        self._segments = segments
-        self.window = window
+        self._segments: Tensor | None = terms.get("segments")
+        self.window: int | None = terms.get("window")
+        self.overlaid = "overlaid" in terms  # the model says by its masks, not by its modules, what looks ahead
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
         # A static cache also hands over its empty places.
         self.keys = request["q_offset"] + request["q_length"] - request["kv_offset"]
@@ -99,7 +100,7 @@ def make_mask(
     if "causal" not in terms or "unknown" in terms or wants_tensor:
         return _dense(request)
     request["q_offset"] = int(q_offset) if isinstance(q_offset, Tensor) else q_offset
-    mask = CausalMask(request, terms.get("window"), terms.get("segments"))
+    mask = CausalMask(request, terms)
     return mask if queries <= mask.keys <= request["kv_length"] else _dense(request)
 
 
@@ -154,6 +155,14 @@ def _key_padding(request: dict[str, Any], keys: int) -> Tensor | None:
     padding = padding[:, start : start + keys].bool()
     # Without one, torch's fastest kernels can take the call.
     return None if not torch.compiler.is_compiling() and padding.all() else padding
+
+
+def segments_between(bounds: Tensor, shape: tuple[int, int], padding: Tensor | None) -> Tensor:
+    """Each token's sample, from flash attention's `cu_seq_lens`. Those count through all rows, padding or not."""
+    places = torch.arange(shape[0] * shape[1], device=bounds.device)
+    if padding is not None:
+        places = torch.where(bounds[-1] == len(places), places, padding.to(bounds.device).flatten().cumsum(0) - 1)
+    return torch.searchsorted(bounds.long(), places, right=True, out_int32=True).view(shape)
 
 
 def _restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:
