@@ -21,14 +21,14 @@ arguments = TrainingArguments(
     use_cpu=options.cpu,
 )
 
-# Trainer schedules the rate of an optimizer that it is given, but never sets it. Its own options must be passed on.
-optimizer = tinsmith.optim.AdamW8bit(
-    model.parameters(),
-    lr=arguments.learning_rate,
-    weight_decay=arguments.weight_decay,
-    offload_dir=options.offload_dir,
-)
+# Trainer makes the groups, with its weight decay, but passes none of its other settings to a class that it is given.
+settings = {
+    "lr": arguments.learning_rate,
+    "betas": (arguments.adam_beta1, arguments.adam_beta2),
+    "eps": arguments.adam_epsilon,
+    "offload_dir": options.offload_dir,
+}
 rows = [{"input_ids": row, "labels": row} for row in load_rows(options)]
-trainer = Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+trainer = Trainer(model, arguments, train_dataset=rows, optimizer_cls_and_kwargs=(tinsmith.optim.AdamW8bit, settings))
 trainer.train(resume_from_checkpoint=options.resume)
 trainer.save_model(options.out / "final")

@@ -53,6 +53,8 @@ def run(tmp_path, monkeypatch, capsys):
         with BEST.running("adam"):
             variables = runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         losses = [float(loss) for loss in re.findall(r"\bloss\W+([\d.]+)", capsys.readouterr().out)]
+        if "trainer" in variables:
+            variables["optimizer"] = variables["trainer"].optimizer
         return variables | {"final": Path(out, "final", "model.safetensors").read_bytes(), "losses": losses}
 
     return run

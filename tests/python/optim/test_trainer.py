@@ -6,7 +6,7 @@ import transformers
 from accelerate import Accelerator
 
 from tinsmith.errors import UsageError
-from tinsmith.optim import AdamW8bit, step_in_backward
+from tinsmith.optim import AdamW, AdamW8bit, step_in_backward
 
 from support.adam import assert_same_state
 from support.runners import CPU
@@ -44,6 +44,25 @@ def test_a_resumed_trainer_repeats_the_unbroken_run(tmp_path):
     assert optimizer.state[model.lm_head.weight]["step"] == 4
     assert all(map(torch.equal, model.parameters(), resumed.parameters()))
     assert_same_state(optimizer.state_dict(), resumed_optimizer.state_dict())
+
+
+def test_the_recipe_trains_as_trainer_does_and_resumes_its_checkpoint(tmp_path):
+    def weights_after(ours, checkpoint=None):
+        given = make_trainer(tmp_path / str(ours), weight_decay=0.5, adam_beta2=0.9, adam_epsilon=1e-3)
+        model, arguments = given.model.float(), given.args
+        betas = arguments.adam_beta1, arguments.adam_beta2
+        options = {"lr": arguments.learning_rate, "betas": betas, "eps": arguments.adam_epsilon, "state_bits": 32}
+        built = (AdamW, options) if ours else None
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=given.train_dataset, optimizer_cls_and_kwargs=built
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return model.state_dict()
+
+    with torch.random.fork_rng():
+        expected = weights_after(False)
+        for checkpoint in (None, str(tmp_path / "False" / "checkpoint-2")):
+            torch.testing.assert_close(weights_after(True, checkpoint), expected)
 
 
 def test_stepping_in_backward_changes_nothing_but_the_memory(tmp_path):

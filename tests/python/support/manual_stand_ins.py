@@ -79,6 +79,11 @@ def _arguments(_):
     return TrainingArguments("trained", max_steps=1, use_cpu=True, save_strategy="no", disable_tqdm=True)
 
 
+def _pairs(_):
+    rows = [{"prompt": f"What is {name}?", "chosen": answer, "rejected": "Wood."} for name, answer in _METALS.items()]
+    return importlib.import_module("datasets").Dataset.from_list(rows)
+
+
 _IMPORTED = {
     "AutoModelForCausalLM": "transformers:AutoModelForCausalLM",
     "Trainer": "transformers:Trainer",
@@ -87,9 +92,13 @@ _IMPORTED = {
     "get_state_dict": "torch.distributed.checkpoint.state_dict:get_state_dict",
     "set_state_dict": "torch.distributed.checkpoint.state_dict:set_state_dict",
     "peft": "peft",
+    "lightning": "lightning",
+    "trl": "trl",
 }
 _MADE = {
     "model": lambda _: tiny_model(),
+    "pairs": _pairs,
+    "loader": lambda given: torch.utils.data.DataLoader(given["tokens"]),
     "other": lambda _: tiny_model(seed=1),
     "pipeline": lambda _: _pipelines().pipeline("sd"),
     "tokenizer": lambda _: tiny_tokenizer(),
