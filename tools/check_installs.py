@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
-LIBRARIES = {f"tinsmith/libtinsmith_{name}{SUFFIX}" for name in ("torch", "data")}
+LIBRARIES = {f"tinsmith/libtinsmith_torch{SUFFIX}"}
 MOST_IMPORT_SECONDS = 0.3
 MOST_HELP_SECONDS = 0.5
 TINY_LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}

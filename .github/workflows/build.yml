@@ -30,6 +30,13 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip wheel --no-deps --wheel-dir dist .
+      - name: Give the wheel a manylinux tag, without which PyPI refuses it
+        if: runner.os == 'Linux'
+        run: |
+          python -m pip install auditwheel patchelf
+          mv dist built
+          # torch's own wheel brings its library, and has loaded it before ours.
+          auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist built/*.whl
       - name: Install the wheel and fine-tune on the CPU
         env:
           TINSMITH_BACKEND: native
