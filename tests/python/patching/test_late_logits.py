@@ -5,6 +5,8 @@ import pickle
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from tinsmith.errors import UsageError
@@ -65,3 +67,35 @@ def test_where_they_cannot_be_had_the_error_names_keep_logits():
     AdamW(model.parameters()).step()
     with pytest.raises(UsageError, match=r"head has changed.*keep_logits"):
         output.logits.argmax(-1)
+
+
+@pytest.fixture
+def _one_process_group(tmp_path):
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_one_process_group")
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "compile"])
+def test_a_wrapper_that_inspects_the_output_does_not_read_them(wrapper):
+    eager = eager_model(num_hidden_layers=1)
+    model, expected = patched_copy(eager), eager(**BATCH)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    elif wrapper == "fsdp":
+        fully_shard(model, mesh=distributed.init_device_mesh("cpu", (1,)))
+    else:
+        model = torch.compile(model, backend="eager")
+    output = model(**BATCH)
+    output.loss.backward()
+    assert_close(output.loss, expected.loss)
+    assert not torch.is_tensor(list(output.values())[1])
+    if wrapper == "ddp":
+        assert_close(output.logits, expected.logits)
+        return
+    for use in (lambda logits: logits[..., :-1, :], lambda logits: logits.float(), torch.argmax):
+        with pytest.raises((UsageError, AttributeError), match="keep_logits"):
+            use(output[1])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,38 @@ from torch import Tensor, nn
 from tinsmith.errors import UsageError
 
 _REMEDY = "call tinsmith.patch(model, keep_logits=True)"
+_ABSENT = f"a patched model has not computed these logits; {_REMEDY}"
 
 
-class LateLogits:
-    """Holds the place of the logits. It is no tensor, so what casts or inspects every output passes it on unread."""
+class AbsentLogits:
+    """Holds their place. It is no tensor, so what casts or inspects every output passes it on. Any use is an error."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_ABSENT)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UsageError(_ABSENT)
+
+    __getitem__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise UsageError(_ABSENT)
+
+    def __repr__(self) -> str:
+        return "<not computed; see keep_logits>"
+
+
+ABSENT_LOGITS = AbsentLogits()
+
+
+def can_be_late(head: nn.Module) -> bool:
+    """A compiled graph returns no closure. FSDP reads every output, and may take the head's weights away."""
+    return not torch.compiler.is_compiling() and not getattr(head, "_is_fsdp_managed_module", False)
+
+
+class LateLogits(AbsentLogits):
+    """What it takes to compute them after the call."""
 
     def __init__(self, head: nn.Module, hidden: Tensor, finish: Callable[[Tensor], Tensor]) -> None:
         self._head, self._hidden, self._finish = head, hidden, finish
@@ -26,8 +54,6 @@ class LateLogits:
 
     def read(self) -> Tensor:
         if self._logits is None:
-            if getattr(self._head, "_is_fsdp_managed_module", False):
-                raise UsageError(f"under FSDP the logits cannot be computed after the model's call; {_REMEDY}")
             if _condition(self._head) != self._head_then:
                 raise UsageError(f"the output head has changed since this call; read its logits earlier, or {_REMEDY}")
             casts = self._autocast is not None
@@ -36,12 +62,6 @@ class LateLogits:
                 logits = self._finish(self._head(self._hidden))
                 self._logits = logits.float() if casts else logits  # accelerate has widened the other outputs
         return self._logits
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"these logits have no {name!r} until they are read as output.logits; or {_REMEDY}")
-
-    def __repr__(self) -> str:
-        return "<computed when read; see keep_logits>"
 
 
 def _condition(head: nn.Module) -> object:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tinsmith import ops
-from tinsmith.integrations.patching.late_logits import LateLogits, with_late_logits
+from tinsmith.integrations.patching.late_logits import ABSENT_LOGITS, LateLogits, can_be_late, with_late_logits
 from tinsmith.integrations.patching.recognition import FAMILIES, runs_like, unknown
 from tinsmith.integrations.token_rows import TrainedRows
 from tinsmith.nn.instances import apply_change, has_change, is_unobserved
@@ -159,8 +159,8 @@ def _fused(base: Any) -> dict[str, Any]:
         return late_output(self, hidden, fields)
 
     def late_output(self: Any, hidden: Tensor, fields: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():  # a graph can return nothing but tensors
-            return output_class(**fields)
+        if not can_be_late(self.lm_head):
+            return output_class(logits=ABSENT_LOGITS, **fields)
         logits = LateLogits(self.lm_head, hidden, functools.partial(_capped, cap=logit_cap(self)))
         return late_class(logits=logits, **fields)
 
