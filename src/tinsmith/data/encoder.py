@@ -94,8 +94,9 @@ class Encoder:
     def without_ending(self, answer: str) -> tuple[str, str]:
         """The answer without the stop tokens that were typed after it, and the first of them."""
         ending = ""
-        while last := next((stop for stop in self.stops if answer.rstrip().endswith(stop)), ""):
-            answer, ending = answer.rstrip().removesuffix(last), last
+        while (bare := answer.rstrip()).endswith(tuple(self.stops)):
+            ending = next(filter(bare.endswith, self.stops))
+            answer = bare.removesuffix(ending)
         return answer, ending
 
     def show(self, example: Example, *, whole: bool = False) -> str:

@@ -10,7 +10,7 @@ from tinsmith.errors import UsageError
 
 CHOICES = {"train_on": ("answers", "all"), "data_format": ("text", "json", "csv", "xlsx", "parquet")}
 # What every template is given anyway.
-_TEMPLATE_INPUTS = ("messages", "tools", "add_generation_prompt")
+_TEMPLATE_INPUTS = ("messages", "tools", "documents", "add_generation_prompt")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 
 

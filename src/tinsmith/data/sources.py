@@ -20,7 +20,7 @@ from tinsmith.data.pieces import in_pieces
 from tinsmith.data.records import Pair, Passage, Record, choose_layout, fields_of, read_record
 from tinsmith.data.spreadsheets import sheet_records
 from tinsmith.data.survey import Survey
-from tinsmith.data.tally import Origins, Place
+from tinsmith.data.tally import LISTED_PLACES, Origins, Place
 from tinsmith.errors import UsageError
 from tinsmith.integrations.messages import refuse_web_address
 
@@ -156,6 +156,7 @@ class Source:
         """This runs for every record, so whatever follows from the keys alone is done once for each run of them."""
         keys: tuple[str, ...] | None = None
         met: Layout | None = None
+        counts = survey.layouts.counts
         try:
             for line, value in self._values(index, survey):
                 place = index, line
@@ -174,7 +175,10 @@ class Source:
                     continue
                 if layout is not met:
                     met, what = layout, survey.meet(layout, fields)
-                survey.layouts.add(what, place)
+                if (count := counts.get(what, 0)) < LISTED_PLACES:
+                    survey.layouts.add(what, place)
+                else:
+                    counts[what] = count + 1
                 if type(record) is Conversation:
                     survey.add_conversation(place, record)
                 elif type(record) is Pair and not (record.prompt and fields[layout.prompts[0]]):

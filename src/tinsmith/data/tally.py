@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 Place = tuple[int, int]  # which of a source's files, and the line in it
 
-_LISTED_PLACES = 8
+LISTED_PLACES = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Tally:
 
     def add(self, what: str, place: Place) -> None:
         count = self.counts[what] = self.counts.get(what, 0) + 1
-        if count <= _LISTED_PLACES:
+        if count <= LISTED_PLACES:
             self.places.setdefault(what, []).append(place)
 
     def note(self, what: str, origins: Origins | None) -> str:

@@ -37,9 +37,10 @@ class Template:
     """`variables` are the user's. `switch` turns thinking on and off, if the template can and the user has not."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        self._render: Any = render_jinja_template
+        # transformers' own Jinja, without the copy that it makes of every conversation: these hold only plain data.
+        self._compiled: Any = _compile_jinja_template
         self._tokenizer, self.variables = tokenizer, dict(variables)
         self.source, self._source_with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
         sources = self.source + self._source_with_tools
@@ -81,10 +82,12 @@ class Template:
         source = self._source_with_tools if tools else self.source
         source = source if today else _on_training_day(source)
         try:
-            texts, _ = self._render([messages], tools, chat_template=source, add_generation_prompt=ask, **given)
+            text = self._compiled(source).render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=ask, **given
+            )
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"the model's chat template refuses this conversation: {error}") from None
-        return str(texts[0])
+        return str(text)
 
     def trial(self, messages: list[Message], **options: Any) -> str:
         """Nothing, if the template refuses."""

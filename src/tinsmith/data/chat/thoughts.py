@@ -23,9 +23,9 @@ class Thoughts:
 
     def __init__(self, template: Template) -> None:
         self.field, found = _find_field(template)
-        self.is_known = bool(self.field) or CLOSING_TAG in template.source
         self._opening, self._closing = found or (f"{OPENING_TAG}\n", f"\n{CLOSING_TAG}\n\n")
         self._opens, self._closes = self._opening.strip(), self._closing.strip()
+        self._tags = list(dict.fromkeys([TAGS, (self._opens, self._closes)]))
         # A model with a switch has tags of its own, and other tags must not be taught in their place.
         self._has_tags = bool(found) or CLOSING_TAG in template.source or not (self.field or template.turned_on)
         inline = ANSWERED | {"content": self._opening + THOUGHT + self._closing + ANSWER}
@@ -39,7 +39,9 @@ class Thoughts:
     def split(self, message: Message) -> tuple[Thought | None, str]:
         """The reasoning of an assistant's message, from its field or from the start of its text, and the answer."""
         content, own = message["content"], message.get(REASONING, "").strip()
-        for opens, closes in dict.fromkeys([TAGS, (self._opens, self._closes)]):
+        for opens, closes in self._tags:
+            if opens not in content and closes not in content:
+                continue
             start, found, answer = content.partition(closes)
             is_opened = start.lstrip().startswith(opens)
             if is_opened and not found:
