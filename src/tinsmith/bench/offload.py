@@ -24,7 +24,7 @@ def run(request: Request) -> Iterator[Table]:
     noise = torch.randn(max(map(prod, shapes)), device=device).bfloat16()
     for each in (twin, *weights):
         each.requires_grad_().grad = noise[: each.numel()].view(each.shape)
-    AdamW([twin]).step()  # which also compiles and tests the kernels
+    AdamW([twin], seed=0).step()  # which also compiles and tests the kernels
 
     def measured(action: Callable[[], object], repeats: int = 1) -> dict[str, float]:
         with peaks(device) as peak:
@@ -33,7 +33,7 @@ def run(request: Request) -> Iterator[Table]:
         return {"s": median} | {unit: size // _MIB for unit, size in list(rises.items())[: 1 if peak.on_host else 2]}
 
     with request.folder() as folder:
-        first, second = (AdamW(weights, offload_dir=folder / each) for each in ("first", "second"))
+        first, second = (AdamW(weights, seed=0, offload_dir=folder / each) for each in ("first", "second"))
         assert first.offload is not None
         assert second.offload is not None
         with contextlib.closing(first.offload), contextlib.closing(second.offload):

@@ -32,7 +32,6 @@ _PART_KINDS = {
 }
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _CALL_KEYS = {"name", "id", "call_id", "type", "index", "status", "function"}
-_PLAIN_KEYS = {"role", "content"}
 
 
 def messages_of(value: Any, name: str) -> list[Message]:
@@ -41,10 +40,13 @@ def messages_of(value: Any, name: str) -> list[Message]:
     messages: list[Message] = []
     is_padded = False
     for number, each in enumerate(value, 1):
-        is_plain = type(each) is dict and each.keys() == _PLAIN_KEYS and type(each["content"]) is str
-        if is_plain and each["role"] in ("user", "assistant"):
-            _append(messages, each)
-            continue
+        if type(each) is dict and len(each) == 2:  # as nearly all are: a role and a text
+            role, content = (
+                (each["from"], each.get("value")) if "from" in each else (each.get("role"), each.get("content"))
+            )
+            if type(role) is type(content) is str and (role := ROLES.get(role, "call")) != "call":
+                _append(messages, {"role": role, "content": content})
+                continue
         # What went through a table has nulls for the keys of every other message and call, in a user's message too.
         is_padded |= isinstance(each, dict) and each.get("role") == "user" and each.get("tool_calls", 0) is None
         if is_padded:

@@ -74,7 +74,8 @@ class Layout:
 
     @functools.cached_property
     def is_bare_pair(self) -> bool:
-        return self.kind == "pair" and len(self.used) == 2 and self.weight is None
+        """Whether it has only a prompt, perhaps a context, and an answer."""
+        return self.kind == "pair" and len(self.used) - 1 == len(self.prompts) <= 2 and self.weight is None
 
     @functools.cached_property
     def continues_prompt(self) -> bool:

@@ -83,8 +83,10 @@ def choose_layout(fields: Fields, layouts: list[Layout]) -> Layout:
 def read_record(fields: Fields, layout: Layout) -> Record | str:
     """The record, or else why it has nothing to train on."""
     answer = fields[layout.answer]
-    if layout.is_bare_pair and type(answer) is type(prompt := fields[layout.prompts[0]]) is str and answer.strip():
-        return Pair(prompt if prompt.strip() else "", answer)
+    if layout.is_bare_pair and type(answer) is str and answer.strip():  # as most records are, so it is kept short
+        prompt, context = fields[layout.prompts[0]], fields[layout.prompts[1]] if len(layout.prompts) > 1 else ""
+        if type(prompt) is type(context) is str and prompt.strip():
+            return Pair(prompt + BETWEEN_TEXTS + context if context.strip() else prompt, answer)
     if is_blank(answer):
         return f"whose {show(layout.answer)} is empty"
     if layout.weight is not None and fields[layout.weight] in (0, "0"):
