@@ -141,7 +141,8 @@ class Encoder:
     def _backend(self) -> Any:
         """The tokenizers library's object, if there is one, rid of the truncation and padding of its last call."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        if backend is not None:
+        # Two threads tokenize, and one may not change the object while the other uses it.
+        if backend is not None and (backend.truncation or backend.padding):
             backend.no_truncation()
             backend.no_padding()
         return backend

@@ -216,6 +216,15 @@ def test_what_is_in_the_template_already_is_not_wrapped_again(encoder, bos, prom
     assert control_tokens(encoder, record) == "<s><|start|><|end|><|start|><|end|>"
 
 
+def test_a_tokenizer_is_changed_only_if_its_last_call_left_it_truncating(monkeypatch):
+    tokenizer = tiny_tokenizer()
+    encoder = Encoder(tokenizer)
+    tokenizer("a", truncation=True, max_length=2)
+    assert len(encoder.tokens("tin and lead")) == 12
+    monkeypatch.setattr(type(tokenizer.backend_tokenizer), "no_truncation", None)
+    assert len(encoder.tokens("tin and lead")) == 12
+
+
 def test_a_plain_pair_has_one_bos_and_one_eos():
     encoder = Encoder(tiny_tokenizer(chat_template=None))
     tokens, _ = encoder.spans([encoder.plain_row("<s>a</s>b", "c</s>")])
