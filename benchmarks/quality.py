@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from tinsmith.bench.quality import VARIANTS, measure
-from tinsmith.integrations.causal_lm import quieten
-from tinsmith.training.settings import Settings
+from tinsmith.models.causal_lm import silence_logging
+from tinsmith.runs.settings import Settings
 
 DEFAULTS = {"steps": 200, "lr": 2e-5, "batch_size": 2, "seq_len": 128, "seed": 0}
 
@@ -29,7 +29,7 @@ def main() -> None:
     settings = Settings(**options)
     common = {key: options[key] for key in ("model", *DEFAULTS)}
     common |= {"data": settings.data.name, "max_grad_norm": settings.clipping_norm, "torch": torch.__version__}
-    quieten()
+    silence_logging()
     for name in names:
         started = time.perf_counter()
         result = measure(name, settings, held_out_tokens)

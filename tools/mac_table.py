@@ -11,7 +11,7 @@ import io
 import json
 
 from tinsmith.cli import main as tinsmith
-from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.planning.budget import mac_budget
 from tinsmith.sizes import GIB
 

@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from tinsmith import audit, errors, ops, optim
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
-    from tinsmith.integrations.loading import from_pretrained
-    from tinsmith.integrations.merging import merge
-    from tinsmith.integrations.patching import PatchReport, patch
-    from tinsmith.integrations.peft_saving import quantize
+    from tinsmith.models.adapters.merging import merge
+    from tinsmith.models.adapters.recording import quantize
+    from tinsmith.models.loading import from_pretrained
+    from tinsmith.models.patching.report import PatchReport
     from tinsmith.ops.attention import replace_sdpa
+    from tinsmith.patching import patch
 
 __all__ = [
     "PatchReport",
@@ -32,12 +33,12 @@ __version__ = "0.1.0"
 # Names load on first use, so that `tinsmith --help` does not wait for torch.
 _SUBMODULES = ("audit", "errors", "ops", "optim")
 _FUNCTIONS = {
-    "PatchReport": "integrations.patching",
+    "PatchReport": "models.patching.report",
     "device": "devices",
-    "from_pretrained": "integrations.loading",
-    "merge": "integrations.merging",
-    "patch": "integrations.patching",
-    "quantize": "integrations.peft_saving",
+    "from_pretrained": "models.loading",
+    "merge": "models.adapters.merging",
+    "patch": "patching",
+    "quantize": "models.adapters.recording",
     "replace_sdpa": "ops.attention",
     "use_backend": "backends",
 }

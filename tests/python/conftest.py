@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tinsmith.errors import KernelFallbackWarning
+from tinsmith.cli.parsing import as_flag
+from tinsmith.errors import KernelFallbackWarning, as_keyword, spelling
 
 from support.runners import GPUS, OTHER_ISAS, RUNNERS, name_of
 
@@ -41,6 +42,14 @@ def _own_cache(tmp_path_factory):
 def _no_silent_fallback():
     with warnings.catch_warnings():
         warnings.simplefilter("error", KernelFallbackWarning)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _spelling(request):
+    """Users reach these packages only through the command, so their tests see its flags."""
+    is_behind_command = request.path.parent.name in ("data", "diffusion", "export", "generation", "training")
+    with spelling(as_flag if is_behind_command else as_keyword):
         yield
 
 

@@ -17,11 +17,11 @@ from tinsmith.data.lengths import row_lengths
 from tinsmith.data.sources import read_source
 from tinsmith.data.store import IGNORED
 from tinsmith.devices import synchronize
-from tinsmith.integrations.causal_lm import open_model
-from tinsmith.training.language.task import load_language_task
+from tinsmith.language.task import load_language_task
+from tinsmith.models.causal_lm import open_model
+from tinsmith.precision import Precision
+from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.training.loop import train, trainable_parameters
-from tinsmith.training.optimizers import make_optimizer
-from tinsmith.training.precision import Precision
 from tinsmith.training.schedule import Schedule
 
 _STEPS = 18

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tinsmith.devices import usable_memory
-from tinsmith.integrations.streaming import empty_model
+from tinsmith.models.streaming import empty_model
 from tinsmith.sizes import GIB
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

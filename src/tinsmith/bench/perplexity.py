@@ -12,12 +12,12 @@ from tinsmith.bench.request import Request
 from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import dtype_name, fast_dtype
 from tinsmith.errors import UsageError
-from tinsmith.integrations.causal_lm import load_weights, open_model
-from tinsmith.nn.quantization import packable_layers, quantize, weight_of
+from tinsmith.models.causal_lm import load_weights, open_model
+from tinsmith.nn.quantization import quantizable_layers, quantize, weight_of
 
 _WINDOW = 1024
 _WINDOWS = 16
-_SCHEMES = {"unquantised": "none", "tinsmith int8": "int8", "tinsmith nf4": "nf4", "bitsandbytes nf4": "peer"}
+_SCHEMES = {"unquantized": "none", "tinsmith int8": "int8", "tinsmith nf4": "nf4", "bitsandbytes nf4": "peer"}
 
 
 def run(request: Request) -> Iterator[Table]:
@@ -33,7 +33,7 @@ def run(request: Request) -> Iterator[Table]:
     @torch.no_grad()
     def measure(scheme: str) -> Row:
         model = copy.deepcopy(original)
-        layers = packable_layers(model).values()
+        layers = quantizable_layers(model).values()
         weights = sum(weight_of(layer).numel() for layer in layers)
         if scheme == "none":
             stored = weights * dtype.itemsize

@@ -15,12 +15,12 @@ from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
 from tinsmith.data.dataset import HELD_OUT_TOKENS
 from tinsmith.data.sources import read_source
-from tinsmith.integrations.causal_lm import open_model
-from tinsmith.training.language.task import load_language_task
+from tinsmith.language.task import load_language_task
+from tinsmith.models.causal_lm import open_model
+from tinsmith.runs.optimizers import make_optimizer
+from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
-from tinsmith.training.optimizers import make_optimizer
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 
 # The weights' dtype, and the bits of Tinsmith's state or None for torch's AdamW.
 VARIANTS: dict[str, tuple[str, int | None]] = {

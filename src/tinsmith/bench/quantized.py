@@ -46,7 +46,7 @@ def run(request: Request) -> Iterator[Table]:
 
     nf4_bytes = layers["tinsmith nf4"].packed.nbytes
     yield table(
-        "Dequantising",
+        "Dequantizing",
         {
             "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
             **{name: (layer.dequantized, weight.nbytes + layer.packed.nbytes) for name, layer in layers.items()},
@@ -73,7 +73,7 @@ def run(request: Request) -> Iterator[Table]:
 
 
 def peer_layer(weight: Tensor) -> Any:
-    """In the NF4 of bitsandbytes, with its scales quantised too."""
+    """In the NF4 of bitsandbytes, with its scales quantized too."""
     layers = resolve_name("bitsandbytes:nn")
     options = {"compress_statistics": True, "quant_type": "nf4"}
     layer = layers.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta", **options)

@@ -20,8 +20,8 @@ from tinsmith.bench.tables import Row, gib
 from tinsmith.data.decoding import read_text
 from tinsmith.devices import release_cache, usable_memory
 from tinsmith.errors import UsageError
+from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
-from tinsmith.training.settings import Settings
 
 T = TypeVar("T")
 

@@ -17,11 +17,11 @@ from tinsmith.bench.models import LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.bench.request import NotMeasuredError, Request, apart, check
 from tinsmith.bench.tables import Row, Table
 from tinsmith.devices import release_cache
-from tinsmith.integrations.from_scratch import open_config
-from tinsmith.integrations.shards import write_shards
+from tinsmith.language import task
+from tinsmith.models.files.shards import write_shards
+from tinsmith.models.from_scratch import open_config
 from tinsmith.sizes import GIB
 from tinsmith.training import run
-from tinsmith.training.language import task
 from tinsmith.training.storage.saving import Saver
 
 _PHASES = {

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tinsmith import __version__
-from tinsmith.cli.parsing import USAGE_STATUS, Parser, suggestion
+from tinsmith.cli.parsing import USAGE_STATUS, Parser, as_flag, suggestion
 from tinsmith.cli.streams import reopen_closed_streams
-from tinsmith.errors import KernelUnavailableError, UsageError, printable
+from tinsmith.errors import KernelUnavailableError, UsageError, spelling
+from tinsmith.messages import printable
 
 COMMANDS = {
     "finetune": "fine-tune a model on text, conversations or images",
@@ -66,6 +67,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return command_parser(words[0]).parse(words[1:])
 
 
+@spelling(as_flag)
 def main(argv: Sequence[str] | None = None) -> int:
     reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)

@@ -16,10 +16,11 @@ from tinsmith import __version__, cli
 from tinsmith.backends import current_backend
 from tinsmith.bench import BENCHMARKS, LONG, QUICK
 from tinsmith.bench.tables import Table, gib
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import demo
 from tinsmith.cli.run_options import path_argument, with_defaults
 from tinsmith.errors import UsageError
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.runs.locating import locate_model
 
 if TYPE_CHECKING:
     from tinsmith.bench.request import Request
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     names = arguments.names or list(QUICK)
     _check(arguments, names)
-    model = locate_model(arguments.model) if arguments.model else demo.MODEL
+    model = locate_model(as_model(arguments.model)) if arguments.model else demo.MODEL
     import torch
 
     from tinsmith import devices
@@ -112,7 +113,7 @@ def _tables(name: str, request: "Request") -> Iterator[Table]:
     try:
         function = resolve_name(f"tinsmith.bench.{BENCHMARKS[name].function}")
         if "transformers" in sys.modules:
-            resolve_name("tinsmith.integrations.causal_lm:quieten")()
+            resolve_name("tinsmith.models.causal_lm:silence_logging")()
         yield from function(request)
     except UsageError:
         raise

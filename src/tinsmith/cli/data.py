@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.model_options import open_named
@@ -16,9 +17,10 @@ from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records import Pair, Passage, Record, Text
 from tinsmith.data.sources import Source, read_source
-from tinsmith.errors import UsageError, printable
-from tinsmith.training.settings import check_held_out
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.errors import UsageError
+from tinsmith.messages import printable
+from tinsmith.runs.locating import locate_model
+from tinsmith.runs.settings import check_held_out
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -60,7 +62,7 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     for option, value in (("--seq-len", arguments.seq_len), ("--show", arguments.show)):
         if value is not None and not (arguments.model and 0 < value < 2**31):
             raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
-    location = arguments.model and locate_model(arguments.model)
+    location = arguments.model and locate_model(as_model(arguments.model))
     if location:
         images.refuse_images(arguments.model, path, options)
     check_held_out(arguments.held_out, arguments.eval_data)

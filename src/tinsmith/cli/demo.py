@@ -3,11 +3,12 @@
 import argparse
 import re
 
+from tinsmith.checkpoint_models import start_model
 from tinsmith.cli.finetune import load_or_fall_back
 from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
-from tinsmith.training.storage.resume import open_run
+from tinsmith.runs.resume import open_run
 
 MODEL = DEFAULT_MODEL
 # Not in the sample, so the answer shows a manner that was learned rather than a line that was memorised.
@@ -33,13 +34,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     given = OPTIONS | {"model": MODEL, "out": arguments.out, "device": arguments.device}
     source = read_source(SAMPLE)
-    with open_run(given, with_defaults, name="demo") as opened:
-        from tinsmith.integrations.causal_lm import quieten
-        from tinsmith.training.language.task import load_language_task
-        from tinsmith.training.memory.fitting import explain_out_of_memory
+    with open_run(given, with_defaults, start_model, name="demo") as opened:
+        from tinsmith.language.task import load_language_task
+        from tinsmith.models.causal_lm import silence_logging
+        from tinsmith.planning.plan import explain_out_of_memory
         from tinsmith.training.run import run_training
 
-        quieten()
+        silence_logging()
         with explain_out_of_memory():
             opened, task = load_or_fall_back(opened, FALLBACK_MODEL, lambda chosen: load_language_task(chosen, source))
             before = task.answer(QUESTION, _ANSWER_TOKENS)

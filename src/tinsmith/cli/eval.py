@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_image_options, refuse_images
@@ -15,14 +16,15 @@ from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import flag, template_variables
 from tinsmith.data.sources import read_source
-from tinsmith.errors import UsageError, printable
+from tinsmith.diffusion.pipeline import is_pipeline, own_folder
+from tinsmith.errors import UsageError
 from tinsmith.evaluation.table import table
-from tinsmith.integrations.diffusion.files import is_pipeline, own_folder
-from tinsmith.training.storage.locating import locate_model, start_of_run
+from tinsmith.messages import printable
+from tinsmith.runs.locating import locate_model, start_of_run
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks
-    from tinsmith.integrations.causal_lm import ModelFiles
+    from tinsmith.models.causal_lm import ModelFiles
 
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_ROWS = 4
@@ -71,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    locate_model(arguments.model)
+    locate_model(as_model(arguments.model))
     refuse_image_options(arguments, image_eval.OPTIONS)
     source = None
     if arguments.data is not None:

@@ -4,15 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import model_argument, path_argument
+from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.export import gguf_kinds
 from tinsmith.export.destination import check_free
-from tinsmith.integrations.diffusion.files import is_pipeline, open_pipeline
-from tinsmith.training.notes import note
-from tinsmith.training.settings import CHOICES
-from tinsmith.training.storage.locating import locate_model, locate_pipeline
+from tinsmith.messages import note
+from tinsmith.runs.locating import locate_model
+from tinsmith.runs.settings import CHOICES
 
 _FLOATS = ("bf16", "f16", "f32")
 _GGUF_KINDS = (*gguf_kinds.WRITTEN, *gguf_kinds.QUANTIZED)
@@ -68,13 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
-    images.quieten()
-    pipeline = open_pipeline(locate_pipeline(str(source)), arguments.model)
+    images.silence_logging()
+    pipeline = open_pipeline(as_model(str(source)), arguments.model)
     _refuse_without_adapter(pipeline.adapter, "hf", arguments)
 
     from tinsmith import devices
+    from tinsmith.diffusion.export import export_pipeline
     from tinsmith.export.language import DTYPES
-    from tinsmith.export.pipeline import export_pipeline
 
     dtype, device = DTYPES.get(arguments.dtype), devices.device(arguments.device)
     export_pipeline(pipeline, arguments.out, dtype, device, arguments.quantize)
@@ -82,16 +83,16 @@ def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
 
 def _export_language_model(source: Path, kind: str, arguments: argparse.Namespace) -> list[str]:
     try:
-        location = locate_model(str(source))
+        location = locate_model(as_model(str(source)))
     except UsageError as error:
         raise UsageError(str(error).replace("--model", "`tinsmith export`")) from None
-    base = arguments.model and locate_model(arguments.model)
+    base = arguments.model and locate_model(as_model(arguments.model))
 
     from tinsmith import devices
     from tinsmith.export import language, mlx, peft_adapter
-    from tinsmith.integrations import causal_lm
+    from tinsmith.models import causal_lm
 
-    causal_lm.quieten()
+    causal_lm.silence_logging()
     device, files = devices.device(arguments.device), causal_lm.open_model(location, base)
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from tinsmith.checkpoint_models import start_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import (
     DEFAULT_MODEL,
@@ -16,15 +17,15 @@ from tinsmith.cli.run_options import (
     source_of,
     with_defaults,
 )
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.messages import note
+from tinsmith.processes import join_processes
+from tinsmith.runs.locating import locate_model
+from tinsmith.runs.resume import Run, open_run
+from tinsmith.runs.settings import Settings
 from tinsmith.training.awake import stay_awake
-from tinsmith.training.notes import note
-from tinsmith.training.processes import join_processes
 from tinsmith.training.reports.log import require_tensorboard
-from tinsmith.training.settings import Settings
-from tinsmith.training.storage.locating import locate_model
-from tinsmith.training.storage.resume import Run, open_run
 
 if TYPE_CHECKING:
     from tinsmith.training.task import Task
@@ -38,14 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = given_options(arguments)
-    with join_processes() as processes, open_run(given, with_defaults, processes) as opened, stay_awake():
+    with join_processes() as processes, open_run(given, with_defaults, start_model, processes) as opened, stay_awake():
         if opened.settings.tensorboard:
             require_tensorboard()
         load = _loader(opened)
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
-        from tinsmith.training.memory.fitting import explain_out_of_memory
+        from tinsmith.planning.plan import explain_out_of_memory
         from tinsmith.training.run import run_training
 
         if opened.settings.resume and "device" not in given:
@@ -72,17 +73,17 @@ def _loader(opened: Run) -> Callable[[Settings], "Task"]:
         locate_model(settings.model)
     source = source_of(settings)
 
-    from tinsmith.integrations.causal_lm import quieten
-    from tinsmith.training.language.task import load_language_task
+    from tinsmith.language.task import load_language_task
+    from tinsmith.models.causal_lm import silence_logging
 
-    quieten()
+    silence_logging()
     resumed = opened.checkpoint.manifest if opened.checkpoint else None
     return lambda chosen: load_language_task(chosen, source, resumed=resumed)
 
 
 def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loaded]) -> tuple[Run, Loaded]:
     """For a model that the user did not choose."""
-    from tinsmith.integrations.causal_lm import ModelUnavailableError
+    from tinsmith.models.causal_lm import ModelUnavailableError
 
     try:
         return opened, load(_for_this_process(opened))

@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import image_generate
 from tinsmith.cli.data_options import add_template_option
 from tinsmith.cli.images import refuse_image_options, refuse_text_options
@@ -14,10 +15,10 @@ from tinsmith.data.conversations import Tool
 from tinsmith.data.decoding import read_text, read_values
 from tinsmith.data.dialects import tools_of
 from tinsmith.data.options import flag, template_variables
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
-from tinsmith.integrations.diffusion.files import is_pipeline
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.runs.locating import locate_model
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
 _OF_TEMPLATE = ("chat", "system", "tools", "template_option")
@@ -57,7 +58,7 @@ def run(given: argparse.Namespace) -> int:
     if is_pipeline(arguments.model):
         refuse_text_options(given, _TEXT_OPTIONS)
         return image_generate.draw(arguments, prompts, sampling.seed)
-    locate_model(arguments.model)
+    locate_model(as_model(arguments.model))
     refuse_image_options(arguments, image_generate.OPTIONS)
     tools, variables = arguments.tools and _tools(arguments.tools), template_variables(arguments.template_option)
 

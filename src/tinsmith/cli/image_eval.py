@@ -14,9 +14,9 @@ from tinsmith.cli.image_inference import (
 )
 from tinsmith.cli.images import examples_in, open_quietly, refuse_text_options
 from tinsmith.cli.run_options import path_argument
+from tinsmith.diffusion.pipeline import Pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import Pipeline
-from tinsmith.training.notes import note
+from tinsmith.messages import note
 
 OPTIONS = ("caption", "cache_dir", *SHARED_OPTIONS)
 
@@ -35,9 +35,9 @@ def score(arguments: argparse.Namespace, base: str | None, batch_size: int) -> l
     examples, notes = examples_in(arguments.data, arguments.caption, data_options(arguments))
     pipeline = open_quietly(arguments.model)
 
-    from tinsmith.data.images.dataset import ImageSet, frame_examples
-    from tinsmith.evaluation.denoising import denoising_loss
-    from tinsmith.integrations.diffusion.latents import geometry_of
+    from tinsmith.diffusion.data.dataset import ImageSet, frame_examples
+    from tinsmith.diffusion.evaluation import denoising_loss
+    from tinsmith.diffusion.latents import geometry_of
 
     geometry = geometry_of(pipeline)
     side = size[0] if size else geometry.resolution

@@ -21,8 +21,8 @@ from tinsmith.cli.images import open_quietly, require_text
 from tinsmith.cli.model_options import at_least
 from tinsmith.cli.run_options import path_argument
 from tinsmith.errors import UsageError
-from tinsmith.training.notes import note
-from tinsmith.training.settings import MOST_SAMPLE_STEPS
+from tinsmith.messages import note
+from tinsmith.runs.settings import MOST_SAMPLE_STEPS
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -55,8 +55,8 @@ def draw(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: int)
     _check_destination(out, len(requests))
     pipeline = open_quietly(arguments.model)
 
-    from tinsmith.generation.images import Painter, paint
-    from tinsmith.integrations.diffusion.latents import geometry_of
+    from tinsmith.diffusion.latents import geometry_of
+    from tinsmith.diffusion.sampling import Painter, paint
 
     size = size or (side := geometry_of(pipeline).resolution, side)
     painter = Painter(pipeline, size, steps, arguments.guidance, arguments.negative_prompt)

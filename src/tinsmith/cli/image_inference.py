@@ -5,13 +5,13 @@ import re
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.diffusion.pipeline import Pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import Pipeline
-from tinsmith.training.settings import CHOICES
+from tinsmith.runs.settings import CHOICES
 
 if TYPE_CHECKING:
-    from tinsmith.integrations.diffusion.components import Loader
-    from tinsmith.training.precision import Precision
+    from tinsmith.diffusion.components import Loader
+    from tinsmith.precision import Precision
 
 SHARED_OPTIONS = ("resolution", "vae_dtype", "text_encoder_dtype")
 
@@ -38,7 +38,7 @@ def precision_for(arguments: argparse.Namespace) -> "Precision":
     import torch
 
     from tinsmith import devices
-    from tinsmith.training.precision import Precision, choose_precision
+    from tinsmith.precision import Precision, choose_precision
 
     device = devices.device(arguments.device)
     if arguments.dtype == "fp16":
@@ -49,13 +49,13 @@ def precision_for(arguments: argparse.Namespace) -> "Precision":
 def loader_for(
     pipeline: Pipeline, precision: "Precision", arguments: argparse.Namespace, quantize: str | None
 ) -> "Loader":
-    from tinsmith.integrations.diffusion.components import Loader
+    from tinsmith.diffusion.components import Loader
 
     dtypes = (arguments.vae_dtype or "auto", arguments.text_encoder_dtype or "auto")
     return Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes)
 
 
 def explaining_out_of_memory() -> AbstractContextManager[None]:
-    from tinsmith.training.memory.fitting import explain_out_of_memory
+    from tinsmith.planning.plan import explain_out_of_memory
 
     return explain_out_of_memory(lambda: _LESS_MEMORY)

@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tinsmith.data.images.folder import Example, is_image_folder, read_examples
+from tinsmith.checkpoint_models import as_model
 from tinsmith.data.options import DataOptions, flag
-from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import (
+from tinsmith.diffusion.data.folder import Example, is_image_folder, read_examples
+from tinsmith.diffusion.pipeline import (
     Pipeline,
     is_pipeline,
     open_pipeline,
     require_libraries,
     why_no_pipeline,
 )
-from tinsmith.training.settings import IMAGE_OPTIONS, Settings
-from tinsmith.training.storage.locating import locate_pipeline
+from tinsmith.errors import UsageError
+from tinsmith.runs.settings import IMAGE_OPTIONS, Settings
 
 if TYPE_CHECKING:
-    from tinsmith.training.memory.planner import Subject
+    from tinsmith.planning.planner import Workload
     from tinsmith.training.task import Task
 
 # Without a model to say otherwise, `data` shows the buckets of SDXL and Flux.
@@ -74,37 +74,37 @@ def require_text(*texts: str | None) -> None:
         raise UsageError("a caption or a prompt holds bytes that are not UTF-8; convert the text") from None
 
 
-def quieten() -> None:
+def silence_logging() -> None:
     require_libraries()
 
-    from tinsmith.integrations.diffusion import components
+    from tinsmith.diffusion import components
 
-    components.quieten()
+    components.silence_logging()
 
 
 def open_quietly(name: str) -> Pipeline:
-    quieten()
-    return open_pipeline(locate_pipeline(name))
+    silence_logging()
+    return open_pipeline(as_model(name))
 
 
 def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
     refuse_text_options(settings, ("eval_data", "held_out"))
     require_text(settings.sample_prompt)
     examples, notes = examples_in(settings.data, settings.caption, settings.data_options)
-    quieten()
+    silence_logging()
 
-    from tinsmith.training.diffusion.task import load_diffusion_task
+    from tinsmith.diffusion.task import load_diffusion_task
 
     return lambda chosen: load_diffusion_task(chosen, examples, notes)
 
 
-def subject_of(settings: Settings, has_data: bool) -> "Subject":
+def workload_of(settings: Settings, has_data: bool) -> "Workload":
     examples = examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
-    quieten()
+    silence_logging()
 
-    from tinsmith.training.diffusion.task import diffusion_subject
+    from tinsmith.diffusion.task import diffusion_workload
 
-    return diffusion_subject(settings, examples)[0]
+    return diffusion_workload(settings, examples)[0]
 
 
 def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -> bool:
@@ -123,13 +123,13 @@ def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) 
         raise UsageError(f"--resolution must be at least 1, not {resolution}")
     examples, notes = examples_in(folder, arguments.caption, options)
 
-    from tinsmith.data.images.dataset import frame_examples, split
+    from tinsmith.diffusion.data.dataset import frame_examples, split
 
     multiple = _USUAL_MULTIPLE
     if model is not None:
         pipeline = open_quietly(model)
 
-        from tinsmith.integrations.diffusion import latents, text
+        from tinsmith.diffusion import latents, text
 
         geometry = latents.geometry_of(pipeline)
         resolution, multiple = resolution or geometry.resolution, geometry.multiple

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli.run_options import model_argument
-from tinsmith.training.settings import CHOICES
-from tinsmith.training.storage.locating import locate_model
+from tinsmith.runs.locating import locate_model
+from tinsmith.runs.settings import CHOICES
 
 if TYPE_CHECKING:
-    from tinsmith.integrations.causal_lm import ModelFiles
-    from tinsmith.training.precision import Precision
+    from tinsmith.models.causal_lm import ModelFiles
+    from tinsmith.precision import Precision
 
 _DTYPES = ("auto", "bf16", "fp16", "fp32")
 _LESS_MEMORY = "lower --batch-size, or use --dtype bf16, --quantize nf4, shorter texts or a smaller model"
@@ -36,11 +37,11 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def open_named(name: str) -> "ModelFiles":
-    location = locate_model(name)
+    location = locate_model(as_model(name))
 
-    from tinsmith.integrations import causal_lm
+    from tinsmith.models import causal_lm
 
-    causal_lm.quieten()
+    causal_lm.silence_logging()
     return causal_lm.open_model(location)
 
 
@@ -49,7 +50,7 @@ def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precis
     import torch
 
     from tinsmith import devices
-    from tinsmith.training.precision import Precision, choose_precision
+    from tinsmith.precision import Precision, choose_precision
 
     device = devices.device(arguments.device)
     if arguments.dtype == "fp16":
@@ -62,10 +63,10 @@ def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precis
 @contextmanager
 def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -> Iterator[Any]:
     """The model, with its weights."""
-    from tinsmith.integrations.causal_lm import load_weights
-    from tinsmith.integrations.patching import patch
-    from tinsmith.integrations.token_rows import row_layers
-    from tinsmith.training.memory.fitting import explain_out_of_memory
+    from tinsmith.models.adapters.token_rows import row_layers
+    from tinsmith.models.causal_lm import load_weights
+    from tinsmith.models.patching import patch
+    from tinsmith.planning.plan import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
         model = load_weights(files, precision.dtype, precision.device, quantize)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tinsmith.training.notes import note
+from tinsmith.errors import Setting
+from tinsmith.messages import note
 
 USAGE_STATUS = 2
 _DASHES = "-\N{EN DASH}\N{EM DASH}"  # macOS and word processors make a long one of two hyphens
@@ -25,6 +26,11 @@ _KNOWN_AS = {
     "activation-checkpointing": ("gradient-checkpointing", "grad-checkpoint"),
     "dtype": ("bf16", "fp16", "mixed-precision"),
 }
+
+
+def as_flag(setting: Setting) -> str:
+    """How the command spells a setting."""
+    return f"--{setting.name.replace('_', '-')}" + ("" if setting.value is None else f" {setting.value}")
 
 
 class Parser(argparse.ArgumentParser):

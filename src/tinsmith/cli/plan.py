@@ -4,19 +4,20 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import add_run_options, given_options, source_of, with_defaults
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.runs.settings import Settings
 from tinsmith.sizes import parse_size, show_size
-from tinsmith.training.settings import Settings
 
 if TYPE_CHECKING:
-    from tinsmith.training.memory.fitting import Plan
-    from tinsmith.training.memory.planner import Planner, Subject
+    from tinsmith.planning.plan import Plan
+    from tinsmith.planning.planner import Planner, Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,37 +42,38 @@ def run(arguments: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         print("rehearsing the run without its weights; this takes some seconds", file=sys.stderr)
 
-    def planner_for(subject: "Subject") -> "Planner":
+    def planner_for(workload: "Workload") -> "Planner":
         import torch
 
         from tinsmith.planning.budget import mac_budget
-        from tinsmith.training.memory.planner import Planner, planner_here
+        from tinsmith.planning.planner import Planner, planner_here
 
         if mac:
-            return Planner(subject, mac_budget(mac), torch.device("mps"), arguments.processes)
-        return planner_here(subject, settings, processes=arguments.processes)
+            return Planner(workload, mac_budget(mac), torch.device("mps"), arguments.processes)
+        return planner_here(workload, settings, processes=arguments.processes)
 
+    name, settings = settings.model, replace(settings, model=as_model(settings.model))
     plan = (_plan_images if is_pipeline(settings.model) else _plan_language)(settings, "data" in given, planner_for)
-    print(json.dumps(_as_data(plan), indent=2) if arguments.json else _as_text(plan))
+    print(json.dumps({"model": name} | _as_data(plan), indent=2) if arguments.json else f"{name}, {_as_text(plan)}")
     return 0
 
 
-def _plan_images(settings: Settings, has_data: bool, planner_for: Callable[["Subject"], "Planner"]) -> "Plan":
-    subject = images.subject_of(settings, has_data)
+def _plan_images(settings: Settings, has_data: bool, planner_for: Callable[["Workload"], "Planner"]) -> "Plan":
+    workload = images.workload_of(settings, has_data)
 
-    from tinsmith.training.memory.fitting import make_plan
+    from tinsmith.planning.plan import make_plan
 
-    return make_plan(planner_for(subject), settings)
+    return make_plan(planner_for(workload), settings)
 
 
-def _plan_language(settings: Settings, has_data: bool, planner_for: Callable[["Subject"], "Planner"]) -> "Plan":
+def _plan_language(settings: Settings, has_data: bool, planner_for: Callable[["Workload"], "Planner"]) -> "Plan":
     images.refuse_for_language(settings)
     source = source_of(settings) if has_data else None
 
-    from tinsmith.integrations.causal_lm import quieten
-    from tinsmith.training.language.task import plan_language
+    from tinsmith.language.task import plan_language
+    from tinsmith.models.causal_lm import silence_logging
 
-    quieten()
+    silence_logging()
     return plan_language(settings, source, planner_for)
 
 
@@ -79,7 +81,6 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
     needs = plan.choice.needs
     remedies = [] if plan.fits else plan.remedies()
     return {
-        "model": plan.settings.model,
         "device": plan.planner.device.type,
         "dtype": str(plan.planner.dtype(plan.settings)).removeprefix("torch."),
         **{f"{name}_bytes": size for name, size in asdict(needs).items()},
@@ -95,7 +96,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
 
 
 def _as_text(plan: "Plan") -> str:
-    from tinsmith.training.memory.fitting import NO_REMEDY
+    from tinsmith.planning.plan import NO_REMEDY
 
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
@@ -106,8 +107,8 @@ def _as_text(plan: "Plan") -> str:
         "activations": needs.activations,
         "peak": needs.peak,
     }
-    batch = plan.planner.subject.describe_batch(settings)
-    lines = [f"{settings.model}, --method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
+    batch = plan.planner.workload.describe_batch(settings)
+    lines = [f"--method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
     lines += [f"  {name:<16}{show_size(size):>12}" for name, size in sizes.items()]
     if needs.state_on_disk:
         lines.append(f"the state takes {show_size(needs.state_on_disk)} of disk, and each step writes all of it")

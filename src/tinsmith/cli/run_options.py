@@ -9,8 +9,8 @@ from tinsmith.cli.data_options import add_data_options
 from tinsmith.data.lengths import DEFAULT_SEQ_LEN
 from tinsmith.data.options import flag
 from tinsmith.data.sources import Source, read_source
-from tinsmith.training.config import KINDS, Options, as_names, as_path, overlay, read_config, settings_of
-from tinsmith.training.settings import CHOICES, DEFAULT_MAX_GRAD_NORM, SMALL_LLAMA, Settings
+from tinsmith.runs.config import KINDS, Options, as_names, as_path, overlay, read_config, settings_of
+from tinsmith.runs.settings import CHOICES, DEFAULT_MAX_GRAD_NORM, SMALL_LLAMA, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FALLBACK_MODEL = "distilbert/distilgpt2"
@@ -35,6 +35,7 @@ _GROUPS: dict[str, dict[str, tuple[str | None, str]]] = {
         ),
     },
     "what is trained": {
+        "objective": (None, "a language model's loss; auto is sft, the cross-entropy of the trained tokens"),
         "method": (None, "every weight, or an adapter"),
         "quantize": (
             None,

@@ -12,7 +12,7 @@ from tinsmith.data.files import FORMATS, DataFile, suffix_of
 from tinsmith.data.mistakes import MOST_RECORD_BYTES, RecordTooLargeError
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError, missing_extra
-from tinsmith.integrations.messages import first_line
+from tinsmith.messages import first_line
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20

@@ -14,7 +14,7 @@ from tinsmith.data.mistakes import BadRecords
 from tinsmith.data.options import template_variables
 from tinsmith.data.sources import Source
 from tinsmith.data.store import Rows, Split, Store
-from tinsmith.data.tokenizing import Account, StoreBuilder
+from tinsmith.data.tokenizing import StoreBuilder, TokenStats
 from tinsmith.errors import UsageError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Dataset:
     notes: list[str]  # for the user: what is trained on, and what was cut or skipped
     fingerprint: str = ""  # of the tokens, the masks and the split; the same on every machine
     examples: list[str] = field(default_factory=list)  # notes that quote the data, and so are never saved
-    account: Account = field(default_factory=Account)
+    stats: TokenStats = field(default_factory=TokenStats)
 
     @property
     def longest(self) -> int:
@@ -45,15 +45,15 @@ class Dataset:
     @property
     def thinks(self) -> bool | None:
         """Whether its answers have reasoning, if they all agree."""
-        return self.account.thinking[0] if len(self.account.thinking) == 1 else None
+        return self.stats.thinking[0] if len(self.stats.thinking) == 1 else None
 
     def excessive_loss(self, reason: str) -> str | None:
         """What to say, if more of the answers is cut than a run accepts unasked."""
-        account = self.account
-        if account.lost_targets <= _MOST_LOST_SHARE * account.targets:
+        stats = self.stats
+        if stats.lost_targets <= _MOST_LOST_SHARE * stats.targets:
             return None
-        share = account.lost_targets / account.targets
-        return f"{share:.1%} of the answers' tokens lie past {reason}; the longest example needs {account.longest:,}"
+        share = stats.lost_targets / stats.targets
+        return f"{share:.1%} of the answers' tokens lie past {reason}; the longest example needs {stats.longest:,}"
 
 
 def encoder_for(source: Source, tokenizer: "PreTrainedTokenizerBase", stop_ids: list[int]) -> Encoder:
@@ -89,14 +89,14 @@ def load_dataset(
         hashlib.sha256(repr(key).encode()).hexdigest(),
         lambda file, scratch: StoreBuilder(source, encoder, lengths, file, scratch).build(closes_text),
     )
-    survey, origins, account = source.survey, source.all_origins, Account.from_json(store.summary)
+    survey, origins, stats = source.survey, source.all_origins, TokenStats.from_json(store.summary)
     noun = "conversation" if survey.conversations else "record"
-    limit = f"{lengths.reason}; the longest {noun} needs {account.longest}"
-    lost = [note.replace("{limit}", limit, 1) for note in account.tally.notes(origins)]
-    lost += BadRecords(account.bad_count, account.first_bad).notes(origins)
+    limit = f"{lengths.reason}; the longest {noun} needs {stats.longest}"
+    lost = [note.replace("{limit}", limit, 1) for note in stats.tally.notes(origins)]
+    lost += BadRecords(stats.bad_count, stats.first_bad).notes(origins)
     if not store.groups:
         remedy = "Raise --seq-len" if lengths.reason.startswith("--") else "Shorten them, or take another --model"
-        remedy = remedy if account.longest > lengths.example else "Give it more text"
+        remedy = remedy if stats.longest > lengths.example else "Give it more text"
         raise UsageError(f"{source.path}: nothing is left to train on: {', '.join(lost)}. {remedy}")
     split, about_split = _split(store, source, held_out, held_out_tokens, resumed)
 
@@ -107,7 +107,7 @@ def load_dataset(
     notes += [f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out", *about_split]
     first = f"the first row, trained on between [[ and ]]: {encoder.show(split.train.example(0))}"
     examples = [first] if survey.has_answers else []
-    return Dataset(split.train, split.held_out, store.largest_token, notes, split.fingerprint, examples, account)
+    return Dataset(split.train, split.held_out, store.largest_token, notes, split.fingerprint, examples, stats)
 
 
 def _split(

@@ -22,7 +22,7 @@ from tinsmith.data.spreadsheets import sheet_records
 from tinsmith.data.survey import Survey
 from tinsmith.data.tally import LISTED_PLACES, Origins, Place
 from tinsmith.errors import UsageError
-from tinsmith.integrations.messages import refuse_web_address
+from tinsmith.messages import refuse_web_address
 
 Entries = Iterator[tuple[Place, Record]]
 

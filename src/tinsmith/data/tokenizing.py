@@ -22,7 +22,7 @@ from tinsmith.data.records import Pair, Passage, Text
 from tinsmith.data.sources import Source
 from tinsmith.data.store import Tokens, Writer
 from tinsmith.data.tally import Place, Tally
-from tinsmith.errors import printable
+from tinsmith.messages import printable
 
 _BATCH_RECORDS = 1024
 # Every answer costs a rendering of all before it, so in a conversation longer than this those past the limit get none.
@@ -37,7 +37,7 @@ _ESCAPED = "in #, a control token that was typed is read as text"
 
 
 @dataclass
-class Account:
+class TokenStats:
     """What became of the records. It is kept with the store."""
 
     tally: Tally = field(default_factory=Tally)
@@ -51,7 +51,7 @@ class Account:
     added_tokens: list[int] = field(default_factory=list)  # the tokenizer's that they use
 
     @classmethod
-    def from_json(cls, text: str) -> "Account":
+    def from_json(cls, text: str) -> "TokenStats":
         stored = json.loads(text)
         return cls(**stored | {"tally": Tally(**stored["tally"])})
 
@@ -72,7 +72,7 @@ class StoreBuilder:
     def __init__(self, source: Source, encoder: Encoder, lengths: Lengths, file: IO[bytes], scratch: IO[bytes]) -> None:
         self._source, self._encoder, self._limit = source, encoder, lengths.example
         self._writer = Writer(file, scratch, lengths, encoder.bos_id)
-        self._account, self._bad = Account(), BadRecords()
+        self._account, self._bad = TokenStats(), BadRecords()
         self._remarks = Tally()  # of the reading thread
         self._has_good = False
         self._is_evaluation = False

@@ -10,11 +10,11 @@ from tinsmith.data.dataset import encoder_for, load_dataset
 from tinsmith.data.lengths import Lengths
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
-from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.training.language.task import LanguageTask
+from tinsmith.language.task import LanguageTask
+from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.precision import Precision
 from tinsmith.training.loop import score
 from tinsmith.training.passes import Passes
-from tinsmith.training.precision import Precision
 
 _LARGEST_LOSS = 700  # whose exponential is still a number
 

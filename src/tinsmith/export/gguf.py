@@ -50,7 +50,7 @@ def describe_missing_gguf(config: Any, tokenizer: Any) -> list[str]:
     try:
         _check(config.get_text_config(), tokenizer, ())
     except NoGgufError as error:
-        return [f"the result cannot be exported as GGUF, for llama.cpp or Ollama: {error.cause}"]
+        return [f"the result cannot be exported as GGUF, for llama.cpp or Ollama: {error.reason}"]
     return []
 
 

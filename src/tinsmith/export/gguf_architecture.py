@@ -23,7 +23,7 @@ _UNROTATED = 1e30  # divides a frequency that is to be zero
 class NoGgufError(UsageError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"this model cannot be written as GGUF: {cause}; export it with --format hf instead")
-        self.cause = cause
+        self.reason = cause
 
 
 def check_architecture(config: Any) -> None:

@@ -1,4 +1,4 @@
-"""The kinds of weights that a GGUF file can have, and llama.cpp's quantiser, which makes most of them."""
+"""The kinds of weights that a GGUF file can have, and llama.cpp's quantizer, which makes most of them."""
 
 import shutil
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tinsmith.errors import UsageError
 
-# Bits for each weight. For the quantiser's kinds, which are mixtures, a bound to reserve disk by.
+# Bits for each weight. For the quantizer's kinds, which are mixtures, a bound to reserve disk by.
 WRITTEN = {"f16": 16, "bf16": 16, "f32": 32, "q8_0": 8.5}
 QUANTIZED = {
     **dict.fromkeys(("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_k_s", "q4_k_m"), 6.5),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError
 
 from tinsmith.export.gguf_architecture import NoGgufError
-from tinsmith.integrations.messages import some_of
+from tinsmith.messages import some_of
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter

@@ -17,17 +17,17 @@ from tinsmith.export import gguf, gguf_kinds, ollama
 from tinsmith.export.destination import writing
 from tinsmith.export.gguf_architecture import HEAD, expected_tensors
 from tinsmith.export.merged import MergedWeights
-from tinsmith.integrations import causal_lm
-from tinsmith.integrations.adapter_folder import check_base
-from tinsmith.integrations.adapter_names import text_name
-from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.integrations.fingerprint import fingerprint
-from tinsmith.integrations.merging import untie
-from tinsmith.integrations.messages import some_of
-from tinsmith.integrations.resizing import borrow_resized
-from tinsmith.integrations.shards import write_shards
-from tinsmith.integrations.stored_weights import locate_keys
-from tinsmith.integrations.streaming import empty_model, names_by_tensor
+from tinsmith.messages import some_of
+from tinsmith.models import causal_lm
+from tinsmith.models.adapters.folder import check_base
+from tinsmith.models.adapters.merging import untie
+from tinsmith.models.adapters.names import text_name
+from tinsmith.models.adapters.resizing import borrow_resized
+from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.shards import write_shards
+from tinsmith.models.files.stored_weights import locate_keys
+from tinsmith.models.streaming import empty_model, names_by_tensor
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 

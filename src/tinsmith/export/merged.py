@@ -14,15 +14,15 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
-from tinsmith.integrations.adapter_folder import SavedAdapter
-from tinsmith.integrations.adapter_names import fit_names, unwrapped
-from tinsmith.integrations.adapters import ADAPTER_NAME, install_adapter, read_adapter
-from tinsmith.integrations.causal_lm import quantization_of
-from tinsmith.integrations.merging import drop_idle_adapters, fold, tower_layers
-from tinsmith.integrations.messages import some_of
-from tinsmith.integrations.rounding import is_finite, rounded
-from tinsmith.integrations.stored_weights import StoredWeights, conversions, placeholder
-from tinsmith.integrations.streaming import assign, names_by_tensor, packable_weights, requantized
+from tinsmith.messages import some_of
+from tinsmith.models.adapters.folder import SavedAdapter
+from tinsmith.models.adapters.injection import ADAPTER_NAME, install_adapter, read_adapter
+from tinsmith.models.adapters.merging import drop_idle_adapters, fold, tower_layers
+from tinsmith.models.adapters.names import fit_names, unwrapped
+from tinsmith.models.causal_lm import quantization_of
+from tinsmith.models.files.rounding import is_finite, rounded
+from tinsmith.models.files.stored_weights import StoredWeights, conversions, placeholder
+from tinsmith.models.streaming import assign, names_by_tensor, quantizable_weights, requantized
 from tinsmith.nn.quantized import is_conv1d
 from tinsmith.ops.quantization import Packing, unpack
 
@@ -56,7 +56,7 @@ class MergedWeights:
         self._transposed = {f"{name}.weight" for name, layer in empty.named_modules() if is_conv1d(layer)}
         self._scheme, only = quantization_of(adapter, quantize)
         self._trained_dtype = None if adapter is None else adapter.dtype
-        self._packable = set(packable_weights(empty, self._scheme, "the model", only))
+        self._packable = set(quantizable_weights(empty, self._scheme, "the model", only))
         self._packable -= {f"{name}.weight" for name in tower_layers(empty)}
         self._untrimmed = 0
         self._replaced: dict[str, Tensor] = {}

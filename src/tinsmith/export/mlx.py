@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tinsmith.export.destination import writing
 from tinsmith.export.language import DTYPES, Export, open_merged, quoted, with_progress, write_generation_config
-from tinsmith.integrations import causal_lm
-from tinsmith.integrations.adapter_folder import SavedAdapter
-from tinsmith.integrations.adapter_names import text_name
-from tinsmith.integrations.adapters import read_adapter
-from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.integrations.shards import save_tensors, write_shards
-from tinsmith.integrations.small_files import is_same_tokenizer, with_older_rope_keys, write_json
+from tinsmith.models import causal_lm
+from tinsmith.models.adapters.folder import SavedAdapter
+from tinsmith.models.adapters.injection import read_adapter
+from tinsmith.models.adapters.names import text_name
+from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.files.shards import save_tensors, write_shards
+from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope_keys, write_json
 
 Tensors = Iterable[tuple[str, Tensor]]
 _FACTOR = re.compile(r"(model\.layers\.\d+\.(?:self_attn|linear_attn|mlp)\.[\w.]+)\.lora_([AB])\.weight")

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from tinsmith.export.destination import writing
-from tinsmith.integrations import causal_lm
-from tinsmith.integrations.adapter_folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, save_record
-from tinsmith.integrations.adapter_names import for_either_class
-from tinsmith.integrations.adapters import read_adapter
-from tinsmith.integrations.causal_lm import ModelFiles
-from tinsmith.integrations.provenance import identify
-from tinsmith.integrations.shards import save_tensors
+from tinsmith.models import causal_lm
+from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, save_record
+from tinsmith.models.adapters.injection import read_adapter
+from tinsmith.models.adapters.names import for_either_class
+from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.files.provenance import identify
+from tinsmith.models.files.shards import save_tensors
 
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
@@ -60,7 +60,7 @@ def _card(title: str, base: str | None, revision: str | None, method: str, rank:
         "Revision of the base": revision,
         "Method": {"LORA": "LoRA", "LOKR": "LoKr"}.get(method, method),
         "Rank": rank,
-        "Weights under the adapter in training": "As published" if scheme == "none" else f"Quantised to {scheme}",
+        "Weights under the adapter in training": "As published" if scheme == "none" else f"Quantized to {scheme}",
     }
     arguments = f'"{base or "BASE"}"' + (f', revision="{revision}"' if revision else "")
     lines = [

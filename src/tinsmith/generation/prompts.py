@@ -11,7 +11,7 @@ from tinsmith.data.mistakes import RecordError
 from tinsmith.data.store import Tokens
 from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Request, check_length
-from tinsmith.integrations.causal_lm import ModelFiles
+from tinsmith.models.causal_lm import ModelFiles
 
 # A model that was never taught the plain template would go on to write the user's part.
 _PLAIN_TEMPLATE_STOP = "\nUser:"

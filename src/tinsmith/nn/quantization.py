@@ -25,10 +25,10 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
         raise UsageError(f"quantize takes a torch.nn.Module; got {type(model).__name__}")
     present = {module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)}
     if present - {scheme}:
-        raise UsageError(f"this model is already quantised, and not to {scheme}; load the original again first")
-    layers = packable_layers(model, skip)
+        raise UsageError(f"this model is already quantized, and not to {scheme}; load the original again first")
+    layers = quantizable_layers(model, skip)
     if not layers and not present:
-        raise UsageError("this model has no layer to quantise: no nn.Linear or Conv1D but its head or tied ones")
+        raise UsageError("this model has no layer to quantize: no nn.Linear or Conv1D but its head or tied ones")
     for name, layer in layers.items():  # first, so that a refusal leaves the model as it was
         if not is_packable(weight_of(layer)):
             raise UsageError(f"{name or 'the layer'}: {UNPACKABLE}")
@@ -40,7 +40,7 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
     return model
 
 
-def packable_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.Module]:
+def quantizable_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.Module]:
     """By name. The model may be on the meta device, provided that its weights have been tied."""
     left = {id(part) for module in (*_named(model, skip), *_left_alone(model)) for part in module.modules()}
     owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())

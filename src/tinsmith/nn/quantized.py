@@ -112,7 +112,7 @@ class QuantizedLinear(nn.Linear):
         return unpack(self.packed, self.packing, dtype or self.weight_dtype, rows)
 
     def unpack(self, weight: Tensor | None = None) -> None:
-        """Becomes a plain, frozen layer with this [out, in] weight, or else with the dequantised one."""
+        """Becomes a plain, frozen layer with this [out, in] weight, or else with the dequantized one."""
         with torch.inference_mode(False):
             weight = self.dequantized() if weight is None else weight
             parameter = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class WeightView(Tensor):
-    """A floating-point matrix without storage. An op that reads it gets a dequantised copy.
+    """A floating-point matrix without storage. An op that reads it gets a dequantized copy.
 
     An op that writes to it first makes the layer a plain one. That is how peft merges an adapter, and packing the sum
     again would round nearly all of the adapter away.
@@ -58,7 +58,7 @@ class WeightView(Tensor):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            raise UsageError("a quantised weight cannot be trained; add an adapter to its layer, or leave it unpacked")
+            raise UsageError("a quantized weight cannot be trained; add an adapter to its layer, or leave it unpacked")
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.requires_grad = mode

@@ -7,10 +7,10 @@ from torch import nn
 
 from tinsmith.optim.offload import buffer_bytes
 from tinsmith.optim.state import state_bytes
-from tinsmith.planning.rehearsal import Peaks
+from tinsmith.planning.dry_run import ActivationPeaks
 
 
-class Updating(NamedTuple):
+class UpdateOptions(NamedTuple):
     """How the weights are updated, as far as memory goes."""
 
     state_bits: int
@@ -24,7 +24,7 @@ class Updating(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryUse:
     """Bytes in one process. The first four add up to the peak."""
 
     weights: int
@@ -38,7 +38,7 @@ class Needs:
         return self.weights + self.state + self.gradients + self.activations
 
 
-def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs:
+def memory_use(model: nn.Module, peaks: ActivationPeaks | None, updating: UpdateOptions) -> MemoryUse:
     """Without `peaks`, activations are left out."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
@@ -58,7 +58,7 @@ def needs_of(model: nn.Module, peaks: Peaks | None, updating: Updating) -> Needs
         passing = keeping
     held = buffer_bytes(state, host=updating.shares_host_memory) if updating.offloads else state
     activations = max(0, passing - gradients, loaded - weights - held - gradients)
-    return Needs(weights, held, gradients, activations, state if updating.offloads else 0)
+    return MemoryUse(weights, held, gradients, activations, state if updating.offloads else 0)
 
 
 def _gathered(model: nn.Module, weights: int) -> int:

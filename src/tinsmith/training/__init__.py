@@ -1,5 +1,5 @@
-"""Fine-tuning: one loop for every method and kind of model.
+"""One loop for every method and kind of model.
 
-`run` drives `loop` over a `task`, of which `language` and `diffusion` each make one. Around them, `memory` decides
-whether a run fits, `storage` keeps its folder and checkpoints, and `reports` says how it goes.
+`run` drives `loop` over a `task`, which `tinsmith.language` and `tinsmith.diffusion` each make. Around them,
+`storage` saves the tensors and `reports` says how the run goes.
 """

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, distributed, nn
 
 from tinsmith import devices
-from tinsmith.training.notes import note
-from tinsmith.training.processes import HAS_COLLECTIVES, Processes, refuse_what_cannot_spread
-from tinsmith.training.settings import Settings
+from tinsmith.messages import note
+from tinsmith.processes import HAS_COLLECTIVES, Processes
+from tinsmith.runs.settings import Settings
 from tinsmith.training.task import Batch, Task
 
 _STAGED_ELEMENTS = 16 << 20
@@ -40,7 +40,7 @@ def own_rows(whole: Tensor, like: Any) -> Tensor:
 def take_device(settings: Settings, processes: Processes) -> torch.device:
     """This process's device: among CUDA cards, its own."""
     device = devices.device(settings.device)
-    refuse_what_cannot_spread(settings, device.type)
+    settings.check_distributed(device.type)
     if settings.batch_size < processes.count:
         note(
             f"warning: each batch is shared out, so --batch-size {settings.batch_size} leaves some of the "
@@ -63,18 +63,16 @@ class _Root(nn.Module):
         return summed_loss()
 
 
-class SpreadTask:
+class DistributedTask(Task):
     """Its batches give the loss, the counts and the gradients of all the rows, alike in every process."""
 
     def __init__(self, task: Task, processes: Processes, mode: str) -> None:
-        self.model, self.precision, self.fingerprint = task.model, task.precision, task.fingerprint
+        self.model, self.precision, self.plan, self.examples = task.model, task.precision, task.plan, task.examples
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
-        self.row_count, self.describe_rows, self.save = task.row_count, task.describe_rows, task.save
-        self.plan, self.examples, self.prompting = task.plan, task.examples, task.prompting
+        self.fingerprint, self.prompting, self.row_groups = task.fingerprint, task.prompting, task.row_groups
         # Each has planned for its own memory, and all must make the same passes.
         limits = filter(None, processes.each(lambda: task.passes.most_tokens))
         self.passes = replace(task.passes, most_tokens=min(limits, default=None), processes=processes.count)
-        self.row_groups, self.observe = task.row_groups, task.observe
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)
         self._batch_count = 0
@@ -87,6 +85,18 @@ class SpreadTask:
             self._shard()
         elif not self._staged:
             self._replicate()
+
+    def row_count(self, *, held_out: bool = False) -> int:
+        return self._task.row_count(held_out=held_out)
+
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        return self._task.describe_rows(rows)
+
+    def save(self, folder: Path) -> None:
+        self._task.save(folder)
+
+    def write_samples(self, folder: Path, step: int, *, last: bool) -> None:
+        self._task.write_samples(folder, step, last=last)
 
     def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
         """Replicas exchange gradients in the backward pass of the batch that was made last."""
@@ -184,5 +194,5 @@ def _through_host(tensor: Tensor, collective: Callable[[Tensor], object]) -> Non
 
 def save_model(task: Task, processes: Processes, save: Callable[[Callable[[Path], None]], None]) -> None:
     """Have the main process call `save` with the task's own way to write its model."""
-    with task.gathered() if isinstance(task, SpreadTask) else nullcontext():
+    with task.gathered() if isinstance(task, DistributedTask) else nullcontext():
         processes.on_main(lambda: save(task.save))

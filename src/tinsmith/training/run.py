@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from tinsmith import optim
 from tinsmith.devices import release_cache
 from tinsmith.errors import UsageError
+from tinsmith.messages import note
+from tinsmith.runs.optimizers import make_optimizer
+from tinsmith.runs.resume import Run, save_settings
 from tinsmith.sizes import disk_size
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
-from tinsmith.training.notes import note
-from tinsmith.training.optimizers import make_optimizer
-from tinsmith.training.parallel import SpreadTask, save_model
+from tinsmith.training.parallel import DistributedTask, save_model
 from tinsmith.training.reports.log import Log
 from tinsmith.training.reports.outcome import Outcome
 from tinsmith.training.reports.plot import plot_loss
@@ -25,10 +26,9 @@ from tinsmith.training.schedule import Schedule
 from tinsmith.training.signals import StopRequest, stop_on_signal
 from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
-from tinsmith.training.storage.resume import Run, save_settings
 from tinsmith.training.storage.saving import Position, Saver, restore
 from tinsmith.training.storage.space import Space
-from tinsmith.training.storage.waiting import lacks_room, wait_for_room
+from tinsmith.training.storage.waiting import is_disk_full, wait_for_space
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -61,7 +61,7 @@ class _Training:
                 f"{run.folder.path} has taken {self.position.step:,} steps already, more than the "
                 f"{self.schedule.steps:,} asked for; raise --steps or --epochs"
             )
-        self.task: Task = SpreadTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
+        self.task: Task = DistributedTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
         self.parameters = trainable_parameters(self.task)
         # An adapter is small enough to be saved twice, unless its base must be written or gathered with it.
         settings = self.settings
@@ -92,7 +92,7 @@ class _Training:
                 best = self._best_so_far(log)
                 stop = until_the_end.enter_context(stop_on_signal())
                 if position.step == 0:
-                    self._observe()
+                    self._write_samples()
                 scores = self._take_steps(optimizer, log, best, stop)
                 if not self._diverged:
                     unsaved = self._save_at_the_end(optimizer, stop)
@@ -101,7 +101,7 @@ class _Training:
                 if self.saver.saved_step == position.step:
                     self._save_final()
                 else:
-                    wait_for_room(self._save_final, run.processes, stop)
+                    wait_for_space(self._save_final, run.processes, stop)
             status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
             outcome = Outcome(position.step, self.schedule.steps, before, None, run.folder.final, status, best.saved)
             stop.allow_interrupt()
@@ -112,7 +112,7 @@ class _Training:
                     best.compare_with_final(position.step, after)
                     outcome = replace(outcome, held_out_loss_after=after, best=best.saved)
                     if self._has_ended(best):
-                        self._observe(last=True)
+                        self._write_samples(last=True)
             finally:  # someone who will not wait for the last score still gets the rest
                 if run.processes.is_main:
                     self._write_reports(outcome, log)
@@ -168,13 +168,13 @@ class _Training:
         step, patience = self.position.step, self.settings.patience
         return step == self.schedule.steps or bool(patience and best.evaluations_since(step, self.interval) >= patience)
 
-    def _observe(self, *, last: bool = False) -> None:
+    def _write_samples(self, *, last: bool = False) -> None:
         if self.run.processes.is_main:
             try:
                 with self.run.folder.writing():
-                    self.task.observe(self.run.folder.path, self.position.step, last=last)
+                    self.task.write_samples(self.run.folder.path, self.position.step, last=last)
             except UsageError as error:
-                if not lacks_room(error):
+                if not is_disk_full(error):
                     raise
                 note(f"warning: the samples of step {self.position.step:,} are not saved, since the disk is full")
 
@@ -217,7 +217,7 @@ class _Training:
                     record = replace(record, held_out_loss=self._held_out_loss())
                     scores[record.step] = record.held_out_loss
                     best.add(record.step, record.held_out_loss)
-                wait_for_room(partial(processes.each, partial(log.add, record)), processes, stop)
+                wait_for_space(partial(processes.each, partial(log.add, record)), processes, stop)
                 progress.update(record)
                 position.step = record.step
                 position.skips_in_a_row = position.skips_in_a_row + 1 if record.skipped else 0
@@ -231,9 +231,9 @@ class _Training:
                 # While steps fail, a new checkpoint could only push out a good one.
                 is_due = is_due or bool(saves)
                 if is_due and not record.skipped:
-                    wait_for_room(partial(self._save_on_the_way, optimizer), processes, stop)
+                    wait_for_space(partial(self._save_on_the_way, optimizer), processes, stop)
                     is_due = False
-                self._observe()
+                self._write_samples()
         return scores
 
     def _keep_if_best(self, best: Best) -> None:
@@ -260,7 +260,7 @@ class _Training:
                 self._save_final()
                 unsaved = error
 
-        wait_for_room(attempt, self.run.processes, stop)
+        wait_for_space(attempt, self.run.processes, stop)
         if unsaved:
             with suppress(UsageError):  # room may have been made between the two
                 self.saver.save(optimizer, self.position)

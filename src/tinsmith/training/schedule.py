@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tinsmith.training.settings import Settings
+from tinsmith.runs.settings import Settings
 
 _WARM_UP_SHARE = 0.05
 _FINAL_RATE_SHARE = 0.1

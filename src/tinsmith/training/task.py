@@ -1,15 +1,17 @@
 """What the training loop needs from a kind of model and its data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any
 
 from torch import Tensor, nn
 
-from tinsmith.training.memory.fitting import Plan
+from tinsmith.planning.plan import Plan
+from tinsmith.precision import Precision
 from tinsmith.training.passes import Passes
-from tinsmith.training.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -21,49 +23,34 @@ class Batch:
     token_count: int
 
 
-class Task(Protocol):
-    @property
-    def model(self) -> nn.Module: ...
+class Task(ABC):
+    """A model and its rows. A row is whatever a batch is made of: a sequence of tokens, or an image."""
 
-    @property
-    def precision(self) -> Precision: ...
+    model: nn.Module
+    precision: Precision
+    plan: Plan
+    notes: list[str]  # what the user should know about the data and the model before training starts
+    fingerprint: str  # equal for two tasks only if their rows are, so that a run is never resumed on other data
+    examples: Sequence[str] = ()  # notes that quote the data: shown, and never saved with a run
+    passes = Passes()
+    row_groups: tuple[int, ...] | None = None  # a number for each training row, if only equal ones may share a step
+    # What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data.
+    prompting: Mapping[str, Any] = MappingProxyType({})
 
-    @property
-    def plan(self) -> Plan: ...
-
-    @property
-    def notes(self) -> Sequence[str]:
-        """What the user should know about the data and the model before training starts."""
-
-    @property
-    def examples(self) -> Sequence[str]:
-        """Notes that quote the data. They are shown, and never saved with a run."""
-
-    @property
-    def passes(self) -> Passes: ...
-
-    @property
-    def fingerprint(self) -> str:
-        """Equal for two tasks only if their rows are, so that a run is never resumed on other data."""
-
-    @property
-    def prompting(self) -> Mapping[str, Any]:
-        """What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data."""
-
-    @property
-    def row_groups(self) -> tuple[int, ...] | None:
-        """A number for each training row, if only rows with the same may share a step."""
-
-    def describe_rows(self, rows: Sequence[int]) -> str:
-        """Where the user finds these training rows, such as "chat.jsonl, line 3; chat.jsonl, line 17"."""
-
+    @abstractmethod
     def row_count(self, *, held_out: bool = False) -> int: ...
 
+    @abstractmethod
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        """Say where the user finds these training rows, such as "chat.jsonl, line 3; chat.jsonl, line 17"."""
+
+    @abstractmethod
     def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
-        """Whatever is random in it follows from the seed, the step and the row alone."""
+        """Make a batch. Whatever is random in it follows from the seed, the step and the row alone."""
 
-    def observe(self, folder: Path, step: int, *, last: bool) -> None:
-        """Add to the run's folder what shows how the model does. The main process calls it at step 0 and after each."""
-
+    @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the trained model in the format of the library that it came from."""
+
+    def write_samples(self, folder: Path, step: int, *, last: bool) -> None:  # noqa: B027 (optional)
+        """Show in the run's folder how the model does. The main process calls it at step 0 and after each step."""

@@ -3,7 +3,7 @@
 import pytest
 
 from tinsmith.bench.diffusion import architectures, runs
-from tinsmith.integrations.diffusion.files import open_pipeline
+from tinsmith.diffusion.pipeline import open_pipeline
 
 from support import pipelines
 

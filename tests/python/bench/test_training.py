@@ -99,7 +99,7 @@ def test_both_generators_write_the_same_tokens(bench, monkeypatch):
 
 def test_packing_hardly_moves_the_perplexity(bench, model):
     rows = rows_of(*bench("perplexity", "--model", model, "--data", SAMPLE, "--steps", 1))
-    plain, int8, nf4 = (rows[name]["figures"] for name in ("unquantised", "tinsmith int8", "tinsmith nf4"))
+    plain, int8, nf4 = (rows[name]["figures"] for name in ("unquantized", "tinsmith int8", "tinsmith nf4"))
     assert (round(int8["bits a weight"]), round(nf4["bits a weight"])) == (8, 4)
     assert plain["perplexity"] != nf4["perplexity"] == pytest.approx(plain["perplexity"], rel=0.02)
 

@@ -233,7 +233,7 @@ def test_a_conversation_of_many_turns_costs_only_those_that_fit(monkeypatch):
     _, dataset = load("chat.jsonl", [{"messages": messages}])
     assert len(turns) < 30
     assert "the longest conversation needs 3000 (line 1)" in dataset.notes[2]
-    assert dataset.account.targets == 500 * 3
+    assert dataset.stats.targets == 500 * 3
 
 
 def test_a_row_names_its_line():

@@ -12,14 +12,14 @@ from lycoris import create_lycoris_from_weights
 from safetensors.torch import load_file, save_file
 
 from tinsmith.cli import main
+from tinsmith.diffusion.adapter_files import save_adapters
+from tinsmith.diffusion.components import Loader
+from tinsmith.diffusion.model import hold_for_training, loader_for
+from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.diffusion.task import diffusion_workload
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.adapter_files import save_adapters
-from tinsmith.integrations.diffusion.components import Loader
-from tinsmith.integrations.diffusion.files import open_pipeline
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.training.diffusion.model import hold_for_training, loader_for
-from tinsmith.training.diffusion.task import diffusion_subject
-from tinsmith.training.settings import Settings
+from tinsmith.runs.settings import Settings
 
 from support import pipelines
 
@@ -116,7 +116,7 @@ def test_a_run_goes_on_from_an_adapter_or_merges_it(saved, tmp_path):
     assert all(each.requires_grad == ("lora" in name) for name, each in further.models.named_parameters())
     assert all(each.requires_grad and "lora" not in name for name, each in whole.models.named_parameters())
     with pytest.raises(UsageError, match="was made with another --rank"):
-        diffusion_subject(replace(settings, rank=4), [])
+        diffusion_workload(replace(settings, rank=4), [])
 
 
 def test_weights_are_packed_as_in_training_whatever_dtype_they_run_in(saved, tmp_path):

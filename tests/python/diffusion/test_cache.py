@@ -5,14 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinsmith.data.images.dataset import frame_examples
-from tinsmith.data.images.encodings import Encodings
-from tinsmith.data.images.entries import EntryCache
-from tinsmith.data.images.folder import read_examples
+from tinsmith.diffusion.batches import Batches
+from tinsmith.diffusion.components import Loader
+from tinsmith.diffusion.data.dataset import frame_examples
+from tinsmith.diffusion.data.encodings import Encodings
+from tinsmith.diffusion.data.entries import EntryCache
+from tinsmith.diffusion.data.folder import read_examples
+from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.components import Loader
-from tinsmith.integrations.diffusion.files import open_pipeline
-from tinsmith.training.diffusion.batches import Batches
 
 from support import pipelines
 from support.pipelines import with_weight

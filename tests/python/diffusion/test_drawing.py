@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tinsmith.audit import mps_audit
-from tinsmith.integrations.diffusion import latents, text
-from tinsmith.integrations.diffusion.components import Loader
-from tinsmith.integrations.diffusion.files import open_pipeline
+from tinsmith.diffusion import latents, text
+from tinsmith.diffusion.components import Loader
+from tinsmith.diffusion.pipeline import open_pipeline
 
 from support import pipelines
 from support.pipelines import drawn_by_diffusers, pixels, with_weight

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from tinsmith.integrations.diffusion.files import is_pipeline, open_pipeline
+from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
 
 from support.loopback_hub import serving
 from support.pipelines import edit_json, pixels

@@ -6,10 +6,10 @@ from statistics import NormalDist
 import pytest
 import torch
 
+from tinsmith.diffusion.denoiser import flow_mu, open_scheduler
+from tinsmith.diffusion.objective import objective_of
+from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.denoiser import flow_mu, open_scheduler
-from tinsmith.integrations.diffusion.files import open_pipeline
-from tinsmith.training.diffusion.objective import objective_of
 
 from support.pipelines import edit_json
 

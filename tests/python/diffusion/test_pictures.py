@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
-from tinsmith.data.images.buckets import buckets, framing_of
-from tinsmith.data.images.dataset import frame_examples, split
-from tinsmith.data.images.folder import is_image_folder, read_examples
-from tinsmith.data.images.pictures import inspect_picture, read_picture
+from tinsmith.diffusion.data.buckets import buckets, framing_of
+from tinsmith.diffusion.data.dataset import frame_examples, split
+from tinsmith.diffusion.data.folder import is_image_folder, read_examples
+from tinsmith.diffusion.data.images import inspect_picture, read_picture
 from tinsmith.errors import UsageError
 
 from support import pipelines

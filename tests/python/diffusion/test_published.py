@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from tinsmith.diffusion.latents import geometry_of
+from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.diffusion.text import Tokenizer
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.files import open_pipeline
-from tinsmith.integrations.diffusion.latents import geometry_of
-from tinsmith.integrations.diffusion.text import Tokenizer
 
 from support import pipelines
 from support.pipelines import drawn_by_diffusers, edit_json, edit_weights, pixels
@@ -58,7 +58,7 @@ def first(saved, tmp_path_factory):
 def test_the_first_files_draw_as_in_diffusers_and_so_does_their_export(
     first, generate, tinsmith_command, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("tinsmith.integrations.shards._LEAST_SHARD_BYTES", 1)  # a real VAE is larger than a shard
+    monkeypatch.setattr("tinsmith.models.files.shards._LEAST_SHARD_BYTES", 1)  # a real VAE is larger than a shard
     tinsmith_command("export", first, "--out", tmp_path / "exported", "--device", "cpu")
     assert np.abs(pixels(generate(first).out) - drawn_by_diffusers(tmp_path / "exported")).max() <= 1
     assert (tmp_path / "exported" / "feature_extractor" / "preprocessor_config.json").is_file()

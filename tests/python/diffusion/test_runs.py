@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.integrations.diffusion.components import Loader
+from tinsmith.diffusion.components import Loader
+from tinsmith.runs.settings import Settings
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 
 from support import pipelines
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tinsmith
 from tinsmith.errors import UsageError
-from tinsmith.integrations.adapter_folder import RECORD, find_adapter
-from tinsmith.integrations.fingerprint import fingerprint
+from tinsmith.models.adapters.folder import RECORD, find_adapter
+from tinsmith.models.files.fingerprint import fingerprint
 
 from support.adapters import adapted, lora
 from support.consumers import relative_error
@@ -124,7 +124,7 @@ def _packed(model=None, **options):
         lambda: _packed(_by_peft(AutoModelForCausalLM.from_pretrained("base"))),
         lambda: pickle.loads(pickle.dumps(_by_peft(_packed()))),
     ],
-    ids=["peft", "transformers", "not quantised", "some layers", "quantised afterwards", "pickled"],
+    ids=["peft", "transformers", "not quantized", "some layers", "quantized afterwards", "pickled"],
 )
 def test_an_adapter_that_is_saved_without_tinsmith_loads_as_it_was_trained(make, monkeypatch):
     publish("llama", "base")

@@ -11,7 +11,7 @@ import torch
 
 from tinsmith.errors import UsageError
 from tinsmith.export import destination
-from tinsmith.integrations.stored_weights import StoredWeights
+from tinsmith.models.files.stored_weights import StoredWeights
 
 from support.adapters import adapted, lora
 from support.published import load_published, publish
@@ -24,7 +24,7 @@ MEASURE = """
 import sys
 from pathlib import Path
 from tinsmith.cli import main
-from tinsmith.integrations import shards
+from tinsmith.models.files import shards
 def resident(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 shards._LEAST_SHARD_BYTES = 1

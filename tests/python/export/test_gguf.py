@@ -147,7 +147,7 @@ def test_each_kind_of_weights(kind, encoding, bound, export, tmp_path):
     assert relative_error(llama_cpp_logits("model.gguf", PROMPT), expected) < bound
 
 
-def test_a_missing_quantiser_is_named_with_the_way_to_install_it(export, monkeypatch, tmp_path):
+def test_a_missing_quantizer_is_named_with_the_way_to_install_it(export, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "brew install llama.cpp" in export(save_tiny_model("base"), "--out", "a.gguf", "--dtype", "q4_k_m", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["base"]

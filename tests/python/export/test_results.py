@@ -112,7 +112,7 @@ def test_narrowing_to_the_base_s_dtype_keeps_small_updates(finetune):
     assert float(found @ wanted / (wanted @ wanted)) == pytest.approx(1, abs=0.2)
 
 
-def test_a_tower_is_untouched_by_a_narrower_dtype_and_by_quantisation(finetune, export):
+def test_a_tower_is_untouched_by_a_narrower_dtype_and_by_quantization(finetune, export):
     change_json(publish("gemma3", "base") / "generation_config.json", pad_token_id=1)
     finetune("--method", "lora", "--dora", "--quantize", "nf4", "--dtype", "bf16", "--out", "qlora")
     export("qlora", "--out", "as_trained", "--quantize", "nf4")

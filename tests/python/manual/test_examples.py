@@ -17,7 +17,7 @@ import pytest
 import torch.distributed.run
 
 from tinsmith import cli
-from tinsmith.integrations.diffusion.files import is_pipeline
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.ops.attention import sdpa
 
 from support.manual import ROOT, blocks, each_page

@@ -59,7 +59,9 @@ def python_entries():
 
 
 def test_the_python_reference_has_every_public_name():
-    errors = [name for name, each in vars(tinsmith.errors).items() if inspect.isclass(each)]
+    errors = [
+        name for name, each in vars(tinsmith.errors).items() if inspect.isclass(each) and issubclass(each, Exception)
+    ]
     names = {f"tinsmith.errors.{name}" for name in errors} | {"tinsmith.__version__"}
     for module in (tinsmith, tinsmith.audit, tinsmith.ops, tinsmith.optim):
         names |= {f"{module.__name__}.{name}" for name in module.__all__ if not inspect.ismodule(getattr(module, name))}

@@ -9,8 +9,8 @@ import torch
 
 import tinsmith
 from tinsmith.backends import current_backend
-from tinsmith.integrations.causal_lm import checkpoint_activations
-from tinsmith.integrations.patching import loss, upkeep
+from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.patching import checkpointing, loss
 from tinsmith.nn.recomputation import repeatable
 
 from support.families import (
@@ -106,7 +106,7 @@ def test_256_chunks_through_an_adapted_head_add_up_in_fp32(monkeypatch):
 
     def gradient(count):
         model.zero_grad()
-        loss.summed_loss(model.get_base_model(), hidden[:count], targets[:count]).backward()
+        loss.head_loss(model.get_base_model(), hidden[:count], targets[:count]).backward()
         return model.lm_head.lora_B["default"].weight.grad
 
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 1)
@@ -135,7 +135,7 @@ def test_dropout_under_checkpointing(real_device):
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_dropout_is_replayed_on_mps_where_torch_does_not(patch_first, monkeypatch):
     """The CPU's generator stands in for that of MPS, and torch is told to leave it alone, as it does the real one."""
-    monkeypatch.setattr(upkeep, "repeatable", lambda function, _: repeatable(function, torch.device("mps")))
+    monkeypatch.setattr(checkpointing, "repeatable", lambda function, _: repeatable(function, torch.device("mps")))
     monkeypatch.setattr(torch.mps, "get_rng_state", torch.get_rng_state)
     monkeypatch.setattr(torch.mps, "set_rng_state", torch.set_rng_state)
     model, options = eager_model("phi3", resid_pdrop=0.3), {"use_reentrant": False, "preserve_rng_state": False}

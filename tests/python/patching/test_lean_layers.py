@@ -1,4 +1,4 @@
-"""The lean LoRA and LoKr layers and the chunked MLP, against peft's own layers on dequantised weights."""
+"""The lean LoRA and LoKr layers and the chunked MLP, against peft's own layers on dequantized weights."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.integrations.causal_lm import checkpoint_activations
+from tinsmith.models.causal_lm import checkpoint_activations
 from tinsmith.nn import chunked_mlp
 
 from support.adapters import adapted, dequantized_twin, lokr, lora

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelF
 
 import tinsmith
 from tinsmith.errors import UsageError
-from tinsmith.integrations import causal_lm, stored_weights
-from tinsmith.integrations.stored_weights import StoredWeights
+from tinsmith.models import causal_lm
+from tinsmith.models.files import stored_weights
+from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.nn.quantized import QuantizedLinear
 
 from support.families import tokens_of
@@ -37,7 +38,7 @@ def assert_same_model(found, expected, **inputs):
         ("mixtral", "int8", torch.float32),  # its experts are joined as they load
     ],
 )
-def test_it_gives_what_loading_and_then_quantising_gives(family, scheme, dtype, tmp_path):
+def test_it_gives_what_loading_and_then_quantizing_gives(family, scheme, dtype, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="100KB")
     expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
     found = tinsmith.from_pretrained(tmp_path, quantize=scheme, dtype=dtype, device="cpu")
@@ -98,7 +99,7 @@ def test_only_one_unpacked_weight_is_ever_in_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
+def test_a_quantized_model_reloads_from_its_own_files(family, tmp_path):
     model = tinsmith.quantize(tiny_model(family, tie_word_embeddings=True), "nf4").eval()
     model.save_pretrained(tmp_path)
     assert_same_model(tinsmith.from_pretrained(tmp_path, device="cpu"), model)
@@ -111,7 +112,7 @@ def test_a_quantised_model_reloads_from_its_own_files(family, tmp_path):
 @pytest.mark.parametrize("on_a_terminal", [False, True])
 def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, tmp_path):
     shown = []
-    causal_lm.quieten()
+    causal_lm.silence_logging()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", None)
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
     tiny_model().save_pretrained(tmp_path)

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tinsmith.integrations.patching.masks import CausalMask
+from tinsmith.models.patching.masks import CausalMask
 
 from support.families import (
     eager_gemma_with_vision,

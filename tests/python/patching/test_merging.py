@@ -38,7 +38,7 @@ def assert_close(found, expected):
     ],
     ids=["lora", "dora on some layers", "biases and a saved module", "lokr", "gpt2"],
 )
-def test_the_merged_model_is_the_adapter_on_the_dequantised_weights(family, config, tmp_path):
+def test_the_merged_model_is_the_adapter_on_the_dequantized_weights(family, config, tmp_path):
     plain = eager_model(family)
     expected = logits(adapted(dequantized_twin(plain, "nf4"), config))
     model = adapted(tinsmith.quantize(plain, "nf4"), config)

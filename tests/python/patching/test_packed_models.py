@@ -58,7 +58,7 @@ def test_a_start_that_is_taken_out_of_the_weights_leaves_them_packed(tmp_path, f
 
     model = tinsmith.from_pretrained(save_tiny_model(tmp_path / "base", family), quantize="nf4", device="cpu")
     count = packed_count(model)
-    # peft's own way: start on plain weights, and quantise what is left of them.
+    # peft's own way: start on plain weights, and quantize what is left of them.
     expected = tinsmith.quantize(adapted(tinsmith.merge(model)), "nf4")
     model = adapted(model)
     assert packed_count(model) == count

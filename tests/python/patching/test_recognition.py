@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 import tinsmith
 from tinsmith.errors import UsageError
-from tinsmith.integrations.patching import keeps_samples_apart
+from tinsmith.models.patching import keeps_samples_apart
 
 from support.families import (
     assert_same,

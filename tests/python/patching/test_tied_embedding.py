@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.integrations.causal_lm import checkpoint_activations
-from tinsmith.integrations.patching.loss import loss_at
+from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.patching.loss import loss_at
 from tinsmith.nn.tied_embedding import embed_tied
 
 from support.rows import random

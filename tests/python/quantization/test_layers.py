@@ -194,7 +194,7 @@ def test_format_1_is_read_and_written_as_it_was_released(runner, scheme):
     stored = safetensors.torch.load_file(FIXTURE)
     layer = QuantizedLinear.from_packed(stored[scheme].to(runner.device), None, F32)
     assert torch.equal(layer.dequantized().cpu(), stored[f"{scheme}_values"])
-    # A run that is resumed quantises its base again.
+    # A run that is resumed quantizes its base again.
     again = QuantizedLinear.from_weight(stored["weight"], None, scheme, device=runner.device)
     assert torch.equal(again.packed.cpu(), stored[scheme])
 
@@ -221,7 +221,7 @@ def test_mistakes_are_named_and_change_nothing():
         ("no layer", (nn.Conv2d(3, 3, 3), "nf4"), {}),
         ("no module's name", (model, "nf4"), {"skip": "head"}),
         ("2: .*NaN", (model, "nf4"), {}),
-        ("already quantised", (tinsmith.quantize(tinsmith.quantize(perceptron(), "int8"), "int8"), "nf4"), {}),
+        ("already quantized", (tinsmith.quantize(tinsmith.quantize(perceptron(), "int8"), "int8"), "nf4"), {}),
     ):
         with pytest.raises(UsageError, match=message):
             tinsmith.quantize(*arguments, **options)
@@ -230,7 +230,7 @@ def test_mistakes_are_named_and_change_nothing():
         tinsmith.quantize(perceptron(), "nf4")(torch.ones(2, 36))
 
 
-def test_a_quantised_model_compiles_and_passes_the_audit():
+def test_a_quantized_model_compiles_and_passes_the_audit():
     model, x = perceptron(), random(6, 37).requires_grad_()
     with mps_audit() as report:
         expected = torch.autograd.grad(tinsmith.quantize(model, "nf4")(x).sum(), x)

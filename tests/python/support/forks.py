@@ -13,7 +13,7 @@ from tinsmith.cli import main
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("tinsmith.cli.finetune", "tinsmith.training.run", "tinsmith.training.language.task"),
+        *("tinsmith.cli.finetune", "tinsmith.training.run", "tinsmith.language.task"),
         *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
         *("torch.distributed.fsdp", "peft", "pytest"),
     ]

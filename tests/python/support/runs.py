@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from tinsmith.training.language.task import LanguageTask
-from tinsmith.training.storage.folder import RunFolder
+from tinsmith.language.task import LanguageTask
+from tinsmith.runs.folder import RunFolder
 from tinsmith.training.task import Batch
 
 MEASUREMENTS = ("seconds", "tokens_per_second", "memory_bytes", "swap_bytes")

@@ -5,7 +5,7 @@ import huggingface_hub.constants
 import pytest
 
 from tinsmith.cli import main
-from tinsmith.planning.rehearsal import Peaks
+from tinsmith.planning.dry_run import ActivationPeaks
 from tinsmith.training.reports.plot import plot_loss
 
 from support.tiny_model import save_tiny_model
@@ -62,6 +62,6 @@ def drawing(monkeypatch):
 
 
 @pytest.fixture
-def no_rehearsal(monkeypatch):
+def no_dry_run(monkeypatch):
     """For tests that are not about memory: its rehearsal is a fifth of a tiny run."""
-    monkeypatch.setattr("tinsmith.training.memory.planner.rehearse", lambda *arguments: Peaks(0, 0))
+    monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *arguments: ActivationPeaks(0, 0, 0))

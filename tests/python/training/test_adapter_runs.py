@@ -16,8 +16,8 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.errors import UsageError
-from tinsmith.integrations import shards
-from tinsmith.integrations.adapter_folder import RECORD, WEIGHTS, find_adapter
+from tinsmith.models.adapters.folder import RECORD, WEIGHTS, find_adapter
+from tinsmith.models.files import shards
 
 from support.adapters import adapted, dequantized_twin, lokr, lora
 from support.families import eager_gemma_with_vision, eager_model, tokens_of
@@ -34,7 +34,7 @@ load, tokens = transformers.AutoModelForCausalLM.from_pretrained, torch.load("to
 results = {}
 for run in ("lora", "lokr"):
     peft.AutoPeftModelForCausalLM.from_pretrained(f"../{run}/final")
-    models = peft.PeftModel.from_pretrained(load("dequantised"), f"../{run}/final"), load(f"../{run}-export")
+    models = peft.PeftModel.from_pretrained(load("dequantized"), f"../{run}/final"), load(f"../{run}-export")
     results[run] = [model(tokens).logits.detach() for model in models]
 torch.save(results, "results.pt")
 """
@@ -82,7 +82,7 @@ def test_plain_peft_and_transformers_give_what_tinsmith_gives(finetune, export, 
         assert finetune(*options, *QUICK, "--out", method)[0] == 0
         assert summary(method)["held_out_loss_after"] < summary(method)["held_out_loss_before"] - 0.1
         assert export(method, "--out", f"{method}-export", "--quantize", "nf4")[:2] == (0, f"{method}-export\n")
-    dequantized_twin(AutoModelForCausalLM.from_pretrained("a base"), "nf4").save_pretrained("elsewhere/dequantised")
+    dequantized_twin(AutoModelForCausalLM.from_pretrained("a base"), "nf4").save_pretrained("elsewhere/dequantized")
     torch.save(tokens_of(), "elsewhere/tokens.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_TINSMITH], cwd="elsewhere", check=True)
     for method, results in torch.load("elsewhere/results.pt").items():

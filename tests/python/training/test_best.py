@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from tinsmith.cli import main
+from tinsmith.runs.locating import locate_model, start_of_run
 from tinsmith.training import run
-from tinsmith.training.storage.locating import locate_model, start_of_run
 
 from support.runs import (
     after_step,
@@ -24,7 +24,7 @@ from support.runs import (
     write_chats,
 )
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 # With these a shorter run is the beginning of a longer one.
 STEADY = ("--schedule", "constant", "--warmup-steps", 0, "--lr", 1e-2, "--dtype", "fp32")
 

@@ -11,13 +11,14 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import main
-from tinsmith.training.storage.locating import locate_model, start_of_run
+from tinsmith.runs.locating import locate_model, start_of_run
 
 from support.runs import assert_refused, assert_same_weights, contents, killed_after_step, weights, write_chats
 from support.tiny_model import save_tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 FORMAT_1 = Path(__file__).with_name("fixtures") / "run_format_1"
 STEP_2 = "run/checkpoints/step-00000002"
 
@@ -70,7 +71,7 @@ def test_the_advice_for_a_killed_run_names_its_checkpoint(train, capsys):
     kill(train)
     assert_refused(train("--model", "run", "--out", "next"), f"give --model {STEP_2}")
     assert_refused(train("--model", "run/checkpoints/step-2", "--out", "next"), f"give --model {STEP_2}")
-    assert start_of_run(Path(locate_model(STEP_2))) == str(Path("base").absolute())
+    assert start_of_run(Path(as_model(STEP_2))) == str(Path("base").absolute())
     train("--resume", "--steps", 2)
     with killed_after_step(5):
         train("--resume", "--steps", 9)
@@ -96,14 +97,14 @@ def test_checkpoints_of_format_1_serve_too(run):
     Path("chat.jsonl").unlink()
     checkpoint = Path(run, "checkpoints/step-00000004")
     saved = load_file(checkpoint / "rank-0-0000.safetensors")
-    (file,) = Path(locate_model(str(checkpoint))).glob("*.safetensors")
+    (file,) = Path(as_model(str(checkpoint))).glob("*.safetensors")
     got = {f"weight/{name.removeprefix('base_model.model.')}": each for name, each in load_file(file).items()}
     expected = {name.replace(".default", ""): each for name, each in saved.items() if name.startswith("weight/")}
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 def test_a_damaged_checkpoint_or_another_base_is_refused(command, monkeypatch):
-    monkeypatch.setattr("tinsmith.training.storage.locating._rebuilt", {})
+    monkeypatch.setattr("tinsmith.checkpoint_models._rebuilt", {})
     shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
     for file in ("base/model.safetensors", "full/checkpoints/step-00000004/rank-0-0000.safetensors"):
         Path(file).write_bytes(Path(file).read_bytes()[:-4] + bytes(4))

@@ -19,19 +19,19 @@ from safetensors.torch import load_file
 
 from tinsmith import durable
 from tinsmith.audit import mps_audit
+from tinsmith.runs.checkpoint import last_whole_checkpoint
+from tinsmith.runs.claiming import claim_run_folder
+from tinsmith.runs.folder import RunFolder
+from tinsmith.runs.optimizers import make_optimizer
+from tinsmith.runs.resume import Run
+from tinsmith.runs.settings import Settings
 from tinsmith.training import parallel
-from tinsmith.training.optimizers import make_optimizer
-from tinsmith.training.settings import Settings
 from tinsmith.training.storage import tensor_files
-from tinsmith.training.storage.checkpoint import last_whole_checkpoint
-from tinsmith.training.storage.claiming import claim_run_folder
-from tinsmith.training.storage.folder import RunFolder
-from tinsmith.training.storage.resume import Run
 from tinsmith.training.storage.saving import Position, Saver, restore
 
 from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows, weights
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 FORMAT_1 = Path(__file__).with_name("fixtures") / "run_format_1"
 
 

@@ -14,7 +14,7 @@ from tinsmith.training.storage import waiting
 
 from support.runs import after_step, assert_refused, assert_same_run, assert_same_weights, metrics, saved_steps
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 OPTIONS = ("--steps", 3, "--lr", 1e-3, "--eval-every", 0)
 
 

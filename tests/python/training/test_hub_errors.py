@@ -9,7 +9,7 @@ from support.loopback_hub import serving
 from support.runs import assert_refused
 from support.tiny_model import tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 NAME = "smith/tiny"
 SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 

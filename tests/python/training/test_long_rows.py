@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tinsmith.cli import main
-from tinsmith.training.language.task import LanguageTask
+from tinsmith.language.task import LanguageTask
 from tinsmith.training.passes import Passes
 
 from support.runs import assert_refused, losses, metrics, weights
@@ -90,7 +90,7 @@ def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetu
     assert re.search(r"truncated 1 to the 1,024 tokens of a row that fit in .* \(line 1\)", stderr)
 
 
-@pytest.mark.usefixtures("no_rehearsal")
+@pytest.mark.usefixtures("no_dry_run")
 def test_a_run_stops_if_the_models_positions_lose_over_a_hundredth(finetune):
     result = finetune("--data", write_pairs([200, 40]))
     assert_refused(result, "of the answers' tokens lie past the model's 128 positions")

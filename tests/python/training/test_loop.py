@@ -14,14 +14,14 @@ from tinsmith.audit import mps_audit
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.records import Pair
-from tinsmith.integrations.logits import PositionLogits
+from tinsmith.language.task import LanguageTask
+from tinsmith.models.scoring import Scorer
 from tinsmith.ops.attention import delegation
-from tinsmith.training.language.task import LanguageTask
+from tinsmith.precision import Precision, choose_precision
+from tinsmith.runs.optimizers import make_optimizer
+from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import held_out_loss, train
-from tinsmith.training.optimizers import make_optimizer
-from tinsmith.training.precision import Precision, choose_precision
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 
 from support.tiny_model import tiny_model, tiny_tokenizer
 from support.token_rows import example_of, rows_of
@@ -92,13 +92,13 @@ def test_the_loss_is_the_models_own(model_type, changes):
     model = tiny_model(model_type, **changes)
     expected = plain_loss_and_gradient(model)
     torch.testing.assert_close(loss_and_gradient(task_of(model)), expected, rtol=1e-5, atol=1e-6)
-    assert PositionLogits(model).skips_positions
+    assert Scorer(model).skips_positions
 
 
 def test_a_model_that_mixes_positions_after_its_head_gets_all_its_logits():
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.cumsum(1))
-    assert not PositionLogits(model).skips_positions
+    assert not Scorer(model).skips_positions
     expected = plain_loss_and_gradient(model)
     torch.testing.assert_close(loss_and_gradient(task_of(model)), expected, rtol=1e-4, atol=1e-4)
 
@@ -157,7 +157,7 @@ def test_where_bf16_is_slow_no_product_uses_it(most_short_keys, monkeypatch):
     model = tiny_model(dtype=torch.bfloat16)
     expected_loss, expected = plain_loss_and_gradient(copy.deepcopy(model).float())
     with Products():
-        loss, gradient = loss_and_gradient(task_of(model, Precision(CPU, torch.bfloat16, widens_products=True)))
+        loss, gradient = loss_and_gradient(task_of(model, Precision(CPU, torch.bfloat16, fp32_matmuls=True)))
     assert dtypes == {torch.float32}
     assert gradient.dtype == torch.bfloat16
     rounding = torch.finfo(torch.bfloat16).eps

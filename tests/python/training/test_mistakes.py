@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tinsmith.cli import main
-from tinsmith.training.language.task import LanguageTask
+from tinsmith.language.task import LanguageTask
 
 from support.runs import assert_refused
 from support.tiny_model import save_tiny_model, tiny_model
@@ -64,7 +64,7 @@ def test_bad_options(finetune, options, words):
         ("config.json", {"model_type": "t5"}, "not a causal language model"),
         ("config.json", {"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "never runs"),
         ("config.json", {"model_type": "newest"}, "Upgrade transformers"),
-        ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ("config.json", {"num_hidden_layers": 3}, "would start at random"),
         ("config.json", {"intermediate_size": 96}, "do not have the shapes"),
         ("config.json", {"vocab_size": 50}, "only 50 embeddings"),
@@ -147,7 +147,7 @@ def test_a_mistake_in_the_data_is_reported_before_torch_is_imported(model_folder
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_disk_that_fills_under_the_tokenizer(finetune, monkeypatch):
     monkeypatch.setattr(
-        "tinsmith.training.language.task.LanguageTask.save",
+        "tinsmith.language.task.LanguageTask.save",
         lambda task, folder: task.encoder.tokenizer.backend_tokenizer.save("/dev/full"),
     )
     assert_refused(finetune("--steps", 1), "No space left on device")

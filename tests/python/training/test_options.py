@@ -14,17 +14,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tinsmith.cli import finetune as finetune_command
 from tinsmith.cli import run_options
-from tinsmith.integrations.from_scratch import open_config
+from tinsmith.models.from_scratch import open_config
+from tinsmith.runs.config import KINDS, options_of, read_config, settings_of, to_toml
+from tinsmith.runs.settings import Settings
 from tinsmith.training import awake
-from tinsmith.training.config import KINDS, options_of, read_config, settings_of, to_toml
 from tinsmith.training.loop import StepRecord
 from tinsmith.training.reports.slowdown import SlowdownWatch
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.settings import Settings
 
 from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, losses, metrics
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 
 
 def test_flags_win_over_the_file_and_the_saved_settings_repeat_the_run(command, model_folder, chat_file):
@@ -179,7 +179,7 @@ def test_pretraining_from_a_bare_config_gives_a_model_that_transformers_runs(com
 
 def test_the_config_to_pretrain(model_folder):
     default, named = open_config(None), open_config(str(model_folder))
-    assert (default.config.model_type, default.vocabulary_size, len(default.tokenizer)) == ("llama", 259, 259)
+    assert (default.config.model_type, default.vocab_size, len(default.tokenizer)) == ("llama", 259, 259)
     assert named.tokenizer.chat_template
     assert named.config.hidden_size == 64
 

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from tinsmith.bench.tables import Table
 from tinsmith.cli import demo, main
-from tinsmith.training.storage.folder import RunFolder
+from tinsmith.runs.folder import RunFolder
 
 from support.runs import Killed, after_step, assert_refused, checkpoints, contents, metrics, plant, weights
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 FIXTURES = Path(__file__).with_name("fixtures")
 IN_A_MODEL = ("README.md", ".git/HEAD", "model.gguf", "merged/config.json", "merged/model.safetensors")
 
@@ -168,7 +168,7 @@ def test_a_run_that_fails_at_its_start_takes_only_its_own_files_along(finetune, 
         planted.update(plant("run", "samples/mine.png", "tensorboard/notes.txt"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tinsmith.training.language.task.load_language_task", add_files_and_fail)
+    monkeypatch.setattr("tinsmith.language.task.load_language_task", add_files_and_fail)
     assert finetune()[0] == 130
     assert contents("run") == planted != {}
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from tinsmith import devices
 from tinsmith.errors import UsageError
+from tinsmith.processes import Processes
+from tinsmith.runs.settings import Settings
 from tinsmith.training.parallel import take_device
-from tinsmith.training.processes import Processes
-from tinsmith.training.settings import Settings
 
 from support import forks
 from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights, write_chats
@@ -110,7 +110,7 @@ def test_adapters_on_two_processes(command, options, more):
     [
         ("cpu", {"step_in_backward": "on"}, "before the processes have shared gradients"),
         ("mps", {"parallel": "fsdp"}, "cannot run on mps"),
-        ("cpu", {"parallel": "fsdp", "method": "lora", "quantize": "nf4"}, "cannot shard quantised"),
+        ("cpu", {"parallel": "fsdp", "method": "lora", "quantize": "nf4"}, "cannot shard quantized"),
     ],
 )
 def test_what_cannot_be_spread_is_refused(monkeypatch, device, changes, words):

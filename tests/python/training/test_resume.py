@@ -21,7 +21,7 @@ from support.runs import (
 )
 from support.tiny_model import save_tiny_model
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 OPTIONS = ("--steps", 8, "--lr", 1e-3, "--save-every", 3, "--eval-every", 2)  # an epoch is 5 steps
 
 

@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
-from tinsmith.integrations.adapters import AdapterOptions, add_adapter
-from tinsmith.integrations.patching.loss import has_fused_loss, loss_at
-from tinsmith.integrations.token_rows import row_layers, train_rows, untrained_tokens
+from tinsmith.models.adapters.injection import AdapterOptions, add_adapter
+from tinsmith.models.adapters.token_rows import row_layers, train_rows, untrained_tokens
+from tinsmith.models.patching.loss import has_fused_loss, loss_at
 
 from support.runs import assert_same_run, killed_after_step, write_chats
 from support.tiny_model import tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.usefixtures("no_rehearsal")
+pytestmark = pytest.mark.usefixtures("no_dry_run")
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 CHAT_TOKENS, TWINS = [2, 3], [2, 3, *range(200, 230)]
 TOKENS = torch.tensor([[0, 2, 90, 91, 3, 17, 2, 95, 96, 3]])
@@ -136,7 +136,7 @@ def test_a_run_that_began_without_the_rows_goes_on_without_them(finetune, monkey
     save_base()
     options = ("--model", "base", "--method", "lora", "--steps", 4, "--save-every", 2)
     with monkeypatch.context() as patched, killed_after_step(3):
-        patched.setattr("tinsmith.training.language.task.untrained_tokens", lambda *given: [])
+        patched.setattr("tinsmith.language.task.untrained_tokens", lambda *given: [])
         finetune(*options)
     assert finetune(*options, "--resume")[0] == 0
     assert not any("token" in name for name in load_file(Path("run/final/adapter_model.safetensors")))

@@ -21,9 +21,9 @@ from torch.nn import functional
 from tinsmith.bench.diffusion.architectures import letter_tokenizer
 from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
-from tinsmith.data.images.folder import read_examples
+from tinsmith.diffusion.components import silence_logging
+from tinsmith.diffusion.data.folder import read_examples
 from tinsmith.errors import UsageError
-from tinsmith.integrations.diffusion.components import quieten
 
 SIDE = 32
 CROPS_OF_EACH = 512
@@ -38,7 +38,7 @@ def run(request: Request) -> Iterator[Table]:
         raise UsageError("diffusion_learning takes --data twice: a folder of any photos, then one of a subject's")
     others, _ = ([each.path for each in read_examples(path, PROMPT)[0]] for path in request.data)
     steps = request.steps or 800
-    quieten()
+    silence_logging()
     with request.folder() as folder:
         base, out = folder / "base", folder / "run"
         torch.set_flush_denormal(True)  # subnormals are slow on a CPU

@@ -17,14 +17,14 @@ from tinsmith.bench.diffusion.architectures import PARAMETERS, write_configurati
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.request import NotMeasuredError, Request, check
 from tinsmith.bench.tables import Row, Table
-from tinsmith.integrations.diffusion import components, text
-from tinsmith.integrations.diffusion.files import Pipeline, open_pipeline
-from tinsmith.integrations.diffusion.latents import geometry_of
+from tinsmith.diffusion import components, text
+from tinsmith.diffusion import model as training
+from tinsmith.diffusion.latents import geometry_of
+from tinsmith.diffusion.pipeline import Pipeline, open_pipeline
+from tinsmith.diffusion.task import DiffusionTask
 from tinsmith.ops.attention.kernel import as_on_metal
+from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
-from tinsmith.training.diffusion import model as training
-from tinsmith.training.diffusion.task import DiffusionTask
-from tinsmith.training.settings import Settings
 
 _STEPS = 3
 _DEVICES = ("cuda", "mps")
@@ -48,7 +48,7 @@ def run(request: Request) -> Iterator[Table]:
         "SDXL, drawing 1: tinsmith": ("sdxl", 7, _generate, {"count": 1}),
         "SDXL, drawing 8: tinsmith": ("sdxl", 7, _generate, {"count": 8}),
     }
-    components.quieten()
+    components.silence_logging()
     yield Table("Diffusion models, bf16, checkpointed", request.rows(functools.partial(_measure, request), cases))
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.errors import missing_extra
-from tinsmith.training.notes import note
-from tinsmith.training.storage.resume import Run
+from tinsmith.messages import note
+from tinsmith.runs.resume import Run
 
 if TYPE_CHECKING:
     from tinsmith.training.loop import StepRecord

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import tinsmith
-from tinsmith.training.settings import Settings
+from tinsmith.runs.folder import RunFolder
+from tinsmith.runs.resume import portable_options
+from tinsmith.runs.settings import Settings
 from tinsmith.training.storage.best import Score
-from tinsmith.training.storage.folder import RunFolder
-from tinsmith.training.storage.resume import portable_options
 from tinsmith.training.task import Task
 
 _NOISE = 1.01  # a loss that ends within this factor of its lowest is no reason to train otherwise

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from tinsmith.messages import note
+from tinsmith.processes import launched
 from tinsmith.sizes import GIB
 from tinsmith.training.loop import StepRecord
-from tinsmith.training.notes import note
-from tinsmith.training.processes import launched
 from tinsmith.training.reports.slowdown import SlowdownWatch
 
 _SECONDS_BETWEEN_LINES = 10.0

@@ -1,1 +1,1 @@
-"""A run on disk: its folder, its checkpoints, and resuming from them."""
+"""What a run saves as it trains: checkpoints and best/, and the disk space for them."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training.notes import note
-from tinsmith.training.storage.folder import RunFolder
-from tinsmith.training.storage.ledger import Write, tell_of
-from tinsmith.training.storage.resume import Run
+from tinsmith.messages import note
+from tinsmith.runs.folder import RunFolder
+from tinsmith.runs.resume import Run
+from tinsmith.runs.written import Write, tell_of
 
 _SCORE = "held_out.json"
 

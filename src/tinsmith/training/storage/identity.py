@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import UsageError
-from tinsmith.training.config import options_of
-from tinsmith.training.notes import note
-from tinsmith.training.settings import Settings
-from tinsmith.training.storage.resume import Run, describe_changes
+from tinsmith.messages import note
+from tinsmith.runs.config import options_of
+from tinsmith.runs.resume import Run, describe_changes
+from tinsmith.runs.settings import Settings
 from tinsmith.training.storage.tensor_files import fingerprint
 from tinsmith.training.task import Task
 

@@ -14,17 +14,17 @@ from torch.optim import Optimizer
 
 from tinsmith import durable
 from tinsmith.errors import UsageError
-from tinsmith.training.notes import note
-from tinsmith.training.parallel import is_sharded, own_part, own_rows
-from tinsmith.training.storage.checkpoint import (
+from tinsmith.messages import note
+from tinsmith.runs.checkpoint import (
     Checkpoint,
     Manifest,
     checkpoint_path,
     finish_checkpoint,
     prune_checkpoints,
 )
-from tinsmith.training.storage.ledger import Write
-from tinsmith.training.storage.resume import Run, portable_options
+from tinsmith.runs.resume import Run, portable_options
+from tinsmith.runs.written import Write
+from tinsmith.training.parallel import is_sharded, own_part, own_rows
 from tinsmith.training.storage.tensor_files import write_tensors
 
 _SECONDS_A_MINUTE = 60

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from torch import nn
 
+from tinsmith.messages import note
+from tinsmith.runs.checkpoint import newest_first
+from tinsmith.runs.optimizers import state_size
+from tinsmith.runs.resume import Run
 from tinsmith.sizes import disk_size
-from tinsmith.training.notes import note
-from tinsmith.training.optimizers import state_size
-from tinsmith.training.storage.checkpoint import newest_first
-from tinsmith.training.storage.resume import Run
 
 
 class Space:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tinsmith.training.storage.ledger import THREADS
+from tinsmith.runs.written import THREADS
 
 _CHUNK_BYTES = 4 << 20
 _FILE_BYTES = 512 << 20

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 
 from tinsmith.errors import UsageError
-from tinsmith.training.notes import note
-from tinsmith.training.processes import Processes
+from tinsmith.messages import note
+from tinsmith.processes import Processes
+from tinsmith.runs.folder import SHORTAGE
 from tinsmith.training.signals import StopRequest
-from tinsmith.training.storage.folder import SHORTAGE
 
 # Only an error's words pass between processes, and out of the libraries that are written in Rust.
 _LACKS_OF_ROOM = (SHORTAGE, *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
@@ -18,11 +18,11 @@ _LONGEST_PAUSE_SECONDS = 16.0  # under a quota each try may write gigabytes
 _NAP_SECONDS = 0.05
 
 
-def lacks_room(error: UsageError) -> bool:
+def is_disk_full(error: UsageError) -> bool:
     return any(words in str(error) for words in _LACKS_OF_ROOM)
 
 
-def wait_for_room(attempt: Callable[[], object], processes: Processes, stop: StopRequest) -> None:
+def wait_for_space(attempt: Callable[[], object], processes: Processes, stop: StopRequest) -> None:
     """Repeat `attempt`, which fails in all processes or in none, until it has room or the user gives up."""
     demands, pause, has_waited = stop.demands, _FIRST_PAUSE_SECONDS, False
     while True:
@@ -30,7 +30,7 @@ def wait_for_room(attempt: Callable[[], object], processes: Processes, stop: Sto
             attempt()
             break
         except UsageError as error:
-            if not lacks_room(error) or processes.total(stop.demands > demands)[0]:
+            if not is_disk_full(error) or processes.total(stop.demands > demands)[0]:
                 raise
             if not has_waited:
                 cause = str(error).rpartition("; ")[0] or error

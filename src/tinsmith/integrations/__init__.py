@@ -1,1 +1,0 @@
-"""The code that knows the Hugging Face libraries."""

@@ -1,0 +1,1 @@
+"""Training a causal language model: its task for the loop, and its workload for the planner."""

@@ -1,0 +1,74 @@
+"""The language model that a run trains: its weights, whole or packed, and its adapter."""
+
+import os
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from tinsmith.models import causal_lm, from_scratch
+from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
+from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.nn.quantization import quantize
+from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
+from tinsmith.runs.folder import RunFolder
+from tinsmith.runs.locating import locate_model
+from tinsmith.runs.settings import Settings
+
+# peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
+
+
+def open_files(settings: Settings) -> ModelFiles:
+    if settings.from_scratch:
+        return from_scratch.open_config(None if settings.is_small_llama else settings.model)
+    files = causal_lm.open_model(locate_model(settings.model))
+    if files.adapter is not None and settings.method != "full":
+        check_continuation(settings, files.adapter)
+    return files
+
+
+def open_configuration(settings: Settings) -> ModelFiles:
+    """Enough to build the model on the meta device. It may be a bare config.json, with no tokenizer."""
+    location = settings.model
+    if not settings.from_scratch and not os.path.isfile(location):  # noqa: PTH113 (pathlib's raises on a long name)
+        location = locate_model(location)
+    if settings.from_scratch or Path(location, ADAPTER_CONFIG).is_file():
+        return open_files(settings)
+    return from_scratch.open_config(location)
+
+
+def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """On the meta device it has the same layers and sizes, and no weights are read."""
+    if settings.from_scratch:
+        model = from_scratch.fresh_model(files, dtype, device, settings.seed)
+        model = quantize(model, settings.quantize) if settings.quantize and settings.quantize != "none" else model
+    else:
+        model = causal_lm.load_weights(files, dtype, device, settings.quantize, trainable=True)
+    if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
+        from tinsmith.models.adapters.merging import merge
+
+        merge(model, in_place=True)
+    elif settings.method != "full" and files.adapter is None:
+        from tinsmith.models.adapters.injection import add_adapter
+
+        add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
+    return model
+
+
+def save_trained(
+    model: PreTrainedModel, base: str | None, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
+) -> None:
+    """The model, or its adapter if it has one. Without a `base`, the weights under that go into a folder beside it."""
+    if not hasattr(model, "peft_config"):
+        return causal_lm.save_model(model, tokenizer, stop_ids, folder)
+    from tinsmith.models.adapters.injection import frozen_tensors, save_adapter
+
+    if base is None:
+        base = str(folder.with_name("base"))
+        RunFolder(folder.parent).write_folder(
+            Path(base), lambda partial: causal_lm.save_model(model, tokenizer, stop_ids, partial, frozen_tensors(model))
+        )
+    save_adapter(model, folder, base, quantization_scheme(model), model.dtype)
+    causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return None

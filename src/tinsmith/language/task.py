@@ -1,0 +1,161 @@
+"""The task of a causal language model: predict each trained token from those before it."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tinsmith import devices, objectives
+from tinsmith.data.chat.encoder import ChatEncoder
+from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, encoder_for
+from tinsmith.data.encoder import Encoder
+from tinsmith.data.lengths import padded_size, row_lengths
+from tinsmith.data.sources import Source
+from tinsmith.data.store import TokenBatch
+from tinsmith.export.gguf import describe_missing_gguf
+from tinsmith.generation.generator import Generator, Request
+from tinsmith.language.lengths import plan_rows
+from tinsmith.language.model import (
+    build_model,
+    open_configuration,
+    open_files,
+    save_trained,
+)
+from tinsmith.language.workload import LanguageWorkload
+from tinsmith.messages import some_of
+from tinsmith.models import causal_lm
+from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
+from tinsmith.models.patching import patch
+from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.planning.plan import Plan, fit, make_plan
+from tinsmith.planning.planner import Planner, Workload, planner_here
+from tinsmith.precision import Precision, choose_precision
+from tinsmith.runs.adapters import describe_start
+from tinsmith.runs.checkpoint import Manifest
+from tinsmith.runs.settings import Settings
+from tinsmith.training.passes import Passes
+from tinsmith.training.task import Batch, Task
+
+
+class LanguageTask(Task):
+    model: PreTrainedModel
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        encoder: Encoder,
+        dataset: Dataset,
+        precision: Precision,
+        base: str | None = None,
+        objective: str = "sft",
+    ) -> None:
+        """`base` names the model under the adapter, if there is an adapter and that model has files."""
+        self._base = base
+        self.fingerprint = dataset.fingerprint
+        self.model = model
+        self.encoder = encoder
+        self.prompting = {"chat_template": encoder.tokenizer.chat_template, "stop_ids": encoder.stop_ids}
+        self.precision = precision
+        self._dataset = dataset
+        report = patch(model)
+        self.notes = [*dataset.notes, *str(report).splitlines()]
+        self.examples = dataset.examples
+        self._scorer, self._objective = Scorer(model), objectives.load(objective)
+
+    def row_count(self, *, held_out: bool = False) -> int:
+        return len(self._dataset.held_out if held_out else self._dataset.train)
+
+    def describe_rows(self, rows: Sequence[int]) -> str:
+        return "; ".join(self._dataset.train.origin(row) for row in rows)
+
+    def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
+        store = self._dataset.held_out if held_out else self._dataset.train
+        batch = store.batch(rows, packed=self._scorer.packs, fine=self.precision.device.type == "cpu")
+        return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
+
+    def save(self, folder: Path) -> None:
+        save_trained(self.model, self._base, self.encoder.tokenizer, self.encoder.stop_ids, folder)
+
+    def answer(self, question: str, max_new_tokens: int) -> str:
+        """The model's greedy answer, prompted exactly as in training on conversations."""
+        encoder = ChatEncoder(self.encoder.tokenizer, self.encoder.stop_ids)
+        prompt = encoder.prompt([{"role": "user", "content": question}])
+        request = Request(prompt.tolist(), max_new_tokens, encoder.stop_ids)
+        with self.precision.computing():
+            (answer,) = Generator(self.model, encoder.tokenizer).answers([request])
+        return answer.text.strip() + ("" if answer.ending == "stop_token" else " [...]")
+
+    def follow(self, plan: Plan) -> None:
+        self.plan, longest, dataset = plan, plan.planner.workload.length, self._dataset
+        self.notes += [plan.verdict, *plan.notes]
+        if plan.checkpoints:
+            causal_lm.checkpoint_activations(self.model)
+
+        def width_of(row: int, held_out: bool) -> int:
+            rows = dataset.held_out if held_out else dataset.train
+            return min(padded_size(len(rows.example(row)) - 1), longest)
+
+        self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * longest, width_of)
+
+    def _summed_loss(self, batch: TokenBatch) -> Tensor:
+        arrays = (batch.inputs, batch.positions, batch.places, batch.labels)
+        tensors: list[Any] = [
+            each if each is None else torch.from_numpy(each).to(self.precision.device) for each in arrays
+        ]
+        return self._objective.summed_loss(self._scorer, Tokens(*tensors))
+
+
+def load_language_task(
+    settings: Settings,
+    source: Source,
+    held_out_tokens: int = HELD_OUT_TOKENS,
+    resumed: Manifest | None = None,
+) -> LanguageTask:
+    """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data.
+
+    A run that is `resumed` trains what its checkpoint holds.
+    """
+    precision = choose_precision(devices.device(settings.device), settings.dtype)
+    files = open_files(settings)
+    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    planner_for = functools.partial(planner_here, settings=settings, device=precision.device)
+    fingerprint = resumed.fingerprints.get("data") if resumed else None
+    dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
+    with fit(plan).explaining_out_of_memory():
+        model = build_model(settings, files, precision.dtype, precision.device)
+    notes, untrained = [], []
+    has_rows = resumed is None or any("token_adapter" in name for name in resumed.tensors)
+    if settings.method != "full" and not settings.from_scratch and has_rows:
+        untrained = untrained_tokens(model, dataset.stats.added_tokens)
+    if untrained:
+        train_rows(model, untrained)
+        names = some_of(files.tokenizer.convert_ids_to_tokens(untrained))
+        notes.append(f"the model has never learned some tokens that the data uses, so their rows train too: {names}")
+    if isinstance(encoder, ChatEncoder) and (kept := encoder.template.keep_as_defaults(dataset.thinks)):
+        options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
+        notes.append(
+            f"the chat template is saved with {options} as its default, so the result is prompted as it trains"
+        )
+    base = None if settings.from_scratch else files.base or files.location
+    task = LanguageTask(model, encoder, dataset, precision, base, settings.objective)
+    task.notes += [*describe_start(settings, files.adapter, model), *notes]
+    task.notes += describe_missing_gguf(files.config, files.tokenizer)
+    task.prompting = {**task.prompting, "trained_tokens": untrained}
+    task.follow(plan)
+    return task
+
+
+def plan_language(settings: Settings, source: Source | None, planner_for: Callable[[Workload], Planner]) -> Plan:
+    """Without data, every row is as long as one of text, and the model's configuration is enough."""
+    if source is None:
+        files = open_configuration(settings)
+        length = row_lengths(settings.seq_len, files.context_length, settings.model).text
+        return make_plan(planner_for(LanguageWorkload(files, length)), settings)
+    files = open_files(settings)
+    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    return plan_rows(settings, files, source, encoder, planner_for, HELD_OUT_TOKENS)[1]

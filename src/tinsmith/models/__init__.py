@@ -1,0 +1,1 @@
+"""Language models of transformers and peft: loading, patching, adapting and saving them."""

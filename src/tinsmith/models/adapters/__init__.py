@@ -1,0 +1,1 @@
+"""peft's adapters, on any module: adding, saving, loading and merging them."""

@@ -1,0 +1,140 @@
+"""An adapter's folder: peft's two files, and a record of the weights that were under the adapter in training."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tinsmith.errors import UsageError
+from tinsmith.messages import first_line
+from tinsmith.models.adapters.names import unwrapped
+from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.provenance import Provenance, lasting_name, provenance_of
+from tinsmith.nn.quantized import QuantizedLinear
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+RECORD = "tinsmith_adapter.json"
+WRAPPER_PREFIX = "base_model.model."  # of every key in peft's files
+QUANTIZATIONS = ("none", "int8", "nf4")
+FORMAT = 2
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    folder: Path
+    base: str  # the model under it: a folder, or a name on the Hub
+    method: str  # peft's name for it, in lower case
+    quantize: str = "none"
+    dtype: torch.dtype | None = None  # None if Tinsmith did not train it
+    revision: str | None = None  # of a base on the Hub
+    fingerprint: str | None = None  # of the base's weights, if they are to be checked
+    quantized: tuple[str, ...] | None = None  # names of weights; None for every linear layer but heads and tied ones
+
+
+def find_adapter(location: str, base: str | None = None) -> SavedAdapter | None:
+    """None unless `location` is a folder with an adapter. If it also holds a model, the adapter is for that.
+
+    A `base` takes the place of the model that the adapter names, and is not held to the record.
+    """
+    folder = Path(location)
+    if not (folder / CONFIG).is_file():
+        return None
+    config, record = _read(folder / CONFIG), _read_record(folder / RECORD)
+    if not (folder / WEIGHTS).is_file():
+        raise UsageError(
+            f"{folder} has no {WEIGHTS}; Tinsmith never loads pickles, so save the adapter again with peft"
+        )
+    revision, digest = None, None
+    if base is None:
+        has_model = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+        named = location if has_model else config.get("base_model_name_or_path")
+        base = _locate_base(folder, named, record.get("relative_base"))
+        revision = None if Path(base).is_dir() else record.get("revision") or config.get("revision")
+        digest = record.get("fingerprint")
+    method, dtype = str(config.get("peft_type")).lower(), _DTYPES.get(str(record.get("dtype")))
+    quantized = None if record.get("quantized") is None else tuple(record["quantized"])
+    return SavedAdapter(folder, base, method, record["quantize"], dtype, revision, digest, quantized)
+
+
+def check_base(adapter: SavedAdapter, found: str) -> None:
+    """`found` is the fingerprint that the base has now."""
+    if adapter.fingerprint not in (None, found):
+        raise UsageError(
+            f"{adapter.base} no longer has the weights that the adapter in {adapter.folder} was trained on; restore "
+            f'them, name a base on purpose with `tinsmith export --model BASE`, or delete "fingerprint" from {RECORD}'
+        )
+
+
+def write_record(folder: Path, base: str, quantize: str, dtype: torch.dtype, model: nn.Module) -> None:
+    """`model` is the one with the adapter in it."""
+    known = provenance_of(model)
+    # A run from scratch has just written its base.
+    if known is None and (files := sorted(Path(base).glob("model*.safetensors")) if base else []):
+        known = Provenance(base, None, fingerprint(files))
+    quantized = tuple(f"{unwrapped(name)}.weight" for name, each in model.named_modules() if _is_packed(each))
+    revision, digest = (known.revision, known.fingerprint) if known else (None, None)
+    save_record(SavedAdapter(folder, base, "", quantize, dtype, revision, digest, quantized))
+
+
+def save_record(adapter: SavedAdapter) -> None:
+    record = {
+        "format": FORMAT,
+        "quantize": adapter.quantize,
+        "dtype": adapter.dtype and str(adapter.dtype).removeprefix("torch."),
+        "revision": adapter.revision,
+        "fingerprint": adapter.fingerprint,
+        "quantized": adapter.quantized,
+    }
+    if adapter.base and Path(adapter.base).is_dir():  # for the day when both folders have moved
+        record["relative_base"] = os.path.relpath(lasting_name(adapter.base), adapter.folder.resolve())
+    (adapter.folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def _is_packed(layer: nn.Module) -> bool:
+    return isinstance(layer, QuantizedLinear)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """Format 1 lacks the revision, the fingerprint and the quantized weights, each of which may be null."""
+    record = _read(path) if path.exists() else {"format": FORMAT, "quantize": "none"}
+    if isinstance(version := record.get("format"), int) and version > FORMAT:
+        raise UsageError(f"{path} has format {version}, and this Tinsmith reads up to {FORMAT}; upgrade Tinsmith")
+    names = record.get("quantized") or []
+    if (
+        version not in (1, FORMAT)
+        or record.get("quantize") not in QUANTIZATIONS
+        or record.get("dtype") not in (None, *_DTYPES)
+        or not isinstance(names, list)
+        or not all(isinstance(each, str) for each in (*names, record.get("revision") or ""))
+    ):
+        raise UsageError(f"{path} is damaged; restore it, or delete it to use unquantized weights")
+    return record
+
+
+def _locate_base(folder: Path, name: object, relative: object) -> str:
+    remedy = (
+        f'set "base_model_name_or_path" in {folder / CONFIG} to the model\'s folder or Hub name, '
+        "or give that to `tinsmith export --model`"
+    )
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"the adapter in {folder} does not say which model it is for; {remedy}")
+    # peft saves the path as it was given, which from another working directory means nothing.
+    has_moved = not Path(name).is_dir() or not (Path(name).is_absolute() or Path(name) == folder)
+    if has_moved and isinstance(relative, str) and (folder / relative).is_dir():
+        return lasting_name(str(folder / relative))
+    if Path(name).is_dir() or not (relative or name.startswith((".", "/")) or name.count("/") > 1):
+        return name
+    raise UsageError(f"the adapter in {folder} is for the model in {name}, which is not there; {remedy}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot read {path} ({first_line(error)}); restore it from a copy") from None

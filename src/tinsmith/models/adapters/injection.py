@@ -1,0 +1,212 @@
+"""Adds, saves and loads peft's adapters, on any `nn.Module`. They go into the model in place, with no wrapper."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tinsmith.errors import UsageError
+from tinsmith.messages import first_line, some_of
+from tinsmith.models.adapters.folder import CONFIG, WEIGHTS, SavedAdapter, write_record
+from tinsmith.models.adapters.names import as_saved, fit_names
+from tinsmith.models.adapters.token_rows import row_layers
+from tinsmith.models.files.provenance import lasting_name
+from tinsmith.models.files.stored_weights import StoredWeights
+
+ADAPTER_NAME = "default"
+DEFAULT_RANK = 16
+DEFAULT_FACTOR = 8
+_ALPHA_PER_RANK = 2
+_WRAPPER_PREFIX = "base_model.model."  # of every key in peft's files
+_ALL_LINEAR = "all-linear"
+_BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
+
+
+@dataclass(frozen=True)
+class AdapterOptions:
+    """None stands for the default. A target layer is the end of a module's name."""
+
+    method: str
+    rank: int | None = None
+    alpha: float | None = None
+    factor: int | None = None
+    target_layers: tuple[str, ...] | None = None
+    lora_dropout: float | None = None
+    dora: bool = False
+
+
+def add_adapter(model: nn.Module, options: AdapterOptions, seed: int, task_type: str | None = None) -> None:
+    """Freezes the model and gives it an adapter that changes nothing yet, and that depends on `seed` alone."""
+    rank = options.rank or DEFAULT_RANK
+    alpha: Any = options.alpha or _ALPHA_PER_RANK * rank
+    alpha = int(alpha) if alpha == int(alpha) else alpha
+    shared: dict[str, Any] = {"r": rank, "target_modules": _targets(model, options), "task_type": task_type}
+    config: Any
+    if options.method == "lora":
+        config = peft.LoraConfig(
+            lora_alpha=alpha, lora_dropout=options.lora_dropout or 0.0, use_dora=options.dora, **shared
+        )
+        config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
+    else:
+        # peft's own start sets the small factor to zero, which leaves the large ones with no gradient.
+        factor = options.factor or DEFAULT_FACTOR
+        config = peft.LoKrConfig(alpha=alpha, decompose_factor=factor, init_weights="lycoris", **shared)
+    with _injecting(f"cannot add a {options.method} adapter", "name other layers with --target-layers", seed):
+        peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
+
+
+def load_adapter(model: nn.Module, saved: SavedAdapter, *, trainable: bool = False) -> None:
+    """The file must hold a tensor for each of the adapter's, and no other."""
+    config, tensors = read_adapter(saved)
+    config.inference_mode = not trainable
+    install_adapter(model, saved, config, tensors)
+
+
+def read_adapter(saved: SavedAdapter) -> tuple[Any, dict[str, Tensor]]:
+    """peft's configuration, and the tensors under the names that they have in a bare model."""
+    with _reading(saved):
+        config = peft.PeftConfig.from_pretrained(str(saved.folder))
+        stored = StoredWeights([saved.folder / WEIGHTS])
+        tensors = {key.removeprefix(_WRAPPER_PREFIX): stored.read(key) for key in stored.shapes}
+    if getattr(config, "alora_invocation_tokens", None) or config.is_prompt_learning:
+        raise UsageError(f"the adapter in {saved.folder} works only inside peft's wrapper; load it with peft")
+    return config, tensors
+
+
+def read_options(saved: SavedAdapter) -> AdapterOptions:
+    """What a saved adapter was made with."""
+    with _reading(saved):
+        config = peft.PeftConfig.from_pretrained(str(saved.folder)).to_dict()
+    targets = config.get("target_modules") or ()
+    return AdapterOptions(
+        saved.method,
+        config.get("r"),
+        config.get("lora_alpha") or config.get("alpha"),
+        config.get("decompose_factor"),
+        (targets,) if isinstance(targets, str) else tuple(targets),
+        config.get("lora_dropout"),
+        bool(config.get("use_dora")),
+    )
+
+
+def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors: dict[str, Tensor]) -> None:
+    problem, remedy = f"the adapter in {saved.folder} does not fit {saved.base}", f"check the model named in {CONFIG}"
+    was_training = model.training
+    config, tensors = fit_names(model, config, tensors)
+    with _injecting(problem, remedy, seed=0):
+        peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
+    own = adapter_tensors(model)
+    # An adapter may bring along whole weights of the model, as for a resized embedding.
+    expected = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in tensors} | own
+    faults = {
+        "it has no place for {} of its tensors": tensors.keys() - expected.keys(),
+        "it lacks {} tensors": own.keys() - tensors.keys(),
+        "{} of its tensors have other shapes": {
+            name for name in tensors.keys() & expected.keys() if tensors[name].shape != expected[name].shape
+        },
+    }
+    for fault, names in faults.items():
+        if names:
+            raise UsageError(f"{problem}: {fault.format(len(names))} ({some_of(names)}); {remedy}")
+    if not any(each.is_meta for each in own.values()):
+        peft.set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
+    vars(model)[_BROUGHT] = sorted(tensors.keys() - own.keys())
+    model.train(was_training)
+
+
+def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torch.dtype) -> None:
+    """Writes what `peft.PeftModel.from_pretrained` reads. The rest describes the weights under the adapter."""
+    config = copy.copy(model.peft_config[ADAPTER_NAME])
+    config.base_model_name_or_path, config.inference_mode = lasting_name(base), True
+    if isinstance(config.target_modules, set):
+        config.target_modules = sorted(config.target_modules)
+    if hasattr(config, "fan_in_fan_out"):  # to peft, a packed layer is never transposed
+        config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
+    brought = {name: model.get_parameter(name).detach().clone() for name in vars(model).get(_BROUGHT, ())}
+    tensors = brought | adapter_tensors(model)
+    if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
+        tensors = _with_whole_matrices(model, tensors)
+    config, tensors = as_saved(model, config, tensors)
+    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in tensors.items()}
+    try:
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    except SafetensorError as error:  # a full disk, for one
+        raise OSError(str(error)) from error
+    config.save_pretrained(str(folder))
+    write_record(folder, base, quantize, dtype, model)
+
+
+def _with_whole_matrices(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Beside any adapter but LoRA, peft loads trained rows of the embedding and the head only in their matrices."""
+    matrices = {
+        f"{name}.weight": layer.get_merged_weights([ADAPTER_NAME]).detach() for name, layer in row_layers(model).items()
+    }
+    return {name: each for name, each in tensors.items() if ".token_adapter." not in name} | matrices
+
+
+def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict that the model had before `add_adapter`."""
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name.replace(".base_layer.", "."): each for name, each in model.state_dict().items() if name not in trained}
+
+
+def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+    # Left to decide about the embeddings, peft would ask the Hub.
+    return dict(peft.get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False))
+
+
+def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:
+    layers = dict(model.named_modules())
+    wanted = [] if options.target_layers in (None, (_ALL_LINEAR,)) else list(options.target_layers or ())
+    # peft is content if any one of the names matches.
+    for target in wanted:
+        if not any(name == target or name.endswith(f".{target}") for name in layers):
+            linear = {name.rpartition(".")[2] for name, each in layers.items() if isinstance(each, nn.Linear | Conv1D)}
+            raise UsageError(f"the model has no layer {target!r}; --target-layers takes {', '.join(sorted(linear))}")
+    if options.method == "lokr":
+        ends = tuple(f".{target}" for target in wanted) or ""
+        if any(_is_transposed(layer) and f".{name}".endswith(ends) for name, layer in layers.items()):
+            raise UsageError("peft has no LoKr for the transposed layers of GPT-2 and its kin; give --method lora")
+    return wanted or _attention_beside_experts(layers) or _ALL_LINEAR
+
+
+def _attention_beside_experts(layers: dict[str, nn.Module]) -> list[str]:
+    """peft's "all-linear" would take in stacked experts too, whose adapters can be neither fused nor exported."""
+    if not any(name.endswith(".experts") for name in layers):
+        return []
+    linear = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
+    return sorted({name.rpartition(".")[2] for name in linear if "attn." in name or "attention." in name})
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv1D) or getattr(layer, "was_conv1d", False)
+
+
+@contextmanager
+def _reading(saved: SavedAdapter) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot read the adapter in {saved.folder} ({first_line(error)}); save it again") from error
+
+
+@contextmanager
+def _injecting(problem: str, remedy: str, seed: int) -> Iterator[None]:
+    """peft draws an adapter's first values on the CPU, so they are the same for every device."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        torch.default_generator.manual_seed(seed)
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # both are seen to here
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{problem}: {first_line(error)}; {remedy}") from error

@@ -1,0 +1,150 @@
+"""`tinsmith.merge`: folds peft's adapters into the weights of any `nn.Module`."""
+
+import copy
+from typing import Any
+
+import torch
+from peft import PeftMixedModel, PeftModel
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tinsmith.errors import UsageError
+from tinsmith.messages import first_line
+from tinsmith.models.files.rounding import rounded
+from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
+    """A plain model with the active adapters folded in and every packed layer unpacked, in `dtype` or else its own.
+
+    Each sum is formed in fp32 and rounded once. With `in_place` no copy is made, and `model` is used up.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
+    if dtype is not None and dtype not in _DTYPES:
+        raise UsageError(f"tinsmith.merge: dtype must be torch.bfloat16, torch.float16 or torch.float32; got {dtype}")
+    if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
+        raise UsageError("this model has neither an adapter that can be merged nor a packed layer; use it as it is")
+    if any(isinstance(each, PeftModel) and not isinstance(each.base_model, BaseTuner) for each in model.modules()):
+        raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
+    model = _unwrapped(model) if in_place else copy.deepcopy(_unwrapped(model))
+    _follow_widening(model)
+    drop_idle_adapters(model)
+    _separate_trained_tokens(model)
+    model = _plain(model, dtype)
+    for module in model.modules():
+        for name in ("peft_config", "_hf_peft_config_loaded"):
+            vars(module).pop(name, None)
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():  # buffers such as RoPE's frequencies keep their width
+                parameter.requires_grad_().data = parameter.data.to(dtype or parameter.dtype)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.dtype = dtype or module.config.dtype
+            _admit_broken_ties(module)
+    return model
+
+
+@torch.no_grad()
+def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
+    """The layer under one of peft's, with the adapters in it. It gets new weights, so a tied one stays as it was."""
+    base: nn.Module = layer.get_base_layer()
+    if isinstance(base, QuantizedLinear):
+        base.unpack()
+    own = dict(base.named_parameters(recurse=False))
+    dtypes = {name: parameter.dtype for name, parameter in own.items()}
+    for name in dtypes:
+        setattr(base, name, nn.Parameter(own.pop(name).to(torch.float32, copy=True), requires_grad=False))
+    try:
+        if set(layer.active_adapters) - set(layer.merged_adapters):
+            layer.float().merge()
+    except (NotImplementedError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" in str(error):
+            raise
+        raise UsageError(f"peft cannot merge this adapter ({first_line(error)}); use it unmerged") from error
+    for name, parameter in base.named_parameters(recurse=False):
+        parameter.data = rounded(parameter.data, dtypes[name], dtype or dtypes[name])
+    return base
+
+
+def tower_layers(model: Any) -> dict[str, nn.Module]:
+    """By name, the modules of a multimodal model that text never passes through."""
+    if not isinstance(model, PreTrainedModel) or "text_config" not in model.config.sub_configs:
+        return {}
+    text = {layer for part in (model.get_decoder(), model.get_output_embeddings()) if part for layer in part.modules()}
+    return {name: layer for name, layer in model.named_modules() if layer not in text}
+
+
+def drop_idle_adapters(model: nn.Module) -> None:
+    """A run on text leaves a tower's LoRA at zero. Merging it as DoRA would still change the weights' last bits."""
+    for name, layer in tower_layers(model).items():
+        factors = list(layer.lora_B.parameters()) if isinstance(layer, LoraLayer) else []
+        if factors and not any(each.is_meta or each.any() for each in factors):
+            model.set_submodule(name, layer.get_submodule("base_layer"))
+
+
+def untie(config: PreTrainedConfig) -> None:
+    for each in (config, config.get_text_config(decoder=True)):
+        each.tie_word_embeddings = False
+
+
+def _unwrapped(module: Any) -> Any:
+    while isinstance(module, PeftModel | PeftMixedModel | BaseTuner):
+        module = module.model if isinstance(module, BaseTuner) else module.base_model
+    return module
+
+
+def _follow_widening(model: nn.Module) -> None:
+    """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so passes the packed layers."""
+    for owner in model.modules():
+        if isinstance(owner, PreTrainedModel) and all(each.dtype == torch.float32 for each in owner.parameters()):
+            for layer in owner.modules():
+                if isinstance(layer, QuantizedLinear):
+                    layer.float()
+
+
+def _separate_trained_tokens(model: nn.Module) -> None:
+    """peft writes their rows into the layer's parameter, and so into a tied layer that did not share them."""
+    layers: list[Any] = [each.token_adapter for each in model.modules() if isinstance(each, TrainableTokensWrapper)]
+    followed = {layer.tied_adapter for layer in layers}
+    for layer in layers:
+        if layer.tied_adapter is None and layer not in followed:
+            layer.base_layer.weight = nn.Parameter(layer.base_layer.weight.data)
+
+
+def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:
+    module = _unwrapped(module)
+    if isinstance(module, AuxiliaryTrainingWrapper | BaseTunerLayer):
+        own_way = getattr(module, "unload_and_optionally_merge_module", None)
+        module = own_way(merge=True, safe_merge=False, adapter_names=None) if own_way else fold(module, dtype)
+    if isinstance(module, QuantizedLinear):
+        module.unpack()
+    if isinstance(module, UnpackedConv1D):
+        with torch.device("meta"):
+            turned = Conv1D(module.out_features, module.in_features)
+        turned.weight, turned.bias = nn.Parameter(module.weight.detach().t().contiguous()), module.bias
+        return turned.train(module.training)
+    for name in [name for name, child in module._modules.items() if child is not None]:
+        setattr(module, name, _plain(module._modules[name], dtype))
+    plain: nn.Module = module
+    return plain
+
+
+def _admit_broken_ties(model: PreTrainedModel) -> None:
+    """Otherwise saving and loading would give the head the embedding's weights again."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    find = model.get_parameter_or_buffer
+    if all(find(target) is find(source) for target, source in ties.items()):
+        return
+    for target, source in ties.items():
+        if find(target) is find(source):  # the configuration can only undo all the ties at once
+            owner, _, attribute = target.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copy.deepcopy(find(source)))
+    untie(model.config)
+    model.all_tied_weights_keys = {}

@@ -1,0 +1,5 @@
+"""Mistral."""
+
+from tinsmith.models.families.spec import Family, Reference
+
+FAMILY = Family(("mistral",), Reference("mistral", "Mistral"), packs=True)

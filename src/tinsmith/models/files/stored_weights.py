@@ -1,0 +1,121 @@
+"""A model's safetensors files, read a tensor at a time, and the places that their tensors have in a model."""
+
+import copy
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from tinsmith.models.files.hub import fetch_first
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+class StoredWeights:
+    """Nothing is mapped into memory: mapped pages would count against the process until the file is closed."""
+
+    def __init__(self, files: Iterable[str | Path]) -> None:
+        self.paths = [Path(path) for path in files]
+        self.shapes: dict[str, torch.Size] = {}
+        self.dtypes: dict[str, torch.dtype] = {}  # of the floating-point tensors
+        self.packed: set[str] = set()  # keys of bytes, which is how a quantized layer saves its weight
+        self._places: dict[str, tuple[Any, str]] = {}
+        for path in self.paths:
+            file = safe_open(path, framework="pt", backend="pread")
+            for key in file.offset_keys():
+                entry = file.get_slice(key)
+                self.shapes[key], self._places[key] = torch.Size(entry.get_shape()), (file, key)
+                if entry.get_dtype() in _FLOATS:
+                    self.dtypes[key] = _FLOATS[entry.get_dtype()]
+                if entry.get_dtype() == "U8" and key.endswith(".weight") and len(self.shapes[key]) == 1:
+                    self.packed.add(key)
+
+    def read(self, key: str) -> Tensor:
+        file, name = self._places[key]
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def unread(self, key: str) -> Any:
+        """What transformers takes in place of a tensor, and reads when it gets to it."""
+        file, name = self._places[key]
+        return file.get_slice(name)
+
+    def borrow(self, key: str, other: "StoredWeights", other_key: str) -> None:
+        """From now on, `key` is read from the other's files."""
+        self.shapes[key], self._places[key] = other.shapes[other_key], other._places[other_key]
+
+
+def open_weights(location: str, config: PreTrainedConfig, *, cached_only: bool, **hub: Any) -> StoredWeights:
+    """From a folder or the Hub. `hub` has the options of the Hub's client, such as `revision`."""
+
+    def fetch(*names: str) -> Path:
+        if (path := fetch_first(location, names, cached_only=cached_only, **hub)) is None:
+            raise OSError(f"there is no file named {names[0]}")
+        return path
+
+    named = getattr(config, "transformers_weights", None)
+    path = fetch(named) if named else fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    if path.suffix != ".json":
+        return StoredWeights([path])
+    shards = set(json.loads(path.read_text(encoding="utf-8"))["weight_map"].values())
+    return StoredWeights(map(fetch, sorted(shards)))
+
+
+def locate_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """The model's name for each key that it takes as stored. Others are joined or split first, or not used."""
+    return {key: name for key, name, rule, _ in _destinations(model, keys) if rule is None}
+
+
+@dataclass
+class Conversion:
+    """Stored tensors that transformers joins or splits as it loads them, such as the experts of one layer."""
+
+    name: str  # of the first weight that comes of them
+    rule: WeightConverter
+    patterns: dict[str, str]  # for each key, the rule's pattern that it matches
+
+    def read(self, stored: StoredWeights, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Under the model's names."""
+        rule: Any = copy.deepcopy(self.rule)
+        for key, pattern in self.patterns.items():
+            rule.add_tensor(self.name, key, pattern, functools.partial(stored.read, key))
+        made = rule.convert(self.name, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def conversions(model: PreTrainedModel, keys: Iterable[str]) -> list[Conversion]:
+    found: dict[str, Conversion] = {}
+    for key, name, rule, pattern in _destinations(model, sorted(keys, key=dot_natural_key)):
+        if rule is not None:
+            found.setdefault(name, Conversion(name, rule, {})).patterns[key] = pattern
+    return list(found.values())
+
+
+def _destinations(model: PreTrainedModel, keys: Iterable[str]) -> Iterator[tuple[str, str, Any, Any]]:
+    """Each key that the model uses, its name there, and the rule and pattern that convert it, if any do."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    own = model.state_dict()
+    for key in keys:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        if name not in own and key in own:
+            name, pattern = key, None
+        if name in own:
+            yield key, name, None if pattern is None else by_pattern[pattern], pattern
+
+
+def placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory. Unlike a meta tensor, it does not pull what is put beside it off the CPU."""
+    return torch.zeros((), dtype=dtype, device="cpu").expand(shape)

@@ -1,0 +1,99 @@
+"""`tinsmith.patch`: moves one transformers model onto Tinsmith's ops."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tinsmith.models.families import family_of
+from tinsmith.models.patching import attention, checkpointing, loss, mlp, norm, rotary
+from tinsmith.models.patching.report import Part, PatchReport
+from tinsmith.nn import adapter_layers
+
+__all__ = ["PatchReport", "keeps_samples_apart", "patch"]
+
+_NO_INTERFACE = "it does not use transformers' attention interface; if it calls torch's, use tinsmith.replace_sdpa()"
+_ROUNDED_FREQUENCIES = (
+    "casting the whole model has rounded its RoPE frequencies to 16 bits, which shifts the phases of distant "
+    "positions; give from_pretrained the dtype instead"
+)
+
+
+def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
+    """`tinsmith.patch` for a transformers model, or for any module that holds some."""
+    modules = list(_owned_modules(model))
+    parts = _fuse_attention(model, modules)
+    for name, module, owner in modules:
+        if rotary.uses_rope(module):
+            parts.append(Part("rope", name, rotary.fuse_rope(module, getattr(owner, "rotary_emb", None)) or ""))
+        if norm.is_norm(module):
+            parts.append(Part("rms_norm", name, norm.fuse_norm(module) or ""))
+        if mlp.is_gated_mlp(module):
+            parts.append(Part("glu", name, mlp.fuse_mlp(module) or ""))
+        adapter_layers.invite(module)
+        if adapter_layers.make_lean(module):
+            parts.append(Part("adapter", name))
+        if module is owner and loss.has_language_head(module):
+            parts.append(Part("loss", name, loss.fuse_loss(module, keep_logits=keep_logits) or ""))
+    fused = tuple(part for part in parts if not part.reason)
+    if fused:
+        for outermost in _outermost_models(model):
+            checkpointing.patch_checkpointing(outermost)
+    rounded = any(rotary.has_rounded_frequencies(module) for _, module, _ in modules)
+    return PatchReport(fused, tuple(part for part in parts if part.reason), (_ROUNDED_FREQUENCIES,) if rounded else ())
+
+
+def keeps_samples_apart(model: PreTrainedModel) -> bool:
+    """Whether rows may be packed. Outside the families, tokens may also meet in a convolution or a recurrence."""
+    config = model.config.get_text_config()
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        return False
+    return family_of(config.model_type).packs and config._attn_implementation == attention.IMPLEMENTATION
+
+
+def _owned_modules(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    """Each module, with its name and the innermost transformers model that it is in, if any."""
+    owners: dict[str, PreTrainedModel | None] = {}
+    for name, module in model.named_modules():
+        owners[name] = module if isinstance(module, PreTrainedModel) else owners.get(name.rpartition(".")[0])
+        yield name, module, owners[name]
+
+
+def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
+
+
+def _fuse_attention(model: nn.Module, modules: list[tuple[str, Any, Any]]) -> list[Part]:
+    users = [entry for entry in modules if entry[2] is not None and attention.uses_interface(entry[1])]
+    if not users:
+        return [Part("attention", "", _NO_INTERFACE)]
+    # The choice is stored in a configuration, so it holds for all the modules that share one, or for none.
+    obstacles: dict[int, str] = {}
+    for _, module, owner in users:
+        if reason := attention.obstacle(module, owner):
+            obstacles.setdefault(id(getattr(module, "config", None)), reason)
+    parts = [Part("attention", name, obstacles.get(id(getattr(each, "config", None)), "")) for name, each, _ in users]
+    chosen = [(module, owner) for (_, module, owner), part in zip(users, parts, strict=True) if not part.reason]
+    if not obstacles:
+        chosen += [(outer, outer) for outer in _outermost_models(model) if attention.suits_outer_model(outer)]
+    if any(module.config._attn_implementation != attention.implementation_for(owner) for module, owner in chosen):
+        _own_configurations(model)
+        for module, owner in chosen:
+            # The public setter would also reach those parts of a composite model that were left.
+            module.config._attn_implementation_internal = attention.implementation_for(owner)
+    return parts
+
+
+def _own_configurations(model: nn.Module) -> None:
+    """Another model may have been built from the same objects."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                setattr(module, name, copy.deepcopy(value, copies))

@@ -1,0 +1,182 @@
+"""Attention, through transformers' own interface for it."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import eager_mask
+
+from tinsmith import ops
+from tinsmith.errors import UsageError
+from tinsmith.models.families import REFERENCES
+from tinsmith.models.families.spec import Reference
+from tinsmith.models.patching.masks import CausalMask, make_mask, segments_between
+from tinsmith.models.patching.recognition import code_of, is_like
+
+IMPLEMENTATION = "tinsmith"
+# For models that know only the eager attention's masks: dense, added to the scores, and hiding nothing if absent.
+_WITH_EAGER_MASKS = "tinsmith_additive"
+_REPLACEABLE = (None, "eager", "sdpa", "flex_attention", IMPLEMENTATION, _WITH_EAGER_MASKS)
+_STANDARD_ATTENTION = (*REFERENCES, Reference("bert", "Bert"), Reference("t5", "T5"))
+_UNSUPPORTED = {
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "indices": "sparse attention",
+    "block_indices": "sparse attention",
+}
+
+
+def uses_interface(module: nn.Module) -> bool:
+    # A subclass may wrap the method that does.
+    codes = (code_of(vars(owner)["forward"]) for owner in type(module).__mro__ if "forward" in vars(owner))
+    return any(code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+
+
+def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
+    """Why Tinsmith's attention cannot stand in for that of a module on the interface, if it cannot."""
+    config = getattr(module, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        return "it has no configuration of its own"
+    current = config._attn_implementation
+    if current not in _REPLACEABLE and not current.startswith("flash_attention"):
+        return f"it is set to the attention {current!r}, whose maths is not known"
+    if getattr(config, "output_attentions", False):
+        return "its configuration asks for the attention weights"
+    if current == "eager" and any(map(_mixes_padding_in, owner.modules())):
+        return "a convolution reads what the eager attention gives to padding; load the model with sdpa"
+    forward = inspect.unwrap(type(module).forward)
+    words = set(_words(forward.__code__.co_consts))
+    for keyword, feature in _UNSUPPORTED.items():
+        if keyword in words:
+            return f"it uses {feature}"
+    if "sdpa" in words:
+        return "it has code of its own for each kind of attention"
+    eager = forward.__globals__.get("eager_attention_forward")
+    if owner._supports_sdpa or is_like(eager, "eager_attention_forward", _STANDARD_ATTENTION):
+        return None
+    return "its attention is not known to be the standard one"
+
+
+def _mixes_padding_in(module: nn.Module) -> bool:
+    """Padding that sees no token gets zeros from us and from sdpa. Most models clear it before they mix along a row."""
+    mixes = any(isinstance(child, nn.Conv1d) and child.groups > 1 for child in module.children())
+    return mixes and not hasattr(inspect.getmodule(type(module)), "apply_mask_to_padding_states")
+
+
+def implementation_for(owner: PreTrainedModel) -> str:
+    return IMPLEMENTATION if owner._supports_sdpa or owner._supports_attention_backend else _WITH_EAGER_MASKS
+
+
+def suits_outer_model(model: PreTrainedModel) -> bool:
+    """A composite model may make the masks of its parts, and its own modules may use them too."""
+    return model._supports_sdpa and model.config._attn_implementation in _REPLACEABLE
+
+
+def _words(constants: tuple[object, ...]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, tuple):
+            yield from _words(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: CausalMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    _check(others)
+    queries, keys = query.shape[2], key.shape[2]
+    causal, window, padding, segments, bias = False, None, None, None, position_bias
+    is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if isinstance(attention_mask, CausalMask):
+        causal, keys, window = is_causal or attention_mask.overlaid, attention_mask.keys, attention_mask.window
+        padding, segments = attention_mask.padding, attention_mask.segments(position_ids)
+        if window is not None and not causal:
+            bias, window = _within(window, query, keys, bias), None
+    elif attention_mask is None:
+        # As with torch's attention, the queries then start at the first key.
+        causal = queries > 1 and is_causal
+        keys = min(keys, queries) if causal else keys
+    elif _hides_keys_only(attention_mask, keys):
+        padding = attention_mask[:, 0, 0]
+    else:
+        added = _additive(attention_mask, query.dtype)
+        bias = added if bias is None else bias + added
+    if cu_seq_lens_q is not None and queries == keys:
+        segments = segments_between(cu_seq_lens_q, (len(query), queries), padding)
+        if not isinstance(attention_mask, CausalMask):  # a tower may be handed the bounds of the text beside it
+            tokens = segments.numel() if padding is None else padding.sum()
+            segments = segments * ((cu_seq_lens_q[-1] == segments.numel()) | (cu_seq_lens_q[-1] == tokens))
+    if keys < key.shape[2]:
+        key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
+    output = ops.attention(
+        query,
+        key,
+        value,
+        causal=causal,
+        scale=scaling,
+        window=window,
+        softcap=softcap,
+        key_padding_mask=None if padding is None else padding.to(query.device),
+        segment_ids=None if segments is None else segments.to(query.device),
+        bias=bias,
+        dropout_p=dropout if module.training else 0.0,
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_as_masked(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    kwargs["is_causal"] = False
+    return _attend(*args, **kwargs)
+
+
+def _check(options: dict[str, Any]) -> None:
+    remedy = 'call model.set_attn_implementation("eager")'
+    for keyword, feature in _UNSUPPORTED.items():
+        if options.get(keyword) is not None:
+            raise UsageError(f"Tinsmith's attention has no {feature}, which this model uses; {remedy}")
+    if options.get("output_attentions"):
+        warnings.warn(f"Tinsmith's attention never forms the attention weights; to get them, {remedy}", stacklevel=2)
+
+
+def _hides_keys_only(mask: Tensor, keys: int) -> bool:
+    if mask.dtype != torch.bool or mask.dim() != 4:
+        return False
+    return mask.shape[1] == 1 and mask.shape[3] == keys and (mask.shape[2] == 1 or mask.stride(2) == 0)
+
+
+def _within(window: int, query: Tensor, keys: int, bias: Tensor | None) -> Tensor | None:
+    """The bias with a window in it that looks both ways, as flash attention's does."""
+    if window >= keys:
+        return bias
+    places = torch.arange(keys, device=query.device)
+    added = _additive((places[-query.shape[2] :, None] - places).abs() < window, query.dtype)[None, None]
+    return added if bias is None else bias[..., :keys] + added
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask.logical_not(), -torch.inf)
+
+
+# Without a mask function under the same name, transformers would drop the padding.
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+AttentionInterface.register(_WITH_EAGER_MASKS, _attend_as_masked)
+AttentionMaskInterface.register(_WITH_EAGER_MASKS, eager_mask)

@@ -1,0 +1,161 @@
+"""Loads a transformers model a tensor at a time, so that no more is ever in memory than the result and one weight.
+
+transformers builds the model around placeholders, which settles its ties, buffers and dtypes; then each is filled.
+"""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tinsmith.errors import UsageError
+from tinsmith.messages import some_of
+from tinsmith.models.adapters.names import renamer
+from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
+from tinsmith.nn.quantization import quantizable_layers, weight_of
+from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.ops.quantization import Packing, pack, unpack
+
+
+def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """On the meta device. `model_class` may be one of transformers' Auto classes."""
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    with torch.device("meta"):
+        model: PreTrainedModel = build(copy.deepcopy(config), dtype=dtype)
+    return model
+
+
+def stream_model(
+    empty: PreTrainedModel,
+    stored: StoredWeights,
+    device: torch.device,
+    quantize: str,
+    location: str,
+    quantized_from: torch.dtype | None = None,
+    only: Collection[str] | None = None,
+) -> PreTrainedModel:
+    """A model like the `empty` one, with the stored weights. `location` is theirs, for messages.
+
+    `quantized_from` is what a weight is cast to before it is packed, if not to the model's dtype.
+    `only` names the weights to pack, if not all that can be.
+    """
+    keys = _deferred_keys(empty, stored)
+    expected = empty.state_dict()
+    state = {key: stored.unread(key) for key in stored.shapes}
+    for name, key in keys.items():
+        state[key] = placeholder(
+            expected[name].shape if key in stored.packed else stored.shapes[key], expected[name].dtype
+        )
+    loaded: Any = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict=state,
+        dtype=empty.config.dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # refused below, by name
+    )
+    model: PreTrainedModel = loaded[0]
+    missing = loaded[1]["missing_keys"]
+    if not model.can_generate() and model.base_model is not model:  # a head for a new task does start at random
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    check_complete([name for name, *_shapes in loaded[1]["mismatched_keys"]], missing, location)
+    model.name_or_path = model.config.name_or_path = location
+
+    aliases = names_by_tensor(model)
+    packable = quantizable_weights(model, quantize, location, only)
+    # The largest go first, while the device is still empty.
+    for name in sorted(keys, key=lambda name: -expected[name].numel()):
+        if keys[name] in stored.packed:
+            adopt_quantized(
+                model.get_submodule(name.removesuffix(".weight")), stored.read(keys[name]).to(device), quantize
+            )
+            packable.pop(name, None)
+            continue
+        dtype = model.get_parameter_or_buffer(name).dtype
+        read_as = quantized_from if quantized_from and name in packable else dtype
+        assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
+        if (layer := packable.pop(name, None)) is not None:
+            quantize_layer(name, layer, quantize, device)
+            vars(layer)["weight_dtype"] = dtype
+    for name, layer in packable.items():  # transformers has put these together from several tensors
+        quantize_layer(name, layer, quantize, device)
+    model.to(device)
+    return model
+
+
+def quantizable_weights(
+    model: nn.Module, quantize: str, location: str, only: Collection[str] | None = None
+) -> dict[str, nn.Module]:
+    """The layers to pack, by the names of their weights. `only` is what an adapter's record lists."""
+    layers = {} if quantize == "none" else quantizable_layers(model)
+    if quantize != "none" and not layers:
+        raise UsageError(f"{location} has no linear layer to quantize; leave out --quantize")
+    wanted = None if only is None else set(map(renamer(model), only))
+    named = {f"{name}.weight": layer for name, layer in layers.items()}
+    return {name: layer for name, layer in named.items() if wanted is None or name in wanted}
+
+
+def requantized(weight: Tensor, scheme: str) -> Tensor:
+    """The values that an [out, in] weight has once it is packed."""
+    packed = pack(weight, scheme)
+    return unpack(packed, Packing.of(packed), weight.dtype)
+
+
+def quantize_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:
+    try:
+        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme, device), scheme)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def adopt_quantized(layer: nn.Module, packed: Tensor, quantize: str) -> None:
+    """Gives a plain layer the weight that a quantized one saved."""
+    packing = Packing.of(packed)
+    if packing[1:] != weight_of(layer).shape:
+        raise UsageError("a packed weight does not have the shape that config.json gives; restore the model's own")
+    if quantize not in ("none", packing.scheme):
+        raise UsageError(f"the model was saved as {packing.scheme}; to get {quantize}, give --model the original")
+    QuantizedLinear.convert(layer, packed, packing.scheme)
+
+
+def names_by_tensor(model: nn.Module) -> dict[str, list[str]]:
+    """For the name of each parameter and buffer, all the names that the same tensor has."""
+    groups = defaultdict(list)
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        groups[id(tensor)].append(name)
+    return {name: group for group in groups.values() for name in group}
+
+
+def _deferred_keys(model: PreTrainedModel, stored: StoredWeights) -> dict[str, str]:
+    """By name, the key of each tensor that transformers need not see."""
+    aliases = names_by_tensor(model)
+    keys = {name: key for key, name in locate_keys(model, stored.shapes).items() if name in aliases}
+    # Where both of two tied weights are stored, it compares them to decide whether they are tied after all.
+    copies = Counter(aliases[name][0] for name in keys)
+    return {name: key for name, key in keys.items() if copies[aliases[name][0]] == 1}
+
+
+def check_complete(misfits: Collection[str], missing: Collection[str], location: str) -> None:
+    if misfits:
+        raise UsageError(
+            f"{len(misfits)} weights of {location} do not have the shapes that its config.json gives "
+            f"({some_of(misfits)}); restore the config.json that was saved with them"
+        )
+    if missing:
+        raise UsageError(
+            f"{location} lacks {len(missing)} of the model's weights, which would start at random "
+            f"({some_of(missing)}); give --model a complete model"
+        )
+
+
+def assign(model: nn.Module, names: list[str], value: Tensor) -> None:
+    owner, _, attribute = names[0].rpartition(".")
+    if isinstance(old := getattr(model.get_submodule(owner), attribute), nn.Parameter):
+        value = nn.Parameter(value, requires_grad=old.requires_grad)
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, value)

@@ -1,0 +1,91 @@
+"""One forward and backward pass on torch's meta device, where tensors have sizes but no memory.
+
+The pass runs the code that training runs, so it follows any model, adapter or checkpointing without a formula for each.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tinsmith.backends import use_backend
+from tinsmith.ops.attention import replace_sdpa
+from tinsmith.ops.cross_entropy_chunks import logit_bytes
+
+
+class ActivationPeaks(NamedTuple):
+    """The most bytes that a pass holds at once, beside the weights and the optimizer's state."""
+
+    releasing: int  # if each gradient is freed once it is complete
+    keeping: int  # if all are kept for the step
+    clipping: int  # if each is freed, once a clipped copy has been made of it
+
+
+def dry_run(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, widens: bool = False) -> ActivationPeaks:
+    """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`.
+
+    `widens` says that bf16 products are made from fp32 copies there.
+    """
+    ledger = _Ledger(device_type, widens)
+    with ExitStack() as stack:
+        stack.enter_context(use_backend("auto"))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        if device_type != "mps":  # there, as on the meta device, torch's attention stores its scores
+            stack.callback(replace_sdpa().remove)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(ledger.release))
+        with torch.enable_grad(), ledger:
+            loss_of().backward()
+    return ActivationPeaks(ledger.releasing, ledger.keeping, max(ledger.releasing, ledger.clipping))
+
+
+class _Ledger(TorchDispatchMode):
+    def __init__(self, device_type: str, widens: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.releasing = self.keeping = self.clipping = 0
+        self._device_type, self._widens = device_type, widens
+        self._held = self._released = 0
+
+    def release(self, parameter: Tensor) -> None:
+        self.clipping = max(self.clipping, self._held + parameter.nbytes)
+        self._released += parameter.nbytes
+        parameter.grad = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            # Models look at values to ask whether all of a mask or of the positions is as usual.
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        result = func(*args, **(kwargs or {}))
+        for key in (made := _storages(result)).keys() - _storages((args, kwargs)).keys():
+            self._held += made[key].nbytes()
+            weakref.finalize(made[key], self._free, made[key].nbytes())
+        held = self._held + self._room(func, args, result)
+        self.releasing, self.keeping = max(self.releasing, held), max(self.keeping, held + self._released)
+        return result
+
+    def _room(self, func: Any, args: tuple[Any, ...], result: Any) -> int:
+        """What an op uses within itself, where that is large."""
+        widening = 2 * self._widens  # fp32 beside bf16
+        if func is torch.ops.tinsmith.linear_cross_entropy.default:
+            hidden, head = args[:2]
+            logits = logit_bytes(len(hidden), head, self._device_type)
+            # A CPU keeps the head's gradient of a single chunk in bf16, where the meta device has made it in fp32.
+            is_single = logits >= len(hidden) * len(head) * head.element_size()
+            return logits + widening * int(logits + head.nbytes // (1 + is_single))
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            return widening * sum(each.nbytes for each in (*args, result) if isinstance(each, Tensor))
+        return 0
+
+    def _free(self, size: int) -> None:
+        self._held -= size
+
+
+def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    return {id(storage): storage for storage in storages}

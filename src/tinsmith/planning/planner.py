@@ -1,0 +1,189 @@
+"""Turns a run's settings into the memory that it needs, and makes the choices that were left open."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from tinsmith import devices
+from tinsmith.planning.budget import Budget, device_budget
+from tinsmith.planning.dry_run import ActivationPeaks, dry_run
+from tinsmith.planning.needs import MemoryUse, UpdateOptions, memory_use
+from tinsmith.precision import choose_precision
+from tinsmith.processes import launched
+from tinsmith.runs.optimizers import RULES
+from tinsmith.runs.settings import Settings
+from tinsmith.sizes import parse_size
+
+Changes = dict[str, Any]  # to the fields of `Settings`
+
+# The rest is for the allocator's slack, the process itself and other programs.
+_COMFORTABLE_SHARE = 0.75
+# Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
+_WORTHWHILE_SHARE = 0.9
+# A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
+_BUSY_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class MetaStep:
+    """A model on the meta device, set up as for training, and its loss on a batch of the largest size."""
+
+    model: nn.Module
+    loss: Callable[[], Tensor]
+
+
+class Workload(Protocol):
+    """What planning needs from a kind of model."""
+
+    @property
+    def can_checkpoint(self) -> bool: ...
+
+    @property
+    def can_shard(self) -> bool: ...
+
+    @property
+    def splits(self) -> bool:
+        """Whether a batch may take several passes."""
+
+    @property
+    def length(self) -> int:
+        """Of the longest row, if it `splits`."""
+
+    def meta_step(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> MetaStep: ...
+
+    def describe_batch(self, settings: Settings) -> str: ...
+
+    def smaller_rows(self) -> Iterator[Changes]:
+        """Ever smaller ones: fewer tokens, or fewer pixels."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    checkpoints: bool
+    steps_in_backward: bool
+    needs: MemoryUse
+    knows_activations: bool
+    pass_rows: int | None = None  # how many of the longest rows one process takes in a pass, if not its whole share
+
+
+class Planner:
+    def __init__(self, workload: Workload, budget: Budget, device: torch.device, processes: int = 1) -> None:
+        """`device` need not exist: only its kind is asked for."""
+        self.workload, self.budget, self.device, self.processes = workload, budget, device, processes
+        self._meta_step = functools.cache(workload.meta_step)
+        self._peaks = functools.cache(self._rehearse)
+
+    def choose(self, settings: Settings) -> Choice:
+        """The fastest way that leaves room to spare, or else the leanest. None of them changes a result."""
+        comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
+        tried = []
+        for checkpoints, pass_rows in self._ways(settings):
+            way = self._in_passes(settings, pass_rows)
+            choice = self.estimate(way, checkpoints, settings.step_in_backward == "on")
+            if self._may_step_in_backward(way):
+                leaner = self.estimate(way, checkpoints, True)
+                saves = leaner.needs.peak <= _WORTHWHILE_SHARE * choice.needs.peak
+                if saves or comfortable < choice.needs.peak > leaner.needs.peak:
+                    choice = leaner
+            tried.append(replace(choice, pass_rows=pass_rows))
+            if choice.knows_activations and choice.needs.peak <= comfortable:
+                return tried[-1]
+        tried = [each for each in tried if each.checkpoints == checkpoints]
+        if not choice.knows_activations:
+            share, length = -(-settings.batch_size // self.processes), self.workload.length
+            return next((each for each in tried if (each.pass_rows or share) * length <= _BUSY_TOKENS), tried[-1])
+        # More passes are slower, so they must save something.
+        least = min(each.needs.peak for each in tried)
+        enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
+        return next(each for each in tried if each.needs.peak <= enough)
+
+    def fits(self, settings: Settings, size: int) -> int | None:
+        """The least that the settings can do with, if that is within `size`."""
+        peaks: list[int] = []
+        checkpoints, fewest_rows = self._ways(settings)[-1]
+        for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
+            in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
+            may_be_leaner = not peaks or in_backward
+            if may_be_leaner and self.estimate(way, checkpoints, in_backward, rehearsed=False).needs.peak <= size:
+                peaks.append(self.estimate(way, checkpoints, in_backward).needs.peak)
+        return min((peak for peak in peaks if peak <= size), default=None)
+
+    def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
+        if self.processes > 1:
+            settings.check_distributed(self.device.type)
+        updating = UpdateOptions(
+            settings.state_bits,
+            RULES[settings.optimizer].moments,
+            in_backward,
+            accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
+            offloads=settings.offload_dir is not None,
+            shards=self.processes if settings.parallel == "fsdp" else 1,
+            shares_host_memory=self.device.type in ("cpu", "mps"),
+            clips=settings.clipping_norm is not None,
+        )
+        # Settings that differ only in the update share a rehearsal.
+        plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
+        meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
+        widens = choose_precision(self.device, settings.dtype).fp32_matmuls
+        peaks = self._peaks(meta_step, widens) if rehearsed else None
+        return Choice(checkpoints, in_backward, memory_use(meta_step.model, peaks, updating), peaks is not None)
+
+    def dtype(self, settings: Settings) -> torch.dtype:
+        return choose_precision(self.device, settings.dtype).dtype
+
+    def obstacle_to_stepping_in_backward(self, settings: Settings) -> str | None:
+        if self.processes > 1:
+            return "several processes must add up their gradients"
+        if settings.grad_accum > 1:
+            return "--grad-accum adds them up"
+        if settings.step_in_backward == "off":
+            return "--step-in-backward is off"
+        return None if settings.clipping_norm is None else "clipping needs the norm of them all"
+
+    def _may_step_in_backward(self, settings: Settings) -> bool:
+        return settings.step_in_backward == "auto" and self.obstacle_to_stepping_in_backward(settings) is None
+
+    def _ways(self, settings: Settings) -> list[tuple[bool, int | None]]:
+        """Whether to checkpoint, and `Choice.pass_rows`; the fastest first."""
+        rows, fewer = -(-settings.batch_size // self.processes), list[int]()
+        while self.workload.splits and settings.step_in_backward != "on" and (rows := rows // 2):
+            fewer.append(rows)
+        *first, last = self._checkpointing(settings)
+        busy = [rows for rows in fewer if rows * self.workload.length >= _BUSY_TOKENS]
+        return [(each, rows) for each in first for rows in (None, *busy)] + [(last, rows) for rows in (None, *fewer)]
+
+    def _in_passes(self, settings: Settings, rows: int | None) -> Settings:
+        """Settings that need the same memory."""
+        return settings if rows is None else replace(settings, batch_size=rows * self.processes, grad_accum=2)
+
+    def _checkpointing(self, settings: Settings) -> tuple[bool, ...]:
+        if settings.activation_checkpointing == "auto" and self.workload.can_checkpoint:
+            return (False, True)
+        return (settings.activation_checkpointing == "on",)
+
+    def _rehearse(self, meta_step: MetaStep, widens: bool) -> ActivationPeaks | None:
+        try:
+            return dry_run(meta_step.model, meta_step.loss, self.device.type, widens)
+        # A model whose sizes depend on its values cannot run without any, and fails in its own way.
+        except Exception:
+            logging.getLogger(__name__).debug("the rehearsal failed", exc_info=True)
+            return None
+
+
+def planner_here(
+    workload: Workload, settings: Settings, device: torch.device | None = None, processes: int | None = None
+) -> Planner:
+    """For a device of this machine, and by default for the processes that torchrun has started."""
+    device = device or devices.device(settings.device)
+    processes = processes or launched().count
+    if settings.memory_limit is not None:
+        budget = Budget(parse_size(settings.memory_limit, "--memory-limit"), "of --memory-limit")
+    else:
+        budget = device_budget(device, min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes))))
+    return Planner(workload, budget, device, processes)

@@ -1,0 +1,165 @@
+"""Opening a run: new, or from where it was saved, and then only with options that keep it the same run."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tinsmith import objectives
+from tinsmith.data.options import flag
+from tinsmith.errors import UsageError
+from tinsmith.messages import note
+from tinsmith.processes import ALONE, Processes
+from tinsmith.runs.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
+from tinsmith.runs.claiming import claim_run_folder, latest_run
+from tinsmith.runs.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
+from tinsmith.runs.folder import RunFolder
+from tinsmith.runs.settings import Settings
+
+# With any of these changed, the saved tensors would mean something else, or rows would be repeated or skipped.
+_FIXED = (
+    *("from_scratch", "method", "quantize", "rank", "alpha", "factor", "target_layers", "lora_dropout", "dora"),
+    *("objective", "optimizer", "seed", "seq_len"),
+    *("resolution", "caption", "held_out_images", "train_text_encoder", "vae_dtype", "text_encoder_dtype"),
+)
+# These make it another run, but a sound one.
+_TUNABLE = ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "state_bits")
+_PATHS = ("model", "data", "eval_data", "offload_dir", "cache_dir")
+_OF_ONE_COMMAND = ("out", "resume", "allow_changes")
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    folder: RunFolder
+    checkpoint: Checkpoint | None = None
+    processes: Processes = ALONE
+
+
+@contextmanager
+def open_run(
+    given: Options,
+    complete: Callable[[Options], Settings],
+    start_model: Callable[[str, RunFolder, bool], str],
+    processes: Processes = ALONE,
+    name: str | None = None,
+) -> Iterator[Run]:
+    """Claim a run's folder, and settle its settings and the checkpoint to go on from.
+
+    Args:
+        given: The options that the user gave.
+        complete: Fills in what neither the user nor a saved run says.
+        start_model: From the model's name, the folder and whether the run has begun, the model to load.
+        processes: Those that share the run.
+        name: Names the folder, where none is given. By default that is the data's name.
+    """
+    with ExitStack() as held:
+
+        def open_on_main() -> tuple[Options, str, str | None]:
+            settings = None if given.get("resume") and "out" in given else complete(given)
+            stem = name or (_name_of(settings.data) if settings else "")
+            out = given.get("out") or (latest_run(stem) if given.get("resume") else None)
+            folder = held.enter_context(claim_run_folder(out, stem, resume=bool(given.get("resume"))))
+            checkpoint = None
+            if settings is None or settings.resume:
+                settings, checkpoint = _reopen(folder, given, complete)
+            settings = replace(settings, model=start_model(settings.model, folder, bool(checkpoint)))
+            if not folder.settings.exists():
+                save_settings(folder, settings)
+            return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None
+
+        options, path, saved = processes.on_main(open_on_main)
+        agreed, folder = settings_of(typed_options(options, "the run")), RunFolder(Path(path))
+        if saved:
+            processes.each(lambda: _require_visible(Path(saved), "or copy that folder to each"))
+        if agreed.parallel == "fsdp" and agreed.keep_checkpoints:
+            processes.each(lambda: _require_visible(folder.metrics, "since each writes its own shard of a checkpoint"))
+        yield Run(agreed, folder, read_checkpoint(Path(saved)) if saved else None, processes)
+
+
+def _name_of(data: Path) -> str:
+    return (data.resolve() if data.name in ("", "..") else data).stem
+
+
+def _require_visible(path: Path, remark: str) -> None:
+    if not path.exists():
+        raise UsageError(f"not every machine has {path}; put --out on a shared disk, {remark}")
+
+
+def _reopen(
+    folder: RunFolder, given: Options, complete: Callable[[Options], Settings]
+) -> tuple[Settings, Checkpoint | None]:
+    folder.recover()
+    checkpoint = last_whole_checkpoint(folder.checkpoints)
+    has_settings = folder.settings.exists()
+    if checkpoint is None:
+        if folder.final.exists() or (folder.metrics.stat().st_size and not has_settings):
+            raise UsageError(
+                f"the run in {folder.path} has no checkpoint to resume; "
+                f"start from its weights with --model {folder.path} and another --out"
+            )
+        if not has_settings and not given.keys() & {"model", "data", "from_scratch"}:
+            if "out" not in given:
+                raise UsageError("--resume does not say which run to continue; give --out its folder")
+            raise UsageError(f"{folder.path} holds no run to resume; check --out, or give --model and --data too")
+        note(f"{folder.path} has no checkpoint, so the run starts at its first step")
+        if "out" not in given and "model" in given and os.path.isfile(RunFolder(Path(given["model"])).metrics):  # noqa: PTH113
+            note(f"warning: to continue the run in {given['model']} instead, name it with --out and not --model")
+        return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
+    # The file comes first, since it knows of a new length as soon as that is asked for.
+    began = typed_options(checkpoint.manifest.options, checkpoint.path)
+    settings = complete(overlay(read_config(folder.settings) if has_settings else began, given))
+    if settings.dtype == "auto":  # which may mean another dtype on this device
+        settings = replace(settings, dtype=began["dtype"])
+    _refuse_changes(settings_of(began), settings, folder)
+    return settings, checkpoint
+
+
+def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
+    def changes(*names: str) -> list[str]:
+        return describe_changes(_meaning(old), _meaning(new), names)
+
+    fixed, tunable = changes(*_FIXED, "dtype"), changes(*_TUNABLE)
+    if old.batch_size * old.grad_accum != new.batch_size * new.grad_accum:
+        fixed += changes("batch_size", "grad_accum")
+    if new.clipping_norm and (old.step_in_backward == "on") != (new.step_in_backward == "on"):
+        tunable += changes("step_in_backward")  # which clips each tensor by itself
+    if fixed or (tunable and not new.allow_changes):
+        anew = f"start a new run from its weights with --model {folder.path} and another --out, without --resume"
+        remedy = anew if fixed else "add --allow-changes"
+        raise UsageError(f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}. Leave that out, or {remedy}")
+    for change in tunable:
+        note(change)
+
+
+def _meaning(settings: Settings) -> Options:
+    """The options, alike whether a default was spelt out or not."""
+    chosen = {"objective": objectives.resolve(settings.objective), "max_grad_norm": settings.clipping_norm or 0.0}
+    return {"quantize": "none"} | options_of(settings) | chosen
+
+
+def describe_changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
+    return [
+        f"{flag(name)} was {old.get(name, 'not given')} and is now {new.get(name, 'not given')}"
+        for name in names
+        if old.get(name) != new.get(name)
+    ]
+
+
+def portable_options(settings: Settings) -> Options:
+    """What repeats the run from any directory, into any folder."""
+    options = {name: value for name, value in options_of(settings).items() if name not in _OF_ONE_COMMAND}
+    for name in _PATHS:
+        # Anything else is a name on the Hub. Unlike pathlib's, this check never raises.
+        if name in options and (name.endswith("_dir") or os.path.exists(options[name])):  # noqa: PTH110
+            options[name] = str(Path(options[name]).absolute())
+    return options
+
+
+def save_settings(folder: RunFolder, settings: Settings) -> None:
+    options = portable_options(settings)
+    with suppress(UsageError):
+        if read_config(folder.settings) == typed_options(options, "the run"):
+            return  # so the user's own edits stay as they are
+    folder.write_text(folder.settings, to_toml(options))
