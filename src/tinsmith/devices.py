@@ -17,7 +17,7 @@ from tinsmith.errors import UsageError
 _GLIBC_THRESHOLDS = {-1: 2**31 - 1, -3: 32 << 20}
 _FIRST_CUDA_MAJOR_WITH_BF16 = 8  # Ampere
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-# oneDNN's names for the instruction sets that lack bf16 products. Capped at AVX512_CORE it still claims to support
+# oneDNN's names for the instruction sets that lack bf16 matmuls. Capped at AVX512_CORE it still claims to support
 # bf16, by an emulation that is about three times slower than fp32.
 _ONEDNN_CAPS_WITHOUT_BF16 = frozenset(
     {"SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI"}
@@ -35,10 +35,10 @@ def device(name: str | torch.device | None = None) -> torch.device:
     try:
         named = torch.device(name)
     except RuntimeError:
-        raise UsageError(f"{name!r} is not a device name; this machine has: {choices}") from None
+        raise UsageError(f"{name!r} is not a device name", f"this machine has: {choices}") from None
     # torch keeps an index in eight bits, and so reads "cuda:256" as "cuda:0".
     if (isinstance(name, str) and str(named) != name) or not _is_present(named):
-        raise UsageError(f"torch cannot use device {str(name)!r} here; this machine has: {choices}")
+        raise UsageError(f"torch cannot use device {str(name)!r} here", f"this machine has: {choices}")
     return named
 
 
@@ -59,7 +59,7 @@ def _is_present(named: torch.device) -> bool:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether bf16 matrix products keep up with fp32 ones. Where they are emulated, they are many times slower."""
+    """Whether bf16 matrix matmuls keep up with fp32 ones. Where they are emulated, they are many times slower."""
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= _FIRST_CUDA_MAJOR_WITH_BF16
     if device.type == "cpu":
@@ -68,7 +68,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def _cpu_has_fast_bf16() -> bool:
-    # torch's only fast bf16 products on a CPU are oneDNN's, whatever instructions the CPU has.
+    # torch's only fast bf16 matmuls on a CPU are oneDNN's, whatever instructions the CPU has.
     onednn = torch.backends.mkldnn
     if not (onednn.is_available() and onednn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False

@@ -1,4 +1,4 @@
-"""The dtype that a run trains in, and how bf16 stays usable on a device that only emulates its products."""
+"""The dtype that a run trains in, and how bf16 stays usable on a device that only emulates its matmuls."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from tinsmith import devices
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _IN_PLACE = (_aten.addmm_.default, _aten.baddbmm_.default)
-_PRODUCTS = frozenset(
+_MATMULS = frozenset(
     {
-        *(product.default for product in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
-        *(product.out for product in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
+        *(matmul.default for matmul in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
+        *(matmul.out for matmul in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
         *_IN_PLACE,
         _ATTENTION,
         _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
@@ -36,11 +36,11 @@ class Precision:
 
     @property
     def name(self) -> str:
-        """As `--dtype` spells it."""
+        """As the setting `dtype` spells it."""
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     def __str__(self) -> str:
-        remark = " (with products in fp32: bf16 ones are slow here)" if self.fp32_matmuls else ""
+        remark = " (with matmuls in fp32: bf16 ones are slow here)" if self.fp32_matmuls else ""
         return f"{self.name}{remark} on {self.device} ({devices.device_name(self.device)})"
 
 
@@ -53,13 +53,13 @@ def choose_precision(device: torch.device, dtype_name: str) -> Precision:
 
 
 class _Fp32Matmuls(TorchDispatchMode):
-    """Runs each bf16 matrix product in fp32 and rounds its result, which is the sum that bf16 hardware forms too.
+    """Runs each bf16 matmul in fp32 and rounds its result, which is the sum that bf16 hardware forms too.
 
     This works below autograd, so what is saved for the backward pass stays bf16; autocast would save the wide copies.
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+        if func not in _MATMULS or args[0].dtype != torch.bfloat16:
             return func(*args, **(kwargs or {}))
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
         result = func(*wide_args, **wide_kwargs)

@@ -42,10 +42,12 @@ class Processes:
         try:
             answer = {"result": work()}
         except UsageError as error:
-            answer = {"error": str(error)}
+            answer = {"error": [type(error).__name__, str(error.cause), str(error.remedy)]}
         answers = [json.loads(text) for text in self._gathered(json.dumps(answer).encode())]
         if errors := [each["error"] for each in answers if "error" in each]:
-            raise UsageError(errors[0])
+            name, cause, remedy = errors[0]
+            kinds = {kind.__name__: kind for kind in UsageError.__subclasses__()}
+            raise kinds.get(name, UsageError)(cause, remedy)
         return [each["result"] for each in answers]
 
     def on_main(self, work: Callable[[], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
 GIB = 1 << 30
 _MIB = 1 << 20
@@ -12,12 +12,12 @@ _DISK_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6}
 _SIZE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mgt])(?:i?b)?)?\s*", re.IGNORECASE)
 
 
-def parse_size(text: str, option: str) -> int:
+def parse_size(text: str, option: Setting) -> int:
     """A bare number counts gigabytes."""
     match = _SIZE.fullmatch(text)
     size = int(float(match[1]) * _UNITS[(match[2] or "g").lower()]) if match else 0
     if size < 1:
-        raise UsageError(f"{option} must be a size above 0, such as 32GB, not {text!r}")
+        raise UsageError(Phrase("{} must be a size above 0, such as 32GB, not {!r}", option, text))
     return size
 
 

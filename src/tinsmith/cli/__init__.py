@@ -5,6 +5,7 @@ import torch inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -13,7 +14,6 @@ from typing import NoReturn
 
 from tinsmith import __version__
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, as_flag, suggestion
-from tinsmith.cli.streams import reopen_closed_streams
 from tinsmith.errors import KernelUnavailableError, UsageError, spelling
 from tinsmith.messages import printable
 
@@ -21,7 +21,7 @@ COMMANDS = {
     "finetune": "fine-tune a model on text, conversations or images",
     "plan": "say how much memory a run needs, and what to change if it will not fit",
     "data": "show what a data file would be trained on",
-    "generate": "answer a prompt, chat with a model, or draw pictures",
+    "generate": "answer a prompt, chat with a model, or generate images",
     "eval": "score a model by its loss on your data, or on lm-eval's tasks",
     "export": "write a run's result for transformers, diffusers, llama.cpp, Ollama or mlx-lm",
     "demo": "fine-tune a small model on a built-in sample, and show an answer before and after",
@@ -33,12 +33,13 @@ _INTERRUPTED_STATUS = 130
 _BROKEN_PIPE_STATUS = 141
 
 
+@spelling(as_flag)
 def command_parser(name: str) -> Parser:
     # An abbreviated flag would stop working on the day a second flag shares its prefix.
     parser = Parser(prog=f"tinsmith {name}", description=COMMANDS[name], allow_abbrev=False)
     module = importlib.import_module(f"{__name__}.{name}")
     module.add_arguments(parser)
-    parser.set_defaults(run=module.run)
+    parser.set_defaults(run=module.run, spell=parser.spell)
     return parser
 
 
@@ -67,10 +68,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return command_parser(words[0]).parse(words[1:])
 
 
-@spelling(as_flag)
 def main(argv: Sequence[str] | None = None) -> int:
-    reopen_closed_streams()
+    _reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    with spelling(arguments.spell):
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -80,7 +85,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("tinsmith: interrupted", file=sys.stderr)
         return _INTERRUPTED_STATUS
-    except BrokenPipeError:  # as after `| head`
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        if error.errno != errno.EPIPE:  # which is how `| head` ends a command, and no fault
+            print(f"tinsmith: error: cannot write the output ({error.strerror}); make room", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
-        return _BROKEN_PIPE_STATUS
+        return _BROKEN_PIPE_STATUS if error.errno == errno.EPIPE else USAGE_STATUS
     return status
+
+
+def _reopen_closed_streams() -> None:
+    """After `>&-` Python has no stream, and the next file to be opened would get its descriptor, and its output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115

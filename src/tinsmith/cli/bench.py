@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
                     print(line, file=file)
             print(line if arguments.json else _text(table, peers), flush=True)
     if is_empty and only:
-        raise UsageError(f"no row has {' or '.join(map(repr, only))} in its name; check --only, or leave it out")
+        raise UsageError(f"no row has {' or '.join(map(repr, only))} in its name", "check --only, or leave it out")
     return 0
 
 
@@ -85,25 +85,25 @@ def _check(arguments: argparse.Namespace, names: list[str]) -> None:
     """Before anything has taken minutes."""
     for name in names:
         if name not in BENCHMARKS:
-            raise UsageError(f"there is no benchmark named {name!r}; choose from: {', '.join(BENCHMARKS)}")
+            raise UsageError(f"there is no benchmark named {name!r}", f"choose from: {', '.join(BENCHMARKS)}")
         if BENCHMARKS[name].data and not arguments.data:
             raise UsageError(f"{name} needs --data: {BENCHMARKS[name].data}")
     for option in ("steps", "model", "data"):
         readers = [name for name, each in BENCHMARKS.items() if option in (*each.options, each.data and "data")]
         if getattr(arguments, option) is not None and not set(readers) & set(names):
-            raise UsageError(f"--{option} is only for {', '.join(readers)}; name one of those, or leave it out")
+            raise UsageError(f"--{option} is only for {', '.join(readers)}", "name one of those, or leave it out")
     if arguments.steps is not None and arguments.steps < 1:
         raise UsageError(f"--steps must be at least 1, not {arguments.steps}")
     for path in arguments.data or ():
         if not os.access(path, os.R_OK):
-            raise UsageError(f"cannot read {path}; check the path that --data was given")
+            raise UsageError(f"cannot read {path}", "check the path that --data was given")
     if arguments.scratch and not (os.access(arguments.scratch, os.W_OK) and arguments.scratch.is_dir()):
-        raise UsageError(f"cannot write in {arguments.scratch}; give --scratch a folder that exists")
+        raise UsageError(f"cannot write in {arguments.scratch}", "give --scratch a folder that exists")
     if arguments.save:
         try:
             arguments.save.open("a").close()
         except OSError as error:
-            raise UsageError(f"cannot write {arguments.save}: {error.strerror}; give --save another file") from error
+            raise UsageError(f"cannot write {arguments.save}: {error.strerror}", "give --save another file") from error
 
 
 def _tables(name: str, request: "Request") -> Iterator[Table]:

@@ -2,7 +2,8 @@
 
 import argparse
 
-from tinsmith.data.options import CHOICES, DataOptions, flag
+from tinsmith.cli.parsing import flag
+from tinsmith.data.options import CHOICES, DataOptions
 
 _OPTIONS = {
     "text_field": ("NAME", "train on this field or column as plain text"),

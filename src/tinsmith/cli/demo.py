@@ -1,14 +1,14 @@
 """`tinsmith demo`: a small model learns, from a few dozen model-written conversations, to answer as a tinsmith."""
 
 import argparse
-import re
 
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli.finetune import load_or_fall_back
-from tinsmith.cli.run_options import DEFAULT_MODEL, FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
+from tinsmith.cli.run_options import FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
 from tinsmith.data.sources import read_source
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.runs.resume import open_run
+from tinsmith.runs.settings import DEFAULT_MODEL
 
 MODEL = DEFAULT_MODEL
 # Not in the sample, so the answer shows a manner that was learned rather than a line that was memorised.
@@ -26,9 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return _run(arguments)
     except UsageError as error:
-        if set(re.findall(r"--[a-z-]+", str(error))) <= {"--out", "--device"}:
+        if set(error.phrase.settings) <= {"out", "device"}:
             raise
-        raise UsageError(f"{error} (`tinsmith finetune` has those options, and takes the same sample)") from None
+        remark = "`tinsmith finetune` has those options, and takes the same sample"
+        raise UsageError(error.cause, Phrase("{} ({})", error.remedy, remark) if error.remedy else remark) from None
 
 
 def _run(arguments: argparse.Namespace) -> int:

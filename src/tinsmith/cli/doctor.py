@@ -33,7 +33,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for device in report["devices"]:
         yield (
             f"\n{device['device']}: {device['name']}, {device['usable_bytes'] / 2**30:.1f} GiB usable, "
-            f"{'fast' if device['fast_bf16'] else 'no fast'} bf16 products"
+            f"{'fast' if device['fast_bf16'] else 'no fast'} bf16 matmuls"
         )
         for name, op in device["ops"].items():
             tried = op["passed"] + len(op["failures"])

@@ -12,12 +12,13 @@ from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.images import refuse_image_options, refuse_images
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.lengths import row_lengths
-from tinsmith.data.options import flag, template_variables
+from tinsmith.data.options import template_variables
 from tinsmith.data.sources import read_source
 from tinsmith.diffusion.pipeline import is_pipeline, own_folder
-from tinsmith.errors import UsageError
+from tinsmith.errors import UsageError, renaming
 from tinsmith.evaluation.table import table
 from tinsmith.messages import printable
 from tinsmith.runs.locating import locate_model, start_of_run
@@ -114,14 +115,14 @@ def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _check(arguments: argparse.Namespace) -> None:
     if arguments.data is None and not _task_names(arguments):
-        raise UsageError("there is nothing to score; give --data PATH or --tasks NAMES")
+        raise UsageError("there is nothing to score", "give --data PATH or --tasks NAMES")
     if arguments.tasks and not _task_names(arguments):
-        raise UsageError("--tasks names no task; name one, or leave it out")
+        raise UsageError("--tasks names no task", "name one, or leave it out")
     for name, needed in (("seq_len", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
         if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
-            raise UsageError(f"{flag(name)} is for --{needed}; leave it out")
+            raise UsageError(f"{flag(name)} is for --{needed}", "leave it out")
     if arguments.include_path and not arguments.include_path.is_dir():
-        raise UsageError(f"{arguments.include_path} is not a folder; check --include-path")
+        raise UsageError(f"{arguments.include_path} is not a folder", "check --include-path")
 
 
 def _task_names(arguments: argparse.Namespace) -> list[str]:
@@ -146,9 +147,10 @@ def _tasks(arguments: argparse.Namespace, models: list["ModelFiles"]) -> "Tasks 
 def _base(files: "ModelFiles", arguments: argparse.Namespace) -> list[tuple[str, "ModelFiles"]]:
     name = None if arguments.no_base else arguments.base or files.base or start_of_run(Path(files.location))
     try:
-        return [(name, open_named(name))] if name else []
-    except UsageError as error:
+        with renaming(model="base"):
+            return [(name, open_named(name))] if name else []
+    except UsageError:
         if arguments.base:
-            raise UsageError(str(error).replace("--model", "--base")) from None
+            raise
         print(f"the run's base, {name}, cannot be opened; to compare with it, give --base", file=sys.stderr)
         return []

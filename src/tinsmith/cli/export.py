@@ -8,7 +8,7 @@ from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
-from tinsmith.errors import UsageError
+from tinsmith.errors import UsageError, renaming
 from tinsmith.export import gguf_kinds
 from tinsmith.export.destination import check_free
 from tinsmith.messages import note
@@ -53,13 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
     kind = arguments.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if arguments.dtype not in (None, *_DTYPES[kind]):
         remedy = f"give {' or '.join(_DTYPES[kind])}" if _DTYPES[kind] else "leave it out"
-        raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}; {remedy}")
+        raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}", remedy)
     if not os.path.isdir(source):  # noqa: PTH112 (pathlib's raises on a name that is too long)
-        raise UsageError(f"there is no folder {source}; give the folder that `tinsmith finetune` wrote")
+        raise UsageError(f"there is no folder {source}", "give the folder that `tinsmith finetune` wrote")
     check_free(out, is_folder=kind != "gguf")
     if is_pipeline(str(source)):
         if kind != "hf":
-            raise UsageError(f"--format {kind} is for language models only; a pipeline is exported with --format hf")
+            raise UsageError(f"--format {kind} is for language models only", "a pipeline is exported with --format hf")
         _export_pipeline(source, arguments)
     else:
         for text in _export_language_model(source, kind, arguments):
@@ -82,10 +82,8 @@ def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
 
 
 def _export_language_model(source: Path, kind: str, arguments: argparse.Namespace) -> list[str]:
-    try:
+    with renaming(model="run_dir"):
         location = locate_model(as_model(str(source)))
-    except UsageError as error:
-        raise UsageError(str(error).replace("--model", "`tinsmith export`")) from None
     base = arguments.model and locate_model(as_model(arguments.model))
 
     from tinsmith import devices
@@ -116,5 +114,5 @@ def _refuse_without_adapter(adapter: object, kind: str, arguments: argparse.Name
         if is_given and adapter is None:
             hint = "; for smaller weights, give a GGUF's --dtype" if option.startswith("--quantize") else ""
             raise UsageError(
-                f"{option} is for an adapter, and {arguments.run_dir} is a whole model; leave it out{hint}"
+                f"{option} is for an adapter, and {arguments.run_dir} is a whole model", f"leave it out{hint}"
             )

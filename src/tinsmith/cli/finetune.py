@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import (
-    DEFAULT_MODEL,
     FALLBACK_MODEL,
     SAMPLE,
     add_run_options,
@@ -23,7 +22,7 @@ from tinsmith.messages import note
 from tinsmith.processes import join_processes
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.resume import Run, open_run
-from tinsmith.runs.settings import Settings
+from tinsmith.runs.settings import DEFAULT_MODEL, Settings
 from tinsmith.training.awake import stay_awake
 from tinsmith.training.reports.log import require_tensorboard
 

@@ -10,11 +10,12 @@ from tinsmith.cli import image_generate
 from tinsmith.cli.data_options import add_template_option
 from tinsmith.cli.images import refuse_image_options, refuse_text_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import path_argument
 from tinsmith.data.conversations import Tool
 from tinsmith.data.decoding import read_text, read_values
 from tinsmith.data.dialects import tools_of
-from tinsmith.data.options import flag, template_variables
+from tinsmith.data.options import template_variables
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
@@ -41,10 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--max-new-tokens", type=at_least(1), metavar="N", help="in each answer (default: 256)")
     option("--stop", metavar="TEXT", help="end an answer before this text; repeat it for several", **several)
     option("--temperature", type=float, metavar="X", help="0 is greedy (default: 0, or 1 with --top-k or --top-p)")
-    option("--top-k", type=int, metavar="N", help="draw among the N likeliest tokens (default: all)")
-    option("--top-p", type=float, metavar="X", help="draw among the likeliest that hold this share")
+    option("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens (default: all)")
+    option("--top-p", type=float, metavar="X", help="sample among the likeliest that hold this share")
     option("--repetition-penalty", type=float, metavar="X", help="1 for none (default: the model's own)")
-    option("--seed", type=int, metavar="N", help="makes the draws repeatable (default: a new one, which is shown)")
+    option("--seed", type=int, metavar="N", help="makes sampling repeatable (default: a new one, which is shown)")
     option("--batch-size", type=at_least(1), metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
     image_generate.add_options(parser)
@@ -77,7 +78,7 @@ def run(given: argparse.Namespace) -> int:
     if prompter.added_template:
         console.note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
-        console.note(f"drawing with --seed {sampling.seed}")
+        console.note(f"sampling with --seed {sampling.seed}")
     with running(files, precision_for(files, arguments), arguments.quantize) as model, torch.inference_mode():
         console.note_unapplied(model.generation_config)
         generator = Generator(model, files.tokenizer, sampling)
@@ -98,18 +99,18 @@ def _sampling(arguments: argparse.Namespace) -> Sampling:
 
 def _prompts(arguments: argparse.Namespace) -> list[str]:
     if arguments.raw and (needing := _of_template(arguments)):
-        raise UsageError(f"--raw leaves out the chat template, which {needing} needs; give one or the other")
+        raise UsageError(f"--raw leaves out the chat template, which {needing} needs", "give one or the other")
     if arguments.chat and arguments.json:
-        raise UsageError("--json is for given prompts; leave it out with --chat")
+        raise UsageError("--json is for given prompts", "leave it out with --chat")
     if "" in arguments.stop:
-        raise UsageError("--stop is empty, which would end every answer at once; give it some text")
+        raise UsageError("--stop is empty, which would end every answer at once", "give it some text")
     try:
         "".join([*arguments.prompt, *arguments.stop, arguments.system or ""]).encode()
     except UnicodeEncodeError:
-        raise UsageError("--prompt, --system or --stop holds bytes that are not UTF-8; convert the text") from None
+        raise UsageError("--prompt, --system or --stop holds bytes that are not UTF-8", "convert the text") from None
     prompts = [*arguments.prompt, *(_lines(arguments.prompt_file) if arguments.prompt_file else ())]
     if not prompts and not arguments.chat:
-        raise UsageError("there is nothing to answer; give --prompt TEXT, --prompt-file PATH or --chat")
+        raise UsageError("there is nothing to answer", "give --prompt TEXT, --prompt-file PATH or --chat")
     return prompts
 
 
@@ -126,11 +127,11 @@ def _tools(path: Path) -> list[Tool]:
     tools = tools_of(values) if isinstance(values, list) and all(isinstance(each, dict) for each in values) else None
     if not tools or not all(isinstance(each.get("function"), dict) and "name" in each["function"] for each in tools):
         example = '[{"name": "...", "description": "...", "parameters": {...}}]'
-        raise UsageError(f"{path} does not list tools, each with a name; write {example}")
+        raise UsageError(f"{path} does not list tools, each with a name", f"write {example}")
     return tools
 
 
 def _lines(path: Path) -> list[str]:
     if lines := [line for line in read_text(path).split("\n") if line.strip()]:
         return lines
-    raise UsageError(f"{path} is empty; write a prompt on each line")
+    raise UsageError(f"{path} is empty", "write a prompt on each line")

@@ -24,7 +24,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     option("--model", type=model_argument, required=True, metavar="ID|DIR", help=kinds)
     option("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first of these that there is)")
     option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
-    option("--quantize", choices=CHOICES["quantize"], help="pack the weights (default: as an adapter was trained)")
+    option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as an adapter was trained)")
 
 
 def at_least(least: int) -> Callable[[str], int]:

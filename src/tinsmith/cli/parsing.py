@@ -28,9 +28,13 @@ _KNOWN_AS = {
 }
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def as_flag(setting: Setting) -> str:
     """How the command spells a setting."""
-    return f"--{setting.name.replace('_', '-')}" + ("" if setting.value is None else f" {setting.value}")
+    return flag(setting.name) + ("" if setting.value is None else f" {setting.value}")
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,13 +48,18 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return list(self._option_string_actions)
 
+    def spell(self, setting: Setting) -> str:
+        """As a flag, unless this command takes the setting as a bare argument."""
+        bare = {action.dest: action.metavar for action in self._actions if not action.option_strings}
+        return str(bare.get(setting.name) or as_flag(setting))
+
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         self._refuse_unknown_flags(words)
         arguments, strays = self.parse_known_args(words)
         if strays and strays[0].startswith(tuple(_DASHES)):
             self.error(f"there is no option {strays[0]}{suggestion(strays[0], self.flags)}")
         if strays:
-            self.error(f"no option takes {strays[0]!r}; put its option before it, or quotes round a value with spaces")
+            self.error(f"no option takes {strays[0]!r}; put its option before it, or quotes around a value with spaces")
         if isinstance(getattr(arguments, "data", None), Path) and sum(map(_is_data_flag, words)) > 1:
             note(f"warning: only the last --data counts, {arguments.data}; put several files in a folder")
         return arguments

@@ -11,7 +11,7 @@ from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
 from tinsmith.cli.run_options import add_run_options, given_options, source_of, with_defaults
 from tinsmith.diffusion.pipeline import is_pipeline
-from tinsmith.errors import UsageError
+from tinsmith.errors import Setting, UsageError
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import parse_size, show_size
 
@@ -30,17 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     given = given_options(arguments)
     settings = with_defaults(given)
-    mac = None if arguments.mac is None else parse_size(arguments.mac, "--mac")
+    mac = None if arguments.mac is None else parse_size(arguments.mac, Setting("mac"))
     if mac and settings.memory_limit:
-        raise UsageError("--mac and --memory-limit both say how much memory there is; give only one")
+        raise UsageError("--mac and --memory-limit both say how much memory there is", "give only one")
     if arguments.processes < 1:
         raise UsageError(f"--processes must be at least 1, not {arguments.processes}")
     if settings.resume:
         raise UsageError(
-            "a plan is not resumed; for a run that has begun, give --config the settings.toml in its folder"
+            "a plan is not resumed", "for a run that has begun, give --config the settings.toml in its folder"
         )
     if sys.stderr.isatty():
-        print("rehearsing the run without its weights; this takes some seconds", file=sys.stderr)
+        print("making a dry run without the weights; this takes some seconds", file=sys.stderr)
 
     def planner_for(workload: "Workload") -> "Planner":
         import torch

@@ -8,7 +8,7 @@ from tinsmith.data.dataset import Dataset, load_dataset
 from tinsmith.data.encoder import Encoder
 from tinsmith.data.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.sources import Source
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.workload import LanguageWorkload
 from tinsmith.models.causal_lm import ModelFiles
 from tinsmith.planning.plan import Plan, make_plan
@@ -43,10 +43,9 @@ def plan_rows(
     dataset = load(lengths)
     files.check_token(dataset.largest_token)
     if settings.seq_len is None and (loss := dataset.excessive_loss(lengths.reason)):
-        raise UsageError(
-            f"{source.path}: {loss}. Shorten or split those that `tinsmith data` names, or take another --model; "
-            f"to cut them all the same, give --seq-len {lengths.example}"
-        )
+        fix = Phrase("shorten or split those that `tinsmith data` names, or take another {model}")
+        anyway = Phrase("to cut them all the same, give {seq_len} {}", lengths.example)
+        raise UsageError(f"{source.path}: {loss}", Phrase("{}; {}", fix, anyway))
     plan = plan_of(dataset, lengths)
     if (
         plan.fits
@@ -58,7 +57,9 @@ def plan_rows(
     shorter = Lengths(held, lengths.text, f"the {held:,} tokens of a row that fit in {show_size(budget.size)}")
     cut = load(shorter)
     if loss := cut.excessive_loss(shorter.reason):
-        return dataset, replace(plan, obstacle=f"cut to fit, {loss} (--seq-len {held} cuts them all the same)")
+        return dataset, replace(
+            plan, obstacle=Phrase("cut to fit, {} ({seq_len} {} cuts them all the same)", loss, held)
+        )
     return cut, plan_of(cut, shorter)
 
 

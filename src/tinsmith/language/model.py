@@ -1,4 +1,4 @@
-"""The language model that a run trains: its weights, whole or packed, and its adapter."""
+"""The language model that a run trains: its weights, quantized or not, and its adapter."""
 
 import os
 from pathlib import Path

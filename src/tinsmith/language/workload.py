@@ -10,7 +10,7 @@ import transformers
 
 from tinsmith import objectives
 from tinsmith.data.store import Rows
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model
 from tinsmith.models.causal_lm import ModelFiles, checkpoint_activations
 from tinsmith.models.patching import patch
@@ -20,7 +20,7 @@ from tinsmith.runs.settings import Settings
 
 _SHORTEST_USEFUL_ROW = 128
 _SAMPLED_BATCHES = 32
-_MOST_TOKENS = 1 << 26  # beyond these, the rehearsal itself would fill the memory
+_MOST_TOKENS = 1 << 26  # beyond these, the dry run itself would fill the memory
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,14 @@ class LanguageWorkload:
         length = min(self.length, settings.seq_len or self.length)
         if self.rows is None:
             if count * length > _MOST_TOKENS:
-                raise UsageError(f"no device holds {count:,} x {length:,} tokens; lower --batch-size or --seq-len")
+                raise UsageError(
+                    f"no device holds {count:,} x {length:,} tokens", Phrase("lower {batch_size} or {seq_len}")
+                )
             return count, length
         count = min(count, len(self.rows))
         if packs and length == self.length:
             # One long row among short ones must not count as a batch of long ones.
-            draws = (random.Random(seed).sample(range(len(self.rows)), count) for seed in range(_SAMPLED_BATCHES))
-            fullest = max(self.rows.batch(rows, packed=True).inputs.size for rows in draws)
+            samples = (random.Random(seed).sample(range(len(self.rows)), count) for seed in range(_SAMPLED_BATCHES))
+            fullest = max(self.rows.batch(rows, packed=True).inputs.size for rows in samples)
             count = min(count, -(-fullest // length) + 1)
         return count, length

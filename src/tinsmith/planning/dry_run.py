@@ -26,12 +26,14 @@ class ActivationPeaks(NamedTuple):
     clipping: int  # if each is freed, once a clipped copy has been made of it
 
 
-def dry_run(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, widens: bool = False) -> ActivationPeaks:
+def dry_run(
+    model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, fp32_matmuls: bool = False
+) -> ActivationPeaks:
     """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`.
 
-    `widens` says that bf16 products are made from fp32 copies there.
+    `fp32_matmuls` says that bf16 matmuls are made from fp32 copies there.
     """
-    ledger = _Ledger(device_type, widens)
+    tracker = _MemoryTracker(device_type, fp32_matmuls)
     with ExitStack() as stack:
         stack.enter_context(use_backend("auto"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -39,17 +41,17 @@ def dry_run(model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, w
             stack.callback(replace_sdpa().remove)
         for parameter in model.parameters():
             if parameter.requires_grad:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(ledger.release))
-        with torch.enable_grad(), ledger:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(tracker.release))
+        with torch.enable_grad(), tracker:
             loss_of().backward()
-    return ActivationPeaks(ledger.releasing, ledger.keeping, max(ledger.releasing, ledger.clipping))
+    return ActivationPeaks(tracker.releasing, tracker.keeping, max(tracker.releasing, tracker.clipping))
 
 
-class _Ledger(TorchDispatchMode):
-    def __init__(self, device_type: str, widens: bool) -> None:
+class _MemoryTracker(TorchDispatchMode):
+    def __init__(self, device_type: str, fp32_matmuls: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.releasing = self.keeping = self.clipping = 0
-        self._device_type, self._widens = device_type, widens
+        self._device_type, self._fp32_matmuls = device_type, fp32_matmuls
         self._held = self._released = 0
 
     def release(self, parameter: Tensor) -> None:
@@ -65,13 +67,13 @@ class _Ledger(TorchDispatchMode):
         for key in (made := _storages(result)).keys() - _storages((args, kwargs)).keys():
             self._held += made[key].nbytes()
             weakref.finalize(made[key], self._free, made[key].nbytes())
-        held = self._held + self._room(func, args, result)
+        held = self._held + self._workspace(func, args, result)
         self.releasing, self.keeping = max(self.releasing, held), max(self.keeping, held + self._released)
         return result
 
-    def _room(self, func: Any, args: tuple[Any, ...], result: Any) -> int:
+    def _workspace(self, func: Any, args: tuple[Any, ...], result: Any) -> int:
         """What an op uses within itself, where that is large."""
-        widening = 2 * self._widens  # fp32 beside bf16
+        widening = 2 * self._fp32_matmuls  # fp32 beside bf16
         if func is torch.ops.tinsmith.linear_cross_entropy.default:
             hidden, head = args[:2]
             logits = logit_bytes(len(hidden), head, self._device_type)

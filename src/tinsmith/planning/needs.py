@@ -38,27 +38,27 @@ class MemoryUse:
         return self.weights + self.state + self.gradients + self.activations
 
 
-def memory_use(model: nn.Module, peaks: ActivationPeaks | None, updating: UpdateOptions) -> MemoryUse:
+def memory_use(model: nn.Module, peaks: ActivationPeaks | None, update: UpdateOptions) -> MemoryUse:
     """Without `peaks`, activations are left out."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     gradients = sum(parameter.nbytes for parameter in trained)
-    state = sum(state_bytes(each.numel(), updating.state_bits, updating.moments) for each in trained) // updating.shards
+    state = sum(state_bytes(each.numel(), update.state_bits, update.moments) for each in trained) // update.shards
     releasing, keeping, clipping = peaks or (0, 0, 0)
     loaded = weights  # a model is sharded only once it is whole
-    if updating.shards > 1:
+    if update.shards > 1:
         whole = _gathered(model, weights)
-        weights, gradients = (size // updating.shards + whole * size // loaded for size in (weights, gradients))
-    if updating.in_backward:
+        weights, gradients = (size // update.shards + whole * size // loaded for size in (weights, gradients))
+    if update.in_backward:
         gradients = max((parameter.nbytes for parameter in trained), default=0)
-        passing = clipping if updating.clips else releasing
-    elif updating.accumulates or updating.shards > 1:
+        passing = clipping if update.clips else releasing
+    elif update.accumulates or update.shards > 1:
         passing = gradients + releasing
     else:
         passing = keeping
-    held = buffer_bytes(state, host=updating.shares_host_memory) if updating.offloads else state
+    held = buffer_bytes(state, host=update.shares_host_memory) if update.offloads else state
     activations = max(0, passing - gradients, loaded - weights - held - gradients)
-    return MemoryUse(weights, held, gradients, activations, state if updating.offloads else 0)
+    return MemoryUse(weights, held, gradients, activations, state if update.offloads else 0)
 
 
 def _gathered(model: nn.Module, weights: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.planning.planner import Choice, Planner
 from tinsmith.planning.remedies import Remedy, find_remedies
 from tinsmith.runs.settings import Settings
@@ -17,10 +17,10 @@ NO_REMEDY = "no option makes this model fit"
 _TIGHT_SHARE = 0.9
 # After running out of memory, options are only worth trying if they need clearly less.
 _CLEARLY_LESS = 0.8
-_ANY_REMEDY = (
-    "lower --batch-size (and raise --grad-accum to match) or --seq-len, or use --activation-checkpointing on, "
-    "--step-in-backward on, --state-bits 4, --offload-dir, --dtype bf16, --method lora --quantize nf4 "
-    "or a smaller model"
+_ANY_REMEDY = Phrase(
+    "lower {batch_size} (and raise {grad_accum} to match) or {seq_len}, or use "
+    "{activation_checkpointing:on}, {step_in_backward:on}, {state_bits:4}, {offload_dir}, "
+    "{dtype:bf16}, {method:lora} {quantize:nf4} or a smaller model"
 )
 
 
@@ -29,7 +29,7 @@ class Plan:
     planner: Planner
     settings: Settings
     choice: Choice
-    obstacle: str | None = None  # why shorter rows are no way out
+    obstacle: Phrase | None = None  # why shorter rows are no way out
 
     @property
     def checkpoints(self) -> bool:
@@ -47,11 +47,11 @@ class Plan:
     def verdict(self) -> str:
         peak, budget = self.choice.needs.peak, self.planner.budget
         amount = f"{'about' if self.choice.knows_activations else 'at least'} {show_size(peak)}"
-        room = f"the {show_size(budget.size)} {budget.source}"
+        budgeted = f"the {show_size(budget.size)} {budget.source}"
         if not self.fits:
-            return f"this run needs {amount}, more than {room}" + (f"; {self.obstacle}" if self.obstacle else "")
+            return f"this run needs {amount}, more than {budgeted}" + (f"; {self.obstacle}" if self.obstacle else "")
         remark = ", but barely: close other programs" if peak > _TIGHT_SHARE * budget.size else ""
-        return f"this run needs {amount}, which fits in {room}{remark}"
+        return f"this run needs {amount}, which fits in {budgeted}{remark}"
 
     @property
     def notes(self) -> list[str]:
@@ -78,7 +78,7 @@ class Plan:
         return find_remedies(self.planner, self.settings, size or self.planner.budget.size)
 
     def explaining_out_of_memory(self) -> AbstractContextManager[None]:
-        def advice() -> str:
+        def advice() -> str | Phrase:
             less = int(_CLEARLY_LESS * min(self.choice.needs.peak, self.planner.budget.size))
             remedies = self.remedies(less)
             if not remedies:
@@ -91,7 +91,9 @@ class Plan:
 
 def make_plan(planner: Planner, settings: Settings) -> Plan:
     if settings.activation_checkpointing == "on" and not planner.workload.can_checkpoint:
-        raise UsageError(f"the layers of {settings.model} cannot be checkpointed; leave out --activation-checkpointing")
+        raise UsageError(
+            f"the layers of {settings.model} cannot be checkpointed", Phrase("leave out {activation_checkpointing}")
+        )
     return Plan(planner, settings, planner.choose(settings))
 
 
@@ -101,7 +103,7 @@ def fit(plan: Plan) -> Plan:
         return plan
     remedies = plan.remedies()
     advice = f"add {_either(remedies)}" if remedies else NO_REMEDY
-    raise UsageError(f"{plan.verdict}; {advice}. To try all the same, give a larger --memory-limit")
+    raise UsageError(plan.verdict, Phrase("{}. To try all the same, give a larger {memory_limit}", advice))
 
 
 def _either(remedies: list[Remedy]) -> str:
@@ -109,7 +111,7 @@ def _either(remedies: list[Remedy]) -> str:
 
 
 @contextmanager
-def explain_out_of_memory(advice: Callable[[], str] = lambda: _ANY_REMEDY) -> Iterator[None]:
+def explain_out_of_memory(advice: Callable[[], str | Phrase] = lambda: _ANY_REMEDY) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -117,4 +119,4 @@ def explain_out_of_memory(advice: Callable[[], str] = lambda: _ANY_REMEDY) -> It
         in_words = "out of memory" in str(error) or "can't allocate memory" in str(error)
         if not (in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
-        raise UsageError(f"out of memory; {advice()}") from None
+        raise UsageError("out of memory", advice()) from None

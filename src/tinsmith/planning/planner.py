@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import devices
+from tinsmith.errors import Setting
 from tinsmith.planning.budget import Budget, device_budget
 from tinsmith.planning.dry_run import ActivationPeaks, dry_run
 from tinsmith.planning.needs import MemoryUse, UpdateOptions, memory_use
@@ -55,7 +56,8 @@ class Workload(Protocol):
     def length(self) -> int:
         """Of the longest row, if it `splits`."""
 
-    def meta_step(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> MetaStep: ...
+    def meta_step(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> MetaStep:
+        """Build the model on the meta device, with a batch of `rows` of the largest size."""
 
     def describe_batch(self, settings: Settings) -> str: ...
 
@@ -77,10 +79,10 @@ class Planner:
         """`device` need not exist: only its kind is asked for."""
         self.workload, self.budget, self.device, self.processes = workload, budget, device, processes
         self._meta_step = functools.cache(workload.meta_step)
-        self._peaks = functools.cache(self._rehearse)
+        self._peaks = functools.cache(self._dry_run)
 
     def choose(self, settings: Settings) -> Choice:
-        """The fastest way that leaves room to spare, or else the leanest. None of them changes a result."""
+        """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
         comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
         tried = []
         for checkpoints, pass_rows in self._ways(settings):
@@ -110,14 +112,19 @@ class Planner:
         for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
             in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
             may_be_leaner = not peaks or in_backward
-            if may_be_leaner and self.estimate(way, checkpoints, in_backward, rehearsed=False).needs.peak <= size:
+            if (
+                may_be_leaner
+                and self.estimate(way, checkpoints, in_backward, with_activations=False).needs.peak <= size
+            ):
                 peaks.append(self.estimate(way, checkpoints, in_backward).needs.peak)
         return min((peak for peak in peaks if peak <= size), default=None)
 
-    def estimate(self, settings: Settings, checkpoints: bool, in_backward: bool, *, rehearsed: bool = True) -> Choice:
+    def estimate(
+        self, settings: Settings, checkpoints: bool, in_backward: bool, *, with_activations: bool = True
+    ) -> Choice:
         if self.processes > 1:
             settings.check_distributed(self.device.type)
-        updating = UpdateOptions(
+        update = UpdateOptions(
             settings.state_bits,
             RULES[settings.optimizer].moments,
             in_backward,
@@ -127,12 +134,12 @@ class Planner:
             shares_host_memory=self.device.type in ("cpu", "mps"),
             clips=settings.clipping_norm is not None,
         )
-        # Settings that differ only in the update share a rehearsal.
+        # Settings that differ only in the update share a dry run.
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
         meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
-        widens = choose_precision(self.device, settings.dtype).fp32_matmuls
-        peaks = self._peaks(meta_step, widens) if rehearsed else None
-        return Choice(checkpoints, in_backward, memory_use(meta_step.model, peaks, updating), peaks is not None)
+        fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
+        peaks = self._peaks(meta_step, fp32_matmuls) if with_activations else None
+        return Choice(checkpoints, in_backward, memory_use(meta_step.model, peaks, update), peaks is not None)
 
     def dtype(self, settings: Settings) -> torch.dtype:
         return choose_precision(self.device, settings.dtype).dtype
@@ -141,9 +148,9 @@ class Planner:
         if self.processes > 1:
             return "several processes must add up their gradients"
         if settings.grad_accum > 1:
-            return "--grad-accum adds them up"
+            return f"{Setting('grad_accum')} adds them up"
         if settings.step_in_backward == "off":
-            return "--step-in-backward is off"
+            return f"{Setting('step_in_backward')} is off"
         return None if settings.clipping_norm is None else "clipping needs the norm of them all"
 
     def _may_step_in_backward(self, settings: Settings) -> bool:
@@ -167,12 +174,12 @@ class Planner:
             return (False, True)
         return (settings.activation_checkpointing == "on",)
 
-    def _rehearse(self, meta_step: MetaStep, widens: bool) -> ActivationPeaks | None:
+    def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool) -> ActivationPeaks | None:
         try:
-            return dry_run(meta_step.model, meta_step.loss, self.device.type, widens)
+            return dry_run(meta_step.model, meta_step.loss, self.device.type, fp32_matmuls)
         # A model whose sizes depend on its values cannot run without any, and fails in its own way.
         except Exception:
-            logging.getLogger(__name__).debug("the rehearsal failed", exc_info=True)
+            logging.getLogger(__name__).debug("the dry run failed", exc_info=True)
             return None
 
 
@@ -183,7 +190,7 @@ def planner_here(
     device = device or devices.device(settings.device)
     processes = processes or launched().count
     if settings.memory_limit is not None:
-        budget = Budget(parse_size(settings.memory_limit, "--memory-limit"), "of --memory-limit")
+        budget = Budget(parse_size(settings.memory_limit, Setting("memory_limit")), f"of {Setting('memory_limit')}")
     else:
         budget = device_budget(device, min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes))))
     return Planner(workload, budget, device, processes)

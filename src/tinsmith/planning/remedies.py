@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tinsmith.data.options import flag
-from tinsmith.errors import UsageError
+from tinsmith.errors import Setting, UsageError
 from tinsmith.planning.planner import Changes, Planner
 from tinsmith.runs.settings import CHOICES, Settings
 from tinsmith.sizes import show_size
@@ -123,5 +122,5 @@ def _keeps_rows(settings: Settings, changes: Changes) -> bool:
 
 
 def _as_typed(settings: Settings, changes: Changes) -> str:
-    consent = ["--allow-changes"] if settings.resume and not _is_exact(settings, changes) else []
-    return " ".join([*(f"{flag(name)} {value}" for name, value in changes.items()), *consent])
+    consent = {"allow_changes": None} if settings.resume and not _is_exact(settings, changes) else {}
+    return " ".join(str(Setting(name, value)) for name, value in (changes | consent).items())

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from tinsmith.data.options import flag
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.models.adapters.folder import SavedAdapter
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.runs.settings import Settings
@@ -25,15 +24,12 @@ def adapter_options(settings: Settings) -> "AdapterOptions":
 
 def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.Module) -> list[str]:
     """Notes on what the options alone do not tell."""
-    notes = (
-        []
-        if quantization_scheme(model) == "none"
-        else [f"the linear layers are frozen and packed as {quantization_scheme(model)}"]
-    )
+    scheme = quantization_scheme(model)
+    notes = [] if scheme == "none" else [f"the linear layers are frozen and quantized to {scheme}"]
     if adapter is not None and settings.method == "full":
         notes.append(
             f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained; "
-            f"--method {adapter.method} would go on training the adapter"
+            f"{Setting('method', adapter.method)} would go on training the adapter"
         )
     elif adapter is not None:
         notes.append(f"training goes on from the adapter in {settings.model}, over {adapter.base}")
@@ -51,8 +47,7 @@ def check_continuation(settings: Settings, adapter: SavedAdapter) -> None:
     for each in fields(AdapterOptions):
         asked, present = getattr(settings, each.name), getattr(saved, each.name)
         if asked is not each.default and (set(asked) != set(present) if isinstance(asked, tuple) else asked != present):
-            remedy = f"give --method {present}" if each.name == "method" else f"leave out {flag(each.name)}"
-            raise UsageError(
-                f"the adapter in {settings.model} was made with another {flag(each.name)}; {remedy} to go on "
-                "training it, or `tinsmith export` it and give --model the result to start a new one"
-            )
+            fix = f"give {Setting('method', present)}" if each.name == "method" else f"leave out {Setting(each.name)}"
+            anew = Phrase("`tinsmith export` it and give {model} the result to start a new one")
+            cause = Phrase("the adapter in {} was made with another {}", settings.model, Setting(each.name))
+            raise UsageError(cause, Phrase("{} to go on training it, or {}", fix, anew))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith import durable
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.written import digest_of, digests_of, tell_of
 
@@ -121,7 +121,9 @@ def last_whole_checkpoint(checkpoints: Path) -> Checkpoint | None:
         except DamagedCheckpointError as error:
             note(f"warning: {path} is damaged, and is passed over ({error})")
     if found:
-        raise UsageError(f"every checkpoint in {checkpoints} is damaged; restore one, or start anew with another --out")
+        raise UsageError(
+            f"every checkpoint in {checkpoints} is damaged", Phrase("restore one, or start anew with another {out}")
+        )
     return None
 
 
@@ -129,7 +131,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     values = json.loads((path / _MANIFEST).read_bytes())
     if (version := values["format_version"]) > FORMAT_VERSION:
         raise UsageError(
-            f"{path} has run format version {version}, and this Tinsmith reads up to {FORMAT_VERSION}; upgrade it"
+            f"{path} has run format version {version}, and this Tinsmith reads up to {FORMAT_VERSION}", "upgrade it"
         )
     return Checkpoint(path, Manifest(**values))
 

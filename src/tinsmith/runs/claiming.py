@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.runs.folder import RunFolder
 
 RUNS = Path("runs")
@@ -26,7 +26,7 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
     for path in candidates:
         folder = RunFolder(path)
         if str(path) != str(path).encode(errors="replace").decode():  # safetensors and tokenizers take no other name
-            raise UsageError(f"the name {str(path)!a} is not UTF-8; give --out another")
+            raise UsageError(f"the name {str(path)!a} is not UTF-8", Phrase("give {out} another"))
         try:
             created = [each for each in (path, *path.parents) if not each.exists()]
             is_new = _claim(folder)
@@ -36,12 +36,16 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
                 lock = (path / _LOCK).open("ab")
                 break
         except OSError as error:
-            raise UsageError(f"cannot write to {path} ({error.strerror}); give --out a folder you can write") from None
+            raise UsageError(
+                f"cannot write to {path} ({error.strerror})", Phrase("give {out} a folder you can write")
+            ) from None
     else:
         if resume:
-            raise UsageError(f"{out} is not a run's folder; give --out one that `tinsmith finetune` wrote")
-        remedy = "add --resume to continue that run, or change --out" if is_run else "change --out"
-        raise UsageError(f"{out} already exists and is not an empty folder; a run never overwrites, so {remedy}")
+            raise UsageError(f"{out} is not a run's folder", Phrase("give {out} one that `tinsmith finetune` wrote"))
+        remedy = Phrase("add {resume} to continue that run, or change {out}") if is_run else Phrase("change {out}")
+        raise UsageError(
+            f"{out} already exists and is not an empty folder", Phrase("a run never overwrites, so {}", remedy)
+        )
     with lock:
         _lock(lock.fileno(), path)
         try:
@@ -55,10 +59,10 @@ def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> It
 
 
 def _give_back(folder: RunFolder, created: list[Path]) -> None:
-    folder.ledger.remove_all()
+    folder.written.remove_all()
     for path in (folder.metrics, *folder.tensorboard.glob("events.out.tfevents.*")):
         path.unlink()
-    # The folders that are left, such as an --offload-dir, are empty by now, or else are not the run's to remove.
+    # The folders that are left, such as the optimizer's, are empty by now, or else are not the run's to remove.
     for path in (*filter(Path.is_dir, folder.path.iterdir()), *created):
         path.rmdir()
 
@@ -85,7 +89,7 @@ def _lock(descriptor: int, path: Path) -> None:
     except OSError:
         return  # a network file system with no locks
     if not is_held:
-        raise UsageError(f"{path} is in use by a run that is still going; stop that one, or change --out")
+        raise UsageError(f"{path} is in use by a run that is still going", Phrase("stop that one, or change {out}"))
 
 
 def latest_run(name: str) -> Path | None:

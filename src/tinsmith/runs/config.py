@@ -1,4 +1,4 @@
-"""Settings as flat options, and those as TOML: what `--config` reads, and what a run saves for `--resume`."""
+"""Settings as flat options, and those as TOML: the user's own file, and what a run saves to resume from."""
 
 import difflib
 import json
@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from tinsmith.data.options import DataOptions
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.runs.settings import Settings
 
 Options = dict[str, Any]
@@ -79,9 +79,9 @@ def read_config(path: Path) -> Options:
         # The escapes stand for the bytes of a file name that is not UTF-8.
         table = tomllib.loads(path.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     except OSError as error:
-        raise UsageError(f"cannot read {path} ({error.strerror}); give --config a TOML file") from None
+        raise UsageError(f"cannot read {path} ({error.strerror})", Phrase("give {config} a TOML file")) from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f'{path} is not TOML: {error}. Save it as UTF-8, in lines such as method = "lora"') from None
+        raise UsageError(f"{path} is not TOML: {error}", 'save it as UTF-8, in lines such as method = "lora"') from None
     return typed_options(table, path)
 
 
@@ -91,13 +91,13 @@ def typed_options(table: Mapping[str, Any], path: Path | str) -> Options:
     for key, value in table.items():
         name = key.replace("-", "_")
         if isinstance(value, dict):
-            raise UsageError(f"{path}: [{key}] is a section, and options stand in none; remove that line")
+            raise UsageError(f"{path}: [{key}] is a section, and options stand in none", "remove that line")
         if name not in KINDS:
             close = difflib.get_close_matches(name.lower(), KINDS, n=1)
-            remedy = f"did you mean {close[0]}?" if close else "`tinsmith finetune --help` lists the options"
-            raise UsageError(f"{path}: unknown key {key}; {remedy}")
+            remedy = f"did you mean {close[0]}?" if close else "the help of `tinsmith finetune` lists the options"
+            raise UsageError(f"{path}: unknown key {key}", remedy)
         if name in options:
-            raise UsageError(f"{path} sets {name} twice; keep one")
+            raise UsageError(f"{path} sets {name} twice", "keep one")
         options[name] = _converted(value, KINDS[name])
         if options[name] is None:
             raise UsageError(f"{path}: {key} must be {_KIND_NAMES[KINDS[name]]}, not {value!r}")

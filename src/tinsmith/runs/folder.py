@@ -1,6 +1,8 @@
 """The folder that a run writes."""
 
+import errno
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,10 +14,14 @@ from tinsmith.runs.checkpoint import is_checkpoint, newest_first, recover_checkp
 from tinsmith.runs.written import Write, WrittenFiles
 from tinsmith.sizes import disk_size
 
-SHORTAGE = "free, short of"
-_RESUME = "make room there, then add --resume"
+_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_RESUME = Phrase("make room there, then add {resume}")
 _KEYS_OF_THE_LOG = {"step", "loss", "skipped", "tokens_per_second", "swap_bytes"}
 _LONGEST_LOG_LINE = 1 << 16
+
+
+class DiskFullError(UsageError):
+    """A write that may succeed once the user has made room."""
 
 
 class RunFolder:
@@ -31,11 +37,11 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.tensorboard = path / "tensorboard"
         self.samples = path / "samples"
-        self.ledger = WrittenFiles(path)
+        self.written = WrittenFiles(path)
 
     def holds_a_run(self) -> bool:
         """By what is in its files: other programs use the same names."""
-        if self.ledger.exists():
+        if self.written.exists():
             return True
         if self.metrics.is_file() and self.metrics.stat().st_size:
             with suppress(ValueError, AttributeError), self.metrics.open("rb") as file:
@@ -50,10 +56,10 @@ class RunFolder:
     def free_space(self) -> int:
         return shutil.disk_usage(self.path).free
 
-    def require_space(self, size: int, purpose: str, remedy: str | None = None) -> None:
+    def require_space(self, size: int, purpose: str, remedy: Phrase | None = None) -> None:
         if (free := self.free_space()) < size:
-            shortage = f"{self.path} has {disk_size(free)} {SHORTAGE} {disk_size(size)} for {purpose}; make room"
-            raise UsageError(f"{shortage}, {remedy}" if remedy else shortage)
+            cause = f"{self.path} has {disk_size(free)} free, short of {disk_size(size)} for {purpose}"
+            raise DiskFullError(cause, Phrase("make room, {}", remedy) if remedy else "make room")
 
     def append_metrics(self, record: Mapping[str, Any]) -> None:
         """The whole line or none of it, so that it can be tried again."""
@@ -84,23 +90,23 @@ class RunFolder:
     def recover(self) -> None:
         """From a save that was killed, or that failed."""
         with self.writing():
-            self.ledger.recover()
+            self.written.recover()
             recover_checkpoints(self.checkpoints)
 
     def write_file(self, path: Path, write: Write) -> None:
         with self.writing():
-            self.ledger.write_file(path, write)
+            self.written.write_file(path, write)
 
     def write_text(self, path: Path, text: str) -> None:
         self.write_file(path, lambda partial: partial.write_text(text, encoding="utf-8", errors="surrogateescape"))
 
     def write_folder(self, path: Path, write: Write, remedy: str | Phrase = _RESUME) -> None:
         with self.writing(remedy):
-            self.ledger.write_folder(path, write)
+            self.written.write_folder(path, write)
 
     def remove_folder(self, path: Path) -> None:
         with self.writing():
-            self.ledger.remove_folder(path)
+            self.written.remove_folder(path)
 
     def last_score(self) -> dict[int, float | None]:
         """The held-out loss at the step where the run last ended, if it has."""
@@ -123,4 +129,5 @@ class RunFolder:
             if not isinstance(error, OSError) and "(os error " not in str(error):
                 raise
             cause = getattr(error, "strerror", None) or error
-            raise UsageError(f"cannot write to {self.path} ({cause}); {remedy}") from None
+            kind = DiskFullError if any(text in str(error) for text in _FULL) else UsageError
+            raise kind(f"cannot write to {self.path} ({cause})", remedy) from None

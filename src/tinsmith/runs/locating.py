@@ -1,4 +1,4 @@
-"""The model that a `--model` names, which may be a run's folder."""
+"""The model that the user names, which may be a run's folder."""
 
 import functools
 import json
@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note, refuse_web_address
 from tinsmith.runs.checkpoint import (
     newest_first,
@@ -17,12 +17,12 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "model_index.json")
 
 
 def locate_model(name: str) -> str:
-    """What to hand to transformers for a `--model`: a run's folder stands for its final model."""
+    """What to hand to transformers for a model's name: a run's folder stands for its final model."""
     refuse_web_address(name, "the model")
     try:
         return _locate(name, Path(name).expanduser())
     except (OSError, RuntimeError) as error:  # RuntimeError: a ~name of no known user
-        raise UsageError(f"cannot read {name} ({error}); check the path given to --model") from None
+        raise UsageError(f"cannot read {name} ({error})", Phrase("check the path given to {model}")) from None
 
 
 def start_of_run(model: Path) -> str | None:
@@ -44,15 +44,17 @@ def _locate(name: str, path: Path) -> str:
         _tell_of_others(run)
         return str(run.final)
     if run.holds_a_run():
-        remedy = f"give --model {models}" if (models := _models_of(run)) else "give --model a run that has ended"
-        raise UsageError(f"the run in {name} has saved no final/ model; {remedy}")
+        remedy = Phrase("give {model} {}", _models_of(run) or "a run that has ended")
+        raise UsageError(f"the run in {name} has saved no final/ model", remedy)
     for around in map(RunFolder, path.parents[:2]):
         if (path == around.best or path.is_relative_to(around.checkpoints)) and (models := _models_of(around)):
-            raise UsageError(f"the run in {around.path} has no model in {name}; give --model {models}")
+            raise UsageError(f"the run in {around.path} has no model in {name}", Phrase("give {model} {}", models))
     if path.exists():
-        raise UsageError(f"{name} is not a folder with a config.json; give --model a model's or a run's folder")
+        raise UsageError(
+            f"{name} is not a folder with a config.json", Phrase("give {model} a model's or a run's folder")
+        )
     if name.startswith((".", "/", "~")) or name.count("/") > 1:  # no name on the Hub looks like this
-        raise UsageError(f"the folder {name} does not exist; check the path given to --model")
+        raise UsageError(f"the folder {name} does not exist", Phrase("check the path given to {model}"))
     return name
 
 

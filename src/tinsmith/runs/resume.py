@@ -7,24 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tinsmith import objectives
-from tinsmith.data.options import flag
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.processes import ALONE, Processes
 from tinsmith.runs.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
 from tinsmith.runs.claiming import claim_run_folder, latest_run
 from tinsmith.runs.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
 from tinsmith.runs.folder import RunFolder
-from tinsmith.runs.settings import Settings
+from tinsmith.runs.settings import OPTIONS, Settings
 
-# With any of these changed, the saved tensors would mean something else, or rows would be repeated or skipped.
-_FIXED = (
-    *("from_scratch", "method", "quantize", "rank", "alpha", "factor", "target_layers", "lora_dropout", "dora"),
-    *("objective", "optimizer", "seed", "seq_len"),
-    *("resolution", "caption", "held_out_images", "train_text_encoder", "vae_dtype", "text_encoder_dtype"),
-)
-# These make it another run, but a sound one.
-_TUNABLE = ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "state_bits")
 _PATHS = ("model", "data", "eval_data", "offload_dir", "cache_dir")
 _OF_ONE_COMMAND = ("out", "resume", "allow_changes")
 
@@ -84,7 +75,7 @@ def _name_of(data: Path) -> str:
 
 def _require_visible(path: Path, remark: str) -> None:
     if not path.exists():
-        raise UsageError(f"not every machine has {path}; put --out on a shared disk, {remark}")
+        raise UsageError(f"not every machine has {path}", Phrase("put {out} on a shared disk, {}", remark))
 
 
 def _reopen(
@@ -96,16 +87,20 @@ def _reopen(
     if checkpoint is None:
         if folder.final.exists() or (folder.metrics.stat().st_size and not has_settings):
             raise UsageError(
-                f"the run in {folder.path} has no checkpoint to resume; "
-                f"start from its weights with --model {folder.path} and another --out"
+                f"the run in {folder.path} has no checkpoint to resume",
+                Phrase("start from its weights with {model} {} and another {out}", folder.path),
             )
         if not has_settings and not given.keys() & {"model", "data", "from_scratch"}:
             if "out" not in given:
-                raise UsageError("--resume does not say which run to continue; give --out its folder")
-            raise UsageError(f"{folder.path} holds no run to resume; check --out, or give --model and --data too")
+                raise UsageError(Phrase("{resume} does not say which run to continue"), Phrase("give {out} its folder"))
+            raise UsageError(
+                f"{folder.path} holds no run to resume", Phrase("check {out}, or give {model} and {data} too")
+            )
         note(f"{folder.path} has no checkpoint, so the run starts at its first step")
         if "out" not in given and "model" in given and os.path.isfile(RunFolder(Path(given["model"])).metrics):  # noqa: PTH113
-            note(f"warning: to continue the run in {given['model']} instead, name it with --out and not --model")
+            note(
+                Phrase("warning: to continue the run in {} instead, name it with {out} and not {model}", given["model"])
+            )
         return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
     # The file comes first, since it knows of a new length as soon as that is asked for.
     began = typed_options(checkpoint.manifest.options, checkpoint.path)
@@ -120,15 +115,19 @@ def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
     def changes(*names: str) -> list[str]:
         return describe_changes(_meaning(old), _meaning(new), names)
 
-    fixed, tunable = changes(*_FIXED, "dtype"), changes(*_TUNABLE)
+    fixed = changes(*(name for name, option in OPTIONS.items() if option.resume == "fixed"))
+    tunable = changes(*(name for name, option in OPTIONS.items() if option.resume == "tunable"))
     if old.batch_size * old.grad_accum != new.batch_size * new.grad_accum:
         fixed += changes("batch_size", "grad_accum")
     if new.clipping_norm and (old.step_in_backward == "on") != (new.step_in_backward == "on"):
         tunable += changes("step_in_backward")  # which clips each tensor by itself
     if fixed or (tunable and not new.allow_changes):
-        anew = f"start a new run from its weights with --model {folder.path} and another --out, without --resume"
-        remedy = anew if fixed else "add --allow-changes"
-        raise UsageError(f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}. Leave that out, or {remedy}")
+        anew = Phrase(
+            "start a new run from its weights with {model} {} and another {out}, without {resume}", folder.path
+        )
+        remedy = anew if fixed else Phrase("add {allow_changes}")
+        cause = f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}"
+        raise UsageError(cause, Phrase("leave that out, or {}", remedy))
     for change in tunable:
         note(change)
 
@@ -141,7 +140,7 @@ def _meaning(settings: Settings) -> Options:
 
 def describe_changes(old: Options, new: Options, names: tuple[str, ...]) -> list[str]:
     return [
-        f"{flag(name)} was {old.get(name, 'not given')} and is now {new.get(name, 'not given')}"
+        f"{Setting(name)} was {old.get(name, 'not given')} and is now {new.get(name, 'not given')}"
         for name in names
         if old.get(name) != new.get(name)
     ]

@@ -1,50 +1,30 @@
-"""What a run is asked to do. This module is light, so that a mistake is found before torch is even imported."""
+"""A run's options, each declared once: its type, default, help, limits, and whether a resumed run may change it.
+
+This module is light, so that a mistake is found before torch is even imported.
+"""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from tinsmith import objectives
-from tinsmith.data.options import DataOptions, flag
-from tinsmith.errors import UsageError
+from tinsmith.data.lengths import DEFAULT_SEQ_LEN
+from tinsmith.data.options import DataOptions
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.generation.options import SEED_LIMIT
 from tinsmith.processes import HAS_COLLECTIVES
 from tinsmith.sizes import parse_size
 
-CHOICES: dict[str, tuple[str | int, ...]] = {
-    "objective": ("auto", *objectives.NAMES),
-    "method": ("full", "lora", "lokr"),
-    "quantize": ("none", "int8", "nf4"),
-    "optimizer": ("adamw", "lion", "sgd"),
-    "state_bits": (4, 8, 16, 32),
-    "schedule": ("cosine", "linear", "constant"),
-    "dtype": ("auto", "bf16", "fp32"),
-    "vae_dtype": ("auto", "bf16", "fp16", "fp32"),
-    "text_encoder_dtype": ("auto", "bf16", "fp16", "fp32"),
-    "activation_checkpointing": ("auto", "on", "off"),
-    "step_in_backward": ("auto", "on", "off"),
-    "parallel": ("ddp", "fsdp"),
-}
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_LLAMA = "small-llama"  # the model of a run from scratch, where none is given
 DEFAULT_MAX_GRAD_NORM = 1.0
 MOST_SAMPLE_STEPS = 500
-SMALL_LLAMA = "small-llama"  # the model of --from-scratch where none is given
-IMAGE_OPTIONS = (
-    *("resolution", "caption", "held_out_images", "train_text_encoder", "vae_dtype", "text_encoder_dtype"),
-    *("cache_dir", "sample_prompt", "sample_count", "sample_every", "sample_steps"),
-)
 NO_FP16 = (
     "fp16 weights cannot be trained: in so narrow a range small gradients vanish and activations overflow; "
     "give bf16, which takes the same memory"
 )
-
-_METHODS_OF_OPTION = {
-    "rank": ("lora", "lokr"),
-    "alpha": ("lora", "lokr"),
-    "target_layers": ("lora", "lokr"),
-    "factor": ("lokr",),
-    "lora_dropout": ("lora",),
-    "dora": ("lora",),
-}
 _ADAMW_RATES = {"full": 2e-5, "lora": 2e-4, "lokr": 1e-3}
 _FROM_SCRATCH_RATE = 5e-4
 # Lion moves every weight by the whole rate, and SGD by the rate times a gradient that is far below 1.
@@ -52,85 +32,219 @@ _RATE_FACTORS = {"adamw": 1.0, "lion": 0.2, "sgd": 100.0}
 _USUAL_RATE = float("nan")  # told by identity from a NaN that the user gave
 
 
+class Limit(NamedTuple):
+    holds: Callable[[Any], object]
+    wording: str  # ends the sentence "it must be ..."
+
+
+class Option(NamedTuple):
+    group: str  # its heading in the command's help
+    help: str | Phrase
+    metavar: str | None = None
+    choices: tuple[str | int, ...] = ()
+    limit: Limit | None = None
+    methods: tuple[str, ...] = ()  # the only ones that it has a meaning with, if not all
+    # "fixed": the saved tensors would mean something else, or rows would be repeated or skipped.
+    # "tunable": that is another run, but a sound one, so it takes `allow_changes`.
+    resume: Literal["free", "tunable", "fixed"] = "free"
+
+
+def _group(title: str) -> Callable[..., Any]:
+    def declare(default: object, *args: Any, **kwargs: Any) -> Any:
+        return field(default=default, metadata={"option": Option(title, *args, **kwargs)})
+
+    return declare
+
+
+_run, _trained, _optimizer = _group("the run"), _group("what is trained"), _group("the optimizer")
+_steps, _memory = _group("steps and batches"), _group("devices and memory")
+_reports, _image = _group("checkpoints and reports"), _group("diffusion models")
+_ADAPTERS = ("lora", "lokr")
+_SWITCH = ("auto", "on", "off")
+_FLOATS = ("auto", "bf16", "fp16", "fp32")
+_FROM_0 = Limit(lambda value: value >= 0, "at least 0")
+_FROM_1 = Limit(lambda value: value >= 1, "at least 1")
+_POSITIVE = Limit(lambda value: 0 < value < math.inf, "a finite number above 0")
+_POSITIVE_OR_NONE = Limit(lambda value: 0 <= value < math.inf, "a finite number above 0, or 0 for none")
+_MODEL = Limit(str.strip, "a folder or the name of a model on the Hugging Face Hub")
+_LAYERS = Limit(lambda names: names and all(names), "names of layers, such as q_proj,v_proj")
+_SHARE = Limit(lambda value: 0 <= value < 1, "at least 0 and below 1")
+_RATE = Limit(lambda value: 0 < value <= 1, "above 0 and at most 1, such as 2e-5")
+_SEED = Limit(lambda value: 0 <= value < SEED_LIMIT, f"from 0 to {SEED_LIMIT - 1}")
+_KEPT = Limit(_FROM_0.holds, "at least 1, or 0 to write none")
+_SAMPLE_STEPS = Limit(lambda value: 1 <= value <= MOST_SAMPLE_STEPS, f"from 1 to {MOST_SAMPLE_STEPS}")
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of `tinsmith finetune`, under the same names. None leaves the choice to Tinsmith."""
 
-    model: str
-    data: Path
-    out: Path | None = None
-    from_scratch: bool = False
-    resume: bool = False
-    allow_changes: bool = False
+    model: str = _run(
+        MISSING,
+        f"a language or diffusion model: a Hub name or a folder (default: {DEFAULT_MODEL})",
+        "ID|DIR",
+        limit=_MODEL,
+    )
+    data: Path = _run(MISSING, "a file, a folder of text or images, or a Hub data set (default: a sample)", "PATH")
     data_options: DataOptions = field(default_factory=DataOptions)
-    eval_data: Path | None = None
-    held_out: int | None = None
+    eval_data: Path | None = _run(
+        None, "records to score and not to train on (default: a folder's validation file, or a share)", "PATH"
+    )
+    held_out: int | None = _run(None, "records to hold out; 0 for none (default: a tenth, from 30 records on)", "N")
+    out: Path | None = _run(None, "a new or empty folder for the run (default: runs/DATA-N)", "DIR")
+    from_scratch: bool = _run(
+        False, "start from random weights: of the model's config, or else of a small Llama", resume="fixed"
+    )
+    resume: bool = _run(False, Phrase("continue the run in {out} from its last whole checkpoint"))
+    allow_changes: bool = _run(
+        False, Phrase("let {resume} take another rate, schedule, decay, clipping, {state_bits}, data or model")
+    )
 
-    objective: str = "auto"
-    method: str = "full"
-    quantize: str | None = None
-    rank: int | None = None
-    alpha: float | None = None
-    factor: int | None = None
-    target_layers: tuple[str, ...] | None = None
-    lora_dropout: float | None = None
-    dora: bool = False
+    objective: str = _trained(
+        "auto", "a language model's loss; auto is sft", choices=("auto", *objectives.NAMES), resume="fixed"
+    )
+    method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS), resume="fixed")
+    quantize: str | None = _trained(
+        None,
+        "how an adapter's frozen base is stored (default: none, or as a saved adapter was trained)",
+        choices=("none", "int8", "nf4"),
+        resume="fixed",
+    )
+    rank: int | None = _trained(
+        None, "the adapter's rank (default: 16)", "N", limit=_FROM_1, methods=_ADAPTERS, resume="fixed"
+    )
+    alpha: float | None = _trained(
+        None,
+        "the adapter's output is scaled by alpha / rank (default: twice the rank)",
+        "X",
+        limit=_POSITIVE,
+        methods=_ADAPTERS,
+        resume="fixed",
+    )
+    factor: int | None = _trained(
+        None, "of LoKr's small Kronecker factor (default: 8)", "N", limit=_FROM_1, methods=("lokr",), resume="fixed"
+    )
+    target_layers: tuple[str, ...] | None = _trained(
+        None,
+        "the layers to adapt, with commas between (default: every linear one but the head)",
+        "NAMES",
+        limit=_LAYERS,
+        methods=_ADAPTERS,
+        resume="fixed",
+    )
+    lora_dropout: float | None = _trained(None, "on LoRA's input", "X", limit=_SHARE, methods=("lora",), resume="fixed")
+    dora: bool = _trained(False, "also learn a magnitude for each row, as DoRA does", methods=("lora",), resume="fixed")
 
-    optimizer: str = "adamw"
-    state_bits: int = 8
-    lr: float = _USUAL_RATE
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = None
+    optimizer: str = _optimizer("adamw", "the update rule", choices=tuple(_RATE_FACTORS), resume="fixed")
+    state_bits: int = _optimizer(8, "bits for each value of optimizer state", choices=(4, 8, 16, 32), resume="tunable")
+    lr: float = _optimizer(
+        _USUAL_RATE,
+        "the peak learning rate (default: 2e-5 for a full run with AdamW; else by method and rule)",
+        "X",
+        limit=_RATE,
+        resume="tunable",
+    )
+    weight_decay: float = _optimizer(
+        0.0, "of matrices; norms and biases never decay", "X", limit=_POSITIVE_OR_NONE, resume="tunable"
+    )
+    max_grad_norm: float | None = _optimizer(
+        None,
+        "clip gradients to this norm; 0 for no clipping (default: 1)",
+        "X",
+        limit=_POSITIVE_OR_NONE,
+        resume="tunable",
+    )
 
-    steps: int | None = None
-    epochs: int | None = None
-    schedule: str = "cosine"
-    warmup_steps: int | None = None
-    min_lr: float | None = None
-    batch_size: int = 4
-    grad_accum: int = 1
-    seq_len: int | None = None
-    seed: int = 0
+    steps: int | None = _steps(None, Phrase("optimizer steps to take, in place of {epochs}"), "N", limit=_FROM_1)
+    epochs: int | None = _steps(None, "passes over the data (default: 1)", "N", limit=_FROM_1)
+    schedule: str = _steps(
+        "cosine", "how the rate falls after the warm-up", choices=("cosine", "linear", "constant"), resume="tunable"
+    )
+    warmup_steps: int | None = _steps(
+        None,
+        "over which the rate rises (default: a twentieth of the run)",
+        "N",
+        limit=_POSITIVE_OR_NONE,
+        resume="tunable",
+    )
+    min_lr: float | None = _steps(None, "the last step's rate (default: a tenth of the peak)", "X", resume="tunable")
+    batch_size: int = _steps(4, "rows in each batch, which takes several passes if they are long", "N", limit=_FROM_1)
+    grad_accum: int = _steps(1, "batches in each step", "N", limit=_FROM_1)
+    seq_len: int | None = _steps(
+        None,
+        f"most tokens in a row (default: what each example needs, and {DEFAULT_SEQ_LEN} of text)",
+        "N",
+        limit=_FROM_1,
+        resume="fixed",
+    )
+    seed: int = _steps(0, "for the order of rows, new weights, dropout and rounding", "N", limit=_SEED, resume="fixed")
 
-    device: str | None = None
-    dtype: str = "auto"
-    activation_checkpointing: str = "auto"
-    step_in_backward: str = "auto"
-    offload_dir: Path | None = None
-    parallel: str = "ddp"
-    memory_limit: str | None = None
+    device: str | None = _memory(None, "mps, cuda, cuda:N or cpu (default: the first of these that there is)", "D")
+    dtype: str = _memory(
+        "auto", "of the weights; auto is bf16 where that is fast", choices=("auto", "bf16", "fp32"), resume="fixed"
+    )
+    activation_checkpointing: str = _memory(
+        "auto", "recompute layers to save memory; auto does where memory is short", choices=_SWITCH
+    )
+    step_in_backward: str = _memory(
+        "auto", "free each gradient as soon as it is used; auto does if that changes no result", choices=_SWITCH
+    )
+    offload_dir: Path | None = _memory(None, "keep the optimizer's state in files here", "DIR")
+    memory_limit: str | None = _memory(None, "the memory to plan for, such as 24GB (default: the device's)", "SIZE")
+    parallel: str = _memory("ddp", "under torchrun: a whole model in each process, or a shard", choices=("ddp", "fsdp"))
 
-    eval_every: int | None = None
-    patience: int = 0
-    save_every: int = 0
-    save_minutes: float = 30.0
-    keep_checkpoints: int = 2
-    tensorboard: bool = False
+    save_every: int = _reports(0, "steps between checkpoints; 0 goes by time alone", "N", limit=_POSITIVE_OR_NONE)
+    save_minutes: float = _reports(30.0, "between checkpoints; 0 goes by steps alone", "X", limit=_POSITIVE_OR_NONE)
+    keep_checkpoints: int = _reports(2, "how many of the newest are kept; 0 writes none", "N", limit=_KEPT)
+    eval_every: int | None = _reports(
+        None,
+        "steps between held-out losses; 0 for none (default: a tenth of the run, at most 200)",
+        "N",
+        limit=_POSITIVE_OR_NONE,
+    )
+    patience: int = _reports(0, "stop after so many held-out losses without a new best; 0 never", "N", limit=_FROM_0)
+    tensorboard: bool = _reports(False, "also log for TensorBoard, in the run's folder")
 
-    resolution: int | None = None
-    caption: str | None = None
-    held_out_images: int | None = None
-    train_text_encoder: bool = False
-    vae_dtype: str = "auto"
-    text_encoder_dtype: str = "auto"
-    cache_dir: Path | None = None
-    sample_prompt: str | None = None
-    sample_count: int = 4
-    sample_every: int = 250
-    sample_steps: int = 20
+    resolution: int | None = _image(
+        None, "images are scaled to about N x N pixels (default: the model's own)", "N", limit=_FROM_1, resume="fixed"
+    )
+    caption: str | None = _image(None, "for images that have none", "TEXT", resume="fixed")
+    held_out_images: int | None = _image(
+        None, "scored and not trained on (default: a twentieth, from 5 images on)", "N", limit=_FROM_0, resume="fixed"
+    )
+    train_text_encoder: bool = _image(False, "also train the CLIP text encoders", resume="fixed")
+    vae_dtype: str = _image("auto", Phrase("of the VAE; auto is as {dtype}"), choices=_FLOATS, resume="fixed")
+    text_encoder_dtype: str = _image("auto", "likewise, of the text encoders", choices=_FLOATS, resume="fixed")
+    cache_dir: Path | None = _image(None, "for latents and text embeddings (default: in the user's cache)", "DIR")
+    sample_prompt: str | None = _image(None, "of the sample grids (default: the first captions)", "TEXT")
+    sample_count: int = _image(4, "images in each grid; 0 for no grids", "N", limit=_FROM_0)
+    sample_every: int = _image(250, "steps between grids; 0 for only the first and the last", "N", limit=_FROM_0)
+    sample_steps: int = _image(20, "denoising steps for each of a grid's images", "N", limit=_SAMPLE_STEPS)
 
     def __post_init__(self) -> None:
         for name in ("dtype", "text_encoder_dtype") if self.train_text_encoder else ("dtype",):
             if getattr(self, name) == "fp16":
-                raise UsageError(f"{flag(name)}: {NO_FP16}")
+                raise UsageError(Phrase("{}: {}", Setting(name), NO_FP16))
         for name, choices in CHOICES.items():
-            allowed = (*choices, getattr(Settings, name))
-            self._require(name, getattr(self, name) in allowed, f"one of {', '.join(map(str, choices))}")
+            self._require(name, Limit(choices.__contains__, f"one of {', '.join(map(str, choices))}"))
         if self.lr is _USUAL_RATE:
             rate = _FROM_SCRATCH_RATE if self.from_scratch else _ADAMW_RATES[self.method]
             object.__setattr__(self, "lr", float(f"{rate * _RATE_FACTORS[self.optimizer]:g}"))
-        self._check_ranges()
+        for name, option in OPTIONS.items():
+            self._require(name, option.limit)
+            if option.methods and self.method not in option.methods and self.is_given(name):
+                cause = Phrase("{} has no meaning with {method} {}", Setting(name), self.method)
+                raise UsageError(cause, Phrase("give {method} {}, or leave it out", " or ".join(option.methods)))
+        self._require(
+            "min_lr", Limit(lambda rate: 0 <= rate <= self.lr, f"from 0 to the {Setting('lr')} of {self.lr:g}")
+        )
+        if self.memory_limit is not None:
+            parse_size(self.memory_limit, Setting("memory_limit"))
         self._check_combinations()
+
+    def is_given(self, name: str) -> bool:
+        """Whether the option differs from its default."""
+        return bool(getattr(self, name) != getattr(Settings, name))
 
     @property
     def clipping_norm(self) -> float | None:
@@ -145,65 +259,50 @@ class Settings:
         """Refuse what cannot be done by several processes."""
         if self.step_in_backward == "on":
             raise UsageError(
-                "--step-in-backward on would step before the processes have shared gradients; leave it out"
+                Phrase("{step_in_backward:on} would step before the processes have shared gradients"), "leave it out"
             )
         if self.parallel == "fsdp" and device_type not in HAS_COLLECTIVES:
-            raise UsageError(f"torch's FSDP2 cannot run on {device_type}; give --parallel ddp")
+            raise UsageError(f"torch's FSDP2 cannot run on {device_type}", Phrase("give {parallel:ddp}"))
         if self.parallel == "fsdp" and self.quantize not in (None, "none"):
-            raise UsageError("FSDP2 cannot shard quantized weights; give --parallel ddp, or leave out --quantize")
-
-    def _check_ranges(self) -> None:
-        for name in ("steps", "epochs", "batch_size", "grad_accum", "seq_len", "rank", "factor", "resolution"):
-            self._require(name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
-        for name in ("max_grad_norm", "weight_decay", "warmup_steps", "eval_every", "save_every", "save_minutes"):
-            self._require(name, 0 <= (getattr(self, name) or 0) < math.inf, "a finite number above 0, or 0 for none")
-        for name in ("patience", "held_out_images", "sample_count", "sample_every"):
-            self._require(name, (getattr(self, name) or 0) >= 0, "at least 0")
-        self._require("sample_steps", 1 <= self.sample_steps <= MOST_SAMPLE_STEPS, f"from 1 to {MOST_SAMPLE_STEPS}")
-        self._require("keep_checkpoints", self.keep_checkpoints >= 0, "at least 1, or 0 to write none")
-        self._require("model", bool(self.model.strip()), "a folder or the name of a model on the Hugging Face Hub")
-        self._require("lr", 0 < self.lr <= 1, "above 0 and at most 1, such as 2e-5")
-        self._require("min_lr", 0 <= (self.min_lr or 0) <= self.lr, f"from 0 to the --lr of {self.lr:g}")
-        self._require("alpha", self.alpha is None or 0 < self.alpha < math.inf, "a finite number above 0")
-        self._require("lora_dropout", 0 <= (self.lora_dropout or 0) < 1, "at least 0 and below 1")
-        self._require("seed", 0 <= self.seed < SEED_LIMIT, f"from 0 to {SEED_LIMIT - 1}")
-        named = self.target_layers is None or (bool(self.target_layers) and all(self.target_layers))
-        self._require("target_layers", named, "names of layers, such as q_proj,v_proj")
-        if self.memory_limit is not None:
-            parse_size(self.memory_limit, flag("memory_limit"))
+            raise UsageError(
+                "FSDP2 cannot shard quantized weights", Phrase("give {parallel:ddp}, or leave out {quantize}")
+            )
 
     def _check_combinations(self) -> None:
         check_held_out(self.held_out, self.eval_data)
         if self.steps is not None and self.epochs is not None:
-            raise UsageError("--steps and --epochs both set the length of the run; give only one")
-        for name, methods in _METHODS_OF_OPTION.items():
-            if getattr(self, name) is not getattr(Settings, name) and self.method not in methods:
-                raise UsageError(
-                    f"{flag(name)} has no meaning with --method {self.method}; "
-                    f"give --method {' or '.join(methods)}, or leave it out"
-                )
+            raise UsageError(Phrase("{steps} and {epochs} both set the length of the run"), "give only one")
         if self.quantize not in (None, "none") and self.method == "full":
             raise UsageError(
-                f"--quantize {self.quantize} freezes the weights that --method full would train; "
-                "give --method lora or lokr, or leave it out"
+                Phrase("{quantize} {} freezes the weights that {method:full} would train", self.quantize),
+                Phrase("give {method} lora or lokr, or leave it out"),
             )
         if self.min_lr is not None and self.schedule == "constant":
-            raise UsageError("--min-lr has no meaning with --schedule constant; leave out one of them")
+            raise UsageError(Phrase("{min_lr} has no meaning with {schedule:constant}"), "leave out one of them")
         if self.save_every and not self.keep_checkpoints:
-            raise UsageError("--save-every asks for checkpoints, and --keep-checkpoints 0 for none; leave one out")
+            raise UsageError(
+                Phrase("{save_every} asks for checkpoints, and {keep_checkpoints:0} for none"), "leave one out"
+            )
         if self.step_in_backward == "on" and self.grad_accum > 1:
             raise UsageError(
-                "--step-in-backward on frees each gradient at once, so --grad-accum has none to add up; "
-                "raise --batch-size instead, or leave out --step-in-backward"
+                Phrase("{step_in_backward:on} frees each gradient at once, so {grad_accum} has none to add up"),
+                Phrase("raise {batch_size} instead, or leave out {step_in_backward}"),
             )
 
-    def _require(self, name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UsageError(f"{flag(name)} must be {rule}, not {getattr(self, name)!r}")
+    def _require(self, name: str, limit: Limit | None) -> None:
+        if limit and (value := getattr(self, name)) is not None and not limit.holds(value):
+            raise UsageError(Phrase("{} must be {}, not {!r}", Setting(name), limit.wording, value))
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings) if each.metadata}
+CHOICES = {name: option.choices for name, option in OPTIONS.items() if option.choices}
+IMAGE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.group == "diffusion models")
 
 
 def check_held_out(count: int | None, eval_data: Path | None) -> None:
     if count is not None and count < 0:
-        raise UsageError(f"--held-out must be at least 0, not {count}")
+        raise UsageError(Phrase("{held_out} must be at least 0, not {}", count))
     if count == 0 and eval_data:
-        raise UsageError("--eval-data gives records to hold out, and --held-out 0 asks for none; leave one out")
+        raise UsageError(
+            Phrase("{eval_data} gives records to hold out, and {held_out:0} asks for none"), "leave one out"
+        )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from tinsmith import devices
+from tinsmith.errors import Setting
 from tinsmith.messages import note
 from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
@@ -42,10 +43,8 @@ def take_device(settings: Settings, processes: Processes) -> torch.device:
     device = devices.device(settings.device)
     settings.check_distributed(device.type)
     if settings.batch_size < processes.count:
-        note(
-            f"warning: each batch is shared out, so --batch-size {settings.batch_size} leaves some of the "
-            f"{processes.count} processes no row; raise it"
-        )
+        asked, count = Setting("batch_size", settings.batch_size), processes.count
+        note(f"warning: each batch is shared out, so {asked} leaves some of {count} processes no row; raise it")
     if device.type == "cuda":
         device = devices.device(f"cuda:{processes.local_rank}") if device.index is None else device
         torch.cuda.set_device(device)
@@ -78,7 +77,7 @@ class DistributedTask(Task):
         self._batch_count = 0
         self._shards = mode == "fsdp"
         self._staged = self.precision.device.type not in HAS_COLLECTIVES
-        # New weights are drawn by each device's own generator, and those of unlike devices differ.
+        # New weights are sampled by each device's own generator, and those of unlike devices differ.
         for parameter in self._trainable():
             _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
         if self._shards:

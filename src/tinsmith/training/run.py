@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from tinsmith import optim
 from tinsmith.devices import release_cache
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
+from tinsmith.runs.folder import DiskFullError
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.runs.resume import Run, save_settings
 from tinsmith.sizes import disk_size
@@ -28,7 +29,7 @@ from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
 from tinsmith.training.storage.saving import Position, Saver, restore
 from tinsmith.training.storage.space import Space
-from tinsmith.training.storage.waiting import is_disk_full, wait_for_space
+from tinsmith.training.storage.waiting import wait_for_space
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -54,12 +55,13 @@ class _Training:
         fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
         self.has_other_rows = any(run.processes.each(lambda: check_inputs(run, fingerprints)))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
-            raise UsageError(f"--data {self.settings.data} differs between the machines; give each the same")
+            raise UsageError(Phrase("{data} {} differs between the machines", self.settings.data), "give each the same")
         self.position = Position(run.checkpoint.manifest.step if run.checkpoint else 0)
         if self.position.step > self.schedule.steps:
             raise UsageError(
                 f"{run.folder.path} has taken {self.position.step:,} steps already, more than the "
-                f"{self.schedule.steps:,} asked for; raise --steps or --epochs"
+                f"{self.schedule.steps:,} asked for",
+                Phrase("raise {steps} or {epochs}"),
             )
         self.task: Task = DistributedTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
         self.parameters = trainable_parameters(self.task)
@@ -77,8 +79,13 @@ class _Training:
             interval = min(max(self.schedule.steps // _LEAST_EVALUATIONS, 1), _MOST_STEPS_BETWEEN_EVALUATIONS)
         is_held_out = task.row_count(held_out=True) > 0
         if self.settings.patience and not (interval and is_held_out):
-            lack = "--eval-every 0 measures none on the way" if is_held_out else "nothing of this data is held out"
-            raise UsageError(f"--patience goes by the held-out loss, and {lack}; change that, or give --patience 0")
+            lack = (
+                f"{Setting('eval_every', 0)} measures none on the way"
+                if is_held_out
+                else "nothing of this data is held out"
+            )
+            cause = Phrase("{patience} goes by the held-out loss, and {}", lack)
+            raise UsageError(cause, Phrase("change that, or give {patience:0}"))
         return interval if is_held_out else 0
 
     def complete(self) -> Outcome:
@@ -117,8 +124,9 @@ class _Training:
                 if run.processes.is_main:
                     self._write_reports(outcome, log)
         if unsaved:
-            raise UsageError(f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved}")
-        self._judge(outcome, best)
+            cause = f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved.cause}"
+            raise UsageError(cause, unsaved.remedy)
+        self._conclude(outcome, best)
         return outcome
 
     @contextmanager
@@ -135,7 +143,7 @@ class _Training:
             except OSError as error:
                 if offload is None:
                     raise
-                raise UsageError(f"{error}; mend that, then add --resume") from None
+                raise UsageError(str(error), Phrase("fix that, then add {resume}")) from None
 
     def _begin(self, optimizer: Optimizer) -> None:
         run, settings = self.run, self.settings
@@ -173,9 +181,7 @@ class _Training:
             try:
                 with self.run.folder.writing():
                     self.task.write_samples(self.run.folder.path, self.position.step, last=last)
-            except UsageError as error:
-                if not is_disk_full(error):
-                    raise
+            except DiskFullError:
                 note(f"warning: the samples of step {self.position.step:,} are not saved, since the disk is full")
 
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
@@ -187,15 +193,16 @@ class _Training:
         if self.in_backward and (norm := settings.clipping_norm):
             note(
                 f"stepping in the backward pass, each tensor's gradient is clipped to {norm:g} by itself, "
-                "not all of them together; --max-grad-norm 0 turns that off"
+                f"not all of them together; {Setting('max_grad_norm', 0)} turns that off"
             )
         if offload := getattr(optimizer, "offload", None):
             size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
             note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
         if (warm_up := settings.warmup_steps or 0) > self.schedule.steps:
+            steps, peak = self.schedule.steps, settings.lr * self.schedule.steps / warm_up
             note(
-                f"warning: --warmup-steps {warm_up:,} is more than the run's {self.schedule.steps:,} steps, so the "
-                f"rate only reaches {settings.lr * self.schedule.steps / warm_up:.3g}, short of --lr; lower it"
+                f"warning: {Setting('warmup_steps')} {warm_up:,} is more than the run's {steps:,} steps, so the rate "
+                f"only reaches {peak:.3g}, short of {Setting('lr')}; lower it"
             )
         rows = settings.batch_size * settings.grad_accum
         note(f"steps: {self.schedule.steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
@@ -277,25 +284,35 @@ class _Training:
     def _diverged(self) -> bool:
         return self.position.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.position.step)
 
-    def _judge(self, outcome: Outcome, best: Best) -> None:
+    def _conclude(self, outcome: Outcome, best: Best) -> None:
         settings, saved = self.settings, self.saver.saved_step
         if self._diverged:
-            way_back = f". Step {saved:,} is saved: go on from it with --resume --allow-changes" if saved else ""
-            if saved and saved >= self.position.step - self.position.skips_in_a_row:
-                way_back += ". It holds the weights that failed; to go back further, delete it first"
-            if best.saved:
-                way_back += f". {self.run.folder.best} has the model of step {best.saved.step:,}"
-            raise UsageError(
-                f"the loss or its gradient was not finite in each of the last {self.position.skips_in_a_row} steps, "
-                f"so no final model was saved; lower --lr from {settings.lr:g}, or check that the weights of "
-                f"{settings.model} are sound{way_back}"
-            )
+            raise self._divergence(best)
         if outcome.steps < outcome.planned_steps and self._has_ended(best):
-            note(f"stopped early: no new best held-out loss within --patience {settings.patience} evaluations")
+            note(Phrase("stopped early: no new best held-out loss within {patience} {} evaluations", settings.patience))
         if warning := outcome.warning(best.lowest, settings.lr):
             note(warning)
         if saved and not self._has_ended(best):
-            note(f"to go on: tinsmith finetune --resume --out {shlex.quote(str(self.run.folder.path))}")
+            note(Phrase("to go on: tinsmith finetune {resume} {out} {}", shlex.quote(str(self.run.folder.path))))
+
+    def _divergence(self, best: Best) -> UsageError:
+        skips, saved, rate, model = (
+            self.position.skips_in_a_row,
+            self.saver.saved_step,
+            self.settings.lr,
+            self.settings.model,
+        )
+        cause = (
+            f"the loss or its gradient was not finite in each of the last {skips} steps, so no final model was saved"
+        )
+        remedy = Phrase("lower {lr} from {:g}, or check that the weights of {} are sound", rate, model)
+        if saved:
+            remedy = Phrase("{}. Step {:,} is saved: go on from it with {resume} {allow_changes}", remedy, saved)
+        if saved and saved >= self.position.step - skips:
+            remedy = Phrase("{}. It holds the weights that failed; to go back further, delete it first", remedy)
+        if best.saved:
+            remedy = Phrase("{}. {} has the model of step {:,}", remedy, self.run.folder.best, best.saved.step)
+        return UsageError(cause, remedy)
 
     def _write_reports(self, outcome: Outcome, log: Log) -> None:
         settings, folder = self.settings, self.run.folder

@@ -34,7 +34,7 @@ def assert_final_is_the_last_checkpoint(run="run"):
 def earlier_run():
     """A finished run of the version that kept no list of its files. Git keeps no times, so they are set here."""
     shutil.copytree(FIXTURES / "run_format_1", Path(), dirs_exist_ok=True)
-    shutil.copytree(FIXTURES / "run_without_a_ledger", "run")
+    shutil.copytree(FIXTURES / "run_without_a_list", "run")
     for path in contents("run"):
         os.utime(path, (0, 1e9 - 5 * (path.parent.name == "final")))
 
@@ -94,7 +94,7 @@ def test_the_base_of_a_run_from_scratch_is_treated_alike(finetune):
 
 
 @pytest.mark.usefixtures("earlier_run")
-def test_in_a_run_without_a_ledger_only_its_own_files_are_replaced(command):
+def test_in_a_run_without_its_list_of_files_only_its_own_files_are_replaced(command):
     planted = plant("run/final", *IN_A_MODEL)
     os.utime("run/final/README.md", (0, 1e9 - 5))
     (edited,) = plant("run/final", "generation_config.json").values()
@@ -108,7 +108,7 @@ def test_in_a_run_without_a_ledger_only_its_own_files_are_replaced(command):
 
 
 @pytest.mark.usefixtures("earlier_run")
-def test_without_a_ledger_or_the_files_times_the_old_weights_are_kept(command):
+def test_without_its_list_of_files_or_the_files_times_the_old_weights_are_kept(command):
     os.utime("run/final/model.safetensors")
     old = Path("run/final/model.safetensors").read_bytes()
     assert command("--resume", "--out", "run", "--steps", 9)[0] == 0

@@ -176,7 +176,7 @@ def test_a_terminal_is_told_what_it_waits_for(model_folder, capsys, monkeypatch)
     assert main(["plan", "--json", "--model", str(model_folder)]) == 0
     stdout, stderr = capsys.readouterr()
     assert json.loads(stdout)["fits"]
-    assert stderr.startswith("rehearsing the run")
+    assert stderr.startswith("making a dry run")
 
 
 @given(st.integers(1, 1024), st.sampled_from(["", "G", "GB", " gb", "GiB"]))

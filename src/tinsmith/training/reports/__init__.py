@@ -1,1 +1,1 @@
-"""How a run is going: its log, its progress and its picture."""
+"""How a run is going: its log, its progress and its plot."""

@@ -1,11 +1,11 @@
-"""Where each step's record goes: metrics.jsonl, TensorBoard if asked, and the picture at the end."""
+"""Where each step's record goes: metrics.jsonl, TensorBoard if asked, and the plot at the end."""
 
 import importlib.util
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tinsmith.errors import missing_extra
+from tinsmith.errors import Setting, missing_extra
 from tinsmith.messages import note
 from tinsmith.runs.resume import Run
 
@@ -17,7 +17,7 @@ _ONLY_WHERE_KNOWN = ("held_out_loss", "skipped_rows")
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise missing_extra("--tensorboard", "tensorboard", "tensorboard")
+        raise missing_extra(Setting("tensorboard"), "tensorboard", "tensorboard")
 
 
 class Log:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import tinsmith
+from tinsmith.errors import Phrase
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.resume import portable_options
 from tinsmith.runs.settings import Settings
@@ -40,7 +41,7 @@ class Outcome:
     def warning(self, lowest: Score | None, rate: float) -> str | None:
         """If training did harm, from its start or from some step on."""
         before, after = self.held_out_loss_before, self.held_out_loss_after
-        advice = f"; try a lower --lr than {rate:g}, fewer steps or more data"
+        advice = Phrase("; try a lower {lr} than {:g}, fewer steps or more data", rate)
         if lowest and lowest.step and (after is None or after > lowest.held_out_loss):
             change = "is no longer finite" if after is None else f"rose to {after:.4f}"
             kept = f"; {RunFolder(self.final.parent).best} has that step's weights" if self.best == lowest else ""

@@ -1,4 +1,4 @@
-"""The picture of a run's loss."""
+"""The plot of a run's loss."""
 
 import math
 from collections.abc import Mapping

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from tinsmith.data.options import DataOptions
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
@@ -53,24 +53,20 @@ def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
     manifest, settings = run.checkpoint.manifest, run.settings
     differing = {name for name, digest in fingerprints.items() if manifest.fingerprints.get(name, digest) != digest}
 
-    def object_to(difference: str, remedy: str, cost: str) -> None:
+    def refuse(setting: str, difference: str, remedy: str, cost: str) -> None:
+        change = Phrase("{} {}", Setting(setting, getattr(settings, setting)), difference)
         if not settings.allow_changes:
-            raise UsageError(f"cannot resume {run.folder.path}: {difference}. {remedy}, or add --allow-changes: {cost}")
-        note(f"warning: {difference}; {cost}")
+            cause = Phrase("cannot resume {}: {}", run.folder.path, change)
+            raise UsageError(cause, Phrase("{}, or add {allow_changes}: {}", remedy, cost))
+        note(f"warning: {change}; {cost}")
 
     if differing - {"data"}:
-        object_to(
-            f"--model {settings.model} is not what the run began with, which was {manifest.options['model']} as it "
-            "stood then",
-            "Give that model",
-            "what was trained then goes onto this one, which is sound only if they are the same model",
-        )
+        difference = f"is not what the run began with, which was {manifest.options['model']} as it stood then"
+        cost = "what was trained then goes onto this one, which is sound only if they are the same model"
+        refuse("model", difference, "give that model", cost)
     if "data" in differing:
         changes = describe_changes(manifest.options, options_of(settings), (*vars(DataOptions()), "held_out"))
         cause = "; ".join(changes) or "the data or the tokenizer has changed, or this Tinsmith reads them otherwise"
-        object_to(
-            f"--data {settings.data} does not give the rows that {manifest.options['data']} gave ({cause})",
-            "Restore that",
-            "some rows will be repeated or skipped, and held-out ones may have been trained on",
-        )
+        cost = "some rows will be repeated or skipped, and held-out ones may have been trained on"
+        refuse("data", f"does not give the rows that {manifest.options['data']} gave ({cause})", "restore that", cost)
     return "data" in differing

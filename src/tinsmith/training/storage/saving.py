@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tinsmith import durable
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.checkpoint import (
     Checkpoint,
@@ -175,4 +175,6 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor:
 
 
 def _other_model(checkpoint: Checkpoint, difference: str) -> UsageError:
-    return UsageError(f"--model is not that of {checkpoint.path}: {difference}; give the one that the run began with")
+    return UsageError(
+        Phrase("{model} is not that of {}: {}", checkpoint.path, difference), "give the one that the run began with"
+    )

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from torch import nn
 
+from tinsmith.errors import Phrase, Setting
 from tinsmith.messages import note
 from tinsmith.runs.checkpoint import newest_first
 from tinsmith.runs.optimizers import state_size
@@ -22,24 +23,26 @@ class Space:
         settings, folder = self._settings, self._folder
         if not settings.keep_checkpoints or not steps:
             certain = self._model
-            folder.require_space(certain, "the trained model", "or give --out a folder on another disk")
+            folder.require_space(certain, "the trained model", Phrase("or give {out} a folder on another disk"))
         else:
             certain = self._needed(1 + (len(steps[:-1]) // settings.save_every if settings.save_every else 0))
             folder.require_space(
                 certain,
                 f"the trained model and checkpoints of {disk_size(self._checkpoint)} each",
-                "lower --keep-checkpoints (0 writes none), or give --out a folder on another disk",
+                Phrase("lower {keep_checkpoints} (0 writes none), or give {out} a folder on another disk"),
             )
             if settings.save_minutes:
-                self._warn("if the run outlasts --save-minutes", self._needed(settings.keep_checkpoints + 1))
+                self._warn(
+                    f"if the run outlasts {Setting('save_minutes')}", self._needed(settings.keep_checkpoints + 1)
+                )
         if keeps_best and not folder.best.exists():
             self._warn("to keep its best step as well", certain + self._model)
 
     def check_model(self) -> None:
-        self._folder.require_space(self._model, "the trained model", "then add --resume")
+        self._folder.require_space(self._model, "the trained model", Phrase("then add {resume}"))
 
     def check_best(self) -> None:
-        """It must not take the room of the last checkpoint and of final/."""
+        """It must not take the space of the last checkpoint and of final/."""
         added = 0 if self._folder.best.exists() else self._model
         self._folder.require_space(self._needed(1) + added, "that and for the run's end")
 
@@ -57,5 +60,5 @@ class Space:
         if size > (free := self._folder.free_space()):
             note(
                 f"warning: {case} it may need {disk_size(size)}, and {self._folder.path} has {disk_size(free)} free; "
-                "make room, or lower --keep-checkpoints"
+                f"make room, or lower {Setting('keep_checkpoints')}"
             )
