@@ -13,18 +13,17 @@ from torch.optim.optimizer import ParamsT
 from tinsmith.backends import current_backend
 from tinsmith.errors import KernelUnavailableError, UsageError
 from tinsmith.native.routing import Route, route
-from tinsmith.optim import checkpoint, fused, non_finite, norm, options, portable, shards
-from tinsmith.optim.algorithms import Algorithm
-from tinsmith.optim.batch import Batch
-from tinsmith.optim.keeper import Keeper
+from tinsmith.optim import fused, options, portable, shards
+from tinsmith.optim.allocation import StateAllocator, Store
+from tinsmith.optim.batching import Batcher
+from tinsmith.optim.gradients import CLIP_EPSILON, NonFiniteFlag, global_norm, warn_non_finite
 from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
-from tinsmith.optim.rules import Rule
-from tinsmith.optim.seeding import settle_seeds
+from tinsmith.optim.rules import Algorithm, Rule
+from tinsmith.optim.seeding import choose_seeds
 from tinsmith.optim.self_test import SQUARE_SUM, UPDATES
-from tinsmith.optim.sorting import Sorter
-from tinsmith.optim.state import FORMAT_VERSION, State
-from tinsmith.optim.store import Store
+from tinsmith.optim.state import FORMAT_VERSION, Batch, State
+from tinsmith.optim.state_dict import as_primitive, checked_state, read_state_dict
 
 if TYPE_CHECKING:
     from tinsmith.optim.in_backward import InBackward
@@ -34,6 +33,8 @@ Folder = str | os.PathLike[str]
 
 
 class Optimizer(torch.optim.Optimizer):
+    """A subclass sets `_algorithm`, and passes the options that only it has as `own`."""
+
     _algorithm: ClassVar[Algorithm]
     _last_grad_norm: float | Callable[[], float] | None = None
     _in_backward: "InBackward | None" = None
@@ -51,33 +52,27 @@ class Optimizer(torch.optim.Optimizer):
         hints: Mapping[str, Any],
     ) -> None:
         options.check_keywords(hints, type(self).__name__)
-        defaults = own | {
-            "state_bits": state_bits,
-            "seed": seed,
-            "max_grad_norm": max_grad_norm,
-            "compile_backend": compile_backend,
-            "maximize": maximize,
-            "format_version": FORMAT_VERSION,
-        }
+        defaults = own | {"state_bits": state_bits, "seed": seed, "max_grad_norm": max_grad_norm}
+        defaults |= {"compile_backend": compile_backend, "maximize": maximize, "format_version": FORMAT_VERSION}
         self._algorithm.check_group(defaults)
-        self._flags: dict[torch.device, non_finite.NonFiniteFlag] = {}
-        self._store = Store() if offload_dir is None else Offload(offload_dir)
-        self._sorter = Sorter(self._keeper)
+        self._flags: dict[torch.device, NonFiniteFlag] = {}
+        self._use_store(Store() if offload_dir is None else Offload(offload_dir))
         try:
             super().__init__(params, defaults)
         except BaseException:
-            self._store.close()  # or the traceback would keep the folder locked
+            if self.offload:
+                self.offload.close()  # or the traceback would keep the folder locked
             raise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.__dict__.setdefault("_flags", {})
-        self.__dict__.setdefault("_store", Store())
-        self._sorter = Sorter(self._keeper)
+        super().__setstate__(state)  # torch calls this after a load too
+        vars(self).setdefault("_flags", {})
+        self._use_store(vars(self).get("_store", Store()))
 
-    @property
-    def _keeper(self) -> Keeper:
-        return Keeper(self._algorithm, self._store)
+    def _use_store(self, store: Store) -> None:
+        self._store = store
+        self._allocator = StateAllocator(self._algorithm, store)
+        self._batcher = Batcher(self._allocator)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -106,6 +101,7 @@ class Optimizer(torch.optim.Optimizer):
         self._last_grad_norm = value
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a dict of `params` and options, as in torch. On a `UsageError` the optimizer is as it was."""
         if self.param_groups and isinstance(param_group, dict):  # a checkpoint may have brought it
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
             if self.defaults["seed"] is None:
@@ -114,10 +110,9 @@ class Optimizer(torch.optim.Optimizer):
         added = self.param_groups[-1]
         try:
             self._algorithm.check_group(added)
-            options.check_distinct([parameter for group in self.param_groups for parameter in group["params"]])
-            self._max_grad_norm()
-            sized = [each for each in added["params"] if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
-            self._store.reserve([field for each in sized for field in self._keeper.local_fields(each, added)])
+            options.check_distinct([parameter for _, parameter in options.numbered(self.param_groups)])
+            options.max_grad_norm_of(self.param_groups)
+            self._allocator.reserve(added)
             if self._in_backward is not None:
                 self._in_backward._watch(added["params"])
         except UsageError:
@@ -125,6 +120,7 @@ class Optimizer(torch.optim.Optimizer):
             raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. Under `step_in_backward` it warns if it comes too late to discard a `backward()`."""
         if self._in_backward is not None:
             self._in_backward._on_zero_grad()
         super().zero_grad(set_to_none)
@@ -134,7 +130,17 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Take one step. `closure`, if given, computes the loss and its gradients first."""
+        """Updates every parameter that has a gradient. Elements of a gradient that are not finite count as zero.
+
+        Args:
+            closure: Called first, if given, to compute the loss and its gradients.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            UsageError: An option, a parameter or a gradient is unsupported. No weight has then changed.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -154,9 +160,9 @@ class Optimizer(torch.optim.Optimizer):
         if found_inf is not None and found_inf:
             return
         # Everything that can be refused, and every self-test, comes before the first weight changes.
-        batches = self._sorter.batches(self.param_groups, self.state)
+        batches = self._batcher.batches(self.param_groups, self.state)
         if batches:
-            settle_seeds(self.param_groups)
+            choose_seeds(self.param_groups)
         work = [
             (batch, split, self._algorithm.rule_of(group), self._route(batch, group), group["compile_backend"])
             for group, batch, split in batches
@@ -167,25 +173,25 @@ class Optimizer(torch.optim.Optimizer):
             return
         self._store.begin([state for batch, *_ in work for state in batch.states], backward=False)
         try:
-            for batch, split, rule, taken, compile_backend in work:
+            for batch, split, rule, path, compile_backend in work:
                 scaled = rule._replace(gradient_scale=rule.gradient_scale * scale)
-                self._apply(batch, scaled, taken, compile_backend, split)
+                self._apply(batch, scaled, path, compile_backend, split)
         finally:
             self._store.end()
         self._after_step()
 
     def _apply(
-        self, batch: Batch, rule: Rule, taken: Route, compile_backend: str | None, split: shards.Split | None = None
+        self, batch: Batch, rule: Rule, path: Route, compile_backend: str | None, split: shards.Split | None = None
     ) -> None:
         if batch.device not in self._flags:
-            self._flags[batch.device] = non_finite.NonFiniteFlag(batch.device)
+            self._flags[batch.device] = NonFiniteFlag(batch.device)
         flag = self._flags[batch.device].word
 
         def update(part: Batch) -> None:
-            if taken is Route.PORTABLE:
+            if path is Route.PORTABLE:
                 portable.step(part, rule, flag, compile_backend)
             else:
-                fused.step(part, rule, flag, emulate=taken is Route.EMULATED)
+                fused.step(part, rule, flag, emulate=path is Route.EMULATED)
 
         if split is None:
             self._store.step(batch, update)
@@ -206,48 +212,47 @@ class Optimizer(torch.optim.Optimizer):
             raise KernelUnavailableError("compile_backend selects the portable path, but the back end is 'native'")
         return Route.PORTABLE
 
-    def _max_grad_norm(self) -> float | None:
-        limit = self.param_groups[0]["max_grad_norm"]
-        if any(group["max_grad_norm"] != limit for group in self.param_groups):
-            raise UsageError("max_grad_norm bounds the norm over all groups, so it cannot differ between them")
-        return None if limit is None else float(limit)
-
     def _gradient_scale(self, batches: list[tuple[Batch, shards.Split | None]], unscale: float) -> float | None:
         """What the step multiplies gradients by, or None if it must be skipped."""
-        limit = self._max_grad_norm()
+        limit = options.max_grad_norm_of(self.param_groups)
         if limit is None:
             return unscale
-        self._last_grad_norm = measured = norm.global_norm([_gradients(*each) for each in batches]) * unscale
+        self._last_grad_norm = measured = global_norm([_local_gradients(*each) for each in batches]) * unscale
         if not math.isfinite(measured):
-            non_finite.warn("the whole step was skipped")
+            warn_non_finite("the whole step was skipped")
             return None
-        return unscale * min(1.0, limit / (measured + norm.CLIP_EPSILON))
+        return unscale * min(1.0, limit / (measured + CLIP_EPSILON))
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the groups and the live state, not a copy, in the format of docs/formats.md."""
         for flag in self._flags.values():
             flag.read()
-        self._store.lend()
+        self._store.sync()
         saved = super().state_dict()
         saved["param_groups"] = [
-            {name: checkpoint.as_primitive(value) for name, value in group.items()} for group in saved["param_groups"]
+            {name: as_primitive(value) for name, value in group.items()} for group in saved["param_groups"]
         ]
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of Tinsmith's state, at any width, or of torch's for the same rule. On an error nothing changes.
+        """Loads a copy of saved state and options. The optimizer keeps its own `state_bits` and `compile_backend`.
 
-        The optimizer keeps its own `state_bits` and `compile_backend`; the other options are the saved ones.
+        Args:
+            state_dict: Tinsmith's at any width, or that of torch's optimizer of the same name.
+
+        Raises:
+            UsageError: It is damaged, too new, or for another optimizer or other shapes. Nothing has then changed.
         """
         # torch would cast the codes to the weights' dtype. So it is shown the groups alone, after the user's own
         # pre-hooks, and the state is put in place before the user's post-hooks.
         states: dict[Tensor, State] = {}
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = checkpoint.read_state_dict(saved, self.param_groups, self.state, self._keeper)
+            groups, loaded = read_state_dict(saved, self.param_groups, self.state, self._allocator)
             states.update(loaded)
             return {"state": {}, "param_groups": groups}
 
-        self._store.lend()
+        self._store.sync()
         with (
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
@@ -258,14 +263,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _load_parameter_state(self, parameter: Tensor, saved: Mapping[str, Any]) -> None:
         """Load one entry of a state dict, with whole tensors. A large state then never needs to be whole in memory."""
-        members = [(group, each) for group in self.param_groups for each in group["params"]]
-        index = next(index for index, (_, each) in enumerate(members) if each is parameter)
-        source = checkpoint.checked(saved, parameter, self._algorithm, f"the saved state of parameter {index}")
-        self._store.lend()
+        listed = enumerate(options.numbered(self.param_groups))
+        index, group = next((index, self.param_groups[number]) for index, (number, each) in listed if each is parameter)
+        source = checked_state(saved, parameter, self._algorithm, f"the saved state of parameter {index}")
+        self._store.sync()
         with torch.inference_mode(False), torch.no_grad():
-            self.state[parameter] = self._keeper.converted(source, parameter, members[index][0], index)
+            self.state[parameter] = self._allocator.copy(source, parameter, group, index)
 
 
-def _gradients(batch: Batch, split: shards.Split | None) -> norm.Gradients:
+def _local_gradients(batch: Batch, split: shards.Split | None) -> tuple[list[Tensor], Route, shards.Split]:
     tensors = batch.gradients if split is None else list(map(shards.local_gradient, batch.weights, batch.gradients))
-    return norm.Gradients(tensors, route(SQUARE_SUM, batch.variant.gradients, batch.device), split or shards.WHOLE)
+    return tensors, route(SQUARE_SUM, batch.variant.gradients, batch.device), split or shards.WHOLE

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tinsmith.native import library
 from tinsmith.native.watchdog import end_command_buffer
-from tinsmith.optim.batch import Batch
 from tinsmith.optim.rules import AdamRule, Rule
+from tinsmith.optim.state import Batch
 
 # macOS kills a command buffer that runs long. This much is about 40 ms on an M1.
 _COMMAND_BUFFER_ELEMENTS = 1 << 28

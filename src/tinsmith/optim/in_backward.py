@@ -14,11 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 from tinsmith.errors import UsageError
 from tinsmith.native.routing import route
-from tinsmith.optim import norm, options, shards, wrappers
-from tinsmith.optim.backward_end import BackwardEnd
+from tinsmith.optim import options, shards, training_loop
 from tinsmith.optim.base import Optimizer
+from tinsmith.optim.gradients import CLIP_EPSILON, host_sum, square_sums
 from tinsmith.optim.rules import Rule
-from tinsmith.optim.seeding import settle_seeds
+from tinsmith.optim.seeding import choose_seeds
 from tinsmith.optim.self_test import SQUARE_SUM
 
 
@@ -27,13 +27,23 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
 
     Without `max_grad_norm` the weights are bit for bit those of `backward()` followed by `step()`. With it, each tensor
     is clipped to that norm by itself, since the global norm is known too late. `step()` and `zero_grad()` may still
-    be called. Gradient accumulation, DDP, FSDP and `GradScaler` are refused. `remove()` on the result undoes it.
+    be called.
+
+    Args:
+        optimizer: One of Tinsmith's, with or without accelerate's wrapper.
+
+    Returns:
+        A handle. Its `remove()` undoes this call, as does the end of a `with` block.
+
+    Raises:
+        UsageError: The optimizer is not Tinsmith's, its parameters already step in backward, or DDP or FSDP is in use.
+            Gradient accumulation and `GradScaler` are refused at the first `backward()` or `step()` that shows them.
     """
-    optimizer = wrappers.unwrapped(optimizer)
+    optimizer = training_loop.unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"step_in_backward needs one of Tinsmith's optimizers, not {type(optimizer).__name__}")
     if optimizer._in_backward is not None:
-        raise UsageError("this optimizer already steps in backward; call remove() on the earlier handle first")
+        raise UsageError("this optimizer already steps in backward", "call remove() on the earlier handle first")
     return InBackward(optimizer)
 
 
@@ -41,10 +51,10 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
 class _Step:
     """One backward pass."""
 
-    end: BackwardEnd
+    end: training_loop.BackwardEnd
     rules: list[Rule]  # of each group
     limit: float | None
-    waiting: dict[int, tuple[int, int]]  # each parameter's group and place by its id, until it is updated
+    waiting: dict[int, tuple[int, int]]  # each parameter's group and index by its id, until it is updated
     square_sums: list[Tensor] = field(default_factory=list)
 
 
@@ -59,17 +69,17 @@ class InBackward:
         self._passes = 0  # since step() or zero_grad()
         self._loop_calls_step = False
         self._wrappers_checked = False
-        wrappers.refuse_other_processes(optimizer, search=True)
-        self._watch([parameter for group in optimizer.param_groups for parameter in group["params"]])
+        training_loop.check_single_process(optimizer, search=True)
+        self._watch([parameter for _, parameter in options.numbered(optimizer.param_groups)])
         optimizer._in_backward = self
 
     def remove(self) -> None:
-        """Gradients are kept again, and `step()` updates the weights."""
+        """Undoes `step_in_backward`: gradients are kept again, and `step()` updates the weights."""
         while self._hooks:
             self._hooks.pop().remove()
         if optimizer := vars(self).get("_optimizer"):
             optimizer._in_backward = None
-            self._abandon()
+            self._end_step()
             del self._optimizer  # a spent handle must not keep the state, or its folder
 
     def __enter__(self) -> "InBackward":
@@ -81,13 +91,14 @@ class InBackward:
     def _watch(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             if shards.is_distributed(parameter):
-                raise UsageError("step_in_backward cannot be used with FSDP or other DTensors; leave it out")
+                raise UsageError("step_in_backward cannot be used with FSDP or other DTensors", "leave it out")
             if torch.nn.parameter.is_lazy(parameter):
-                raise UsageError("step_in_backward needs initialised parameters; run the lazy modules once before it")
+                raise UsageError("step_in_backward needs initialised parameters", "run the lazy modules once before it")
             if _is_watched(parameter):
                 raise UsageError(
                     f"another optimizer already steps a parameter of shape {list(parameter.shape)} in backward, and "
-                    "would take its gradients; call remove() on that one's handle first"
+                    "would take its gradients",
+                    "call remove() on that one's handle first",
                 )
             if parameter.requires_grad:
                 options.check_dtypes(parameter.dtype, parameter.dtype)
@@ -112,9 +123,9 @@ class InBackward:
             # The scaler takes these back only after a step that returns, and later steps would go on unscaling.
             for name in ("found_inf", "grad_scale"):
                 vars(self._optimizer).pop(name, None)
-            raise UsageError(wrappers.LOSS_SCALING.format(": the last backward() has stepped with scaled gradients"))
+            raise training_loop.loss_scaling_error(": the last backward() has stepped with scaled gradients")
         if passes > 1:
-            raise UsageError(wrappers.ACCUMULATION.format(f": {passes} were taken before this step()"))
+            raise training_loop.accumulation_error(f": {passes} were taken before this step()")
         self._loop_calls_step |= passes == 1
 
     def _on_zero_grad(self) -> None:
@@ -127,7 +138,7 @@ class InBackward:
 
     def _count_passes(self) -> int:
         """Those since the last call."""
-        self._abandon()
+        self._end_step()
         passes, self._passes = self._passes, 0
         return passes
 
@@ -137,44 +148,44 @@ class InBackward:
         if gradient is None:
             return
         with self._lock, torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
-            step = self._step if self._step is not None and self._step.end.expected else self._begin()
+            step = self._step if self._step is not None and self._step.end.is_pending else self._begin()
             try:
                 self._update(parameter, gradient, step)
             except BaseException:
-                self._abandon()
+                self._end_step()
                 raise
 
     def _begin(self) -> _Step:
-        self._abandon()
+        self._end_step()
         optimizer = self._optimizer
         if self._loop_calls_step and self._passes:
-            raise UsageError(wrappers.ACCUMULATION.format(""))
+            raise training_loop.accumulation_error()
         options.check_not_capturing()
-        wrappers.refuse_other_processes(optimizer, search=not self._wrappers_checked)
+        training_loop.check_single_process(optimizer, search=not self._wrappers_checked)
         if not self._wrappers_checked:
-            wrappers.refuse_accelerates_plans(optimizer)
+            training_loop.check_accelerate(optimizer)
             self._wrappers_checked = True
-        settle_seeds(optimizer.param_groups)
+        choose_seeds(optimizer.param_groups)
         rules = list(map(optimizer._algorithm.rule_of, optimizer.param_groups))
-        members = [(number, each) for number, group in enumerate(optimizer.param_groups) for each in group["params"]]
+        members = options.numbered(optimizer.param_groups)
         waiting = {id(parameter): (number, index) for index, (number, parameter) in enumerate(members)}
-        limit = optimizer._max_grad_norm()
+        limit = options.max_grad_norm_of(optimizer.param_groups)
         states = [state for _, parameter in reversed(members) if (state := optimizer.state.get(parameter))]
         optimizer._store.begin(states, backward=True)
-        self._step = _Step(BackwardEnd(self._finish), rules, limit, waiting)
+        self._step = _Step(training_loop.BackwardEnd(self._finish), rules, limit, waiting)
         return self._step
 
     def _update(self, parameter: Tensor, gradient: Tensor, step: _Step) -> None:
         if id(parameter) not in step.waiting:
             raise UsageError(
                 f"a parameter of shape {list(parameter.shape)} got a second gradient in one backward(), after "
-                "step_in_backward had updated it. Reentrant checkpoints do that to a weight that they share; "
-                "pass use_reentrant=False"
+                "step_in_backward had updated it. Reentrant checkpoints do that to a weight that they share",
+                "pass use_reentrant=False",
             )
         number, index = step.waiting.pop(id(parameter))
         optimizer = self._optimizer
         group = optimizer.param_groups[number]
-        batch = optimizer._sorter.alone(parameter, gradient, group, index, optimizer.state)
+        batch = optimizer._batcher.single(parameter, gradient, group, index, optimizer.state)
         if step.limit is not None and gradient.numel():
             batch.gradients = [_clipped(gradient, step.limit, step.square_sums)]
         optimizer._apply(batch, step.rules[number], optimizer._route(batch, group), group["compile_backend"])
@@ -183,14 +194,14 @@ class InBackward:
         if self._step is None:
             return
         step, optimizer = self._step, self._optimizer
-        self._abandon()
+        self._end_step()
         self._passes += 1
         if step.limit is not None:
             optimizer._last_grad_norm = functools.partial(_norm_of, step.square_sums)
         optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that no step came before it
         optimizer._after_step()
 
-    def _abandon(self) -> None:
+    def _end_step(self) -> None:
         if self._step is not None:
             self._step = None
             self._optimizer._store.end()
@@ -201,18 +212,16 @@ def _is_watched(parameter: Tensor) -> bool:
     return any(isinstance(getattr(hook, "__self__", None), InBackward) for hook in hooks.values())
 
 
-def _clipped(gradient: Tensor, limit: float, square_sums: list[Tensor]) -> Tensor:
+def _clipped(gradient: Tensor, limit: float, sums: list[Tensor]) -> Tensor:
     """Without waiting for the device, and not in place: a branch of the graph may still be reading the same memory."""
-    (parts,) = norm.square_sums([gradient], 1.0, route(SQUARE_SUM, gradient.dtype, gradient.device))
-    square_sums.append(parts.sum())
-    length = square_sums[-1].sqrt()
+    (parts,) = square_sums([gradient], 1.0, route(SQUARE_SUM, gradient.dtype, gradient.device))
+    sums.append(parts.sum())
+    norm = sums[-1].sqrt()
     # A factor of NaN makes every element count as zero, and brings the warning.
-    factor = (limit / (length + norm.CLIP_EPSILON)).clamp(max=1).masked_fill(length.isinf(), math.nan)
+    factor = (limit / (norm + CLIP_EPSILON)).clamp(max=1).masked_fill(norm.isinf(), math.nan)
     return gradient * factor.to(gradient.dtype)
 
 
-def _norm_of(square_sums: list[Tensor]) -> float:
-    devices = dict.fromkeys(each.device for each in square_sums)
-    return math.sqrt(
-        norm.host_sum([torch.stack([each for each in square_sums if each.device == device]) for device in devices])
-    )
+def _norm_of(sums: list[Tensor]) -> float:
+    devices = dict.fromkeys(each.device for each in sums)
+    return math.sqrt(host_sum([torch.stack([each for each in sums if each.device == device]) for device in devices]))

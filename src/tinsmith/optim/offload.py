@@ -10,25 +10,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tinsmith.errors import UsageError
-from tinsmith.optim.batch import Batch, Update
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.optim.allocation import Store
 from tinsmith.optim.offload_file import StateFile, paged_bytes
-from tinsmith.optim.offload_file import buffer_bytes as buffer_bytes
-from tinsmith.optim.state import Field, State
-from tinsmith.optim.store import Store
+from tinsmith.optim.state import Batch, Field, State, Update
 
 _logger = logging.getLogger(__name__)
 # By process, folder and rank. A forked child has neither its parent's files nor their threads.
 _files: weakref.WeakValueDictionary[tuple[int, Path, int], StateFile] = weakref.WeakValueDictionary()
-_users: weakref.WeakKeyDictionary[StateFile, weakref.WeakSet["Offload"]] = weakref.WeakKeyDictionary()
 
 
 class Offload(Store):
-    """`optimizer.offload`.
+    """The file of an optimizer's state, as `optimizer.offload`.
 
     Attributes:
-        path: of the file.
-        bytes_per_step: what the last step wrote to the disk, or before the first, what it will write.
+        path: The file's path.
+        bytes_per_step: What the last step wrote to the disk, or before the first, what it will write.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -37,28 +34,28 @@ class Offload(Store):
         self._written_before: int | None = None  # while a step runs
         self.path = self._file.path
         self.bytes_per_step = 0
-        _users.setdefault(self._file, weakref.WeakSet()).add(self)
+        self._file.users.add(self)
 
     @property
     def _file(self) -> StateFile:
         if self._open_file is None:
-            raise UsageError("this optimizer's file has been closed; build a new optimizer to go on")
+            raise UsageError("this optimizer's file has been closed", "build a new optimizer to go on")
         return self._open_file
 
     def close(self) -> None:
-        """Leave the file now, rather than when the optimizer is collected. The last to leave removes it."""
+        """Gives up the state now, and not when the optimizer is collected. The file goes with its last optimizer."""
         file, self._open_file = self._open_file, None
         if file is not None:
-            _users[file].discard(self)
-            if not _users[file]:
+            file.users.discard(self)
+            if not file.users:
                 file.close()
 
     def reserve(self, fields: Sequence[Field]) -> None:
         added = Counter(map(paged_bytes, fields))
         wanted = added.copy()
-        for user in _users[self._file]:
+        for user in self._file.users:
             wanted.update(user._sizes)
-        self._file.make_room(wanted)
+        self._file.reserve(wanted)
         self._sizes += added
         self.bytes_per_step += sum(added.elements())
 
@@ -68,10 +65,10 @@ class Offload(Store):
     def holds(self, tensor: Tensor, device: torch.device) -> bool:
         return self._file.holds(tensor)
 
-    def lend(self) -> None:
+    def sync(self) -> None:
         self.end()  # a backward pass that raised has not
         if self._open_file is not None:
-            self._file.lend()
+            self._file.sync()
 
     def begin(self, states: Sequence[State], *, backward: bool) -> None:
         self.end()
@@ -92,7 +89,7 @@ class Offload(Store):
 
     def _announce(self) -> None:
         # A warning, because nothing less is shown by default, and a Mac's SSD cannot be replaced once it is worn out.
-        total = sum(user.bytes_per_step for user in _users[self._file])
+        total = sum(user.bytes_per_step for user in self._file.users)
         size = f"{total / 1e9:.2f} GB" if total >= 10**9 else f"{total / 1e6:.2f} MB"
         _logger.warning("The optimizer's state is in %s. Each step reads and writes %s.", self.path, size)
         if self._file.report().in_memory:
@@ -101,7 +98,9 @@ class Offload(Store):
 
 def _file_in(folder: str | os.PathLike[str]) -> StateFile:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise UsageError(f"offload_dir must be the path of a folder, or None for state in memory; got {folder!r}")
+        raise UsageError(
+            Phrase("{offload_dir} must be the path of a folder, or None for state in memory; got {!r}", folder)
+        )
     in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
     launched_as = os.environ.get("RANK", "")
     rank = torch.distributed.get_rank() if in_a_job else int(launched_as) if launched_as.isdecimal() else 0

@@ -1,5 +1,6 @@
 """Checks an optimizer's options and parameters. Nothing that would change the maths is ignored."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.optim import shards
 from tinsmith.optim.state import WIDTHS
@@ -42,10 +43,14 @@ def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
 
 def check_foreign_options(options: Mapping[str, Any], refused: tuple[str, ...] = ()) -> None:
     if options.get("offload_dir") is not None:
-        raise UsageError("offload_dir holds for all groups; give it to the optimizer, not to a parameter group")
+        raise UsageError(
+            Phrase("{offload_dir} holds for all groups"), "give it to the optimizer, not to a parameter group"
+        )
     for name in options:
         if name in _REFUSED_IN_GROUPS or name in refused or (name in _FIXED and options[name] != _FIXED[name]):
-            raise UsageError(f"Tinsmith's optimizers do not support {name}={options[name]!r}; leave it out")
+            raise UsageError(
+                Phrase("Tinsmith's optimizers do not support {}", Setting(name, options[name])), "leave it out"
+            )
 
 
 def check_settings(group: Group) -> None:
@@ -53,50 +58,68 @@ def check_settings(group: Group) -> None:
     check_width(group["state_bits"])
     limit, backend = group["max_grad_norm"], group["compile_backend"]
     if limit is not None and not _number(limit, "max_grad_norm") > 0:
-        raise UsageError(f"max_grad_norm must be above 0, or None for no clipping; got {limit!r}")
+        raise UsageError(Phrase("{max_grad_norm} must be above 0, or None for no clipping; got {!r}", limit))
     if backend is not None and backend not in torch.compiler.list_backends(exclude_tags=()):
-        raise UsageError(f"compile_backend must name a torch.compile back end, such as 'inductor'; got {backend!r}")
+        raise UsageError(
+            Phrase("{compile_backend} must name a torch.compile back end, such as 'inductor'; got {!r}", backend)
+        )
 
 
 def check_width(bits: object) -> None:
     if not isinstance(bits, numbers.Integral) or bits not in WIDTHS:
-        raise UsageError(f"state_bits must be 4, 8, 16 or 32, got {bits!r}")
+        raise UsageError(Phrase("{state_bits} must be 4, 8, 16 or 32, got {!r}", bits))
 
 
 def check_not_capturing() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise UsageError("this optimizer cannot be captured in a CUDA graph, which would replay its rounding noise")
+        raise UsageError("this optimizer cannot be captured in a CUDA graph, which would reuse its rounding noise")
 
 
 def betas_of(group: Group) -> tuple[float, float]:
     try:
         first, second = group["betas"]
     except (TypeError, ValueError):
-        raise UsageError(f"betas must be a pair of numbers, got {group['betas']!r}") from None
-    return within(first, "betas[0]", 1), within(second, "betas[1]", 1)
+        raise UsageError(Phrase("{betas} must be a pair of numbers, got {!r}", group["betas"])) from None
+    return _within(first, "betas", 1), _within(second, "betas", 1)
 
 
 def seed_of(group: Group) -> int:
     """As an int64. It is None only until the first step."""
     seed = 0 if group["seed"] is None else group["seed"]
     if not isinstance(seed, numbers.Integral) or not -(2**63) <= int(seed) < 2**64:
-        raise UsageError(f"seed must be an int of at most 64 bits, or None; got {seed!r}")
+        raise UsageError(Phrase("{seed} must be an int of at most 64 bits, or None; got {!r}", seed))
     return (int(seed) + 2**63) % 2**64 - 2**63
 
 
 def _number(value: object, name: str) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1:
+    if isinstance(value, float | numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
-    if not isinstance(value, numbers.Real):
-        raise UsageError(f"{name} must be a number, got {value!r}")
-    return float(value)
+    raise UsageError(Phrase("{} must be a number, got {!r}", Setting(name), value))
 
 
-def within(value: object, name: str, below: float) -> float:
+def non_negative(group: Group, name: str, below: float = math.inf) -> float:
+    """The group's option of that name, checked."""
+    return _within(group[name], name, below)
+
+
+def _within(value: object, name: str, below: float) -> float:
     number = _number(value, name)
     if not 0 <= number < below:
-        raise UsageError(f"{name} must be at least 0 and {'finite' if below > 1 else 'below 1'}, got {number}")
+        bound = "finite" if below > 1 else "below 1"
+        raise UsageError(Phrase("{} must be at least 0 and {}, got {}", Setting(name), bound, number))
     return number
+
+
+def numbered(groups: list[Group]) -> list[tuple[int, Tensor]]:
+    """Every parameter, with the number of its group. Its index in this list picks its rounding noise."""
+    return [(number, parameter) for number, group in enumerate(groups) for parameter in group["params"]]
+
+
+def max_grad_norm_of(groups: list[Group]) -> float | None:
+    limit = groups[0]["max_grad_norm"]
+    if any(group["max_grad_norm"] != limit for group in groups):
+        raise UsageError(Phrase("{max_grad_norm} bounds the norm over all groups, so it cannot differ between them"))
+    return None if limit is None else float(limit)
 
 
 def check_distinct(parameters: list[Tensor]) -> None:
@@ -105,7 +128,7 @@ def check_distinct(parameters: list[Tensor]) -> None:
     for index, parameter in enumerate(parameters):
         key = _first_element(parameter) or id(parameter)
         if key in seen:
-            raise UsageError(f"parameter {index} is listed twice, or shares its memory; list each weight once")
+            raise UsageError(f"parameter {index} is listed twice, or shares its memory", "list each weight once")
         seen.add(key)
 
 
@@ -120,17 +143,17 @@ def _first_element(parameter: Tensor) -> tuple[int, int] | None:
 
 def check_parameter(parameter: Tensor) -> None:
     """Called before a parameter gets its state."""
-    subject = f"a parameter of shape {list(parameter.shape)}"
+    what = f"a parameter of shape {list(parameter.shape)}"
     parameter = shards.local(parameter)
     if type(parameter.data) is not Tensor:
-        raise UsageError(f"{subject} is a {type(parameter.data).__name__}; Tinsmith's optimizers take plain tensors")
+        raise UsageError(f"{what} is a {type(parameter.data).__name__}", "Tinsmith's optimizers take plain tensors")
     if parameter.layout != torch.strided:
-        raise UsageError(f"{subject} is sparse; Tinsmith's optimizers take dense tensors")
+        raise UsageError(f"{what} is sparse", "Tinsmith's optimizers take dense tensors")
     # Each axis must step over all that the axes with smaller strides reach.
     reach = 0
     for stride, size in sorted(zip(parameter.stride(), parameter.shape, strict=True)):
         if size > 1 and stride <= reach and parameter.numel() > 0:
-            raise UsageError(f"{subject} has elements that may share memory, as expand() makes; clone it")
+            raise UsageError(f"{what} has elements that may share memory, as expand() makes", "clone it")
         reach += stride * (size - 1)
 
 

@@ -3,28 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tinsmith.optim.batch import Batch
 from tinsmith.optim.chunks import chunks, read_range, write_range
-from tinsmith.optim.packing import decode, encode, in_blocks
-from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
+from tinsmith.optim.encoding import decode, encode, in_blocks
+from tinsmith.optim.rounding import narrow, noise_counter, sample_noise
 from tinsmith.optim.rules import AdamRule, MomentumRule, Rule
-from tinsmith.optim.state import is_packed, range_of
+from tinsmith.optim.state import Batch, is_quantized, range_of
 
 _LARGEST_GRADIENT = 2.0**60  # its square is finite
 _LEAST_EPSILON = 2.0**-63  # with it, a second moment of zero still gives a finite step
 _COMPILED_VARIANTS = 128  # rules, dtypes, widths, devices, and sizes of one
-
-
-class _Stepped(NamedTuple):
-    weights: Tensor
-    stored: list[Tensor]
-    non_finite: Tensor
-
 
 # From weights, gradients, moments, the scalars and the width, to the new weights and moments; all in float32.
 _Formula = Callable[[Tensor, Tensor, list[Tensor], Tensor, int], tuple[Tensor, list[Tensor]]]
@@ -45,7 +37,7 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | No
         for start, stop in chunks(weights.numel()):
             counter = noise_counter(rule.seed, number, batch.indices[member], batch.offset(member) + start)
             stored = range_of(batch.tensors(member), bits, start, stop)
-            stepped = step_chunk(
+            new_weights, new_stored, found = step_chunk(
                 formula,
                 in_blocks(read_range(weights, start, stop), bits).detach(),
                 in_blocks(read_range(gradients, start, stop), bits).detach(),
@@ -54,10 +46,10 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | No
                 torch.tensor(counter, dtype=torch.int32, device=batch.device),
                 bits,
             )
-            write_range(weights, start, stepped.weights.view(-1)[: stop - start])
-            for target, source in zip(stored, stepped.stored, strict=True):
+            write_range(weights, start, new_weights.view(-1)[: stop - start])
+            for target, source in zip(stored, new_stored, strict=True):
                 target.copy_(source)
-            non_finite |= stepped.non_finite
+            non_finite |= found
 
 
 def _step_chunk(
@@ -68,18 +60,16 @@ def _step_chunk(
     scalars: Tensor,
     counter: Tensor,
     bits: int,
-) -> _Stepped:
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """The new weights and stored moments, and whether a gradient was not finite."""
     scale, coupled_decay = scalars[:2].unbind()
     weight = weights.float()
     gradient = _finite_or_zero(gradients.float()) * scale + _finite_or_zero(weight) * coupled_decay
     gradient = gradient.clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
     weight, moments = formula(weight, gradient, decode(stored, bits), scalars[2:], bits)
-    noise = draw_noise(counter, weights)
-    return _Stepped(
-        narrow(weight, weights.dtype, noise.weight),
-        encode(moments, bits, noise),
-        (~gradients.isfinite()).any().to(torch.int32),
-    )
+    noise = sample_noise(counter, weights)
+    non_finite = (~gradients.isfinite()).any().to(torch.int32)
+    return narrow(weight, weights.dtype, noise.weight), encode(moments, bits, noise), non_finite
 
 
 def _leading_scalars(rule: Rule, *, decoupled: bool) -> list[float]:
@@ -109,7 +99,7 @@ def _adam(
     first = moments[0] * beta1 + gradient * first_gain
     second = moments[1] * beta2 + (gradient * second_gain).square()
     root = second.sqrt()
-    if is_packed(bits):
+    if is_quantized(bits):
         # Rounding can break the bound that exact Adam obeys; unclamped, 4-bit state takes steps of many times lr.
         first = first.clamp(root * -limit, root * limit)
     return weight * keep - rate * (first / (root * root_correction + epsilon)), [first, second]
@@ -135,10 +125,10 @@ def _finite_or_zero(values: Tensor) -> Tensor:
 
 
 @functools.cache
-def _compiled(backend: str) -> Callable[..., _Stepped]:
+def _compiled(backend: str) -> Callable[..., Any]:
     compiled = torch.compile(_step_chunk, backend=backend, fullgraph=True)
 
-    def run(*arguments: object) -> _Stepped:
+    def run(*arguments: object) -> Any:
         # The width must stay a constant of each graph, while the number of blocks may vary.
         with torch._dynamo.config.patch(recompile_limit=_COMPILED_VARIANTS, specialize_int=True):
             return compiled(*arguments)  # type: ignore[arg-type]

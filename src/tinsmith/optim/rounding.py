@@ -10,7 +10,7 @@ from torch import Tensor
 
 _STRIDE = 0x9E3779B1 - 2**32
 _MIXER = 0x7FEB352D
-_REDRAW = 0x915F77F5 - 2**32
+_SECOND_MIXER = 0x915F77F5 - 2**32
 _HALF_DROPPED_BITS = 13
 _HALF_LEAST_NORMAL = 2.0**-14
 _HALF_LARGEST = 65504.0
@@ -18,6 +18,8 @@ _HIGHEST_NAN = 0x7FFF0000  # that noise cannot carry into the sign
 
 
 class Noise(NamedTuple):
+    """For rounding each weight, and its first and second moment."""
+
     weight: Tensor
     first: Tensor
     second: Tensor
@@ -45,11 +47,11 @@ def hashed(words: Tensor) -> Tensor:
     return (words ^ top_bits(words, 16)) * _MIXER
 
 
-def draw_noise(first_counter: Tensor, like: Tensor) -> Noise:
-    """Three draws for each element of `like`, of which the first has the counter `first_counter`."""
+def sample_noise(first_counter: Tensor, like: Tensor) -> Noise:
+    """Three random words for each element of `like`, of which the first has the counter `first_counter`."""
     offsets = torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
     words = hashed(offsets * _STRIDE + first_counter)
-    return Noise(words, words << 16, words * _REDRAW)
+    return Noise(words, words << 16, words * _SECOND_MIXER)
 
 
 def narrow(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The seed of an optimizer that was given none: a digest of the weights before its first step.
 
-With a constant, every optimizer that a program builds would draw the same noise in its first step, its second, and so
-on. A weight whose draws were too low for a small update would then never move, in however many rounds. The weights
+With a constant, every optimizer that a program builds would sample the same noise in its first step, its second, and so
+on. A weight whose noise was too low for a small update would then never move, in however many rounds. The weights
 differ from round to round, and are the same in a repeated run and in every replica.
 """
 
@@ -18,7 +18,7 @@ from tinsmith.optim.rounding import hashed
 _MODULUS = 2**32  # sums of such numbers are exact in the float64 that processes exchange
 
 
-def settle_seeds(groups: Sequence[Group]) -> None:
+def choose_seeds(groups: Sequence[Group]) -> None:
     """Called at a step and not at construction, after which DDP may still broadcast the weights. A collective."""
     if unseeded := [group for group in groups if group["seed"] is None]:
         seed = _digest([each for group in unseeded for each in group["params"] if _trains(each)])

@@ -8,11 +8,10 @@ from torch import Tensor
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.native.routing import CPU, Op, Place, Route
 from tinsmith.optim import fused
-from tinsmith.optim.batch import Batch, Variant
-from tinsmith.optim.norm import square_sums
-from tinsmith.optim.packing import decode, split_headers
+from tinsmith.optim.encoding import decode, split_headers
+from tinsmith.optim.gradients import square_sums
 from tinsmith.optim.rules import AdamRule, MomentumRule, Rule
-from tinsmith.optim.state import WIDTHS, State, fresh_state, is_packed
+from tinsmith.optim.state import WIDTHS, Batch, State, Variant, fresh_state, is_quantized
 
 # Steps far larger than a weight's rounding, and options that all differ, so that no mix-up can hide.
 # For each number of moments, the rule of a first step and that of a second.
@@ -67,23 +66,23 @@ def _compare_floats(got: Tensor, expected: Tensor, slack: float, what: str, vari
 
 
 def _compare_states(got: State, expected: State, variant: Variant) -> None:
-    if not is_packed(variant.bits):
+    if not is_quantized(variant.bits):
         for name, slack, what in zip(variant.field_names, (1.0, 1e-3), ("first", "second"), strict=False):
             _compare_floats(got[name], expected[name], slack, f"{what} moments", variant)
         return
-    compare = _compare_packed_pairs if variant.moments == 2 else _compare_packed_alone
+    compare = _compare_quantized_pair if variant.moments == 2 else _compare_quantized_single
     compare(got, expected, variant)
     _require((got["codes"] == expected["codes"]).float().mean() >= _LEAST_SHARE_EQUAL, "the codes", variant)
 
 
-def _compare_packed_alone(got: State, expected: State, variant: Variant) -> None:
+def _compare_quantized_single(got: State, expected: State, variant: Variant) -> None:
     got_unit, unit = (state["headers"].view(torch.float32) for state in (got, expected))
     _require(torch.isclose(got_unit, unit, rtol=1e-5, atol=0), "the grids of moments", variant)
     (got_moment,), (moment,) = (decode([state["codes"], state["headers"]], variant.bits) for state in (got, expected))
     _require((got_moment - moment).abs() <= 1.5 * unit, "moments", variant)
 
 
-def _compare_packed_pairs(got: State, expected: State, variant: Variant) -> None:
+def _compare_quantized_pair(got: State, expected: State, variant: Variant) -> None:
     first, second = variant.field_names
     got_first, got_second = decode([got[first], got[second]], variant.bits)
     first_moment, second_moment = decode([expected[first], expected[second]], variant.bits)

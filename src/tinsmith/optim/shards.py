@@ -1,8 +1,8 @@
 """Parameters that FSDP2 has split by rows among processes, and their state.
 
-The state is that of the whole parameter, split by rows in its turn. So it means the same at every world size. Packed
-state has a row for each block, and where those rows end elsewhere than the parameter's, the elements between the two
-ends visit the process that holds their block.
+The state is that of the whole parameter, split by rows in its turn. So it means the same at every world size. A
+quantized state has a row for each block. Where its shards end elsewhere than the parameter's, the weights between the
+two ends are sent to the process that holds their block, and come back updated.
 """
 
 import itertools
@@ -10,19 +10,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
 from tinsmith.errors import UsageError
-from tinsmith.optim.batch import Batch, Update
 from tinsmith.optim.chunks import write_range
-from tinsmith.optim.state import Field, State, block_size, is_packed
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+from tinsmith.optim.state import Batch, Field, Update, block_size, is_quantized
 
 
 def is_distributed(tensor: object) -> bool:
@@ -61,7 +57,7 @@ class Split:
         return [row * prod(shape[1:]) for row in self.bounds(shape[0] if shape else 1)]
 
     def state_bounds(self, shape: Sequence[int], bits: int) -> list[int]:
-        if not is_packed(bits):
+        if not is_quantized(bits):
             return self.weight_bounds(shape)
         count, size = prod(shape), block_size(bits)
         return [min(block * size, count) for block in self.bounds(-(-count // size))]
@@ -81,7 +77,7 @@ class Split:
         def overlaps(start: int, stop: int, bounds: Sequence[int]) -> list[int]:
             return [max(0, min(stop, high) - max(start, low)) for low, high in itertools.pairwise(bounds)]
 
-        sent = self._carried(values.reshape(-1))
+        sent = self._for_backend(values.reshape(-1))
         counts = overlaps(*self.own(target), source)
         received = sent.new_empty(sum(counts))
         distributed.all_to_all_single(received, sent, counts, overlaps(*self.own(source), target), group=self.group)
@@ -91,11 +87,11 @@ class Split:
         """The sum over the processes, the same in each. A collective."""
         if self.size == 1:
             return value
-        summed = self._carried(torch.tensor([value], dtype=torch.float64, device="cpu"))
+        summed = self._for_backend(torch.tensor([value], dtype=torch.float64, device="cpu"))
         distributed.all_reduce(summed, group=self.group)
         return summed.item()
 
-    def _carried(self, tensor: Tensor) -> Tensor:
+    def _for_backend(self, tensor: Tensor) -> Tensor:
         return tensor.cpu() if self.device_type in ("cpu", "mps") else tensor.to(self.device_type)
 
 
@@ -111,8 +107,8 @@ def split_of(parameter: Any) -> Split:
         return WHOLE
     if len(axes) > 1 or placements[axes[0]] != sys.modules["torch.distributed.tensor"].Shard(0):
         raise UsageError(
-            f"a parameter of shape {list(parameter.shape)} is placed as {placements}; Tinsmith's optimizers take "
-            "parameters that are split by rows along one axis of the mesh, as fully_shard makes them by default"
+            f"a parameter of shape {list(parameter.shape)} is placed as {placements}",
+            "Tinsmith's optimizers need it split by rows along one axis of the mesh, as fully_shard does by default",
         )
     return Split(mesh.get_group(axes[0]), mesh.get_local_rank(axes[0]), mesh.size(axes[0]), mesh.device_type)
 
@@ -121,10 +117,9 @@ def placed_like(parameter: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     """The tensor of that shape of which this process holds `part`."""
     if not is_distributed(parameter):
         return part
-    strides = torch.empty(shape, device="meta").stride()
-    tensor_type: type[DTensor] = sys.modules["torch.distributed.tensor"].DTensor
+    dtensor, strides = sys.modules["torch.distributed.tensor"].DTensor, torch.empty(shape, device="meta").stride()
     mesh, placements = parameter.device_mesh, parameter.placements
-    placed = tensor_type.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+    placed: Tensor = dtensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
     return placed.to(part.device)  # from_local moves it to the mesh's device, where FSDP's offloaded weights are not
 
 
@@ -134,29 +129,24 @@ def local_gradient(parameter: Any, gradient: Any) -> Any:
     return local(gradient)
 
 
-def local_state(state: State) -> State:
-    return {name: local(value) for name, value in state.items()}
-
-
 def step(batch: Batch, split: Split, update: Update) -> None:
     """Update a batch of DTensors, by giving `update` batches of plain tensors."""
     aligned = Batch(batch.device, batch.variant, [], [], [], [], offsets := list[int]())
-    for parameter, gradient, state, index in zip(
-        batch.weights, batch.gradients, batch.states, batch.indices, strict=True
-    ):
-        held, owned = split.weight_bounds(parameter.shape), split.state_bounds(parameter.shape, batch.variant.bits)
-        weights, gradients = local(parameter), local_gradient(parameter, gradient)
-        if held == owned:
+    for member, parameter in enumerate(batch.weights):
+        of_weights = split.weight_bounds(parameter.shape)
+        of_state = split.state_bounds(parameter.shape, batch.variant.bits)
+        weights, gradients = local(parameter), local_gradient(parameter, batch.gradients[member])
+        state = {name: local(value) for name, value in batch.states[member].items()}
+        if of_weights == of_state:
             aligned.weights.append(weights)
             aligned.gradients.append(gradients)
-            aligned.states.append(local_state(state))
-            aligned.indices.append(index)
-            offsets.append(held[split.rank])
+            aligned.states.append(state)
+            aligned.indices.append(batch.indices[member])
+            offsets.append(of_state[split.rank])
             continue
-        visiting = [[split.moved(each, held, owned)] for each in (weights, gradients)]
-        offset = owned[split.rank]
-        update(Batch(batch.device, batch.variant, visiting[0], visiting[1], [local_state(state)], [index], [offset]))
-        returned = split.moved(visiting[0][0], owned, held)
+        moved_weights, moved_gradients = (split.moved(each, of_weights, of_state) for each in (weights, gradients))
+        update(batch.part(member, moved_weights, moved_gradients, state, of_state[split.rank]))
+        returned = split.moved(moved_weights, of_state, of_weights)
         if returned.numel():
             write_range(weights, 0, returned)
     if aligned.weights:

@@ -1,14 +1,16 @@
-"""The shape of one parameter's state. docs/formats.md describes it in full; it is frozen as version 1.
+"""The layout of one parameter's state, and a step's batch of them. docs/formats.md has the former, as version 1.
 
 `moments` is how many a rule keeps for each element: two for Adam, one for Lion and SGD. Without momentum SGD keeps
 only its step count, at a width of 0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 FORMAT_VERSION = 1
 WIDTHS = (4, 8, 16, 32)
@@ -19,6 +21,8 @@ State = dict[str, Any]
 
 
 class Field(NamedTuple):
+    """One tensor of a state."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -29,7 +33,7 @@ def width_for(count: int, state_bits: int) -> int:
     return int(state_bits) if count >= LEAST_NARROW_COUNT or state_bits == 0 else 32
 
 
-def is_packed(bits: int) -> bool:
+def is_quantized(bits: int) -> bool:
     return bits in (4, 8)
 
 
@@ -38,7 +42,7 @@ def block_size(bits: int) -> int:
 
 
 def field_names(bits: int, moments: int = 2) -> tuple[str, ...]:
-    if is_packed(bits):
+    if is_quantized(bits):
         return ("codes", "headers")
     if bits == 0:
         return ()
@@ -47,7 +51,7 @@ def field_names(bits: int, moments: int = 2) -> tuple[str, ...]:
 
 def fields(shape: Sequence[int], bits: int, moments: int = 2) -> tuple[Field, ...]:
     """At every width, all zero bytes mean zero moments."""
-    if not is_packed(bits):
+    if not is_quantized(bits):
         dtype = torch.bfloat16 if bits == 16 else torch.float32
         return tuple(Field(name, tuple(shape), dtype) for name in field_names(bits, moments))
     blocks = -(-prod(shape) // block_size(bits))
@@ -58,15 +62,15 @@ def fields(shape: Sequence[int], bits: int, moments: int = 2) -> tuple[Field, ..
 
 
 def state_bytes(count: int, state_bits: int, moments: int = 2) -> int:
-    """Of a parameter with `count` elements."""
+    """The size of the state of a parameter with `count` elements."""
     bits = width_for(count, state_bits) if moments else 0
     return sum(prod(field.shape) * field.dtype.itemsize for field in fields([count], bits, moments))
 
 
-def state_of(shape: Sequence[int], bits: int, tensors: dict[str, torch.Tensor]) -> State:
-    """Before the first step. Packed, it keeps the shape as a tensor: distributed checkpoints cannot flatten a list."""
+def state_of(shape: Sequence[int], bits: int, tensors: dict[str, Tensor]) -> State:
+    """A state at step 0. A quantized one keeps its shape as a tensor: distributed checkpoints cannot flatten a list."""
     state = {"step": 0, "bits": bits, **tensors}
-    if is_packed(bits):
+    if is_quantized(bits):
         # Beside the others: torch's set_state_dict refuses state that is on two devices.
         state["shape"] = torch.tensor(list(shape), dtype=torch.int64, device=tensors["codes"].device)
     return state
@@ -78,13 +82,57 @@ def fresh_state(shape: Sequence[int], bits: int, device: torch.device, moments: 
 
 
 def shape_of(state: State, moments: int = 2) -> list[int]:
-    """The parameter's."""
+    """The shape of the state's parameter."""
     bits = state["bits"]
-    return list(state["shape"].tolist() if is_packed(bits) else state[field_names(bits, moments)[0]].shape)
+    return list(state["shape"].tolist() if is_quantized(bits) else state[field_names(bits, moments)[0]].shape)
 
 
-def range_of(tensors: Sequence[torch.Tensor], bits: int, start: int, stop: int) -> list[torch.Tensor]:
+def range_of(tensors: Sequence[Tensor], bits: int, start: int, stop: int) -> list[Tensor]:
     """Views of a state's tensors for the elements from `start`, a multiple of the block size, to `stop`."""
-    if not is_packed(bits):
+    if not is_quantized(bits):
         return [tensor.view(-1)[start:stop] for tensor in tensors]
     return [tensor[start // block_size(bits) : -(-stop // block_size(bits))] for tensor in tensors]
+
+
+class Variant(NamedTuple):
+    """What picks a kernel."""
+
+    weights: torch.dtype
+    gradients: torch.dtype
+    bits: int
+    moments: int = 2
+
+    def __str__(self) -> str:
+        return f"{self.weights} weights, {self.gradients} gradients, {self.bits}-bit state".replace("torch.", "")
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        return field_names(self.bits, self.moments)
+
+
+@dataclass
+class Batch:
+    """Parameters of one group that share a device and a variant. Each state's `step` is that of the step before."""
+
+    device: torch.device
+    variant: Variant
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    states: list[State]
+    # The noise follows the parameter's place in the optimizer, and each element's in the whole parameter.
+    indices: list[int]
+    offsets: Sequence[int] = ()  # of each member's first element; empty where all are whole
+
+    def offset(self, member: int) -> int:
+        return self.offsets[member] if self.offsets else 0
+
+    def part(self, member: int, weights: Tensor, gradients: Tensor, state: State, start: int) -> "Batch":
+        """A batch of one member's elements from `start` on. They get the results that a step of the whole gives."""
+        index, offset = self.indices[member], self.offset(member) + start
+        return Batch(self.device, self.variant, [weights], [gradients], [state], [index], [offset])
+
+    def tensors(self, member: int) -> list[Tensor]:
+        return [self.states[member][name] for name in self.variant.field_names]
+
+
+Update = Callable[[Batch], None]  # changes the weights and the state's tensors, but not its step counts

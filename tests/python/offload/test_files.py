@@ -46,7 +46,7 @@ def test_the_constructor_takes_all_the_space_and_the_user_learns_what_a_step_wri
 
 def test_a_full_disk_is_found_by_the_constructor_which_leaves_nothing(tmp_path):
     vast = torch.nn.Parameter(torch.empty(2**50, device="meta"))
-    with pytest.raises(UsageError, match=r"too full: [\d.]+ GiB are needed.*lower state_bits") as refusal:
+    with pytest.raises(UsageError, match=r"too full: [\d.]+ GiB are needed.*lower `state_bits`") as refusal:
         AdamW([{"params": weights()}, {"params": [vast]}], offload_dir=tmp_path)
     assert refusal.traceback
     assert not list(tmp_path.iterdir())
@@ -72,7 +72,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
     twins = Twins(tmp_path).step()
     with monkeypatch.context() as other_process:
         other_process.setattr(os, "getpid", lambda: -1)
-        with pytest.raises(UsageError, match=r"in use by another run.*offload_dir of its own"):
+        with pytest.raises(UsageError, match=r"in use by another run.*`offload_dir` of its own"):
             AdamW(weights(), offload_dir=str(tmp_path))
     twins.step().assert_equal()
 
@@ -103,7 +103,7 @@ def test_an_optimizer_for_each_tensor_shares_one_file(tmp_path, caplog, stepping
     assert not list(tmp_path.iterdir())
 
 
-def test_an_optimizer_for_each_round_takes_the_room_of_an_earlier_one(tmp_path):
+def test_an_optimizer_for_each_round_takes_the_space_of_an_earlier_one(tmp_path):
     sizes = []
     for _ in range(5):
         twins = Twins(tmp_path).step()  # while the last round's is still there
@@ -164,5 +164,5 @@ def test_what_is_no_folder_is_refused(folder):
 
 
 def test_a_group_cannot_have_a_folder_of_its_own(tmp_path):
-    with pytest.raises(UsageError, match="offload_dir holds for all groups"):
+    with pytest.raises(UsageError, match="`offload_dir` holds for all groups"):
         AdamW([{"params": weights(), "offload_dir": tmp_path}])

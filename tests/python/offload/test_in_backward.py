@@ -42,7 +42,7 @@ def test_it_is_the_plain_run_and_reads_ahead_in_the_real_order(runner, tmp_path)
         plain.zero_grad()
     assert all(map(torch.equal, model.parameters(), plain_model.parameters()))
     assert_same_state(optimizer.state_dict(), plain.state_dict())
-    assert reports[2].surprises == reports[0].surprises
+    assert reports[2].prefetch_misses == reports[0].prefetch_misses
     assert reports[2].bytes_read - reports[0].bytes_read == 2 * optimizer.offload.bytes_per_step
 
 

@@ -28,7 +28,7 @@ def test_a_tensor_goes_through_the_buffer_in_pieces(fast, bits, tmp_path):
     with fast.running("adam"):
         twins.step(2)
     assert twins.offloaded.offload.bytes_per_step > 2 * twins.offloaded.offload._file.piece_bytes
-    assert twins.offloaded.offload._file.report().surprises == 0
+    assert twins.offloaded.offload._file.report().prefetch_misses == 0
     twins.assert_equal()
 
 

@@ -228,8 +228,9 @@ def test_hints_and_peers_keywords_are_accepted():
 )
 def test_a_bad_option_is_refused_by_name(option):
     (name,) = option
-    with pytest.raises(UsageError, match=name):
+    with pytest.raises(UsageError, match=name) as refusal:
         AdamW([torch.zeros(1)], **option)
+    assert refusal.value.setting == name
     optimizer = AdamW([torch.zeros(1)])
     with pytest.raises(UsageError, match=name):
         optimizer.add_param_group({"params": [torch.zeros(1)], **option})

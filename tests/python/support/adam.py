@@ -45,14 +45,14 @@ def adam_in_float64(
         gradients = gradients + weight_decay * weights
     first = betas[0] * first + (1 - betas[0]) * gradients
     second = betas[1] * second + (1 - betas[1]) * gradients**2
-    if bits <= 8 and betas[0] ** 2 < betas[1]:  # packed state is held to the bound that exact Adam obeys by itself
+    if bits <= 8 and betas[0] ** 2 < betas[1]:  # quantized state is held to the bound that exact Adam obeys by itself
         bound = (1 - betas[0]) * (second / (1 - betas[1]) / (1 - betas[0] ** 2 / betas[1])).sqrt()
         first = first.clamp(-bound, bound)
     corrected = (first / (1 - betas[0] ** number)) / ((second / (1 - betas[1] ** number)).sqrt() + eps)
     return weights - lr * corrected, first, second
 
 
-def _unpacked(state):
+def _decoded(state):
     codes, headers = state["codes"].cpu().numpy(), state["headers"].cpu().numpy().astype(np.int64)
     pairs = (codes if state["bits"] == 4 else codes.view("<u2")).astype(np.int64)
     unit = headers[:, :1].astype(np.uint32).view(np.float32).astype(np.float64)
@@ -70,13 +70,13 @@ def moments(state):
     """Both moments in float64, in the parameter's shape."""
     if state["bits"] > 8:
         return exact(state["exp_avg"]), exact(state["exp_avg_sq"])
-    ratio_codes, unit, second, _ = _unpacked(state)
+    ratio_codes, unit, second, _ = _decoded(state)
     return _shaped(ratio_codes * unit * np.sqrt(second), state), _shaped(second, state)
 
 
 def grid_spacings(state):
-    """Of packed state, for each element: the first moment's, and the second's in steps of its bit pattern."""
-    _, unit, second, gap = _unpacked(state)
+    """Of quantized state, for each element: the first moment's, and the second's in steps of its bit pattern."""
+    _, unit, second, gap = _decoded(state)
     return _shaped(unit * np.sqrt(second), state), _shaped(np.broadcast_to(gap, second.shape), state)
 
 

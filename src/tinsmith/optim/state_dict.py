@@ -1,4 +1,4 @@
-"""Takes in saved state, Tinsmith's at any width or torch's, and gives out state that torch loads."""
+"""Loads saved state, Tinsmith's at any width or torch's, and converts state to torch's form."""
 
 from collections.abc import Mapping
 from math import prod
@@ -9,28 +9,19 @@ from torch import Tensor
 
 from tinsmith.errors import UsageError
 from tinsmith.optim import shards
-from tinsmith.optim.algorithms import LION, SGD, Algorithm
-from tinsmith.optim.keeper import Keeper, moments_of
+from tinsmith.optim.allocation import StateAllocator
+from tinsmith.optim.encoding import decode_chunks
 from tinsmith.optim.options import FOREIGN_OPTIONS, Group, check_foreign_options
-from tinsmith.optim.state import (
-    FORMAT_VERSION,
-    WIDTHS,
-    State,
-    field_names,
-    fields,
-    fresh_state,
-    is_packed,
-    range_of,
-    shape_of,
-)
+from tinsmith.optim.rules import LION, SGD, Algorithm
+from tinsmith.optim.state import FORMAT_VERSION, WIDTHS, State, field_names, fields, is_quantized, shape_of
 
-# How an optimizer runs is its own affair; what it computes comes from the checkpoint, as in torch.
+# These say how an optimizer runs, and stay its own. What it computes comes from the checkpoint, as in torch.
 _KEPT_ON_LOAD = ("state_bits", "compile_backend", "format_version")
 _UNKNOWN_TO_TORCH = (*_KEPT_ON_LOAD, "seed", "max_grad_norm")
 
 
 def read_state_dict(
-    saved: Mapping[str, Any], groups: list[Group], live: Mapping[Tensor, State], keeper: Keeper
+    saved: Mapping[str, Any], groups: list[Group], live: Mapping[Tensor, State], allocator: StateAllocator
 ) -> tuple[list[Group], dict[Tensor, State]]:
     """The saved groups' options, and new state for the parameters of `groups`. Changes nothing."""
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
@@ -38,16 +29,16 @@ def read_state_dict(
     theirs, ours = ([len(group["params"]) for group in each] for each in (saved["param_groups"], groups))
     if theirs != ours:
         raise UsageError(f"the saved groups hold {theirs} parameters, and this optimizer's hold {ours}")
-    merged = [_merge_group(*pair, keeper.algorithm) for pair in zip(saved["param_groups"], groups, strict=True)]
+    merged = [_merge_group(*pair, allocator.algorithm) for pair in zip(saved["param_groups"], groups, strict=True)]
 
     states: dict[Tensor, State] = {}
     index = 0
     for options, group in zip(merged, groups, strict=True):
         for key, parameter in zip(options["params"], group["params"], strict=True):
             source = saved["state"].get(key)
-            if source and any(value is not None for value in source.values()):  # old SGD saved a buffer of None
-                source = checked(source, parameter, keeper.algorithm, f"the saved state of parameter {key!r}")
-                states[parameter] = taken_in(source, live.get(parameter), parameter, options, index, keeper)
+            if source and any(value is not None for value in source.values()):  # torch's SGD may save None
+                source = checked_state(source, parameter, allocator.algorithm, f"the saved state of parameter {key!r}")
+                states[parameter] = _copy_unless_live(source, live.get(parameter), parameter, options, index, allocator)
             index += 1
     return merged, states
 
@@ -56,15 +47,13 @@ def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
     version = saved.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise UsageError(
-            f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}; upgrade it"
+            f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}", "upgrade it"
         )
     signs = [f"no {name}" for name in algorithm.required if name not in saved]
     signs += [name for name in algorithm.refused if name in saved]
     if signs:
-        article = "a" if algorithm is LION else "an"
-        raise UsageError(
-            f"this state was not saved by {article} {algorithm.name} optimizer: its groups have {signs[0]}"
-        )
+        ours = f"{'a' if algorithm is LION else 'an'} {algorithm.name} optimizer"
+        raise UsageError(f"this state was not saved by {ours}: its groups have {signs[0]}")
     check_foreign_options({"amsgrad": saved.get("amsgrad", False)})
     taken = {name: value for name, value in saved.items() if name not in (*_KEPT_ON_LOAD, *FOREIGN_OPTIONS)}
     merged = own | taken
@@ -77,40 +66,40 @@ def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
     return merged
 
 
-def checked(saved: Mapping[str, Any], parameter: Tensor, algorithm: Algorithm, subject: str) -> State:
+def checked_state(saved: Mapping[str, Any], parameter: Tensor, algorithm: Algorithm, what: str) -> State:
     """The state in Tinsmith's form, except that torch's moments keep their dtype and strides."""
     bits, moments = saved.get("bits", 32), algorithm.moments
     # torch's SGD counts no steps. Its buffer shows that the first, which is not dampened, is past.
     step = saved.get("step", 1 if algorithm is SGD else None)
-    names = [*field_names(bits, moments), *(["shape"] if is_packed(bits) else [])]
+    names = [*field_names(bits, moments), *(["shape"] if is_quantized(bits) else [])]
     known = bits in WIDTHS or (bits == 0 and algorithm is SGD)
     if not known or step is None or not all(isinstance(saved.get(name), Tensor) for name in names):
-        raise UsageError(
-            f"{subject} is neither Tinsmith's nor that of torch's {algorithm.name}: it holds {sorted(saved)}"
-        )
+        raise UsageError(f"{what} is neither Tinsmith's nor that of torch's {algorithm.name}: it holds {sorted(saved)}")
     if not 0 <= float(step) < 2**62:
-        raise UsageError(f"{subject} is damaged: its step is {step}")
+        raise UsageError(f"{what} is damaged: its step is {step}")
     state: State = {"step": int(step), "bits": int(bits)} | {name: saved[name] for name in names}
     if "shape" in state:
         state["shape"] = shards.whole(state["shape"])
     shape = list(parameter.shape)
     if bits and shape_of(state, moments) != shape:
-        raise UsageError(f"{subject} is for shape {shape_of(state, moments)}, but the parameter has shape {shape}")
+        raise UsageError(f"{what} is for shape {shape_of(state, moments)}, but the parameter has shape {shape}")
     for name, expected, dtype in fields(shape, bits, moments):
         tensor = state[name]
         plain = type(shards.local(tensor).data) is Tensor
-        if not plain or tensor.shape != expected or (is_packed(bits) and tensor.dtype != dtype):
-            raise UsageError(f"{subject} is damaged: {name!r} must be a plain {dtype} tensor of shape {list(expected)}")
+        if not plain or tensor.shape != expected or (is_quantized(bits) and tensor.dtype != dtype):
+            raise UsageError(f"{what} is damaged: {name!r} must be a plain {dtype} tensor of shape {list(expected)}")
     return state
 
 
-def taken_in(source: State, live: State | None, parameter: Tensor, group: Group, index: int, keeper: Keeper) -> State:
+def _copy_unless_live(
+    source: State, live: State | None, parameter: Tensor, group: Group, index: int, allocator: StateAllocator
+) -> State:
     """A copy of checked state. But distributed checkpoints load into the live tensors, which then need no copy."""
-    if live and live["bits"] == source["bits"] and keeper.suits(live, parameter, group):
-        pairs = zip(keeper.tensors(live), keeper.tensors(source), strict=True)
+    if live and live["bits"] == source["bits"] and allocator.is_usable(live, parameter, group):
+        pairs = zip(allocator.tensors(live), allocator.tensors(source), strict=True)
         if all(_same_memory(ours, theirs) for ours, theirs in pairs):
             return live | {"step": source["step"]}
-    return keeper.converted(source, parameter, group, index)
+    return allocator.copy(source, parameter, group, index)
 
 
 def _same_memory(one: Tensor, other: Tensor) -> bool:
@@ -127,20 +116,20 @@ def as_primitive(option: Any) -> Any:
     return type(option)(map(as_primitive, option)) if type(option) in (list, tuple) else option
 
 
-def for_torch(saved: Mapping[str, Any], keeper: Keeper) -> dict[str, Any]:
+def for_torch(saved: Mapping[str, Any], allocator: StateAllocator) -> dict[str, Any]:
     """One of Tinsmith's state dicts as torch would have written it, with whole float32 moments on the CPU."""
-    algorithm, states = keeper.algorithm, {}
+    algorithm, states = allocator.algorithm, {}
     for key, state in saved["state"].items():
         if not state or state["bits"] == 0:
             continue
-        shape = shape_of(state, algorithm.moments)
-        wide = keeper.tensors(fresh_state(shape, 32, torch.device("cpu"), algorithm.moments))
-        stored = list(map(shards.whole, keeper.tensors(state)))
-        for start, stop, moments in moments_of(stored, state["bits"], 0, prod(shape)):
-            for target, values in zip(range_of(wide, 32, start, stop), moments, strict=True):
-                target.copy_(values)
+        shape, names = shape_of(state, algorithm.moments), field_names(32, algorithm.moments)
+        wide = {name: torch.empty(shape, dtype=torch.float32, device="cpu") for name in names}
+        stored = list(map(shards.whole, allocator.tensors(state)))
+        for start, stop, moments in decode_chunks(stored, state["bits"], 0, prod(shape)):
+            for target, values in zip(wide.values(), moments, strict=True):
+                target.view(-1)[start:stop].copy_(values)
         step = torch.tensor(state["step"], dtype=torch.float32, device="cpu")
-        states[key] = {"step": step} | dict(zip(field_names(32, algorithm.moments), wide, strict=True))
+        states[key] = {"step": step, **wide}
     groups = [
         {name: value for name, value in group.items() if name not in _UNKNOWN_TO_TORCH} | dict(algorithm.torch_defaults)
         for group in saved["param_groups"]

@@ -1,12 +1,13 @@
-"""The global norm of the gradients, for clipping."""
+"""Guards on the gradients: their norm, clipping, and the warning about NaN and infinity."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tinsmith.errors import NonFiniteGradientWarning
 from tinsmith.native import library
 from tinsmith.native.routing import Route
 from tinsmith.optim.chunks import chunks, read_range
@@ -16,18 +17,14 @@ from tinsmith.optim.shards import Split
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _PIECE = 65536  # kSquareSumPiece of csrc/core/square_sum_arguments.h
 _OVERFLOW_SCALE = 2.0**-80  # brings the square of any finite float into range
+_STEPS_BETWEEN_READS = 16
 
 
-class Gradients(NamedTuple):
-    """Plain tensors on one device: this process's parts of gradients that are split alike."""
+def global_norm(lists: Sequence[tuple[Sequence[Tensor], Route, Split]]) -> float:
+    """The norm over lists of plain tensors, each on one device and split alike. It is the same in every process.
 
-    tensors: Sequence[Tensor]
-    route: Route
-    split: Split
-
-
-def global_norm(lists: Sequence[Gradients]) -> float:
-    """The same in every process. It is NaN or infinite only if an element is."""
+    It is NaN or infinite only if an element is.
+    """
 
     def norm_at(scale: float) -> float:
         queued: dict[Split, list[Tensor]] = {}
@@ -60,3 +57,31 @@ def square_sums(tensors: Sequence[Tensor], scale: float, route: Route, slice_ele
         parts.append(torch.empty(pieces, dtype=torch.float32, device=device))
         library.ops().square_sum.default(tensors[part], scale, parts[-1], route is Route.EMULATED, slice_elements)
     return parts
+
+
+class NonFiniteFlag:
+    """A word on one device that a step sets. Reading it waits for the device, so only the CPU's is read every step."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.word: Tensor = torch.zeros(1, dtype=torch.int32, device=device)
+        self._steps = 0
+
+    def after_step(self) -> None:
+        if self.word.is_cpu or self._steps % _STEPS_BETWEEN_READS == 0:
+            self.read()
+        self._steps += 1
+
+    def read(self) -> None:
+        """Warn if the flag has been set since the last warning."""
+        if self.word.item():
+            self.word.zero_()
+            warn_non_finite("those elements counted as zero")
+
+
+def warn_non_finite(consequence: str) -> None:
+    warnings.warn(
+        f"A gradient held NaN or infinity; {consequence}. If this repeats, lower the learning rate or check the data.",
+        NonFiniteGradientWarning,
+        stacklevel=2,
+    )

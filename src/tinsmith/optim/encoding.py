@@ -1,29 +1,30 @@
 """Moments to and from their stored form in torch ops, as csrc/core/packing.h has it.
 
-Packed, the second moment v lies on an even grid over its float32 bit pattern, and m / sqrt(stored v) on an even grid
-around zero. A lone moment lies on such a grid itself. Moments
-here are float32: `[blocks, block size]` when packed, and flat otherwise.
+In quantized state, the second moment v lies on an even grid over its float32 bit pattern, and m / sqrt(stored v) on an
+even grid around zero. A single moment lies on such a grid itself. Decoded moments are float32: `[blocks, block size]`
+for quantized state, and flat otherwise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from tinsmith.optim.chunks import chunks, read_range
 from tinsmith.optim.rounding import Noise, narrow, top_bits
-from tinsmith.optim.state import block_size, is_packed
+from tinsmith.optim.state import block_size, is_quantized, range_of
 
 _MANTISSA_BITS = 23
 _WIDEST_SPAN = 32 << _MANTISSA_BITS  # octaves
 _LEAST_SECOND_MOMENT = 7 << _MANTISSA_BITS  # 2^-120
 _LEAST_RATIO = 2.0**-30
-_LEAST_LONE_MOMENT = 2.0**-100
+_LEAST_SINGLE_MOMENT = 2.0**-100
 _GRID_MARGIN = 1 + 2.0**-19
 
 
 def in_blocks(values: Tensor, bits: int) -> Tensor:
     """Shape flat values as the moments are. The last element repeats to fill its block, so no grid is stretched."""
-    if not is_packed(bits):
+    if not is_quantized(bits):
         return values
     missing = -values.numel() % block_size(bits)
     if missing:
@@ -31,7 +32,7 @@ def in_blocks(values: Tensor, bits: int) -> Tensor:
     return values.view(-1, block_size(bits))
 
 
-def split_codes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _split_codes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Each element's code of the first moment, and of the second."""
     if bits == 4:
         words = codes.to(torch.int32)
@@ -46,7 +47,7 @@ def split_headers(headers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def decode(stored: Sequence[Tensor], bits: int) -> list[Tensor]:
-    if not is_packed(bits):
+    if not is_quantized(bits):
         return [moment.float() for moment in stored]
     first, second = stored
     if second.shape[1] == 1:
@@ -54,18 +55,29 @@ def decode(stored: Sequence[Tensor], bits: int) -> list[Tensor]:
         if bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], 1)
         return [(codes - (1 << bits - 1)).float() * second.view(torch.float32)]
-    first_codes, second_codes = split_codes(first, bits)
+    first_codes, second_codes = _split_codes(first, bits)
     unit, origin, gap = split_headers(second)
     second_moment = (origin + gap * second_codes).view(torch.float32)
     return [(first_codes - (1 << bits - 1)).float() * unit * second_moment.sqrt(), second_moment]
 
 
+def decode_chunks(stored: list[Tensor], bits: int, begin: int, end: int) -> Iterator[tuple[int, int, list[Tensor]]]:
+    """The flat moments of those elements, a chunk at a time. A chunk's ends are counted from `begin`."""
+    for start, stop in chunks(end - begin):
+        low, high = begin + start, begin + stop
+        if is_quantized(bits):
+            parts, skipped = [part.contiguous() for part in range_of(stored, bits, low, high)], low % block_size(bits)
+        else:
+            parts, skipped = [read_range(tensor.detach(), low, high) for tensor in stored], 0
+        yield start, stop, [moment.view(-1)[skipped : skipped + stop - start] for moment in decode(parts, bits)]
+
+
 def encode(moments: Sequence[Tensor], bits: int, noise: Noise) -> list[Tensor]:
-    if not is_packed(bits):
+    if not is_quantized(bits):
         dtype = torch.bfloat16 if bits == 16 else torch.float32
-        return [narrow(moment, dtype, draw) for moment, draw in zip(moments, (noise.first, noise.second), strict=False)]
+        return [narrow(moment, dtype, each) for moment, each in zip(moments, (noise.first, noise.second), strict=False)]
     if len(moments) == 1:
-        codes, unit = _encode_signed(moments[0], _LEAST_LONE_MOMENT, bits, noise.second)
+        codes, unit = _encode_signed(moments[0], _LEAST_SINGLE_MOMENT, bits, noise.second)
         if bits == 4:
             low, high = codes.chunk(2, 1)
             codes = high << 4 | low
