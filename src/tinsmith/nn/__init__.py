@@ -1,1 +1,1 @@
-"""Private: pieces of layers, built on the ops."""
+"""Private: layers and autograd tools built on the ops. They import no Hugging Face library."""

@@ -1,10 +1,12 @@
-"""Gives peft's LoRA and LoKr layers a leaner forward pass. They are known by their names, so peft is not imported.
+"""Runs peft's LoRA and LoKr layers as a `FrozenLinear`. They are known by their names, so peft is not imported.
 
-The classes keep their names, parameters and files. Whatever the lean pass does not cover takes peft's own.
+The classes keep their names, parameters and files. A layer is inspected in every call, since an adapter may be added,
+merged or switched off at any time. Whatever `FrozenLinear` does not cover takes peft's own forward.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,86 +14,112 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tinsmith.backends import current_backend
-from tinsmith.nn import projection
-from tinsmith.nn.factors import Factors
-from tinsmith.nn.instances import apply_change, is_unobserved
-from tinsmith.nn.projection import Projection
-from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D, is_conv1d
+from tinsmith.nn.adapter_weights import AdapterWeights
+from tinsmith.nn.frozen_linear import FrozenLinear
+from tinsmith.nn.instances import can_bypass, override_methods
+from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
+from tinsmith.nn.recomputation import with_module_state
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
 _MOST_DECODED_TOKENS = 16
-_INVITED = "_tinsmith_lean_adapters"
+_PATCH_LATER = "_tinsmith_patches_adapters"  # on a linear layer
 
 
-def make_lean(layer: nn.Module) -> bool:
-    """Whether this is one of the two layers of peft's."""
-    change = {_LORA: _lora, _LOKR: _lokr}.get(_kind(layer))
-    if change is not None:
-        apply_change(layer, change)
-    return change is not None
+def patch_adapter(layer: nn.Module) -> bool:
+    """Patches a LoRA or LoKr layer and returns True. A linear layer is marked, so that a later adapter is patched."""
+    if type(layer) is nn.Linear or is_conv1d(layer):
+        vars(layer)[_PATCH_LATER] = True
+    overrides = {_LORA: _lora_methods, _LOKR: _lokr_methods}.get(_kind(layer))
+    if overrides is not None:
+        override_methods(layer, overrides)
+    return overrides is not None
 
 
-def follow_packing(model: nn.Module) -> None:
-    """Makes the adapters that were there before their layers were packed like those that come afterwards."""
+def patch_quantized_adapters(model: nn.Module) -> None:
+    """Makes the adapters that were added before their layers were quantized like those that are added afterwards."""
     for module in model.modules():
         if isinstance(module._modules.get("base_layer"), QuantizedLinear):
-            make_lean(module)
+            patch_adapter(module)
             for part in module.modules():
                 if vars(part).get("fan_in_fan_out"):  # a Conv1D's weight is no longer transposed
                     vars(part)["fan_in_fan_out"] = False
 
 
-def invite(layer: nn.Module) -> None:
-    """If this is a linear layer, an adapter that it gets later is made lean, as that of a packed layer is."""
-    if type(layer) is nn.Linear or is_conv1d(layer):
-        vars(layer)[_INVITED] = True
-
-
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "base_layer" and (isinstance(child, QuantizedLinear) or hasattr(child, _INVITED)):
-        make_lean(parent)
+    if name == "base_layer" and (isinstance(child, QuantizedLinear) or hasattr(child, _PATCH_LATER)):
+        patch_adapter(parent)
     elif name == "original_module" and child is not None and _kind(parent) == _TRAINED_COPY:
         for layer in child.modules():
             if isinstance(layer, QuantizedLinear):  # peft is about to train a copy, and would find no weight in it
-                layer.unpack()
+                layer.dequantize_()
 
 
 # peft offers no way for a layer to learn that it is being wrapped. Other modules pass through this untouched.
 register_module_module_registration_hook(_on_wrapping)
 
 
-def as_projection(layer: Any, x: Tensor) -> Projection | None:
-    """What `layer(x)` computes at this moment, if that is a frozen product and at most one plain adapter."""
+def as_frozen_linear(layer: Any, x: Tensor) -> FrozenLinear | None:
+    """What `layer(x)` computes at this moment, if that is a frozen matmul and at most one plain adapter."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return None
     if type(x) is not Tensor or x.is_nested or x.numel() == 0 or not x.is_floating_point():
         return None
-    base, factors, scale = layer, None, 1.0
-    if _kind(layer) in (_LORA, _LOKR):
-        if (name := _sole_adapter(layer)) is None:
+    base, adapter, scale = layer, None, 1.0
+    if (kind := _kind(layer)) in (_LORA, _LOKR):
+        if len(names := _active_adapters(layer)) != 1:
             return None
-        base, scale = layer.base_layer, layer.scaling[name]
-        factors = _lora_factors(layer, name) if _kind(layer) == _LORA else _steady_lokr_factors(layer, name)
-        if factors is None or not isinstance(scale, int | float):
+        base, scale = layer.base_layer, layer.scaling[names[0]]
+        adapter = (_plain_lora if kind == _LORA else _plain_lokr)(layer, names[0])
+        if adapter is None or not isinstance(scale, int | float):
             return None
     autocast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    # Narrowing fp32 adapters to bf16 is what autocast does. In fp16 their gradients would need a loss scale.
-    suits = autocast or dtype == torch.bfloat16
-    if not all(each is None or (_is_local(each, x) and (suits or each.dtype == dtype)) for each in factors or ()):
+    # Casting fp32 adapters to bf16 is what autocast does. In fp16 their gradients would need a loss scale.
+    may_cast = autocast or dtype == torch.bfloat16
+    if not all(each is None or (_is_local(each, x) and (may_cast or each.dtype == dtype)) for each in adapter or ()):
         return None
     if type(base) is QuantizedLinear:
-        weight, packing = base.packed, base.packing
-    elif type(base) in (nn.Linear, UnpackedConv1D) or is_conv1d(base):
-        weight, packing = base.weight, None
+        weight, layout = base.quantized, base.layout
+    elif type(base) in (nn.Linear, DequantizedConv1D) or is_conv1d(base):
+        weight, layout = base.weight, None
     else:
         return None
     frozen = all(each is None or (_is_local(each, x) and not each.requires_grad) for each in (weight, base.bias))
-    if not frozen or not is_unobserved(base) or not (packing or autocast or weight.dtype == dtype):
+    if not frozen or not can_bypass(base) or not (layout or autocast or weight.dtype == dtype):
         return None
     weight = weight.t() if is_conv1d(base) else weight
-    return Projection(weight, packing, base.bias, factors, scale, dtype, current_backend())
+    return FrozenLinear(weight, layout, base.bias, adapter, scale, dtype, current_backend())
+
+
+def as_linear_function(layer: Any, x: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """`layer` as a function of its present weights, if it makes no copy of its input, as dropout would."""
+    if not can_bypass(layer):
+        return None
+    if type(layer) is nn.Linear:
+        return functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias)
+    return as_frozen_linear(layer, x)
+
+
+def split_frozen(layer: Any, x: Tensor) -> tuple[nn.Module | None, list[Callable[[Tensor], Tensor]]]:
+    """Writes `layer(x)` as a sum: a frozen module, if any, and functions that train and are safe to recompute.
+
+    Only the latter need `x` in backward. Any layer can be one such function. A frozen base layer is split off where its
+    matmul comes before its adapters, as in peft's forward, since recomputing them would then recompute it too.
+    """
+    if not _trains(layer):
+        return layer, []
+    if linear := as_linear_function(layer, x):
+        return None, [linear]
+    splits = _kind(layer) == _LORA and can_bypass(layer) and not layer.lora_variant and not _trains(layer.base_layer)
+    if splits and (names := _active_adapters(layer)):
+        branches = [functools.partial(_lora_branch, layer, name) for name in names]
+        return layer.base_layer, [with_module_state(layer, branch) for branch in branches]
+    return None, [with_module_state(layer, layer)]
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _kind(layer: object) -> tuple[str, str]:
@@ -99,69 +127,79 @@ def _kind(layer: object) -> tuple[str, str]:
 
 
 def _is_local(tensor: Tensor, x: Tensor) -> bool:
-    """Neither sharded, nor packed by another library, nor waiting on another device."""
+    """Neither sharded, nor quantized by another library, nor waiting on another device."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.device == x.device
 
 
-def _sole_adapter(layer: Any) -> str | None:
+def _active_adapters(layer: Any) -> list[str]:
     names = [name for name in layer.active_adapters if name in layer.scaling]
-    return names[0] if len(names) == 1 and not layer.disable_adapters and not layer.merged else None
+    return [] if layer.disable_adapters or layer.merged else names
 
 
-def _lora_factors(layer: Any, name: str) -> Factors | None:
-    narrow, widen, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+def _lora_branch(layer: Any, name: str, x: Tensor) -> Any:
+    """What one adapter adds, as peft computes it."""
+    lora_a, lora_b = layer.lora_A[name], layer.lora_B[name]
+    x = layer._cast_input_dtype(x, lora_a.weight.dtype)
+    return lora_b(lora_a(layer.lora_dropout[name](x))) * layer.scaling[name]
+
+
+def _plain_lora(layer: Any, name: str) -> AdapterWeights | None:
+    """The adapter's weights, unless it has dropout, a bias, a hook or a variant such as DoRA."""
+    lora_a, lora_b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     drops = type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.training)
-    if drops or name in layer.lora_variant or not all(map(is_unobserved, (narrow, widen, dropout))):
+    if drops or name in layer.lora_variant or not all(map(can_bypass, (lora_a, lora_b, dropout))):
         return None
-    plain = all(type(part) is nn.Linear and part.bias is None for part in (narrow, widen))
-    return Factors(narrow.weight, None, widen.weight) if plain else None
+    plain = all(type(part) is nn.Linear and part.bias is None for part in (lora_a, lora_b))
+    return AdapterWeights(lora_a.weight, None, lora_b.weight) if plain else None
 
 
-def _steady_lokr_factors(layer: Any, name: str) -> Factors | None:
+def _plain_lokr(layer: Any, name: str) -> AdapterWeights | None:
     drops = layer.training and (layer.rank_dropout[name] or layer.module_dropout[name])
-    return None if drops else _lokr_factors(layer, name)
+    return None if drops else _lokr_weights(layer, name)
 
 
-def _lokr_factors(layer: Any, name: str) -> Factors:
-    mix = layer.lokr_w1[name] if name in layer.lokr_w1 else layer.lokr_w1_a[name] @ layer.lokr_w1_b[name]
+def _lokr_weights(layer: Any, name: str) -> AdapterWeights:
+    lokr_w1 = layer.lokr_w1[name] if name in layer.lokr_w1 else layer.lokr_w1_a[name] @ layer.lokr_w1_b[name]
     if name in layer.lokr_w2:
-        return Factors(None, mix, layer.lokr_w2[name])
-    return Factors(layer.lokr_w2_b[name], mix, layer.lokr_w2_a[name])
+        return AdapterWeights(None, lokr_w1, layer.lokr_w2[name])
+    return AdapterWeights(layer.lokr_w2_b[name], lokr_w1, layer.lokr_w2_a[name])  # lokr_w2 = lokr_w2_a @ lokr_w2_b
 
 
-def _lora(base: Any) -> dict[str, Any]:
+def _lora_methods(base: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A packed layer has a kernel of its own for the few tokens of decoding.
+        # A quantized layer has a kernel of its own for the few tokens of decoding.
         decodes = not torch.is_grad_enabled() and x.numel() <= _MOST_DECODED_TOKENS * self.in_features
-        step = None if args or kwargs or decodes else as_projection(self, x)
-        if step is None or x.shape[-1:] != (self.in_features,):
+        linear = None if args or kwargs or decodes else as_frozen_linear(self, x)
+        if linear is None or x.shape[-1:] != (self.in_features,):
             return base.forward(self, x, *args, **kwargs)
-        return projection.run(step, x)
+        return linear(x)
 
     @functools.wraps(base.update_layer)
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """PiSSA, OLoRA and their kin take the adapter's start out of the weight, and write back the rest."""
+        """PiSSA, OLoRA and their kin take the adapter's initial value out of the weight, and write back the rest."""
         layer = self.get_base_layer()
-        with layer.staying_packed() if isinstance(layer, QuantizedLinear) else contextlib.nullcontext():
+        with layer.requantizing() if isinstance(layer, QuantizedLinear) else contextlib.nullcontext():
             return base.update_layer(self, *args, **kwargs)
 
     return {"forward": forward, "update_layer": update_layer}
 
 
-def _lokr(base: Any) -> dict[str, Any]:
-    lean_forward = _lora(base)["forward"]
+def _lokr_methods(base: Any) -> dict[str, Any]:
+    lora_forward = _lora_methods(base)["forward"]
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return lean_forward(self, x, *args, **kwargs).to(x.dtype)
+        return lora_forward(self, x, *args, **kwargs).to(x.dtype)
 
-    def term(self: Any, name: str, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        factors = _lokr_factors(self, name)
-        dtype = factors.last.dtype
-        result = factors.scaled(self.scaling[name], dtype).term(self._cast_input_dtype(x, dtype))
+    def delta_activations(self: Any, name: str, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+        """For peft's forward, which would build the Kronecker product."""
+        weights = _lokr_weights(self, name)
+        weights = weights.scaled(self.scaling[name], weights.lora_b.dtype)
+        hidden = weights.hidden(self._cast_input_dtype(x, weights.lora_b.dtype))
+        delta = weights.output(hidden).view(*x.shape[:-1], weights.out_features)
         if self.training and self.rank_dropout[name]:  # which, despite its name, drops outputs
-            kept = (torch.rand(result.shape[-1]) > self.rank_dropout[name]).float()
-            scales = getattr(self, "rank_dropout_scale", {}).get(name)
-            result = result * (kept / kept.mean() if scales else kept).to(result)
-        return result
+            kept = (torch.rand(delta.shape[-1]) > self.rank_dropout[name]).float()
+            rescales = getattr(self, "rank_dropout_scale", {}).get(name)
+            delta = delta * (kept / kept.mean() if rescales else kept).to(delta)
+        return delta
 
-    return {"forward": forward, "_get_delta_activations": term}
+    return {"forward": forward, "_get_delta_activations": delta_activations}

@@ -1,85 +1,72 @@
-"""A gated MLP with frozen weights, a chunk of tokens at a time. Its wide activations never exist for all of them."""
-
-from dataclasses import dataclass
+"""A gated MLP with frozen weights, a chunk of tokens at a time. Its wide activations never exist for all the tokens."""
 
 import torch
 from torch import Tensor
 
 from tinsmith.native.watchdog import end_command_buffer
-from tinsmith.nn.projection import Pass, Projection
+from tinsmith.nn.frozen_linear import FrozenLinear, LinearPass, ManualOp
 from tinsmith.ops.glu import glu_backward, glu_forward
 
-# Of one wide activation; the backward pass holds five. Each chunk unpacks the weights again, so less would be slower.
+# Of one wide activation; backward holds five. Each chunk dequantizes the weights again, so less would be slower.
 _CHUNK_BYTES = 1 << 26
 
 
-@dataclass(frozen=True)
-class ChunkedMLP:
-    """A `Step`. Its backward pass computes the gate and the up projection again, but not the down projection."""
-
-    widening: tuple[Projection, ...]  # the gate and the up projection, or one layer for both
-    down: Projection
-    activation: str
-
-    @property
-    def width(self) -> int:
-        return self.down.width
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.down.dtype
-
-    @property
-    def trained(self) -> list[Tensor]:
-        return [tensor for layer in (*self.widening, self.down) for tensor in layer.trained]
-
-    def fill(self, x: Tensor, output: Tensor) -> None:
-        widening, down = [Pass(layer) for layer in self.widening], Pass(self.down)
-        size = 2 * self._chunk_tokens()  # less is alive than in the backward pass
-        for inputs, outputs in zip(x.split(size), output.split(size), strict=True):
-            down.forward(self._glu(self._widen(widening, inputs)[0]), outputs)
-            end_command_buffer(x.device)
-
-    def differentiate(self, gradient: Tensor, x: Tensor, for_x: Tensor | None) -> list[Tensor]:
-        widening, down = [Pass(layer) for layer in self.widening], Pass(self.down)
-        size = self._chunk_tokens()
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            self._differentiate_chunk(widening, down, gradient[rows], x[rows], None if for_x is None else for_x[rows])
-            end_command_buffer(x.device)
-        return [each for layer in (*widening, down) for each in layer.gradients()]
-
-    def _differentiate_chunk(
-        self, widening: list[Pass], down: Pass, gradient: Tensor, x: Tensor, for_x: Tensor | None
-    ) -> None:
-        halves, narrowed = self._widen(widening, x)
-        inner = down.learn(gradient, self._glu(halves)) if self.down.trained else None
-        for_gated = x.new_empty(halves[0].shape)
-        down.pass_back(gradient, inner, for_gated)
-        for_halves = list(glu_backward(for_gated, halves[0], halves[1], self.activation, self.down.backend))
-        del halves, for_gated
-        if len(widening) == 1:
-            for_halves = [torch.cat(for_halves, dim=1)]
-        for index, layer in enumerate(widening):
-            inner = layer.learn(for_halves[index], x, narrowed[index])
-            if for_x is not None:
-                layer.pass_back(for_halves[index], inner, for_x, add=index > 0)
-
-    def _widen(self, passes: list[Pass], x: Tensor) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The gate and the up projection, and each layer's narrowed input."""
-        outputs = [x.new_empty((len(x), layer.width)) for layer in self.widening]
-        narrowed = [each.forward(x, output) for each, output in zip(passes, outputs, strict=True)]
-        return (outputs if len(outputs) == 2 else list(outputs[0].chunk(2, dim=1))), narrowed
-
-    def _glu(self, halves: list[Tensor]) -> Tensor:
-        gated: Tensor = glu_forward(halves[0], halves[1], self.activation, self.down.backend)
-        return gated
-
-    def _chunk_tokens(self) -> int:
-        return chunk_tokens(sum(layer.width for layer in self.widening) // 2, self.dtype)
-
-
-def chunk_tokens(inner_width: int, dtype: torch.dtype) -> int:
-    """A power of two, since MPS keeps a compiled graph for every shape that it meets."""
-    fitting = max(1, _CHUNK_BYTES // (inner_width * dtype.itemsize))
+def chunk_tokens(intermediate_size: int, dtype: torch.dtype) -> int:
+    """The tokens in a chunk: a power of two, since MPS keeps a compiled graph for every shape that it meets."""
+    fitting = max(1, _CHUNK_BYTES // (intermediate_size * dtype.itemsize))
     return 1 << (fitting.bit_length() - 1)
+
+
+class ChunkedMLP(ManualOp):
+    """`down(glu(gate(x), up(x)))`. Backward recomputes each chunk's gate and up, but not its down projection.
+
+    `gate_up` holds the two layers, or one whose output is their two halves.
+    """
+
+    def __init__(self, gate_up: list[FrozenLinear], down: FrozenLinear, activation: str) -> None:
+        self._gate_up, self._down, self._activation = gate_up, down, activation
+        self._chunk_tokens = chunk_tokens(sum(layer.out_features for layer in gate_up) // 2, down.dtype)
+        self.out_features, self.dtype = down.out_features, down.dtype
+        self.trained = [tensor for layer in (*gate_up, down) for tensor in layer.trained]
+
+    def forward(self, x: Tensor, output: Tensor) -> None:
+        gate_up, down = list(map(LinearPass, self._gate_up)), LinearPass(self._down)
+        size = 2 * self._chunk_tokens  # fewer activations are alive than in backward
+        for inputs, outputs in zip(x.split(size), output.split(size), strict=True):
+            down.forward(self._glu(*self._gate_and_up(gate_up, inputs)[:2]), outputs)
+            end_command_buffer(x.device)
+
+    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+        gate_up, down = list(map(LinearPass, self._gate_up)), LinearPass(self._down)
+        for start in range(0, len(x), self._chunk_tokens):
+            rows = slice(start, start + self._chunk_tokens)
+            self._backward_chunk(gate_up, down, grad_output[rows], x[rows], None if grad_x is None else grad_x[rows])
+            end_command_buffer(x.device)
+        return [grad for layer in (*gate_up, down) for grad in layer.trained_grads()]
+
+    def _backward_chunk(
+        self, gate_up: list[LinearPass], down: LinearPass, grad_output: Tensor, x: Tensor, grad_x: Tensor | None
+    ) -> None:
+        gate, up, hiddens = self._gate_and_up(gate_up, x)
+        grad_hidden = down.accumulate_grads(grad_output, self._glu(gate, up)) if self._down.trained else None
+        grad_gated = x.new_empty(gate.shape)
+        down.input_grad(grad_output, grad_hidden, grad_gated)
+        grads = list(glu_backward(grad_gated, gate, up, self._activation, self._down.backend))
+        del gate, up, grad_gated
+        if len(gate_up) == 1:
+            grads = [torch.cat(grads, dim=1)]
+        for index, layer in enumerate(gate_up):
+            grad_hidden = layer.accumulate_grads(grads[index], x, hiddens[index])
+            if grad_x is not None:
+                layer.input_grad(grads[index], grad_hidden, grad_x, add=index > 0)
+
+    def _gate_and_up(self, passes: list[LinearPass], x: Tensor) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """Both, and the hidden activation of each layer's adapter."""
+        outputs = [x.new_empty((len(x), layer.out_features)) for layer in self._gate_up]
+        hiddens = [each.forward(x, output) for each, output in zip(passes, outputs, strict=True)]
+        gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, dim=1)
+        return gate, up, hiddens
+
+    def _glu(self, gate: Tensor, up: Tensor) -> Tensor:
+        gated: Tensor = glu_forward(gate, up, self._activation, self._down.backend)
+        return gated

@@ -1,4 +1,4 @@
-"""Decides which layers of a model are packed, and packs them."""
+"""Decides which layers of a model are quantized, and quantizes them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from tinsmith.errors import UsageError
-from tinsmith.nn.adapter_layers import follow_packing
-from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D, is_conv1d
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.nn.adapter_layers import patch_quantized_adapters
+from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
 from tinsmith.ops.quantization import check_scheme, pack
 from tinsmith.ops.quantization.weights import UNPACKABLE, is_packable
 
@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
-    """Freezes the model's linear layers and packs their weights as "int8" or "nf4", in place. Returns the model.
+    """Freezes the model's linear layers and quantizes their weights to "int8" or "nf4", in place. Returns the model.
 
     Heads, tied weights and adapters are left as they are, and so are the modules named in `skip`.
     """
@@ -25,7 +25,7 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
         raise UsageError(f"quantize takes a torch.nn.Module; got {type(model).__name__}")
     present = {module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)}
     if present - {scheme}:
-        raise UsageError(f"this model is already quantized, and not to {scheme}; load the original again first")
+        raise UsageError(f"this model is already quantized, and not to {scheme}", "load the original again first")
     layers = quantizable_layers(model, skip)
     if not layers and not present:
         raise UsageError("this model has no layer to quantize: no nn.Linear or Conv1D but its head or tied ones")
@@ -34,15 +34,15 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
             raise UsageError(f"{name or 'the layer'}: {UNPACKABLE}")
     for layer in layers.values():
         QuantizedLinear.convert(layer, pack(weight_of(layer), scheme), scheme)
-    follow_packing(model)
+    patch_quantized_adapters(model)
     if next(model.parameters(), None) is None:
-        next(module for module in model.modules() if isinstance(module, QuantizedLinear)).add_marker()
+        next(module for module in model.modules() if isinstance(module, QuantizedLinear)).add_placeholder()
     return model
 
 
 def quantizable_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.Module]:
-    """By name. The model may be on the meta device, provided that its weights have been tied."""
-    left = {id(part) for module in (*_named(model, skip), *_left_alone(model)) for part in module.modules()}
+    """The layers that `quantize` takes, by name. The model may be on the meta device, once its weights are tied."""
+    left = {id(part) for module in (*_named(model, skip), *_heads_and_adapters(model)) for part in module.modules()}
     owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())
     return {
         name: module
@@ -52,14 +52,14 @@ def quantizable_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, 
 
 
 def weight_of(layer: Any) -> Tensor:
-    """As [out, in]."""
+    """The weight of an `nn.Linear` or a `Conv1D`, as [out, in]."""
     weight: Tensor = layer.weight
     return weight.t() if is_conv1d(layer) else weight
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """A subclass may compute anything, and a weight that is no plain parameter is sharded, pruned or packed."""
-    known = type(module) in (nn.Linear, UnpackedConv1D) or (is_conv1d(module) and "forward" not in vars(module))
+    """A subclass may compute anything, and a weight that is no plain parameter is sharded, pruned or quantized."""
+    known = type(module) in (nn.Linear, DequantizedConv1D) or (is_conv1d(module) and "forward" not in vars(module))
     weight = module._parameters.get("weight")
     return known and type(weight) is nn.Parameter and weight.is_floating_point() and weight.numel() > 0
 
@@ -68,11 +68,13 @@ def _named(model: nn.Module, skip: Iterable[str]) -> Iterator[nn.Module]:
     for ending in [skip] if isinstance(skip, str) else skip:
         found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
         if not found:
-            raise UsageError(f"skip names {ending!r}, but no module's name ends in that; see model.named_modules()")
+            raise UsageError(
+                Phrase("{skip} names {!r}, but no module's name ends in that", ending), "see model.named_modules()"
+            )
         yield from found
 
 
-def _left_alone(model: nn.Module) -> Iterator[nn.Module]:
+def _heads_and_adapters(model: nn.Module) -> Iterator[nn.Module]:
     """transformers' and peft's classes are known by what they have, so that neither is imported."""
     for module in model.modules():
         for name in getattr(type(module), "adapter_layer_names", ()):

@@ -1,4 +1,4 @@
-"""What a packed layer shows as its `weight`, to code that was written for plain layers."""
+"""What a quantized layer shows as its `weight`, to code that was written for plain layers."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 class WeightView(Tensor):
     """A floating-point matrix without storage. An op that reads it gets a dequantized copy.
 
-    An op that writes to it first makes the layer a plain one. That is how peft merges an adapter, and packing the sum
-    again would round nearly all of the adapter away.
+    An op that writes to it first makes the layer a plain one. That is how peft merges an adapter, and quantizing the
+    sum again would round nearly all of the adapter away.
     """
 
     layer: "QuantizedLinear"
@@ -27,19 +27,19 @@ class WeightView(Tensor):
     @staticmethod
     def __new__(cls, layer: "QuantizedLinear") -> "WeightView":
         shape = (layer.out_features, layer.in_features)
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=layer.packed.device)
+        view = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=layer.quantized.device)
         view.layer = layer
         return view
 
-    def _is_current(self) -> bool:
-        return "packed" in self.layer._buffers
+    def _is_quantized(self) -> bool:
+        return "quantized" in self.layer._buffers
 
     def _read(self) -> Tensor:
-        return self.layer.dequantized() if self._is_current() else self.layer.weight.data
+        return self.layer.dequantized() if self._is_quantized() else self.layer.weight.data
 
     def _for_writing(self) -> Tensor:
-        if self._is_current():
-            self.layer.unpack()
+        if self._is_quantized():
+            self.layer.dequantize_()
         return self.layer.weight
 
     @property
@@ -58,7 +58,9 @@ class WeightView(Tensor):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            raise UsageError("a quantized weight cannot be trained; add an adapter to its layer, or leave it unpacked")
+            raise UsageError(
+                "a quantized weight cannot be trained", "add an adapter to its layer, or do not quantize it"
+            )
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.requires_grad = mode
@@ -69,15 +71,15 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and len(args) > 1 and isinstance(args[1], cls) and args[1]._is_current():
+        if func is functional.linear and len(args) > 1 and isinstance(args[1], cls) and args[1]._is_quantized():
             layer = args[1].layer
-            return quantized_linear(args[0], layer.packed, layer.packing, *args[2:], **(kwargs or {}))
+            return quantized_linear(args[0], layer.quantized, layer.layout, *args[2:], **(kwargs or {}))
         if func in _NEED_STORAGE:
             args = (args[0]._read(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
         # `weight += change` gives its own operand back, which may go on to become the layer's `weight.data`.
-        return result._read() if isinstance(result, cls) and not result._is_current() else result
+        return result._read() if isinstance(result, cls) and not result._is_quantized() else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -1,59 +1,95 @@
-"""Activations that are made again in the backward pass, exactly as they were the first time."""
+"""The state, besides its inputs, that a recomputed call must find as it was in the forward pass.
+
+An activation checkpoint runs a function again during backward. If anything that the function reads has changed by
+then, the gradients are silently wrong. So each kind of state is recorded in the forward pass, and put back for the
+length of the second run:
+
+    TorchState           the CPU's and CUDA's generators, autocast, the default device (as torch's checkpoint does)
+    with_backend_state   MPS's generator and Tinsmith's back end (which torch's checkpoint does not know)
+    with_module_state    a module's attributes, for a checkpoint that the user has not asked for
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tinsmith.backends import current_backend, use_backend
-from tinsmith.nn.checkpoint import checkpoint, has_saving_hooks
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps")
 
 
-def repeatable(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """`function`, for a checkpoint: later calls get the first one's back end and its random numbers on MPS.
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
-    A checkpoint rewinds the generators of the CPU and CUDA, but not that of MPS, where dropout would draw another mask.
-    """
+
+class TorchState:
+    """torch's global state at this moment, for a call whose inputs are on `devices`."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        started = torch.cuda.default_generators  # none before CUDA has started, as with fake tensors
+        of_cuda = [started[each.index] for each in devices if each.type == "cuda" and started]
+        self._generators = [(each, each.get_state()) for each in (torch.default_generator, *of_cuda)]
+        self._autocasts = {kind: _autocast(kind) for kind in AUTOCAST_DEVICES}
+        self._default_device = torch.get_default_device()
+
+    def restore(self, stack: contextlib.ExitStack) -> None:
+        """Puts the state back until `stack` closes."""
+        for generator, state in self._generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(state)
+        for kind, autocast in self._autocasts.items():
+            # A device's thread inherits autocast, but only leaving the context frees the weights that it cast.
+            if autocast[1] or autocast != _autocast(kind):
+                stack.enter_context(torch.autocast(kind, *autocast))
+        # In a backward pass, torch reports the device of `set_default_device` and does not use it.
+        if self._default_device.type != "cpu" or torch.get_default_device().type != "cpu":
+            stack.enter_context(self._default_device)
+
+
+def _autocast(kind: str) -> tuple[torch.dtype, bool, bool]:
+    return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled()
+
+
+def with_backend_state(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    """Wraps `function`, so that later calls use the back end and the MPS random numbers (dropout) of the first."""
     if torch.compiler.is_compiling():
         return function
-    backend = current_backend()
-    state = torch.mps.get_rng_state() if device.type == "mps" else None
-    has_run = False
+    backend, has_run = current_backend(), False
+    mps_state = torch.mps.get_rng_state() if _any_on_mps(inputs) else None
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_run
+        if not has_run:
+            has_run = True
+            return function(*args, **kwargs)
         with contextlib.ExitStack() as stack:
-            if has_run and state is not None:
-                stack.enter_context(_mps_generator_at(state))
+            if mps_state is not None:
+                stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+                torch.mps.set_rng_state(mps_state)
             if backend != current_backend():
                 stack.enter_context(use_backend(backend))
-            has_run = True
             return function(*args, **kwargs)
 
     return run
 
 
-@contextlib.contextmanager
-def _mps_generator_at(state: Tensor) -> Iterator[None]:
-    present = torch.mps.get_rng_state()
-    torch.mps.set_rng_state(state)
-    try:
-        yield
-    finally:
-        torch.mps.set_rng_state(present)
+def _any_on_mps(inputs: tuple[Any, ...]) -> bool:
+    return any(isinstance(each, Tensor) and each.device.type == "mps" for each in inputs)
 
 
-def pinned(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, which uses `module`: in a backward pass it sees the module as it is now.
+def with_module_state(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps `function`, which uses `module`, so that during backward it sees the module's attributes as they are now.
 
-    By then `functional_call` may have taken its weights back, peft its hooks, or `eval()` turned dropout off.
+    By then `functional_call` may have swapped the weights back, peft removed its hooks, or `eval()` turned dropout off.
+    No tensor is copied: only each submodule's `__dict__`, and the dicts in it that hold parameters and hooks.
     """
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return function
     parts = list(module.modules())
-    then = [
+    recorded = [
         {name: value.copy() if isinstance(value, dict) else value for name, value in vars(part).items()}
         for part in parts
     ]
@@ -63,48 +99,13 @@ def pinned(module: nn.Module, function: Callable[..., Tensor]) -> Callable[..., 
             object.__setattr__(part, "__dict__", state)
 
     def run(*inputs: Tensor) -> Tensor:
-        if torch._C._current_graph_task_id() < 0:  # not in a backward pass
+        if not is_in_backward():
             return function(*inputs)
-        present = [vars(part) for part in parts]
-        install(then)
+        current = [vars(part) for part in parts]
+        install(recorded)
         try:
             return function(*inputs)
         finally:
-            install(present)
+            install(current)
 
     return run
-
-
-def is_recomputed() -> bool:
-    """Whether this code runs under a checkpoint: torch's usual kind takes what is saved, and its older kind runs it."""
-    return has_saving_hooks() or torch._C._current_graph_task_id() >= 0
-
-
-def checkpointed(function: Callable[..., Tensor], *inputs: Tensor, random: bool = True) -> Tensor:
-    """`function(*inputs)`, saving only the inputs. `random` says whether it may draw random numbers."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    output: Tensor = checkpoint(repeatable(function, inputs[0].device), *inputs, random=random)
-    return output
-
-
-def without_saving(
-    consume: Callable[[Tensor], Tensor], value: Tensor, make: Callable[..., Tensor], *inputs: Tensor, random: bool
-) -> Tensor:
-    """`consume(value)`, where `value` is `make(*inputs)`. Neither it nor any copy of it is saved.
-
-    A checkpoint stops once it has all that was saved, so a product that ends `consume` is not repeated.
-    """
-    if torch.compiler.is_compiling():
-        return checkpointed(lambda *tensors: consume(make(*tensors)), *inputs)
-    unused, differentiable = [value], value.requires_grad
-
-    def run(*tensors: Tensor) -> Tensor:
-        if unused:
-            return consume(unused.pop())
-        # Gradients flow through the first run's graph. This run only has to save what that one did.
-        with torch.no_grad():
-            remade = make(*tensors)
-        return consume(remade.requires_grad_(differentiable))
-
-    return checkpointed(run, *inputs, random=random)

@@ -49,13 +49,13 @@ class _SharedGradient(torch.autograd.Function):
         return functional.embedding(tokens, weight), weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, for_rows: Tensor, for_head: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad_rows: Tensor, grad_head: Tensor) -> tuple[None, Tensor, None]:
         tokens = ctx.saved_tensors[0].flatten()
-        for_rows = for_rows.reshape(len(tokens), for_head.shape[1])
+        grad_rows = grad_rows.reshape(len(tokens), grad_head.shape[1])
         if ctx.padding is not None:
-            for_rows = for_rows.masked_fill((tokens == ctx.padding)[:, None], 0)
+            grad_rows = grad_rows.masked_fill((tokens == ctx.padding)[:, None], 0)
         # Equal tokens share a slot, and so write equal rows: no atomics, no wait, and no shape that depends on values.
         slots = torch.searchsorted(tokens.sort().values, tokens)
-        sums = torch.ops.aten.embedding_dense_backward(for_rows, slots, len(tokens), -1, False)
-        for_head[tokens] = for_head.index_select(0, tokens).add_(sums.index_select(0, slots))
-        return None, for_head, None
+        sums = torch.ops.aten.embedding_dense_backward(grad_rows, slots, len(tokens), -1, False)
+        grad_head[tokens] = grad_head.index_select(0, tokens).add_(sums.index_select(0, slots))
+        return None, grad_head, None

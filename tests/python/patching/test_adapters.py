@@ -10,8 +10,8 @@ import torch
 import tinsmith
 from tinsmith.backends import current_backend
 from tinsmith.models.causal_lm import checkpoint_activations
-from tinsmith.models.patching import checkpointing, loss
-from tinsmith.nn.recomputation import repeatable
+from tinsmith.models.patching import loss
+from tinsmith.nn import recomputation
 
 from support.families import (
     FAMILIES,
@@ -133,9 +133,9 @@ def test_dropout_under_checkpointing(real_device):
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
-def test_dropout_is_replayed_on_mps_where_torch_does_not(patch_first, monkeypatch):
+def test_dropout_is_recomputed_alike_on_mps_where_torch_restores_no_generator(patch_first, monkeypatch):
     """The CPU's generator stands in for that of MPS, and torch is told to leave it alone, as it does the real one."""
-    monkeypatch.setattr(checkpointing, "repeatable", lambda function, _: repeatable(function, torch.device("mps")))
+    monkeypatch.setattr(recomputation, "_any_on_mps", lambda _: True)
     monkeypatch.setattr(torch.mps, "get_rng_state", torch.get_rng_state)
     monkeypatch.setattr(torch.mps, "set_rng_state", torch.set_rng_state)
     model, options = eager_model("phi3", resid_pdrop=0.3), {"use_reentrant": False, "preserve_rng_state": False}

@@ -25,7 +25,7 @@ def direct(function, *inputs):
 
 
 def gradients(wrap, block, device="cpu", autocast=False):
-    """Then a draw from the generator, which the replay must have left where it was."""
+    """Then a sample from the generator, which the recomputation must have left where it was."""
     torch.manual_seed(0)
     x = torch.randn(4, 8, device=device, requires_grad=True)
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
@@ -46,13 +46,11 @@ def test_the_gradients_are_those_without_it(names, autocast):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_dropout_on_a_device(real_device, autocast):
-    if real_device.type == "mps":
-        pytest.skip("`repeatable` rewinds that generator")
     block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8)).to(real_device)
     assert_equal(gradients(checkpoint, block, real_device, autocast), gradients(direct, block, real_device, autocast))
 
 
-def test_a_backward_pass_under_autocast_replays_without_it():
+def test_a_backward_pass_under_autocast_recomputes_without_it():
     layer, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8, requires_grad=True)
     totals = [wrap(layer, x).sum() for wrap in (checkpoint, direct)]
     with torch.autocast("cpu"):
@@ -68,7 +66,7 @@ def test_autocast_is_restored_for_a_device_that_holds_no_input():
     assert seen == [True, True]
 
 
-def test_a_replay_that_inherits_autocast_leaves_no_cast_weights_behind():
+def test_a_recomputation_that_inherits_autocast_leaves_no_cast_weights_behind():
     layer, x = nn.Linear(8, 8, bias=False), torch.ones(4, 8, requires_grad=True)
     with torch.autocast("cpu"):
         total = checkpoint(layer, x).sum()
@@ -87,7 +85,7 @@ def test_fake_tensors_need_no_generator():
         assert checkpoint(torch.exp, torch.ones(2, device="cuda")).is_cuda
 
 
-def test_a_default_device_that_was_set_for_good_holds_in_the_replay():
+def test_a_default_device_that_was_set_for_good_holds_in_the_recomputation():
     seen = []
     x = torch.ones(2, requires_grad=True)
     torch.set_default_device("meta:0")
@@ -132,7 +130,7 @@ def test_nothing_is_kept_but_the_outermost_inputs_and_nothing_after_the_backward
 
 
 @pytest.mark.parametrize(("early_stop", "runs"), [(True, 1), (False, 2)])
-def test_the_replay_stops_at_the_last_saved_tensor_unless_torch_is_told_otherwise(early_stop, runs):
+def test_the_recomputation_stops_at_the_last_saved_tensor_unless_torch_is_told_otherwise(early_stop, runs):
     reached = []
     x = torch.ones(2, requires_grad=True)
     with torchs.set_checkpoint_early_stop(early_stop):

@@ -1,6 +1,7 @@
 """Only the one instance changes, and it still serves transformers' own tools."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -20,6 +21,7 @@ from transformers import (
 from transformers.models.llama import modeling_llama
 
 import tinsmith
+from tinsmith.nn.instances import with_globals
 
 from support.families import (
     FAMILIES,
@@ -50,6 +52,20 @@ def test_classes_globals_and_a_shared_configuration_are_untouched():
     with counting_ops() as calls:
         other(**padded_batch())
     assert not calls
+
+
+def test_with_globals_reaches_through_decorators_and_leaves_the_original():
+    def doubled(function):
+        return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+
+    @doubled
+    @doubled
+    def original(a, b=10, *, c=100):
+        return IGNORED + a + b + c
+
+    rebound = with_globals(original, {"IGNORED": 0})
+    assert (rebound(1), inspect.unwrap(rebound)(1), original(1)) == (444, 111, 4 * (IGNORED + 111))
+    assert (rebound.__qualname__, inspect.signature(rebound)) == (original.__qualname__, inspect.signature(original))
 
 
 def test_weights_and_saved_files_are_as_they_were(tmp_path):

@@ -23,8 +23,8 @@ CONFIGS = {
     "lora": lora(),
     "rslora on some layers": lora(use_rslora=True, target_modules=["up_proj", "q_proj"]),
     "lokr": lokr(),
-    "lokr with whole factors": lokr(r=64),
-    "lokr with both factors split": lokr(r=1, decompose_both=True, decompose_factor=-1),
+    "lokr with whole matrices": lokr(r=64),
+    "lokr with both matrices split": lokr(r=1, decompose_both=True, decompose_factor=-1),
 }
 
 
@@ -49,7 +49,7 @@ def small_chunks(monkeypatch):
 
 
 def pair(config, family="llama", scheme="nf4"):
-    """Ours, patched and maybe packed, and the eager model with the same weights and adapter."""
+    """Ours, patched and maybe quantized, and the eager model with the same weights and adapter."""
     ours = eager_model(family)
     theirs = dequantized_twin(ours, scheme)
     return adapted(patched_copy(tinsmith.quantize(ours, scheme) if scheme else ours), config), adapted(theirs, config)
@@ -85,7 +85,7 @@ def test_what_is_left_to_peft(config, small_chunks):
     assert_same(*results)
 
 
-def test_chunks_bound_the_wide_activations_and_no_product_is_repeated_needlessly(small_chunks):
+def test_chunks_bound_the_wide_activations_and_no_matmul_is_recomputed_needlessly(small_chunks):
     model, _ = pair(lora(), scheme=None)
     checkpoint_activations(model)
     with Ops() as ops:
@@ -107,7 +107,7 @@ def block():
 
 @pytest.mark.parametrize("rank_dropout", [0.0, 0.1])
 @pytest.mark.parametrize("quantize_first", [False, True])
-def test_lokr_on_any_packed_module_never_builds_the_kronecker_product(quantize_first, rank_dropout):
+def test_lokr_on_any_quantized_module_never_builds_the_kronecker_product(quantize_first, rank_dropout):
     config = peft.LoKrConfig(r=2, target_modules=["0", "2"], rank_dropout=rank_dropout)
     steps = [functools.partial(tinsmith.quantize, scheme="int8"), functools.partial(adapted, config=config)]
     model = functools.reduce(lambda each, step: step(each), steps if quantize_first else steps[::-1], block())
@@ -121,7 +121,7 @@ def test_lokr_on_any_packed_module_never_builds_the_kronecker_product(quantize_f
     torch.testing.assert_close(model.eval()(x), expected)
 
 
-def test_lokr_with_whole_factors_on_a_single_token():
+def test_lokr_with_whole_matrices_on_a_single_token():
     """As in a diffusion model's layers for the time step, at a batch of one."""
     config = peft.LoKrConfig(r=64, target_modules=["0", "2"])
     ours, theirs = (adapted(block(), config) for _ in range(2))
@@ -158,11 +158,11 @@ def test_a_step_between_the_two_passes_is_noticed():
 def test_a_second_derivative_is_refused_and_not_dropped():
     model = adapted(tinsmith.quantize(block()[:1], "nf4"), peft.LoraConfig(target_modules=["0"]))
     x = torch.ones(1, 72, requires_grad=True)
-    with pytest.raises(RuntimeError, match="differentiated twice"):
+    with pytest.raises(RuntimeError, match="no double backward"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
 
 
-@pytest.mark.parametrize("name", ["lora", "lokr", "lokr with whole factors"])
+@pytest.mark.parametrize("name", ["lora", "lokr", "lokr with whole matrices"])
 def test_training_passes_the_mps_audit(name, small_chunks):
     model = eager_model().to(torch.bfloat16)
     model = adapted(patched_copy(tinsmith.quantize(model, "nf4")), CONFIGS[name])

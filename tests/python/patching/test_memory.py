@@ -12,7 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.patching import mlp
 from tinsmith.models.patching.masks import CausalMask
+from tinsmith.nn.checkpoint import recompute_input
 
 from support.families import (
     eager_gemma_with_vision,
@@ -44,7 +47,7 @@ class Tensors(TorchDispatchMode):
         rows = {(2, 14, width), (28, width)}
         return len({id(storage()) for _, shape, storage in self.made if shape in rows and storage() is not None})
 
-    def products(self):
+    def matmuls(self):
         return sum(func.overloadpacket.__name__ in ("mm", "addmm", "addmm_") for func, _, _ in self.made)
 
 
@@ -79,18 +82,28 @@ def test_of_the_mlp_only_gate_and_up_are_kept(adapter):
     assert tensors.alive(INNER) == 0
 
 
-@pytest.mark.parametrize(("adapted", "repeated"), [(False, 0), (True, 1)])
-def test_recomputing_repeats_no_large_product(adapted, repeated):
+@pytest.mark.parametrize(("dropout", "nests"), [(0.0, False), (0.1, True)])
+def test_under_a_checkpoint_only_a_down_projection_that_copies_its_input_gets_another(dropout, nests, monkeypatch):
+    config = peft.LoraConfig(target_modules=["down_proj"], lora_dropout=dropout)
+    model, nested = patched_copy(peft.get_peft_model(eager_model(), config)), []
+    checkpoint_activations(model)
+    monkeypatch.setattr(mlp, "recompute_input", lambda *args: nested.append(1) or recompute_input(*args))
+    loss_and_gradients(model, padded_batch())
+    assert bool(nested) == nests
+
+
+@pytest.mark.parametrize(("adapted", "recomputed"), [(False, 0), (True, 1)])
+def test_no_large_matmul_is_recomputed(adapted, recomputed):
     eager = eager_model()
     if adapted:
         eager = peft.get_peft_model(eager, peft.LoraConfig(target_modules=["down_proj"]))
     counts = []
     for model in (patched_copy(eager), eager):
-        mlp = next(module for name, module in model.named_modules() if name.endswith("mlp"))
+        block = next(module for name, module in model.named_modules() if name.endswith("mlp"))
         with Tensors() as tensors:
-            mlp(torch.ones(2, 14, 64, requires_grad=True)).sum().backward()
-        counts.append(tensors.products())
-    assert counts[0] == counts[1] + repeated  # the adapter's narrow one
+            block(torch.ones(2, 14, 64, requires_grad=True)).sum().backward()
+        counts.append(tensors.matmuls())
+    assert counts[0] == counts[1] + recomputed  # lora_a's
 
 
 def test_a_model_that_computes_on_the_mask_gets_the_tensor():

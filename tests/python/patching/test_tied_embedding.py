@@ -17,7 +17,7 @@ from tinsmith.nn.tied_embedding import embed_tied
 from support.rows import random
 from support.tiny_model import VOCABULARY_SIZE, tiny_model
 
-WORDS, WIDTH = 40, 8
+VOCAB_SIZE, WIDTH = 40, 8
 TOKENS = torch.tensor([[5, 9, 5, 5, 0, 259, 7, 9], [9, 3, 0, 0, 1, 5, 200, 8]])
 
 
@@ -52,9 +52,9 @@ def summed(model, device="cpu"):
     return loss_at(model, tokens, None, places, tokens[:, 1:].flatten())
 
 
-@given(st.lists(st.integers(0, 5), min_size=1, max_size=12), st.sampled_from([None, 0, 3, -WORDS + 1]))
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=12), st.sampled_from([None, 0, 3, -VOCAB_SIZE + 1]))
 def test_repeated_tokens_and_padding_get_torchs_gradient(runner, tokens, padding):
-    embedding = nn.Embedding.from_pretrained(random(WORDS, WIDTH), freeze=False, padding_idx=padding)
+    embedding = nn.Embedding.from_pretrained(random(VOCAB_SIZE, WIDTH), freeze=False, padding_idx=padding)
     expected = gradient_of(copy.deepcopy(embedding).double(), torch.tensor([tokens]), plainly)
     found = gradient_of(embedding.to(runner.device), torch.tensor([tokens]), embed_tied)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
@@ -62,7 +62,10 @@ def test_repeated_tokens_and_padding_get_torchs_gradient(runner, tokens, padding
 
 @pytest.mark.parametrize("options", [{"max_norm": 0.5}, {"scale_grad_by_freq": True}, {"sparse": True}])
 def test_unusual_lookups_are_left_to_torch(options):
-    embedding, tokens = nn.Embedding.from_pretrained(random(WORDS, WIDTH), False, **options), torch.tensor([1, 1, 2])
+    embedding, tokens = (
+        nn.Embedding.from_pretrained(random(VOCAB_SIZE, WIDTH), False, **options),
+        torch.tensor([1, 1, 2]),
+    )
     expected = gradient_of(copy.deepcopy(embedding), tokens, plainly)
     assert torch.equal(gradient_of(embedding, tokens, embed_tied), expected)
 

@@ -31,12 +31,12 @@ def perceptron(seed=0):
     return model
 
 
-def packed_names(model):
+def quantized_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, QuantizedLinear)]
 
 
 @pytest.mark.parametrize(("scheme", "error"), [("int8", 0.02), ("nf4", 0.25)])
-def test_a_model_is_packed_in_place_and_passes_gradients(runner, scheme, error):
+def test_a_model_is_quantized_in_place_and_passes_gradients(runner, scheme, error):
     plain, model, calls = perceptron().to(runner.device), perceptron().to(runner.device), []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     x = random(7, 37, seed=9).to(runner.device).requires_grad_()
@@ -45,7 +45,7 @@ def test_a_model_is_packed_in_place_and_passes_gradients(runner, scheme, error):
         results = [(y := each(x), torch.autograd.grad(y.square().sum(), x)[0]) for each in (model, plain)]
     for got, expected in zip(*results, strict=True):
         assert 0 < (got - expected).norm() < error * expected.norm()
-    assert (packed_names(model), calls) == (["0", "2"], [1])
+    assert (quantized_names(model), calls) == (["0", "2"], [1])
     assert [(name, each.requires_grad) for name, each in model.named_parameters()] == [("0.bias", False)]
 
 
@@ -53,7 +53,7 @@ def test_a_model_is_packed_in_place_and_passes_gradients(runner, scheme, error):
 def test_heads_and_embeddings_are_left(tied):
     model = tiny_model(tie_word_embeddings=tied)
     embedding = model.model.embed_tokens.weight.clone()
-    assert len(packed_names(tinsmith.quantize(model, "nf4"))) == 14
+    assert len(quantized_names(tinsmith.quantize(model, "nf4"))) == 14
     assert type(model.lm_head) is nn.Linear
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert torch.equal(model.model.embed_tokens.weight, embedding)
@@ -72,7 +72,7 @@ def test_tied_unknown_and_skipped_layers_are_left():
         nn.Embedding(8, 8), nn.Linear(8, 8), Doubling(8, 8), normalised, nn.Linear(8, 8), shared, shared
     )
     model[1].weight = model[0].weight
-    assert packed_names(tinsmith.quantize(model, "int8", skip=["4"])) == ["5"]
+    assert quantized_names(tinsmith.quantize(model, "int8", skip=["4"])) == ["5"]
     assert model[5] is model[6]
 
 
@@ -80,14 +80,14 @@ def test_tied_unknown_and_skipped_layers_are_left():
 def test_square_and_oblong_conv1d(scheme):
     model = tiny_model("gpt2", n_inner=100).eval()
     plain = copy.deepcopy(model)
-    for name in packed_names(tinsmith.quantize(model, scheme)):
+    for name in quantized_names(tinsmith.quantize(model, scheme)):
         weight, restored = plain.get_submodule(name).weight.data, model.get_submodule(name).dequantized().t()
         assert (restored - weight).norm() < 0.1 * weight.norm()
         weight.copy_(restored)
-    assert len(packed_names(model)) == 8
+    assert len(quantized_names(model)) == 8
     torch.testing.assert_close(model(TOKENS).logits, plain(TOKENS).logits)
     # Once it is written to, a layer is plain again, and is saved as its model's files have it.
-    for name in packed_names(model):
+    for name in quantized_names(model):
         model.get_submodule(name).weight.data += 0
     torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()), rtol=0, atol=0)
     model.load_state_dict(plain.state_dict())
@@ -154,14 +154,14 @@ def test_a_model_without_biases_still_tells_its_device_and_dtype():
 
 def test_casts_and_moves_leave_the_bytes_alone():
     model = tinsmith.quantize(perceptron(), "nf4")
-    packed = model[0].packed.clone()
+    quantized = model[0].quantized.clone()
     for cast, dtype in ((model.half, F16), (model.double, torch.float64), (lambda: model.type(BF16), BF16)):
         cast()
         assert model[2].weight.dtype == model(random(2, 37, dtype=dtype)).dtype == dtype
     expected = model.to(F32)(random(6, 37))
     for gpu in REAL_GPUS:
         torch.testing.assert_close(model.to(gpu.device)(random(6, 37).to(gpu.device)).cpu(), expected)
-    assert torch.equal(model.cpu()[0].packed, packed)
+    assert torch.equal(model.cpu()[0].quantized, quantized)
     assert model.to("meta")(torch.empty(6, 37, device="meta")).shape == (6, 11)
 
 
@@ -175,14 +175,14 @@ def test_copies_and_saved_states_give_the_same_outputs(tmp_path):
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded, mapped):
         assert torch.equal(other(x), model(x))
         assert other[0].scheme == "nf4"
-        assert other[0].packed.data_ptr() != model[0].packed.data_ptr()
+        assert other[0].quantized.data_ptr() != model[0].quantized.data_ptr()
 
 
 def test_save_pretrained_reloads_and_is_never_mistaken_for_a_plain_model(tmp_path):
     model = tinsmith.quantize(tiny_model(tie_word_embeddings=True, dtype=BF16), "nf4").eval()
     model.save_pretrained(tmp_path)
     loaded = tinsmith.from_pretrained(tmp_path, device="cpu")
-    assert packed_names(loaded) == packed_names(model)
+    assert quantized_names(loaded) == quantized_names(model)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     torch.testing.assert_close(dict(loaded.state_dict()), dict(model.state_dict()), rtol=0, atol=0)
     with pytest.raises(RuntimeError):
@@ -192,11 +192,11 @@ def test_save_pretrained_reloads_and_is_never_mistaken_for_a_plain_model(tmp_pat
 @pytest.mark.parametrize("scheme", ["int8", "nf4"])
 def test_format_1_is_read_and_written_as_it_was_released(runner, scheme):
     stored = safetensors.torch.load_file(FIXTURE)
-    layer = QuantizedLinear.from_packed(stored[scheme].to(runner.device), None, F32)
+    layer = QuantizedLinear(stored[scheme].to(runner.device), None, F32)
     assert torch.equal(layer.dequantized().cpu(), stored[f"{scheme}_values"])
     # A run that is resumed quantizes its base again.
-    again = QuantizedLinear.from_weight(stored["weight"], None, scheme, device=runner.device)
-    assert torch.equal(again.packed.cpu(), stored[scheme])
+    again = QuantizedLinear.from_weight(stored["weight"].to(runner.device), None, scheme)
+    assert torch.equal(again.quantized.cpu(), stored[scheme])
 
 
 def test_states_that_do_not_fit_are_refused():
@@ -225,7 +225,7 @@ def test_mistakes_are_named_and_change_nothing():
     ):
         with pytest.raises(UsageError, match=message):
             tinsmith.quantize(*arguments, **options)
-    assert not packed_names(model)
+    assert not quantized_names(model)
     with pytest.raises(UsageError, match="37 wide"):
         tinsmith.quantize(perceptron(), "nf4")(torch.ones(2, 36))
 

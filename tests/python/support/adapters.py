@@ -1,4 +1,4 @@
-"""peft's adapters for the tiny models, and plain models with the weights that a packed one computes with."""
+"""peft's adapters for the tiny models, and plain models with the weights that a quantized one computes with."""
 
 import copy
 import functools

@@ -23,7 +23,7 @@ _ROUNDED_FREQUENCIES = (
 
 def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     """`tinsmith.patch` for a transformers model, or for any module that holds some."""
-    modules = list(_owned_modules(model))
+    modules = list(_modules_with_owners(model))
     parts = _fuse_attention(model, modules)
     for name, module, owner in modules:
         if rotary.uses_rope(module):
@@ -32,8 +32,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
             parts.append(Part("rms_norm", name, norm.fuse_norm(module) or ""))
         if mlp.is_gated_mlp(module):
             parts.append(Part("glu", name, mlp.fuse_mlp(module) or ""))
-        adapter_layers.invite(module)
-        if adapter_layers.make_lean(module):
+        if adapter_layers.patch_adapter(module):
             parts.append(Part("adapter", name))
         if module is owner and loss.has_language_head(module):
             parts.append(Part("loss", name, loss.fuse_loss(module, keep_logits=keep_logits) or ""))
@@ -41,6 +40,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     if fused:
         for outermost in _outermost_models(model):
             checkpointing.patch_checkpointing(outermost)
+            attention.patch_paged_cache(outermost)
     rounded = any(rotary.has_rounded_frequencies(module) for _, module, _ in modules)
     return PatchReport(fused, tuple(part for part in parts if part.reason), (_ROUNDED_FREQUENCIES,) if rounded else ())
 
@@ -53,7 +53,7 @@ def keeps_samples_apart(model: PreTrainedModel) -> bool:
     return family_of(config.model_type).packs and config._attn_implementation == attention.IMPLEMENTATION
 
 
-def _owned_modules(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+def _modules_with_owners(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """Each module, with its name and the innermost transformers model that it is in, if any."""
     owners: dict[str, PreTrainedModel | None] = {}
     for name, module in model.named_modules():
@@ -83,15 +83,15 @@ def _fuse_attention(model: nn.Module, modules: list[tuple[str, Any, Any]]) -> li
     if not obstacles:
         chosen += [(outer, outer) for outer in _outermost_models(model) if attention.suits_outer_model(outer)]
     if any(module.config._attn_implementation != attention.implementation_for(owner) for module, owner in chosen):
-        _own_configurations(model)
+        _copy_configurations(model)
         for module, owner in chosen:
             # The public setter would also reach those parts of a composite model that were left.
             module.config._attn_implementation_internal = attention.implementation_for(owner)
     return parts
 
 
-def _own_configurations(model: nn.Module) -> None:
-    """Another model may have been built from the same objects."""
+def _copy_configurations(model: nn.Module) -> None:
+    """Gives the model its own, since another model may have been built from the same objects."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):

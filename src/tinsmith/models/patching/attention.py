@@ -2,11 +2,11 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
@@ -16,6 +16,7 @@ from tinsmith.models.families import REFERENCES
 from tinsmith.models.families.spec import Reference
 from tinsmith.models.patching.masks import CausalMask, make_mask, segments_between
 from tinsmith.models.patching.recognition import code_of, is_like
+from tinsmith.nn.instances import override_methods
 
 IMPLEMENTATION = "tinsmith"
 # For models that know only the eager attention's masks: dense, added to the scores, and hiding nothing if absent.
@@ -37,7 +38,7 @@ def uses_interface(module: nn.Module) -> bool:
 
 
 def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
-    """Why Tinsmith's attention cannot stand in for that of a module on the interface, if it cannot."""
+    """Why Tinsmith's attention cannot replace that of a module on the interface, if it cannot."""
     config = getattr(module, "config", None)
     if not isinstance(config, PreTrainedConfig):
         return "it has no configuration of its own"
@@ -49,11 +50,11 @@ def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
     if current == "eager" and any(map(_mixes_padding_in, owner.modules())):
         return "a convolution reads what the eager attention gives to padding; load the model with sdpa"
     forward = inspect.unwrap(type(module).forward)
-    words = set(_words(forward.__code__.co_consts))
+    constants = tree_leaves(forward.__code__.co_consts)
     for keyword, feature in _UNSUPPORTED.items():
-        if keyword in words:
+        if keyword in constants:
             return f"it uses {feature}"
-    if "sdpa" in words:
+    if "sdpa" in constants:
         return "it has code of its own for each kind of attention"
     eager = forward.__globals__.get("eager_attention_forward")
     if owner._supports_sdpa or is_like(eager, "eager_attention_forward", _STANDARD_ATTENTION):
@@ -76,12 +77,26 @@ def suits_outer_model(model: PreTrainedModel) -> bool:
     return model._supports_sdpa and model.config._attn_implementation in _REPLACEABLE
 
 
-def _words(constants: tuple[object, ...]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, tuple):
-            yield from _words(constant)
-        elif isinstance(constant, str):
-            yield constant
+def patch_paged_cache(model: PreTrainedModel) -> None:
+    """The paged cache works with transformers' own attention only, so the model uses that while the cache runs."""
+    if hasattr(model, "init_continuous_batching"):
+        override_methods(model, _own_attention_while_paged)
+
+
+def _own_attention_while_paged(base: Any) -> dict[str, Any]:
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config._attn_implementation != IMPLEMENTATION:
+            return base.init_continuous_batching(self, *args, **kwargs)
+        self.set_attn_implementation("sdpa" if self._supports_sdpa else "eager")
+        try:
+            manager = base.init_continuous_batching(self, *args, **kwargs)
+        except BaseException:
+            self.set_attn_implementation(IMPLEMENTATION)
+            raise
+        manager._original_attn_impl = IMPLEMENTATION  # which it puts back when it stops
+        return manager
+
+    return {"init_continuous_batching": init_continuous_batching}
 
 
 def _attend(
@@ -107,7 +122,7 @@ def _attend(
         causal, keys, window = is_causal or attention_mask.overlaid, attention_mask.keys, attention_mask.window
         padding, segments = attention_mask.padding, attention_mask.segments(position_ids)
         if window is not None and not causal:
-            bias, window = _within(window, query, keys, bias), None
+            bias, window = _two_sided_window(window, query, keys, bias), None
     elif attention_mask is None:
         # As with torch's attention, the queries then start at the first key.
         causal = queries > 1 and is_causal
@@ -149,7 +164,7 @@ def _check(options: dict[str, Any]) -> None:
     remedy = 'call model.set_attn_implementation("eager")'
     for keyword, feature in _UNSUPPORTED.items():
         if options.get(keyword) is not None:
-            raise UsageError(f"Tinsmith's attention has no {feature}, which this model uses; {remedy}")
+            raise UsageError(f"Tinsmith's attention has no {feature}, which this model uses", remedy)
     if options.get("output_attentions"):
         warnings.warn(f"Tinsmith's attention never forms the attention weights; to get them, {remedy}", stacklevel=2)
 
@@ -160,12 +175,12 @@ def _hides_keys_only(mask: Tensor, keys: int) -> bool:
     return mask.shape[1] == 1 and mask.shape[3] == keys and (mask.shape[2] == 1 or mask.stride(2) == 0)
 
 
-def _within(window: int, query: Tensor, keys: int, bias: Tensor | None) -> Tensor | None:
+def _two_sided_window(window: int, query: Tensor, keys: int, bias: Tensor | None) -> Tensor | None:
     """The bias with a window in it that looks both ways, as flash attention's does."""
     if window >= keys:
         return bias
-    places = torch.arange(keys, device=query.device)
-    added = _additive((places[-query.shape[2] :, None] - places).abs() < window, query.dtype)[None, None]
+    positions = torch.arange(keys, device=query.device)
+    added = _additive((positions[-query.shape[2] :, None] - positions).abs() < window, query.dtype)[None, None]
     return added if bias is None else bias[..., :keys] + added
 
 

@@ -1,4 +1,8 @@
-"""Keeps two of transformers' services right on a patched model: activation checkpointing and the paged cache."""
+"""A patched model's activation checkpointing, whether it is enabled before or after the patch.
+
+transformers and diffusers keep the checkpoint function in an attribute of each layer. The default one is replaced by
+Tinsmith's, which is faster. Any other stays, and is made to restore the state that torch does not know of.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,62 +10,44 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import nn
 
-from tinsmith.models.patching.attention import IMPLEMENTATION
 from tinsmith.nn.checkpoint import checkpoint
-from tinsmith.nn.instances import apply_change
-from tinsmith.nn.recomputation import repeatable
+from tinsmith.nn.instances import override_methods
+from tinsmith.nn.recomputation import with_backend_state
 
-_CHECKPOINT = "_gradient_checkpointing_func"
-
-
-@dataclass(frozen=True)
-class _RepeatingCheckpoint:
-    checkpoint: Callable[..., Any]
-
-    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        devices = [each.device for each in args if isinstance(each, Tensor)]
-        takes_ours = not torch.compiler.is_compiling() and not kwargs and _is_usual(self.checkpoint)
-        run = checkpoint if takes_ours else self.checkpoint
-        return run(repeatable(function, devices[0]) if devices else function, *args, **kwargs)
+_ATTRIBUTE = "_gradient_checkpointing_func"
+_DEFAULT = (torch.utils.checkpoint.checkpoint, (), {"use_reentrant": False})  # as a functools.partial holds it
 
 
 def patch_checkpointing(model: nn.Module) -> None:
-    apply_change(model, _services)
-    _repeat_checkpoints(model)
+    """Wraps the checkpoint functions of a transformers or diffusers model, now and whenever they are set again."""
+    override_methods(model, _wrapping_when_set)
+    _wrap_checkpoints(model)
 
 
-def _repeat_checkpoints(model: nn.Module) -> None:
+@dataclass(frozen=True)
+class _CheckpointFunction:
+    original: Callable[..., Any]
+    is_default: bool
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_default and not kwargs:
+            return checkpoint(function, *args)
+        return self.original(with_backend_state(function, args), *args, **kwargs)
+
+
+def _wrap_checkpoints(model: nn.Module) -> None:
     for module in model.modules():
-        given = vars(module).get(_CHECKPOINT)
-        if given is not None and not isinstance(given, _RepeatingCheckpoint):
-            setattr(module, _CHECKPOINT, _RepeatingCheckpoint(given))
+        given = vars(module).get(_ATTRIBUTE)
+        if given is not None and not isinstance(given, _CheckpointFunction):
+            is_default = isinstance(given, functools.partial) and (given.func, given.args, given.keywords) == _DEFAULT
+            setattr(module, _ATTRIBUTE, _CheckpointFunction(given, is_default))
 
 
-def _is_usual(given: object) -> bool:
-    """torch's non-reentrant checkpoint, with no other option."""
-    usual = (torch.utils.checkpoint.checkpoint, (), {"use_reentrant": False})
-    return isinstance(given, functools.partial) and (given.func, given.args, given.keywords) == usual
-
-
-def _services(base: Any) -> dict[str, Any]:
+def _wrapping_when_set(base: Any) -> dict[str, Any]:
     def set_checkpointing(self: Any, *args: Any, **kwargs: Any) -> None:
         base._set_gradient_checkpointing(self, *args, **kwargs)
-        _repeat_checkpoints(self)
+        _wrap_checkpoints(self)
 
-    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """The paged cache works with transformers' own attention only. Its manager puts ours back when it stops."""
-        if self.config._attn_implementation != IMPLEMENTATION:
-            return base.init_continuous_batching(self, *args, **kwargs)
-        self.set_attn_implementation("sdpa" if self._supports_sdpa else "eager")
-        try:
-            manager = base.init_continuous_batching(self, *args, **kwargs)
-        except BaseException:
-            self.set_attn_implementation(IMPLEMENTATION)
-            raise
-        manager._original_attn_impl = IMPLEMENTATION
-        return manager
-
-    methods = {"_set_gradient_checkpointing": set_checkpointing, "init_continuous_batching": init_continuous_batching}
-    return {name: method for name, method in methods.items() if hasattr(base, name)}
+    return {"_set_gradient_checkpointing": set_checkpointing}

@@ -10,23 +10,20 @@ from torch import Tensor, nn
 from tinsmith.errors import UsageError
 
 _REMEDY = "call tinsmith.patch(model, keep_logits=True)"
-_ABSENT = f"a patched model has not computed these logits; {_REMEDY}"
+_ABSENT = "a patched model has not computed these logits"
 
 
 class AbsentLogits:
-    """Holds their place. It is no tensor, so what casts or inspects every output passes it on. Any use is an error."""
+    """A placeholder. It is no tensor, so what casts or inspects every output passes it on. Any use is an error."""
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(_ABSENT)
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise UsageError(_ABSENT)
-
-    __getitem__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+        raise AttributeError(f"{_ABSENT}; {_REMEDY}")
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise UsageError(_ABSENT)
+        raise UsageError(_ABSENT, _REMEDY)
+
+    __getitem__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __torch_function__
 
     def __repr__(self) -> str:
         return "<not computed; see keep_logits>"
@@ -41,21 +38,22 @@ def can_be_late(head: nn.Module) -> bool:
 
 
 class LateLogits(AbsentLogits):
-    """What it takes to compute them after the call."""
+    """Holds the last hidden states, and computes the logits from them when they are first read."""
 
     def __init__(self, head: nn.Module, hidden: Tensor, finish: Callable[[Tensor], Tensor]) -> None:
         self._head, self._hidden, self._finish = head, hidden, finish
-        self._head_then = _condition(head)
+        self._head_version = _version_of(head)
         kind = hidden.device.type
-        self._autocast = None
-        if torch.amp.is_autocast_available(kind):
-            self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        self._autocast = torch.get_autocast_dtype(kind) if casts else None
         self._logits: Tensor | None = None
 
     def read(self) -> Tensor:
         if self._logits is None:
-            if _condition(self._head) != self._head_then:
-                raise UsageError(f"the output head has changed since this call; read its logits earlier, or {_REMEDY}")
+            if _version_of(self._head) != self._head_version:
+                raise UsageError(
+                    "the output head has changed since this call", f"read its logits earlier, or {_REMEDY}"
+                )
             casts = self._autocast is not None
             # With gradients, though the first reader may be a metric that wants none.
             with torch.enable_grad(), torch.autocast(self._hidden.device.type, self._autocast, enabled=casts):
@@ -64,7 +62,7 @@ class LateLogits(AbsentLogits):
         return self._logits
 
 
-def _condition(head: nn.Module) -> object:
+def _version_of(head: nn.Module) -> object:
     """Changes with a step, with weights that are swapped, and with peft's switches."""
     weights = [(id(each), each._version) for each in head.parameters()]
     return weights, getattr(head, "disable_adapters", None), list(getattr(head, "active_adapters", ()))

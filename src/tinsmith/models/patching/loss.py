@@ -15,8 +15,9 @@ from tinsmith.models.adapters.token_rows import TrainedRows
 from tinsmith.models.families import REFERENCES
 from tinsmith.models.patching.late_logits import ABSENT_LOGITS, LateLogits, can_be_late, with_late_logits
 from tinsmith.models.patching.recognition import runs_like, unknown
-from tinsmith.nn.instances import apply_change, has_change, is_unobserved
-from tinsmith.nn.recomputation import checkpointed, pinned
+from tinsmith.nn.checkpoint import checkpoint
+from tinsmith.nn.instances import can_bypass, has_overrides, override_methods
+from tinsmith.nn.recomputation import with_module_state
 from tinsmith.nn.tied_embedding import embed_tied
 
 IGNORED = -100
@@ -25,29 +26,33 @@ _CHUNK_LOGITS = 1 << 26  # 256 MiB in fp32
 
 
 def has_language_head(model: Any) -> bool:
-    return has_change(model, _fused) or ("lm_head" in model._modules and model.can_generate())
+    return has_overrides(model, _fused) or ("lm_head" in model._modules and model.can_generate())
 
 
 def fuse_loss(model: Any, *, keep_logits: bool) -> str | None:
     """Returns why not, if the model is left as it was."""
     is_known = any(runs_like(model, head, [family]) for family in REFERENCES for head in family.heads)
-    if not is_known and not has_change(model, _fused):
+    if not is_known and not has_overrides(model, _fused):
         return unknown(model)
     if reason := _obstacle(model):
         return reason
-    apply_change(model, _fused)
+    override_methods(model, _fused)
     model._tinsmith_keeps_logits = keep_logits
     return None
 
 
 def has_fused_loss(model: nn.Module) -> bool:
-    return has_change(model, _fused) and _obstacle(model) is None
+    """Whether `loss_at` works on this model now."""
+    return has_overrides(model, _fused) and _obstacle(model) is None
 
 
 def loss_at(
-    model: Any, tokens: Tensor, positions: Tensor | None, places: Tensor, targets: Tensor, reduction: str = "sum"
+    model: Any, tokens: Tensor, positions: Tensor | None, indices: Tensor, targets: Tensor, reduction: str = "sum"
 ) -> Tensor:
-    """The summed loss of a model with `has_fused_loss`, whose head sees only these places of the flattened rows."""
+    """The cross-entropy of a model with `has_fused_loss`, whose head sees only these indices of the flattened rows.
+
+    `tokens` and `positions` are [rows, length], `indices` and `targets` [count], and `reduction` is "sum" or "none".
+    """
     embedding, weight = model.get_input_embeddings(), None
     if type(model.lm_head) is nn.Linear and getattr(embedding, "weight", None) is model.lm_head.weight:
         embedded, weight = embed_tied(embedding, model.lm_head.weight, tokens)
@@ -57,7 +62,7 @@ def loss_at(
     else:
         inputs = {"input_ids": tokens}
     hidden = model.base_model(**inputs, position_ids=positions, use_cache=False).last_hidden_state
-    return head_loss(model, hidden.flatten(0, 1).index_select(0, places), targets, weight=weight, reduction=reduction)
+    return head_loss(model, hidden.flatten(0, 1).index_select(0, indices), targets, weight=weight, reduction=reduction)
 
 
 def head_loss(
@@ -68,7 +73,7 @@ def head_loss(
     weight: Tensor | None = None,
     reduction: str = "sum",
 ) -> Tensor:
-    """The same from the last hidden states and the token that follows each. `weight` stands for a linear head's."""
+    """The cross-entropy of hidden states against the token that follows each. `weight` replaces a linear head's."""
     head, cap = _active_head(model.lm_head), model._tinsmith_logit_cap()
     targets = targets.to(hidden.device)
     if type(head) is nn.Linear:
@@ -88,7 +93,7 @@ def _obstacle(model: Any) -> str | None:
     if model.loss_function is not ForCausalLMLoss:
         return "it has a loss function of its own"
     head = model.lm_head
-    if not is_unobserved(head) or not is_unobserved(_active_head(head)):
+    if not can_bypass(head) or not can_bypass(_active_head(head)):
         return "its output head has a hook, which must see the logits"
     if not isinstance(head, nn.Linear) and not type(head).__module__.startswith("peft."):
         return f"its output head is a {type(head).__name__}, neither a linear layer nor one of peft's"
@@ -105,9 +110,9 @@ def _active_head(head: Any) -> Any:
 
 
 def _through_module(
-    head: nn.Module, hidden: Tensor, targets: Tensor, ignore_index: int, cap: float | None, words: int
+    head: nn.Module, hidden: Tensor, targets: Tensor, ignore_index: int, cap: float | None, vocab_size: int
 ) -> Tensor:
-    """For a head with an adapter or packed weights: it is called on a chunk of tokens at a time, and again later."""
+    """For a head with an adapter or quantized weights: it takes a chunk of tokens at a time, under a checkpoint."""
     # The chunks' gradients add up in these fp32 copies, and are rounded once.
     narrow = {name: each for name, each in head.named_parameters() if each.requires_grad and each.element_size() < 4}
     wide = {name: each.float() for name, each in narrow.items()} if torch.is_grad_enabled() else {}
@@ -117,10 +122,10 @@ def _through_module(
         logits = _capped(torch.func.functional_call(head, weights, (states,)).float(), cap)
         return functional.cross_entropy(logits[0], labels, ignore_index=ignore_index, reduction="none")
 
-    size = max(1, _CHUNK_LOGITS // words)
+    size = max(1, _CHUNK_LOGITS // vocab_size)
     chunks = zip(hidden.reshape(1, -1, hidden.shape[-1]).split(size, 1), targets.flatten().split(size), strict=True)
-    loss_of = pinned(head, chunk_loss)
-    return torch.cat([checkpointed(loss_of, states, labels.long()) for states, labels in chunks])
+    loss_of = with_module_state(head, chunk_loss)
+    return torch.cat([checkpoint(loss_of, states, labels.long()) for states, labels in chunks])
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:

@@ -28,7 +28,7 @@ class CausalMask:
         self.window: int | None = terms.get("window")
         self.overlaid = "overlaid" in terms  # the model says by its masks, not by its modules, what looks ahead
         self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
-        # A static cache also hands over its empty places.
+        # A static cache also hands over its empty slots.
         self.keys = request["q_offset"] + request["q_length"] - request["kv_offset"]
         self.padding = _key_padding(request, self.keys)
 
@@ -113,20 +113,20 @@ def _terms(rule: Any) -> dict[str, Any]:
     """The conditions that a key must all meet. transformers composes them from closures, which this takes apart."""
     if rule is masking_utils.causal_mask_function:
         return {"causal": True}
-    maker, held = _opened(rule)
+    maker, cells = _closure_of(rule)
     if maker == "sliding_window_overlay":
-        return {"window": held["sliding_window"]}
+        return {"window": cells["sliding_window"]}
     if maker == "packed_sequence_mask_function":
-        return {"segments": held["packed_sequence_mask"]}
+        return {"segments": cells["packed_sequence_mask"]}
     if maker == "remap_positions_for_packed_sequence":  # within one sample, positions and indices differ by a constant
-        return _terms(held["mask_function"])
+        return _terms(cells["mask_function"])
     if maker == "or_masks":
-        rules = [each for each in held["mask_functions"] if not _is_empty_overlay(each)]
+        rules = [each for each in cells["mask_functions"] if not _is_empty_overlay(each)]
         return _terms(rules[0]) | {"overlaid": True} if len(rules) == 1 else {"unknown": True}
     if maker != "and_masks":
         return {"unknown": True}
     terms: dict[str, Any] = {}
-    for each in held["mask_functions"]:
+    for each in cells["mask_functions"]:
         more = _terms(each)
         terms |= more | ({"unknown": True} if any(name in terms for name in more) else {})
     return terms
@@ -134,17 +134,17 @@ def _terms(rule: Any) -> dict[str, Any]:
 
 def _is_empty_overlay(rule: Any) -> bool:
     """Gemma 3 lets the tokens of an image see each other, and asks for that even if there is no image."""
-    maker, held = _opened(rule)
-    return maker == "blockwise_overlay" and not torch.compiler.is_compiling() and held["block_sequence_ids"].max() < 0
+    maker, cells = _closure_of(rule)
+    return maker == "blockwise_overlay" and not torch.compiler.is_compiling() and cells["block_sequence_ids"].max() < 0
 
 
-def _opened(rule: Any) -> tuple[str | None, dict[str, Any]]:
+def _closure_of(rule: Any) -> tuple[str | None, dict[str, Any]]:
     """The function of `masking_utils` that made the closure, and its arguments."""
     code = getattr(rule, "__code__", None)
     if code is None or code.co_filename != masking_utils.__file__ or not code.co_freevars:
         return None, {}
-    held = {name: cell.cell_contents for name, cell in zip(code.co_freevars, rule.__closure__, strict=True)}
-    return code.co_qualname.split(".")[0], held
+    cells = {name: cell.cell_contents for name, cell in zip(code.co_freevars, rule.__closure__, strict=True)}
+    return code.co_qualname.split(".")[0], cells
 
 
 def _key_padding(request: dict[str, Any], keys: int) -> Tensor | None:
@@ -159,10 +159,10 @@ def _key_padding(request: dict[str, Any], keys: int) -> Tensor | None:
 
 def segments_between(bounds: Tensor, shape: tuple[int, int], padding: Tensor | None) -> Tensor:
     """Each token's sample, from flash attention's `cu_seq_lens`. Those count through all rows, padding or not."""
-    places = torch.arange(shape[0] * shape[1], device=bounds.device)
+    indices = torch.arange(shape[0] * shape[1], device=bounds.device)
     if padding is not None:
-        places = torch.where(bounds[-1] == len(places), places, padding.to(bounds.device).flatten().cumsum(0) - 1)
-    return torch.searchsorted(bounds.long(), places, right=True, out_int32=True).view(shape)
+        indices = torch.where(bounds[-1] == len(indices), indices, padding.to(bounds.device).flatten().cumsum(0) - 1)
+    return torch.searchsorted(bounds.long(), indices, right=True, out_int32=True).view(shape)
 
 
 def _restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:

@@ -1,21 +1,26 @@
-"""The gated MLP. Its GLU's output is made again in the backward pass, whatever the down projection is."""
+"""The gated MLP, `down(act(gate(x)) * up(x))`. Its wide activations are most of what a layer keeps for backward.
+
+There are two ways to keep less:
+
+- Where none of them is kept anyway (under an activation checkpoint, or without gradients), many tokens go through
+  frozen weights a chunk at a time, in `ChunkedMLP`.
+- Elsewhere gate and up are kept, but not the GLU's output, which backward recomputes from them.
+"""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import activations
 
 from tinsmith import ops
 from tinsmith.models.families import REFERENCES
 from tinsmith.models.patching.recognition import runs_like, unknown
-from tinsmith.nn import projection
-from tinsmith.nn.adapter_layers import as_projection
+from tinsmith.nn.adapter_layers import as_frozen_linear, as_linear_function, split_frozen
+from tinsmith.nn.checkpoint import is_under_checkpoint, recompute_input
 from tinsmith.nn.chunked_mlp import ChunkedMLP, chunk_tokens
-from tinsmith.nn.instances import apply_change, has_change, is_unobserved
-from tinsmith.nn.recomputation import is_recomputed, pinned, without_saving
+from tinsmith.nn.instances import can_bypass, has_overrides, override_methods
 
 _SEPARATE_FAMILIES = [each for each in REFERENCES if each.mlp == "separate"]
 _JOINED_FAMILIES = [each for each in REFERENCES if each.mlp == "joined"]
@@ -33,95 +38,68 @@ def is_gated_mlp(module: nn.Module) -> bool:
 
 def fuse_mlp(module: nn.Module) -> str | None:
     """Returns why not, if the module is left as it was."""
-    if has_change(module, _separate) or runs_like(module, "MLP", _SEPARATE_FAMILIES):
-        change, activation = _separate, module.act_fn
-    elif has_change(module, _joined) or runs_like(module, "MLP", _JOINED_FAMILIES):
-        change, activation = _joined, module.activation_fn
+    if has_overrides(module, _separate_gate_up) or runs_like(module, "MLP", _SEPARATE_FAMILIES):
+        overrides, activation = _separate_gate_up, module.act_fn
+    elif has_overrides(module, _joined_gate_up) or runs_like(module, "MLP", _JOINED_FAMILIES):
+        overrides, activation = _joined_gate_up, module.activation_fn
     else:
         return unknown(module)
     if type(activation) not in _ACTIVATIONS:
         return f"its activation is {type(activation).__name__}, not SiLU or the tanh form of GELU"
     if _name_of(activation) is None:
         return "its activation has a hook"
-    apply_change(module, change)
+    override_methods(module, overrides)
     return None
 
 
 def _name_of(activation: Any) -> str | None:
+    """Its name in `ops.glu`, if that can replace it. Every call asks again, since a hook may come at any time."""
     name = _ACTIVATIONS.get(type(activation))
     return name if name is not None and not (activation._forward_hooks or activation._forward_pre_hooks) else None
 
 
-def _separate(base: Any) -> dict[str, Any]:
+def _separate_gate_up(base: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor) -> Any:
-        if (activation := _name_of(self.act_fn)) is None:
-            return base.forward(self, x)
-        if chunked := _chunked((self.gate_proj, self.up_proj), self.down_proj, activation, x):
-            return projection.run(chunked, x)
-        return _project(self.down_proj, self.gate_proj(x), self.up_proj(x), activation)
+        if activation := _name_of(self.act_fn):
+            return _mlp(x, [self.gate_proj, self.up_proj], self.down_proj, activation)
+        return base.forward(self, x)
 
     return {"forward": forward}
 
 
-def _joined(base: Any) -> dict[str, Any]:
+def _joined_gate_up(base: Any) -> dict[str, Any]:
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        if (activation := _name_of(self.activation_fn)) is None:
-            return base.forward(self, hidden_states)
-        if chunked := _chunked((self.gate_up_proj,), self.down_proj, activation, hidden_states):
-            return projection.run(chunked, hidden_states)
-        gate, up = self.gate_up_proj(hidden_states).chunk(2, dim=-1)
-        return _project(self.down_proj, gate, up, activation)
+        if activation := _name_of(self.activation_fn):
+            return _mlp(hidden_states, [self.gate_up_proj], self.down_proj, activation)
+        return base.forward(self, hidden_states)
 
     return {"forward": forward}
 
 
-def _chunked(widening: tuple[Any, ...], down: Any, activation: str, x: Tensor) -> ChunkedMLP | None:
-    """For many tokens, where the wide activations would not be kept for the backward pass anyway."""
+def _mlp(x: Tensor, gate_up: list[Any], down: Any, activation: str) -> Any:
+    keeps_activations = torch.is_grad_enabled() and not is_under_checkpoint()
+    if not keeps_activations and (chunked := _as_chunked(x, gate_up, down, activation)):
+        return chunked(x)
+
+    gate, up = [layer(x) for layer in gate_up] if len(gate_up) == 2 else gate_up[0](x).chunk(2, dim=-1)
+    glu = functools.partial(ops.glu, activation=activation)
+    gated = glu(gate, up)
+    # Under a checkpoint `gated` is short-lived. A second one costs host time, and pays only if `down` makes copies.
+    if not keeps_activations and (not torch.is_grad_enabled() or as_linear_function(down, gated)):
+        return down(gated)
+    # Only the gradient of a weight needs a layer's input. So what trains in `down` gets `gated` recomputed.
+    frozen, trained = split_frozen(down, gated)
+    terms = [] if frozen is None else [frozen(gated)]
+    terms += [recompute_input(function, gated, glu, gate, up) for function in trained]
+    return terms[0] if len(terms) == 1 else sum(terms[1:], terms[0]).to(terms[0].dtype)
+
+
+def _as_chunked(x: Tensor, gate_up: list[Any], down: Any, activation: str) -> ChunkedMLP | None:
+    """None unless `x` has more tokens than one chunk, and every layer is a `FrozenLinear`."""
     width = getattr(down, "in_features", None)
-    if torch.compiler.is_compiling() or not isinstance(width, int) or (torch.is_grad_enabled() and not is_recomputed()):
+    if torch.compiler.is_compiling() or not isinstance(width, int):
         return None
     if x.shape[:-1].numel() <= chunk_tokens(width, x.dtype):
         return None
-    layers = [step for each in (*widening, down) if is_unobserved(each) and (step := as_projection(each, x))]
-    return ChunkedMLP(tuple(layers[:-1]), layers[-1], activation) if len(layers) > len(widening) else None
-
-
-def _project(down: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
-    """`down` is looked at in every call, since an adapter may be added, merged or switched off at any time."""
-    glu = functools.partial(ops.glu, activation=activation)
-    gated = glu(gate, up)
-    if not torch.is_grad_enabled() or not _trains(down):
-        return down(gated)  # only a weight's gradient needs the input
-    if type(down) is nn.Linear and is_unobserved(down):
-        if not torch.compiler.is_compiling() and is_recomputed():
-            return down(gated)  # a checkpoint within a checkpoint would cost the host a fifth of its time
-        linear = functools.partial(functional.linear, weight=down.weight, bias=down.bias)
-        return without_saving(linear, gated, glu, gate, up, random=False)
-    if is_unobserved(down) and (step := as_projection(down, gated)):
-        return without_saving(functools.partial(projection.run, step), gated, glu, gate, up, random=False)
-    if adapters := _plain_lora_adapters(down):
-        # The frozen product stays outside, or the backward pass would repeat it to reach the adapters.
-        output = total = down.base_layer(gated)
-        for name in adapters:
-            adapter = pinned(down, functools.partial(_lora, down, name))
-            total = total + without_saving(adapter, gated, glu, gate, up, random=True)
-        return total.to(output.dtype)
-    return without_saving(pinned(down, down), gated, glu, gate, up, random=True)
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _plain_lora_adapters(layer: Any) -> list[str]:
-    """The active adapters of peft's LoRA layer, if each only adds a term to the output of a frozen layer."""
-    is_lora = type(layer).__module__ == "peft.tuners.lora.layer" and type(layer).__name__ == "Linear"
-    if not is_lora or not is_unobserved(layer) or layer.disable_adapters or layer.merged or layer.lora_variant:
-        return []
-    return [] if _trains(layer.base_layer) else [name for name in layer.active_adapters if name in layer.lora_A]
-
-
-def _lora(layer: Any, name: str, inputs: Tensor) -> Any:
-    narrow, widen = layer.lora_A[name], layer.lora_B[name]
-    inputs = layer._cast_input_dtype(inputs, narrow.weight.dtype)
-    return widen(narrow(layer.lora_dropout[name](inputs))) * layer.scaling[name]
+    layers = [linear for each in (*gate_up, down) if can_bypass(each) and (linear := as_frozen_linear(each, x))]
+    return ChunkedMLP(layers[:-1], layers[-1], activation) if len(layers) == len(gate_up) + 1 else None

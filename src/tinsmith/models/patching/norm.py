@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm, which scales by its weight or, as in Gemma, by 1 + weight."""
 
 from typing import Any
 
@@ -8,29 +8,30 @@ from torch import Tensor, nn
 from tinsmith import ops
 from tinsmith.models.families import REFERENCES
 from tinsmith.models.patching.recognition import runs_like, unknown
-from tinsmith.nn.instances import apply_change, has_change
+from tinsmith.nn.instances import has_overrides, override_methods
 
 _PLAIN_FAMILIES = [each for each in REFERENCES if each.norm == "plain"]
 _OFFSET_FAMILIES = [each for each in REFERENCES if each.norm == "offset"]
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Whether it calls itself an RMSNorm, and so belongs in the report."""
     return any("RMSNorm" in kind.__name__ for kind in type(module).__mro__)
 
 
 def fuse_norm(module: nn.Module) -> str | None:
     """Returns why not, if the module is left as it was."""
-    if has_change(module, _plain) or runs_like(module, "RMSNorm", _PLAIN_FAMILIES):
-        change = _plain
-    elif has_change(module, _offset) or all(
+    if has_overrides(module, _plain) or runs_like(module, "RMSNorm", _PLAIN_FAMILIES):
+        overrides = _plain
+    elif has_overrides(module, _offset) or all(
         runs_like(module, "RMSNorm", _OFFSET_FAMILIES, each) for each in ("forward", "_norm")
     ):
-        change = _offset
+        overrides = _offset
     else:
         return unknown(module)
     if not isinstance(module.weight, Tensor) or module.weight.dim() != 1:
         return "its weight is not a vector"
-    apply_change(module, change)
+    override_methods(module, overrides)
     return None
 
 

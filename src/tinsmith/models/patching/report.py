@@ -8,14 +8,25 @@ KINDS = ("attention", "rope", "rms_norm", "glu", "loss", "adapter")
 
 @dataclass(frozen=True)
 class Part:
-    kind: str  # one of KINDS
-    module: str  # as `named_modules` names it
+    """One piece of a model that `patch` looked at."""
+
+    kind: str
+    module: str
     reason: str = ""  # why it was left
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """The parts of a model that now run on Tinsmith's ops, and those that were left as they were."""
+    """The parts of a model that now run on Tinsmith's ops, and those that were left as they were.
+
+    `str(report)` counts the fused parts by kind, and has a line for each reason and each note.
+
+    Attributes:
+        fused: The parts that were patched. Each has a `kind` ("attention", "rope", "rms_norm", "glu", "loss" or
+            "adapter") and a `module`, which is its name in `model.named_modules()`.
+        left: The parts that were not. Each also has a `reason`.
+        notes: Advice about the model, such as that a cast has rounded its RoPE frequencies.
+    """
 
     fused: tuple[Part, ...]
     left: tuple[Part, ...]

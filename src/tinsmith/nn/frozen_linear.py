@@ -1,0 +1,143 @@
+"""A frozen linear layer and its adapter as one node of autograd, which saves only the input.
+
+The adapter's output is written first and the frozen matmul adds to it, so the sum takes no pass of its own.
+"""
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tinsmith.nn.adapter_weights import AdapterWeights
+from tinsmith.ops.quantization import Packing, multiply
+
+
+class ManualOp(abc.ABC):
+    """A function of each token and of some `trained` tensors, whose explicit backward needs only the input."""
+
+    out_features: int
+    dtype: torch.dtype  # of its matmuls and its output
+    trained: list[Tensor]
+
+    @abc.abstractmethod
+    def forward(self, x: Tensor, output: Tensor) -> None:
+        """Fills `output`, [tokens, out_features], from `x`, [tokens, in_features]."""
+
+    @abc.abstractmethod
+    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+        """Fills `grad_x` if there is one, and returns the gradients of `trained`."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        # The node saves its input first, and its output is filled afterwards. A checkpoint stops recomputing once it
+        # has all that was saved, so an op that ends a checkpoint is not computed twice.
+        output: Tensor = _Node.apply(self, x, *self.trained)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            self.forward(_rows(x), _rows(output.detach()))
+        return output
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: ManualOp, x: Tensor, *trained: Tensor) -> Tensor:
+        ctx.op = op
+        ctx.save_for_backward(x, *trained)  # the latter for autograd's check that they have not changed since
+        return x.new_empty((*x.shape[:-1], op.out_features))
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # once_differentiable can silently drop a term of the second derivative
+            raise RuntimeError("Tinsmith's adapter layers have no double backward; leave out create_graph=True")
+        x, *_ = ctx.saved_tensors
+        grad_x = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
+        with torch._C._DisableAutocast():
+            grads = ctx.op.backward(_rows(grad_output), _rows(x), None if grad_x is None else _rows(grad_x))
+        return None, grad_x, *grads
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1, tensor.shape[-1])
+
+
+@dataclass
+class FrozenLinear(ManualOp):
+    """`x @ weight.T + bias + scale * adapter(x)`, in which only the adapter trains."""
+
+    weight: Tensor  # [out, in], or quantized bytes with a `layout`
+    layout: Packing | None
+    bias: Tensor | None
+    adapter: AdapterWeights | None
+    scale: float
+    dtype: torch.dtype
+    backend: str
+
+    def __post_init__(self) -> None:
+        self.out_features = len(self.weight) if self.layout is None else self.layout.rows
+        self.trained = [each for each in self.adapter or () if each is not None]
+
+    def forward(self, x: Tensor, output: Tensor) -> None:
+        LinearPass(self).forward(x, output)
+
+    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+        work = LinearPass(self)
+        grad_hidden = work.accumulate_grads(grad_output, x)
+        if grad_x is not None:
+            work.input_grad(grad_output, grad_hidden, grad_x)
+        return work.trained_grads()
+
+
+class LinearPass:
+    """One forward or backward pass of a `FrozenLinear`, which may take the tokens a chunk at a time."""
+
+    def __init__(self, layer: FrozenLinear) -> None:
+        self._layer = layer
+        self._adapter = None if layer.adapter is None else layer.adapter.scaled(layer.scale, layer.dtype)
+        self._chunk_grads: list[AdapterWeights] = []
+
+    def forward(self, x: Tensor, output: Tensor) -> Tensor | None:
+        """Fills `output`, and returns the adapter's hidden activation."""
+        hidden, bias = None, self._layer.bias
+        if self._adapter is not None:
+            hidden = self._adapter.hidden(x)
+            self._adapter.output(hidden, output)
+        self._frozen_matmul(x, output, transposed=False, add=hidden is not None)
+        if bias is not None:
+            output.add_(bias.to(output.dtype))
+        return hidden
+
+    def accumulate_grads(self, grad_output: Tensor, x: Tensor, hidden: Tensor | None = None) -> Tensor | None:
+        """Adds these tokens to the adapter's gradients, and returns the gradient of its hidden activation."""
+        if self._adapter is None:
+            return None
+        hidden = self._adapter.hidden(x) if hidden is None else hidden
+        grads, grad_hidden = self._adapter.weight_grads(grad_output, x, hidden)
+        self._chunk_grads.append(grads)
+        return grad_hidden
+
+    def input_grad(self, grad_output: Tensor, grad_hidden: Tensor | None, grad_x: Tensor, *, add: bool = False) -> None:
+        """Writes the gradient of the input into `grad_x`, or adds it."""
+        if self._adapter is not None and grad_hidden is not None:
+            self._adapter.input_grad(grad_hidden, grad_x, add=add)
+        self._frozen_matmul(grad_output, grad_x, transposed=True, add=add or grad_hidden is not None)
+
+    def trained_grads(self) -> list[Tensor]:
+        """The gradients of `layer.trained`. Those of the chunks add up in fp32."""
+        by_weight: list[Any] = [grads for grads in zip(*self._chunk_grads, strict=True) if grads[0] is not None]
+        sums = [grads[0] if len(grads) == 1 else torch.stack(grads).float().sum(0) for grads in by_weight]
+        if sums and self._layer.scale != 1:
+            sums[-1] = sums[-1] * self._layer.scale  # it was folded into lora_b
+        return [total.to(each.dtype) for total, each in zip(sums, self._layer.trained, strict=True)]
+
+    def _frozen_matmul(self, x: Tensor, output: Tensor, *, transposed: bool, add: bool) -> None:
+        layer = self._layer
+        if layer.layout is not None:
+            total = output if add else output.zero_()
+            multiply(x, layer.weight, layer.layout, layer.backend, transposed=transposed, add_to=total)
+            return
+        weight = layer.weight.to(x.dtype) if transposed else layer.weight.to(x.dtype).t()
+        if add:
+            output.addmm_(x, weight)
+        else:
+            torch.mm(x, weight, out=output)
