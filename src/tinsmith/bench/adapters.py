@@ -37,7 +37,7 @@ def run(request: Request) -> Iterator[Table]:
             base = load_weights(files, torch.bfloat16, torch.device("cpu"), "nf4")
             for layer in base.modules():
                 if isinstance(layer, QuantizedLinear):
-                    layer.unpack()
+                    layer.dequantize_()
             found = {"no adapter": logits(base.float())}
             expected = logits(peft.PeftModel.from_pretrained(base, folder / "run" / "final"))
             for dtype in ("bf16", "f32"):

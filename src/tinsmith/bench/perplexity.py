@@ -41,7 +41,7 @@ def run(request: Request) -> Iterator[Table]:
             stored = sum(map(_round_as_peer, layers))
         else:
             quantize(model, scheme)
-            stored = sum(layer.get_buffer("packed").nbytes for layer in layers)
+            stored = sum(layer.get_buffer("quantized").nbytes for layer in layers)
         loss = sum(float(model(window, labels=window, use_cache=False).loss) for window in windows) / count
         return Row(figures={"bits a weight": 8 * stored / weights, "perplexity": math.exp(loss)})
 

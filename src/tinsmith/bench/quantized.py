@@ -44,12 +44,12 @@ def run(request: Request) -> Iterator[Table]:
 
         return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", request.rows(measure, contenders), title)
 
-    nf4_bytes = layers["tinsmith nf4"].packed.nbytes
+    nf4_bytes = layers["tinsmith nf4"].quantized.nbytes
     yield table(
         "Dequantizing",
         {
             "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
-            **{name: (layer.dequantized, weight.nbytes + layer.packed.nbytes) for name, layer in layers.items()},
+            **{name: (layer.dequantized, weight.nbytes + layer.quantized.nbytes) for name, layer in layers.items()},
             "bitsandbytes nf4": (lambda: _peer_dequantized(peer()), weight.nbytes + nf4_bytes),
         },
     )
@@ -57,7 +57,7 @@ def run(request: Request) -> Iterator[Table]:
     def products(step: Callable[[passes.Function], Tensor], floor: bool) -> dict[str, _Contender]:
         functions: dict[str, tuple[passes.Function, int]] = {
             "16-bit torch": (lambda x: functional.linear(x, weight), weight.nbytes),
-            **{name: (layer, layer.packed.nbytes) for name, layer in layers.items()},
+            **{name: (layer, layer.quantized.nbytes) for name, layer in layers.items()},
             "bitsandbytes nf4": (lambda x: peer()(x), nf4_bytes),
         }
         return {name: (functools.partial(step, each), size * floor) for name, (each, size) in functions.items()}

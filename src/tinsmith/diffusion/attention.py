@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from tinsmith import ops
 from tinsmith.models.patching.recognition import unknown
-from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
+from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward
 
 _MODULES = (attention_processor.Attention, transformer_flux.FluxAttention)
 _STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.SlicedAttnProcessor)
@@ -47,14 +47,14 @@ def is_flux_attention(module: nn.Module) -> bool:
 
 def fuse_attention(module: Any) -> str | None:
     """Returns why not, if the module is left as it was."""
-    known = has_change(module, _attending) or any(type(module).forward is each.forward for each in _MODULES)
+    known = has_overrides(module, _attending) or any(type(module).forward is each.forward for each in _MODULES)
     if not (known and runs_its_class_forward(module)):
         return unknown(module)
     if _call_for(module) is None:
         return f"its processor, {type(module.processor).__name__}, is not known to do the same maths"
     if not _is_native(*(getattr(module.processor, name, None) for name in ("_attention_backend", "_parallel_config"))):
         return "it is set to another of diffusers' attention back ends"
-    apply_change(module, _attending)
+    override_methods(module, _attending)
     return None
 
 

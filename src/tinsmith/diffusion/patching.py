@@ -18,7 +18,7 @@ from tinsmith.models.patching.norm import is_norm
 from tinsmith.models.patching.recognition import unknown
 from tinsmith.models.patching.report import Part, PatchReport
 from tinsmith.nn import adapter_layers
-from tinsmith.nn.instances import apply_change, has_change, runs_its_class_forward
+from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward
 
 
 def patch_diffusion(model: Any) -> PatchReport:
@@ -44,9 +44,8 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
     if is_norm(module):
         yield Part("rms_norm", name, _fuse_norm(module) or "")
     if type(module).forward is FluxPosEmbed.forward:
-        apply_change(module, _narrow_angles)
-    adapter_layers.invite(module)
-    if adapter_layers.make_lean(module):
+        override_methods(module, _narrow_angles)
+    if adapter_layers.patch_adapter(module):
         yield Part("adapter", name)
     for child_name, child in module.named_children():
         yield from _fuse(child, _joined(name, child_name))
@@ -57,12 +56,12 @@ def _joined(*names: str) -> str:
 
 
 def _fuse_norm(module: nn.Module) -> str | None:
-    known = has_change(module, _normalising) or type(module).forward is nn.RMSNorm.forward
+    known = has_overrides(module, _normalising) or type(module).forward is nn.RMSNorm.forward
     if not (known and runs_its_class_forward(module)):
         return unknown(module)
     if not isinstance(module.weight, Tensor) or module.weight.dim() != 1:
         return "its weight is not a vector"
-    apply_change(module, _normalising)
+    override_methods(module, _normalising)
     return None
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tinsmith.nn.instances import apply_change
-from tinsmith.nn.quantized import QuantizedLinear, was_unpacked
+from tinsmith.nn.instances import override_methods
+from tinsmith.nn.quantized import QuantizedLinear, was_dequantized
 
 
 def declare_quantized(model: nn.Module) -> None:
     """Does nothing to a model that is not transformers', or has no packed layer."""
     is_theirs = any(each.__module__ == "transformers.modeling_utils" for each in type(model).__mro__)
     if is_theirs and _packed_layers(model):
-        apply_change(model, _packed)
+        override_methods(model, _packed)
 
 
 def _packed_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
@@ -32,7 +32,7 @@ def _packed(base: Any) -> dict[str, Any]:
     @functools.wraps(base.save_pretrained)
     def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
         """After a merge, the layers that had no adapter are saved dequantized too, so that anything loads the files."""
-        if is_quantized(self) and any(map(was_unpacked, self.modules())):
+        if is_quantized(self) and any(map(was_dequantized, self.modules())):
             tensors = dict(options.get("state_dict") or self.state_dict())
             layers = {f"{name}.weight": layer for name, layer in _packed_layers(self).items()}
             options["state_dict"] = tensors | {key: _as_saved(layer) for key, layer in layers.items() if key in tensors}

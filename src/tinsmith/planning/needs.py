@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from tinsmith.optim.offload import buffer_bytes
+from tinsmith.optim.offload_file import buffer_bytes
 from tinsmith.optim.state import state_bytes
 from tinsmith.planning.dry_run import ActivationPeaks
 

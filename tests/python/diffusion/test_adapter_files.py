@@ -125,4 +125,4 @@ def test_weights_are_packed_as_in_training_whatever_dtype_they_run_in(saved, tmp
     layers = {name: each for name, each in narrow.named_modules() if isinstance(each, QuantizedLinear)}
     assert {layer.weight_dtype for layer in layers.values()} == {torch.bfloat16}
     for name, layer in layers.items():
-        assert torch.equal(layer.packed, held.denoiser.model.get_submodule(name).packed)
+        assert torch.equal(layer.quantized, held.denoiser.model.get_submodule(name).quantized)

@@ -152,9 +152,9 @@ def test_the_records_of_each_release(version):
     adapted(model, lora()).save_pretrained("adapter")
     shutil.copy(FIXTURES / f"adapter_record_format_{version}.json", Path("adapter", RECORD))
     layers = tinsmith.from_pretrained("adapter", device="cpu").named_modules()
-    packed = {name for name, layer in layers if hasattr(layer, "packed")}
+    packed = {name for name, layer in layers if hasattr(layer, "quantized")}
     if version == 1:  # all that could be packed
-        assert packed == {name for name, layer in model.named_modules() if hasattr(layer, "packed")}
+        assert packed == {name for name, layer in model.named_modules() if hasattr(layer, "quantized")}
     else:
         assert packed == {"model.layers.0.mlp.up_proj.base_layer"}
         assert find_adapter("adapter").fingerprint == fingerprint([Path("base/model.safetensors")])

@@ -225,10 +225,10 @@ def test_the_base_is_packed_as_in_training_whatever_dtype_it_runs_in(trained):
     peft_adapter(lora())
     Path("adapter", RECORD).write_text(json.dumps({"format": 1, "quantize": "nf4", "dtype": trained}))
     original = AutoModelForCausalLM.from_pretrained("base", dtype=getattr(torch, trained))
-    expected = tinsmith.quantize(original, "nf4").model.layers[0].mlp.up_proj.packed
+    expected = tinsmith.quantize(original, "nf4").model.layers[0].mlp.up_proj.quantized
     for dtype in (torch.bfloat16, torch.float32):
         layer = tinsmith.from_pretrained("adapter", dtype=dtype, device="cpu").model.layers[0].mlp.up_proj.base_layer
-        assert torch.equal(layer.packed, expected)
+        assert torch.equal(layer.quantized, expected)
         assert layer.weight.dtype == dtype
 
 

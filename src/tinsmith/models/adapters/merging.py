@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
 from tinsmith.models.files.rounding import rounded
-from tinsmith.nn.quantized import QuantizedLinear, UnpackedConv1D
+from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -56,7 +56,7 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
     """The layer under one of peft's, with the adapters in it. It gets new weights, so a tied one stays as it was."""
     base: nn.Module = layer.get_base_layer()
     if isinstance(base, QuantizedLinear):
-        base.unpack()
+        base.dequantize_()
     own = dict(base.named_parameters(recurse=False))
     dtypes = {name: parameter.dtype for name, parameter in own.items()}
     for name in dtypes:
@@ -124,8 +124,8 @@ def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:
         own_way = getattr(module, "unload_and_optionally_merge_module", None)
         module = own_way(merge=True, safe_merge=False, adapter_names=None) if own_way else fold(module, dtype)
     if isinstance(module, QuantizedLinear):
-        module.unpack()
-    if isinstance(module, UnpackedConv1D):
+        module.dequantize_()
+    if isinstance(module, DequantizedConv1D):
         with torch.device("meta"):
             turned = Conv1D(module.out_features, module.in_features)
         turned.weight, turned.bias = nn.Parameter(module.weight.detach().t().contiguous()), module.bias

@@ -14,7 +14,7 @@ from tinsmith.models.adapters.folder import CONFIG, write_record
 from tinsmith.models.files.provenance import identify, provenance_of, remember
 from tinsmith.models.quantized import declare_quantized
 from tinsmith.nn import quantization
-from tinsmith.nn.instances import apply_change
+from tinsmith.nn.instances import override_methods
 from tinsmith.nn.quantization import Model
 from tinsmith.nn.quantized import QuantizedLinear
 
@@ -34,7 +34,7 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
         declare_quantized(inner)
         if inner is not model:
             _admit_to_training(model)
-            apply_change(model, _recording)
+            override_methods(model, _recording)
         _find_files(inner)
     return model
 
@@ -43,7 +43,7 @@ def record_when_saved(model: nn.Module, dtype: torch.dtype) -> None:
     """An adapter that this model has or gets is saved with its record, by whichever `save_pretrained`."""
     vars(model)[_LOADED_AS] = dtype
     if "peft_config" in vars(model) and hasattr(model, "save_pretrained"):
-        apply_change(model, _recording)
+        override_methods(model, _recording)
 
 
 def _find_files(model: Any) -> None:
@@ -102,7 +102,7 @@ def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
     else:
         return
     if _LOADED_AS in vars(model) and hasattr(type(saver), "save_pretrained"):
-        apply_change(saver, _recording)
+        override_methods(saver, _recording)
 
 
 # peft offers no way for a model to learn that it is being wrapped. Other modules pass through this untouched.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.ops.rows import blocks
-from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
+from tinsmith.optim.rounding import narrow, noise_counter, sample_noise
 
 
 def rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
@@ -18,7 +18,7 @@ def rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
     values, narrowed = total.reshape(-1), result.view(-1)
     for part in blocks(len(values), 1):
         counter = torch.tensor(noise_counter(0, 0, 0, part.start), dtype=torch.int32, device=total.device)
-        narrowed[part] = narrow(values[part], dtype, draw_noise(counter, values[part]).weight)
+        narrowed[part] = narrow(values[part], dtype, sample_noise(counter, values[part]).weight)
     return result
 
 
