@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tinsmith import durable
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.sizes import disk_size
 
 _SIGNAL_STATUS_BASE = 128
 
 
 def check_free(out: Path, *, is_folder: bool) -> None:
+    """Raises UsageError if something is at `out`, other than an empty folder where a folder is to go."""
     try:
         is_empty = is_folder and out.is_dir() and not any(out.iterdir()) and not out.samefile(".")
         taken = (out.exists() or out.is_symlink()) and not is_empty
@@ -34,10 +35,8 @@ def writing(out: Path, size: int, *, is_folder: bool) -> Iterator[Path]:
         target = out.resolve()
         with _exiting_on_signals(), _folder(target.parent):
             if (free := shutil.disk_usage(target.parent).free) < size:
-                raise UsageError(
-                    f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} "
-                    "free; make room, or give --out a path on another disk"
-                )
+                cause = f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} free"
+                raise UsageError(cause, Phrase("make room, or give {out} a path on another disk"))
             with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as scratch:
                 partial = Path(scratch, target.name)
                 if is_folder:
@@ -98,8 +97,8 @@ def _exiting_on_signals() -> Iterator[None]:
 
 
 def _taken(out: Path) -> UsageError:
-    return UsageError(f"{out} already exists; an export never overwrites, so change --out")
+    return UsageError(f"{out} already exists", Phrase("an export never overwrites, so change {out}"))
 
 
 def _unwritable(out: Path, error: OSError) -> UsageError:
-    return UsageError(f"cannot write to {out} ({error.strerror or error}); make room there, or change --out")
+    return UsageError(f"cannot write to {out} ({error.strerror or error})", Phrase("make room there, or change {out}"))

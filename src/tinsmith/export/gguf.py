@@ -19,9 +19,9 @@ from torch import Tensor
 from tinsmith.errors import UsageError, missing_extra
 from tinsmith.export import gguf_architecture as architecture
 from tinsmith.export.gguf_architecture import EMBEDDING, HEAD, NoGgufError
-from tinsmith.export.gguf_families import FAMILIES
 from tinsmith.export.gguf_kinds import WRITTEN
-from tinsmith.export.gguf_vocabulary import Vocabulary
+from tinsmith.export.gguf_vocab import Vocab
+from tinsmith.models.families.shared import block
 from tinsmith.ops.rows import blocks
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _ALWAYS_WIDE = ("ffn_gate_inp.weight", "ssm_conv1d.weight")  # as are vectors, a
 
 
 class _Slot(NamedTuple):
-    """Of a tensor in the file."""
+    """A tensor's place in the file."""
 
     encoding: "GGMLQuantizationType"
     offset: int  # from the start of the tensors
@@ -55,8 +55,8 @@ def describe_missing_gguf(config: Any, tokenizer: Any) -> list[str]:
 
 
 def _check(config: Any, tokenizer: Any, stop_ids: Iterable[int]) -> list[str]:
-    architecture.check_architecture(config)
-    return [] if tokenizer is None else Vocabulary(tokenizer, config, stop_ids).warnings()
+    warnings = architecture.check_architecture(config)
+    return warnings if tokenizer is None else warnings + Vocab(tokenizer, config, stop_ids).warnings()
 
 
 def write_gguf(
@@ -73,18 +73,18 @@ def write_gguf(
     The file is read back and checked. A failure leaves it unfinished, so `path` is one that the caller renames later.
     """
     if kind not in WRITTEN:
-        raise UsageError(f"a GGUF file is written as one of {', '.join(WRITTEN)}; got {kind!r}")
+        raise UsageError(f"a GGUF file is written as one of {', '.join(WRITTEN)}, not as {kind!r}")
     check_gguf(config)
-    gguf, vocabulary = _library(), Vocabulary(tokenizer, config, stop_ids)
-    writer = gguf.GGUFWriter(path, FAMILIES[config.model_type].architecture)
+    gguf, vocab = _library(), Vocab(tokenizer, config, stop_ids)
+    writer = gguf.GGUFWriter(path, architecture.spec_of(config).architecture)
     writer.add_type("model")
-    writer.add_name(vocabulary.model_name(name or path.stem))
+    writer.add_name(vocab.model_name(name or path.stem))
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, list: writer.add_array}
     for key, value in architecture.settings(config).items():
         adders[type(value)](f"{writer.arch}.{key}", value)
-    vocabulary.add_to(writer)
+    vocab.add_to(writer)
     expected, extras = architecture.expected_tensors(config), architecture.rope_tensors(config)
     parts = {part: each for item in expected.items() for part, each in architecture.arranged(config, *item).items()}
     slots = _declare(writer, config, parts | extras, kind)
@@ -116,17 +116,18 @@ def _declare(writer: "GGUFWriter", config: Any, parts: dict[str, Tensor], kind: 
 
     known_as = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
     names = gguf.get_tensor_name_map(known_as, config.num_hidden_layers)
-    slots, offset = {}, 0
+    own_names, slots, offset = architecture.spec_of(config).names, {}, 0
     for part, tensor in parts.items():
         name = part if part.startswith(("blk.", "rope_")) else names.get_name(part, try_suffixes=(".weight", ".bias"))
+        name = next((f"{block(part)}.{own}" for end, own in own_names.items() if part.endswith(end)), name)
         if name is None:
             raise NoGgufError(f"llama.cpp has no place for {part}")
         is_wide = tensor.dim() == 1 or name.endswith(_ALWAYS_WIDE) or not name.endswith(".weight")
         encoding = gguf.GGMLQuantizationType["F32" if is_wide else kind.upper()]
         if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]:  # a block cannot span two rows
             encoding = gguf.GGMLQuantizationType.F16
-        block, block_bytes = gguf.GGML_QUANT_SIZES[encoding]
-        slots[part] = slot = _Slot(encoding, offset, tensor.numel() // block * block_bytes)
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[encoding]
+        slots[part] = slot = _Slot(encoding, offset, tensor.numel() // block_size * block_bytes)
         writer.add_tensor_info(name, tuple(tensor.shape), np.dtype(np.float32), slot.size, encoding)
         offset += writer.ggml_pad(slot.size, writer.data_alignment)
     return slots

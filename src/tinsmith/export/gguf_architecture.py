@@ -10,8 +10,10 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tinsmith.errors import UsageError
-from tinsmith.export.gguf_families import FAMILIES, Settings, Tensors, head_width
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.models.families import FAMILIES, family_of
+from tinsmith.models.families.shared import head_width
+from tinsmith.models.families.spec import Gguf, Settings, Tensors
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -21,33 +23,43 @@ _UNROTATED = 1e30  # divides a frequency that is to be zero
 
 
 class NoGgufError(UsageError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"this model cannot be written as GGUF: {cause}; export it with --format hf instead")
-        self.reason = cause
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"this model cannot be written as GGUF: {reason}", Phrase("export it with {format:hf} instead")
+        )
+        self.reason = reason
 
 
-def check_architecture(config: Any) -> None:
-    """Refuses whatever llama.cpp would compute differently."""
-    if (family := FAMILIES.get(config.model_type)) is None:
-        known = ", ".join(kind.removesuffix("_text") for kind in FAMILIES)
+def spec_of(config: Any) -> Gguf:
+    if (spec := family_of(config.model_type).gguf) is None:
+        known = ", ".join(kind.removesuffix("_text") for each in FAMILIES if each.gguf for kind in each.model_types)
         raise NoGgufError(f"its type is {config.model_type}, and only {known} are supported")
-    for assumption in family.assumptions:
-        for cause in assumption(config):
-            raise NoGgufError(cause)
-    rope = _rope(config)
-    # gpt-oss as published does not round the ends of YaRN's ramp. llama.cpp does, for every file of that family.
-    fixed = {key: each for key, each in _YARN_DEFAULTS.items() if (key, config.model_type) != ("truncate", "gpt_oss")}
-    unusual = rope["rope_type"] == "yarn" and any(rope.get(key) not in (None, each) for key, each in fixed.items())
-    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "proportional"
-    if rope["rope_type"] not in family.scalings or unusual or (is_partial and not family.rotates_part):
+    return spec
+
+
+def check_architecture(config: Any) -> list[str]:
+    """Refuses whatever llama.cpp would compute differently, or warns of it if it is so for the whole family."""
+    spec, rope = spec_of(config), _rope(config)
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if spec.activations and activation not in spec.activations:
+        raise NoGgufError(f"its activation is {activation}, and llama.cpp would use {spec.activations[0]}")
+    for reason, applies in spec.refusals.items():
+        if applies(config):
+            raise NoGgufError(reason)
+    yarn = _YARN_DEFAULTS if rope["rope_type"] == "yarn" else {}
+    unusual = {key for key, default in yarn.items() if rope.get(key) not in (None, default)}
+    width_fits = spec.partial_rope or rope.get("partial_rotary_factor", 1) == 1 or rope["rope_type"] == "proportional"
+    if rope["rope_type"] not in spec.rope_types or unusual - {*spec.ignored_yarn} or not width_fits:
         raise NoGgufError(f"llama.cpp has no equal of its rotary embedding, {rope}")
+    return [
+        f"llama.cpp ignores YaRN's {key}={rope[key]} in every file, so its logits differ a little" for key in unusual
+    ]
 
 
 def settings(config: Any) -> Settings:
-    family, width, rope = FAMILIES[config.model_type], head_width(config), _rope(config)
-    first = config.per_layer_config[0] if config.model_type == "gemma4_text" else config
+    spec, width, rope = spec_of(config), head_width(config), _rope(config)
     # Where llama.cpp slides no window, that makes no difference up to the window's length.
-    window = not family.slides and getattr(config, "sliding_window", None)
+    window = not spec.slides and getattr(config, "sliding_window", None)
     is_cut = window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     context = config.max_position_embeddings
     found = {
@@ -57,7 +69,7 @@ def settings(config: Any) -> Settings:
         "embedding_length": config.hidden_size,
         "feed_forward_length": getattr(config, "intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": first.num_key_value_heads,
+        "attention.head_count_kv": config.per_layer_config[0].num_key_value_heads,
         "attention.key_length": width,
         "attention.value_length": width,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
@@ -72,7 +84,7 @@ def settings(config: Any) -> Settings:
         found["rope.scaling.original_context_length"] = original
     if rope["rope_type"] == "longrope":
         found["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS["longrope"](config)[1])
-    for more in family.settings:
+    for more in spec.settings:
         found |= more(config)
     return {key: value for key, value in found.items() if value is not None}
 
@@ -102,10 +114,10 @@ def rope_tensors(config: Any) -> Tensors:
 
 def arranged(config: Any, name: str, tensor: Tensor) -> Tensors:
     """What one of transformers' tensors becomes."""
-    family, tensors = FAMILIES[config.model_type], {name: tensor}
-    if name == EMBEDDING and config.tie_word_embeddings and not family.can_tie:
+    spec, tensors = spec_of(config), {name: tensor}
+    if name == EMBEDDING and config.tie_word_embeddings and not spec.can_tie:
         tensors[HEAD] = tensor
-    for step in family.layout:
+    for step in spec.layout:
         tensors = {new: made for old, each in tensors.items() for new, made in step(config, old, each).items()}
     return tensors
 

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
 # Bits for each weight. For the quantizer's kinds, which are mixtures, a bound to reserve disk by.
 WRITTEN = {"f16": 16, "bf16": 16, "f32": 32, "q8_0": 8.5}
@@ -17,10 +17,9 @@ _PROGRAM = "llama-quantize"
 
 def find_quantizer(kind: str) -> str:
     if (program := shutil.which(_PROGRAM)) is None:
-        raise UsageError(
-            f"--dtype {kind} needs llama.cpp's {_PROGRAM}, which is not on PATH; install it with `brew install "
-            "llama.cpp` or `conda install -c conda-forge llama.cpp`, or give --dtype q8_0, which needs nothing"
-        )
+        install = "install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
+        cause = Phrase("{} needs llama.cpp's {}, which is not on PATH", Setting("dtype", kind), _PROGRAM)
+        raise UsageError(cause, Phrase("{}, or give {dtype:q8_0}, which needs nothing", install))
     return program
 
 
@@ -30,4 +29,5 @@ def quantize_file(source: Path, target: Path, kind: str) -> None:
     if result.returncode != 0:
         lines = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
         cause = next((line for line in lines if "failed" in line), lines[-1])
-        raise UsageError(f"{_PROGRAM} failed ({cause}); upgrade llama.cpp, make room on the disk, or give --dtype q8_0")
+        remedy = Phrase("upgrade llama.cpp, make room on the disk, or give {dtype:q8_0}")
+        raise UsageError(f"{_PROGRAM} failed ({cause})", remedy)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from tinsmith.errors import UsageError
 from tinsmith.export import gguf, gguf_kinds, ollama
 from tinsmith.export.destination import writing
-from tinsmith.export.gguf_architecture import HEAD, expected_tensors
+from tinsmith.export.gguf_architecture import HEAD, expected_tensors, spec_of
 from tinsmith.export.merged import MergedWeights
 from tinsmith.messages import some_of
 from tinsmith.models import causal_lm
@@ -54,6 +54,7 @@ def export_model(export: Export) -> list[str]:
 
 
 def export_gguf(export: Export) -> list[str]:
+    """One file for llama.cpp."""
     notes, weights, config, size = _open_for_gguf(export)
     with writing(export.out, size, is_folder=False) as path:
         _write_gguf(export, weights, config, path, path.parent)
@@ -61,14 +62,13 @@ def export_gguf(export: Export) -> list[str]:
 
 
 def export_ollama(export: Export) -> list[str]:
-    files = export.files
-    gguf.check_gguf(files.config)
-    modelfile = ollama.modelfile(files.tokenizer, files.stop_ids, files.generation_config)
+    """A folder with a GGUF file and a Modelfile."""
     notes, weights, config, size = _open_for_gguf(export)
+    modelfile, limits = ollama.modelfile(export.files, spec_of(config))
     with writing(export.out, size, is_folder=True) as folder:
         _write_gguf(export, weights, config, folder / ollama.MODEL_FILE, folder.parent)
         (folder / "Modelfile").write_text(modelfile, encoding="utf-8")
-    return [*notes, f"give it to Ollama with: ollama create NAME -f {quoted(export.out / 'Modelfile')}"]
+    return [*notes, *limits, f"give it to Ollama with: ollama create NAME -f {quoted(export.out / 'Modelfile')}"]
 
 
 def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
@@ -85,7 +85,7 @@ def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
     found = {alias for name in names.values() for alias in aliases.get(name, ())}
     # Where some keys have no name, transformers may yet make the missing weights out of those.
     if (missing := dict(empty.named_parameters()).keys() - found) and len(names) == len(stored.shapes):
-        raise UsageError(f"{files.base or files.location} lacks weights ({some_of(missing)}); restore its files")
+        raise UsageError(f"{files.base or files.location} lacks weights ({some_of(missing)})", "restore its files")
     is_tied = len(aliases.get(HEAD, ())) > 1
     weights = MergedWeights(empty, stored, names, files.adapter, export.device, export.quantize)
     config = copy.deepcopy(files.config)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from tinsmith.devices import release_cache
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import some_of
 from tinsmith.models.adapters.folder import SavedAdapter
 from tinsmith.models.adapters.injection import ADAPTER_NAME, install_adapter, read_adapter
@@ -29,6 +29,7 @@ from tinsmith.ops.quantization import Packing, unpack
 # The other ways to start an adapter also change the weights under it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "lycoris")
 _TRIM_ELEMENTS = 1 << 20
+_MERGE_IN_MEMORY = "load it with tinsmith.from_pretrained, and save the result of tinsmith.merge"
 
 
 class MergedWeights:
@@ -56,8 +57,8 @@ class MergedWeights:
         self._transposed = {f"{name}.weight" for name, layer in empty.named_modules() if is_conv1d(layer)}
         self._scheme, only = quantization_of(adapter, quantize)
         self._trained_dtype = None if adapter is None else adapter.dtype
-        self._packable = set(quantizable_weights(empty, self._scheme, "the model", only))
-        self._packable -= {f"{name}.weight" for name in tower_layers(empty)}
+        self._quantizable = set(quantizable_weights(empty, self._scheme, "the model", only))
+        self._quantizable -= {f"{name}.weight" for name in tower_layers(empty)}
         self._untrimmed = 0
         self._replaced: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
@@ -65,11 +66,9 @@ class MergedWeights:
         if adapter is not None:
             self._install(empty, adapter, aliases)
         changed = {f"{name}.weight" for name in self._layers} | self._replaced.keys() | self._rows.keys()
-        if lost := (changed | self._packable) - self._keys.keys():
-            raise UsageError(
-                f"the model's files hold {len(lost)} of the changed weights in another form ({some_of(lost)}); "
-                "load it with tinsmith.from_pretrained, and save the result of tinsmith.merge"
-            )
+        if lost := (changed | self._quantizable) - self._keys.keys():
+            cause = f"the model's files hold {len(lost)} of the changed weights in another form ({some_of(lost)})"
+            raise UsageError(cause, _MERGE_IN_MEMORY)
         self.breaks_ties = any(not self._stay_equal(name, alias) for name in changed for alias in aliases[name])
         for name in self._keys.keys() - set(names.values()) if self.breaks_ties else ():
             (key,) = revert_weight_conversion(empty, {name: torch.empty(0)})
@@ -125,10 +124,7 @@ class MergedWeights:
         config, tensors = fit_names(model, *read_adapter(adapter))
         starts = [getattr(config, name, True) for name in ("init_lora_weights", "init_weights")]
         if getattr(config, "target_parameters", None) or any(start not in _PLAIN_STARTS for start in starts):
-            raise UsageError(
-                f"the adapter in {adapter.folder} cannot be merged a layer at a time; "
-                "load it with tinsmith.from_pretrained, and save the result of tinsmith.merge"
-            )
+            raise UsageError(f"the adapter in {adapter.folder} cannot be merged a layer at a time", _MERGE_IN_MEMORY)
         # What the file holds beside the adapter takes the place of the model's own, and needs no wrapper here.
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
         for key in [key for key in tensors if prefix not in key]:
@@ -160,7 +156,7 @@ class MergedWeights:
 
     def _merged(self, name: str, dtype: torch.dtype, folded: dict[str, Tensor]) -> Tensor:
         """`folded` keeps a layer's other tensors until they are asked for."""
-        # glibc cannot reuse the room between the small blocks that stay, and would grow by the model's size.
+        # glibc cannot reuse the gaps between the small blocks that stay, and would grow by the model's size.
         self._untrimmed += self._shapes[name].numel()
         if self._untrimmed >= _TRIM_ELEMENTS:
             self._untrimmed = 0
@@ -195,12 +191,12 @@ class MergedWeights:
         if self._keys[name] in self._stored.packed:
             tensor = unpack(tensor.to(self._device), Packing.of(tensor), self._trained_dtype or torch.float32)
             tensor = tensor.t() if turned else tensor
-        elif name in self._packable and tensor.shape == self._shapes[name]:
+        elif name in self._quantizable and tensor.shape == self._shapes[name]:
             weight = (tensor.t() if turned else tensor).to(self._device).to(self._trained_dtype or tensor.dtype)
             tensor = requantized(weight, self._scheme)
             tensor = tensor.t() if turned else tensor
         if tensor.shape != self._shapes[name]:
-            raise UsageError(f"{name} does not have the shape that the model's config.json gives; restore that file")
+            raise UsageError(f"{name} does not have the shape that the model's config.json gives", "restore that file")
         return tensor
 
 
@@ -216,6 +212,7 @@ def _narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.cpu()
     tensor = tensor.to(dtype).cpu().contiguous()
     if not is_finite(tensor):
-        remedy = "if it is only too large for fp16, give --dtype bf16" if dtype == torch.float16 else "train it again"
-        raise UsageError(f"{name} holds a value that is not finite, so nothing was exported; {remedy}")
+        wider = Phrase("if it is only too large for fp16, give {dtype:bf16}")
+        cause = f"{name} holds a value that is not finite, so nothing was exported"
+        raise UsageError(cause, wider if dtype == torch.float16 else "train it again")
     return tensor

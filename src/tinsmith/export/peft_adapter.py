@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tinsmith.errors import Phrase
 from tinsmith.export.destination import writing
 from tinsmith.models import causal_lm
 from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, save_record
@@ -19,7 +20,7 @@ _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
 def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
-    """Returns notes for the user."""
+    """Writes the adapter to the new folder `out`. Returns notes for the user."""
     causal_lm.load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))
     name, revision = _on_the_hub(adapter)
@@ -39,9 +40,10 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
             causal_lm.stopping_config(files.generation_config, files.tokenizer, files.stop_ids).save_pretrained(folder)
         card = _card(out.resolve().name, name, revision, config.peft_type.value, getattr(config, "r", None), scheme)
         (folder / "README.md").write_text(card, encoding="utf-8")
-    if name is None:
-        return [f"{out} names no base, since {adapter.base} is a folder; if it is on the Hub, give its name as --model"]
-    return []
+    hint = Phrase(
+        "{} names no base, since {} is a folder; if it is on the Hub, give its name as {model}", out, adapter.base
+    )
+    return [] if name else [str(hint)]
 
 
 def _on_the_hub(adapter: SavedAdapter) -> tuple[str | None, str | None]:

@@ -15,26 +15,28 @@ from tinsmith.models.files.stored_weights import StoredWeights
 
 from support.adapters import adapted, lora
 from support.published import load_published, publish
-from support.tiny_model import save_tiny_model
+from support.tiny_model import save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FORMATS = ("hf", "gguf", "ollama", "mlx", "peft")
-# The first export pays for imports. The shards' least size is lowered, as if the model were ten times as large.
+# The first export pays for imports.
 MEASURE = """
-import sys
+import collections, sys
 from pathlib import Path
 from tinsmith.cli import main
+from tinsmith.export import language, mlx
 from tinsmith.models.files import shards
 def resident(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
-shards._LEAST_SHARD_BYTES = 1
+{setup}
 assert main(["export", "small", "--out", "first.gguf", "--device", "cpu"]) == 0
-for kind in ("hf", "gguf"):
+for kind in sys.argv[1:]:
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS:")
     assert main(["export", "large", "--out", kind, "--format", kind, "--device", "cpu"]) == 0
     print("grew", resident("VmHWM:") - before)
 """
+measures_memory = pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak cannot be reset here")
 
 
 def with_adapter(base, folder="adapter"):
@@ -99,15 +101,33 @@ def test_a_signal_leaves_nothing(kind, number, export, monkeypatch):
     assert contents() == before
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak cannot be reset here")
-def test_an_export_stays_within_one_shard_of_memory():
+def memory_of_exports(setup, *kinds):
+    """By how many bytes the export of large/ in each format raises a new process's peak."""
     with_adapter(save_tiny_model("tiny"), "small")
+    command = [sys.executable, "-c", MEASURE.format(setup=setup), *kinds]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return [int(line.split()[1]) for line in output.splitlines() if line.startswith("grew")]
+
+
+@measures_memory
+def test_an_export_stays_within_one_shard_of_memory():
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     with_adapter(save_tiny_model("base", dtype=torch.float32, **sizes), "large")
     size = Path("base/model.safetensors").stat().st_size
-    output = subprocess.run([sys.executable, "-c", MEASURE], check=True, capture_output=True, text=True).stdout
-    growth = [int(line.split()[1]) for line in output.splitlines() if line.startswith("grew")]
+    growth = memory_of_exports("shards._LEAST_SHARD_BYTES = 1", "hf", "gguf")  # as if it were ten times as large
     shard = max(path.stat().st_size for path in Path("hf").glob("*.safetensors"))
     assert (len(growth), shard <= 1.01 * size / 8) == (2, True)
     # The rest is the model's modules, the adapter, and one layer in fp32.
     assert max(growth) < shard + size / 8
+
+
+@measures_memory
+def test_merging_holds_only_a_few_tensors():
+    """In bf16, whose stochastic rounding has the most temporaries. What the shards' writer holds is left out."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6}
+    with_adapter(save_tiny_model("base", dtype=torch.bfloat16, **sizes), "large")
+    tiny_tokenizer(chat_template="{{ messages }}").save_pretrained("large")  # so that mlx-lm gets a merged model
+    drop = "language.write_shards = mlx.write_shards = lambda folder, tensors, size: collections.deque(tensors, 0)"
+    growth = memory_of_exports(drop, "hf", "gguf", "mlx")
+    assert (len(growth), Path("mlx/config.json").exists()) == (3, True)
+    assert max(growth) < 6 * 4 * 1024 * 4096  # six of its largest tensors in fp32

@@ -18,7 +18,7 @@ from tinsmith.export.gguf import check_gguf, write_gguf
 
 from support import published
 from support.consumers import llama_cpp_logits, needs_llama_cpp, relative_error, run
-from support.published import FAMILIES, SCALED, load_published, publish
+from support.published import SCALED, change_json, load_published, publish, read_json, tiny_models, traits
 from support.tiny_model import CHAT_TEMPLATE, SPECIAL_TOKENS, save_tiny_model, tiny_model, tiny_tokenizer
 
 # Model-written, with what tokenizers differ in: runs of digits and of spaces, contractions, case and other scripts.
@@ -109,7 +109,7 @@ TOKENIZERS = {
 def test_llama_cpp_finds_the_same_tokens(name, tmp_path):
     tokenizer = TOKENIZERS[name](tmp_path)
     tokenizer.add_tokens(["<tool>"])
-    model_type, changes = FAMILIES["gemma4_moe" if name == "gemma 4" else "llama"]
+    model_type, changes = traits("gemma4_moe" if name == "gemma 4" else "llama")
     path = written(tmp_path, tiny_model(model_type, vocab_size=352, **changes), tokenizer)
     # After an added token, llama.cpp puts a space that transformers' SentencePiece does not.
     text = TEXT + ("<tool></s>" if name == "sentencepiece" else "<tool>a</s>\nThe end\u094d")
@@ -118,11 +118,25 @@ def test_llama_cpp_finds_the_same_tokens(name, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny_models("gguf"))
 def test_llama_cpp_finds_the_same_logits(family, export):
     export(publish(family, "base"), "--out", "model.gguf")
     expected = load_published("base")(**tiny_tokenizer()(PROMPT, return_tensors="pt")).logits[0, -1].detach()
     assert relative_error(llama_cpp_logits("model.gguf", PROMPT), expected) < 0.01
+
+
+@needs_llama_cpp
+def test_llama_cpp_rounds_the_ends_of_yarn_s_ramp_and_the_export_says_so(export):
+    """The published gpt-oss does not round them. That is all of the difference between it and its file."""
+    rope = read_json(publish("gpt_oss", "rounded") / "config.json")["rope_parameters"]
+    change_json(publish("gpt_oss", "base") / "config.json", rope_parameters=rope | {"truncate": False})
+    assert "warning" not in export("rounded", "--out", "rounded.gguf")
+    assert "warning: llama.cpp ignores YaRN's truncate=False" in export("base", "--out", "model.gguf")
+    found, tokens = llama_cpp_logits("model.gguf", PROMPT), tiny_tokenizer()(PROMPT, return_tensors="pt")
+    errors = [
+        relative_error(found, load_published(each)(**tokens).logits[0, -1].detach()) for each in ("rounded", "base")
+    ]
+    assert errors[0] < 0.01 < errors[1]
 
 
 @needs_llama_cpp

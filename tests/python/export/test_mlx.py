@@ -11,7 +11,7 @@ import torch
 from support.adapters import adapted, lokr, lora
 from support.consumers import needs_mlx, relative_error
 from support.families import tokens_of
-from support.published import FAMILIES, change_json, load_published, publish, read_json
+from support.published import change_json, load_published, publish, read_json, tiny_models
 from support.tiny_model import save_tiny_model
 
 pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -41,7 +41,7 @@ def text_layers(folder):
     return [name for name in names if "vision" not in name and "_proj" in name and "per_layer" not in name]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny_models("mlx"))
 def test_mlx_lm_finds_the_same_logits_with_a_model_and_with_an_adapter(family, export):
     """The model's export is the adapter's base, since mlx-lm misreads a config.json as transformers now saves it."""
     export(publish(family, "saved"), "--out", "model", "--format", "mlx")

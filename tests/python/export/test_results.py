@@ -18,7 +18,7 @@ import tinsmith
 from support.adapters import adapted, lora
 from support.consumers import relative_error
 from support.families import tokens_of
-from support.published import FAMILIES, MULTIMODAL, WITHOUT_GGUF, change_json, load_published, publish, read_json
+from support.published import MULTIMODAL, TINY_MODELS, change_json, load_published, publish, read_json
 from support.runs import after_step
 from support.tiny_model import save_tiny_model, tiny_tokenizer
 
@@ -66,7 +66,7 @@ def with_older_config(folder):
     (folder / "LICENSE").write_text("Free to use.")
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES | WITHOUT_GGUF if name not in ("llama", "mistral")])
+@pytest.mark.parametrize("family", [name for name in TINY_MODELS if name not in ("llama", "mistral", "ministral")])
 def test_a_result_is_its_base_with_only_the_trained_tensors_changed(family, finetune, export):
     with_older_config(publish(family, "base", dtype=torch.bfloat16))
     before = logits(load_published("base", dtype=torch.float32))

@@ -9,15 +9,18 @@ import torch
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
 import tinsmith
+from tinsmith.models import families
 
+from support.published import traits
 from support.tiny_model import VOCABULARY_SIZE, tiny_model
 
 IGNORED = -100
 LENGTH = 14
 OPS = ("attention", "rope", "rms_norm", "glu", "linear_cross_entropy")
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-# Each has whatever sets it apart turned on, and so strongly that leaving it out would show.
-FAMILIES = {
+FAMILIES = [kind for family in families.FAMILIES if family.reference for kind in family.model_types]
+# Where the fused ops need other traits than those of TINY_MODELS, and so strong that leaving one out would show.
+_TRAITS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 4},
     "qwen2": {"use_sliding_window": True, **_MIXED},
@@ -32,7 +35,8 @@ FAMILIES = {
 
 def eager_model(family="llama", **changes):
     """In training mode, with weights large enough that attention is far from uniform and no norm is the identity."""
-    return _stirred(tiny_model(family, **FAMILIES.get(family, {}) | changes))
+    own = traits(family)[1] if family in FAMILIES and family not in _TRAITS else _TRAITS.get(family, {})
+    return _stirred(tiny_model(family, **own | changes))
 
 
 def eager_gemma_with_vision():

@@ -1,12 +1,15 @@
-"""A tiny model of each family that can be exported, saved with the traits that its real files have."""
+"""A tiny model of each family, saved with the traits that its real files have."""
 
 import functools
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from tinsmith.models import families
 
 from support.tiny_model import VOCABULARY_SIZE, tiny_model, tiny_tokenizer
 
@@ -36,7 +39,7 @@ _GEMMA_3 = {
 }
 _GEMMA_4 = {**_SLIDING, "global_head_dim": 32, "pad_token_id": 2, "vocab_size_per_layer_input": VOCABULARY_SIZE}
 # Each has whatever sets it apart turned on. The first of each pair is the type of the text model.
-FAMILIES = {
+TINY_MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
     "llama-3": (
         "llama",
@@ -49,6 +52,7 @@ FAMILIES = {
         "mistral",
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0}, "intermediate_size": 100},
     ),
+    "ministral": ("ministral", {**_SLIDING, "sliding_window": 96}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "phi3": (
         "phi3",
@@ -101,8 +105,6 @@ FAMILIES = {
             "rope_parameters": {"rope_type": "yarn", **SCALED},
         },
     ),
-}
-WITHOUT_GGUF = {
     "gpt2": ("gpt2", {}),
     "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
 }
@@ -114,6 +116,19 @@ MULTIMODAL = {
     "gemma3": {"vision_config": _TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}},
 }
+
+
+def tiny_models(part):
+    """The names of those whose spec has this part, such as "gguf". A type without one is there too, and fails."""
+    kinds = [kind for family in families.FAMILIES if getattr(family, part) for kind in family.model_types]
+    return [name for kind in kinds for name in [key for key, each in TINY_MODELS.items() if each[0] == kind] or [kind]]
+
+
+def traits(name):
+    """The type of a tiny model's text model, and the changes to its configuration."""
+    if name not in TINY_MODELS:
+        pytest.fail(f"the family {name} has no tiny model; add a line to TINY_MODELS in {__file__}", pytrace=False)
+    return json.loads(json.dumps(TINY_MODELS[name]))
 
 
 @torch.no_grad()
@@ -128,8 +143,8 @@ def lively(model):
 
 @functools.cache
 def _model(family):
-    model_type, changes = (FAMILIES | WITHOUT_GGUF)[family]
-    model = tiny_model(model_type, **json.loads(json.dumps(changes)))
+    model_type, changes = traits(family)
+    model = tiny_model(model_type, **changes)
     if family in MULTIMODAL:
         text, ties = model.config, model.config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(

@@ -1,4 +1,4 @@
-"""The families of language models. Each module here but `spec` sets `FAMILY`, and is found by itself."""
+"""The families of language models. Each module here but `shared` and `spec` sets `FAMILY`, and is found by itself."""
 
 import importlib
 import pkgutil
@@ -8,7 +8,7 @@ from tinsmith.models.families.spec import Family
 FAMILIES: list[Family] = [
     importlib.import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
-    if module.name != "spec"
+    if module.name not in ("shared", "spec")
 ]
 REFERENCES = [family.reference for family in FAMILIES if family.reference]
 

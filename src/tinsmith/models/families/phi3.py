@@ -1,5 +1,14 @@
 """Phi-3."""
 
-from tinsmith.models.families.spec import Family, Reference
+from tinsmith.models.families.shared import NARROW_HEADS
+from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
 
-FAMILY = Family(("phi3",), Reference("phi3", "Phi3", mlp="joined"), packs=True)
+GGUF = Gguf(
+    "phi3",
+    settings=(lambda config: {"attention.sliding_window": 0},),
+    refusals=NARROW_HEADS,
+    rope_types=("default", "longrope"),
+    partial_rope=True,
+)
+MLX = Mlx({"rope_theta": 1e4, "partial_rotary_factor": 1.0})
+FAMILY = Family(("phi3",), Reference("phi3", "Phi3", mlp="joined"), packs=True, gguf=GGUF, mlx=MLX)

@@ -1,5 +1,7 @@
 """Qwen2."""
 
-from tinsmith.models.families.spec import Family, Reference
+from tinsmith.models.families.shared import NARROW_HEADS
+from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
 
-FAMILY = Family(("qwen2",), Reference("qwen2", "Qwen2"), packs=True)
+GGUF = Gguf("qwen2", refusals=NARROW_HEADS)
+FAMILY = Family(("qwen2",), Reference("qwen2", "Qwen2"), packs=True, gguf=GGUF, mlx=Mlx({"rope_theta": 1e6}))

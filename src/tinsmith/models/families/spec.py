@@ -1,7 +1,14 @@
-"""What Tinsmith knows of one family of language models."""
+"""What Tinsmith knows of one family of language models. `config` is that of the text model throughout."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+Settings = dict[str, Any]
+Tensors = dict[str, Tensor]
+Refusals = dict[str, Callable[[Any], object]]  # a reason, and the test of a `config` that it applies to
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,42 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class Gguf:
+    """How llama.cpp's model of the family differs from a plain decoder with transformers' tensors."""
+
+    architecture: str  # llama.cpp's name
+    settings: tuple[Callable[[Any], Settings], ...] = ()  # by GGUF's key, without the architecture in front
+    layout: tuple[Callable[[Any, str, Tensor], Tensors], ...] = ()  # in turn, each says what a named tensor becomes
+    names: dict[str, str] = field(default_factory=dict)  # in a block, by the end of a name that `gguf` cannot map
+    refusals: Refusals = field(default_factory=dict)  # where llama.cpp would compute another model
+    activations: tuple[str, ...] = ("silu", "swish")  # none, if the configuration has no say
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    ignored_yarn: tuple[str, ...] = ()  # options that published models set and llama.cpp lacks: these only warn
+    partial_rope: bool = False  # whether the rotary embedding may leave some of a head's channels out
+    slides: bool = False  # whether llama.cpp has its sliding window
+    can_tie: bool = True  # whether the embedding may stand in for a head that the file lacks
+    tokenizer: str | None = None  # llama.cpp's name, if it has its own code for the family's SentencePiece-style BPE
+    shown_tokens: tuple[str, ...] = ()  # special tokens of that tokenizer which llama.cpp's parsers must see as text
+    # Ollama's built-in RENDERER and PARSER, given the chat template's prompt for a question with tools.
+    ollama: Callable[[str], dict[str, str]] = lambda prompt: {}
+
+
+@dataclass(frozen=True)
+class Mlx:
+    """How mlx-lm reads the family's files."""
+
+    assumed: Settings = field(default_factory=dict)  # what it takes for a key that config.json lacks
+    reads_rope_parameters: bool = False
+    older_keys: Callable[[Any], Settings] = lambda config: {}  # that it needs, and transformers no longer saves
+    model_type: str | None = None  # where it knows the text model only by its multimodal model's name
+    vocab_size: int | None = None  # what it takes for a multimodal model's, unless the outer configuration has one
+    layout: Callable[[str, Tensor], tuple[str, Tensor]] | None = None  # if it cannot read a stored tensor as it is
+
+
+@dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]  # of the text model's configuration
     reference: Reference | None = None
     packs: bool = False  # tokens meet only in attention, so that samples may share a row
+    gguf: Gguf | None = None  # without it, GGUF and Ollama are refused
+    mlx: Mlx | None = None  # without it, mlx-lm gets a merged model with the older keys for RoPE

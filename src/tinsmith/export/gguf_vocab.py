@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from tinsmith.export.gguf_architecture import NoGgufError
+from tinsmith.export.gguf_architecture import NoGgufError, spec_of
 from tinsmith.messages import some_of
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _SPLITTERS = {
     ((_LLAMA_3.replace("{1,3}", ""),), False): "qwen2",
     ((_QWEN_35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
-    # llama.cpp merges up to every word of this vocabulary, which its merges are made to reach.
+    # llama.cpp merges up to every token of this vocab, which its merges are made to reach.
     ((_O200K,), True): "gpt-4o",
     ((_O200K,), False): "gpt-4o",
 }
@@ -42,14 +42,12 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _IDLE_MERGE = "\u2400 \u2400"  # llama.cpp wants at least one, and byte-level text never has this character
 _SPACE = "\u2581"
 _STOP_SLOTS = 3
-# llama.cpp's parser of Gemma 4's thoughts and calls sees these only if they are not control tokens.
-_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 # In a model with Phi-3 in its name, llama.cpp drops the spaces after every added token but these. It has no other way.
 _PHI_3_NAME = re.compile(r"(?i)(phi)-?(3)")
 _PHI_3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
-class Vocabulary:
+class Vocab:
     """Raises UsageError if llama.cpp would split text differently."""
 
     def __init__(self, tokenizer: Any, config: Any, stop_ids: Iterable[int]) -> None:
@@ -63,14 +61,15 @@ class Vocabulary:
         self._added = [token for token in description["added_tokens"] if token["id"] < size]
         if self._model["type"] != "BPE":
             raise NoGgufError(f"its tokenizer is of the kind {self._model['type']}, and only BPE is supported")
-        self._words = {index: word for word, index in self._model["vocab"].items()}
-        self._words |= {token["id"]: token["content"] for token in self._added}
-        if max(self._words) >= size:
-            raise NoGgufError(f"its tokenizer has {max(self._words) + 1:,} tokens, and its embedding only {size:,}")
+        self._tokens = {index: token for token, index in self._model["vocab"].items()}
+        self._tokens |= {token["id"]: token["content"] for token in self._added}
+        if max(self._tokens) >= size:
+            raise NoGgufError(f"its tokenizer has {max(self._tokens) + 1:,} tokens, and its embedding only {size:,}")
         self._splitter = _splitter(description)
-        self._is_gemma4 = self._splitter is None and config.model_type == "gemma4_text"
+        self._own_kind = spec_of(config).tokenizer if self._splitter is None else None
+        self._shown = spec_of(config).shown_tokens if self._own_kind else ()
         # The tokenizer's own comes first, because a chat template may ask for it by name.
-        self._stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in self._words]
+        self._stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in self._tokens]
         self._stripping = {token["content"] for token in self._added if token["lstrip"] or token["rstrip"]}
 
     def warnings(self) -> list[str]:
@@ -96,37 +95,34 @@ class Vocabulary:
         )
 
     def add_to(self, writer: "GGUFWriter") -> None:
-        words = [self._words.get(index, f"[PAD{index}]") for index in range(self._size)]
-        writer.add_tokenizer_model("gemma4" if self._is_gemma4 else "llama" if self._splitter is None else "gpt2")
-        writer.add_tokenizer_pre("gemma4" if self._is_gemma4 else self._splitter or "default")
-        writer.add_token_list(words)
-        writer.add_token_types(self._types(words))
+        tokens = [self._tokens.get(index, f"[PAD{index}]") for index in range(self._size)]
+        writer.add_tokenizer_model(self._own_kind or ("llama" if self._splitter is None else "gpt2"))
+        writer.add_tokenizer_pre(self._own_kind or self._splitter or "default")
+        writer.add_token_list(tokens)
+        writer.add_token_types(self._types(tokens))
         merges = self._model["merges"]
         if self._splitter is None:
             # llama.cpp joins the neighbours whose union scores best, so the order of the merges gives the scores.
             scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
-            writer.add_token_scores([scores.get(word, -float(len(merges))) for word in words])
+            writer.add_token_scores([scores.get(token, -float(len(merges))) for token in tokens])
             writer.add_add_space_prefix(self._tokenizer.tokenize("a")[0].startswith(_SPACE))
-        if self._splitter is not None or self._is_gemma4:
+        if self._splitter is not None or self._own_kind:
             writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
         self._add_roles(writer)
         if self._tokenizer.chat_template:
             writer.add_chat_template(self._tokenizer.get_chat_template())
 
-    def _types(self, words: list[str]) -> list[int]:
+    def _types(self, tokens: list[str]) -> list[int]:
         from gguf import TokenType
 
-        types = [TokenType.NORMAL if index in self._words else TokenType.UNUSED for index in range(self._size)]
+        types = [TokenType.NORMAL if index in self._tokens else TokenType.UNUSED for index in range(self._size)]
         for token in self._added:
-            word = token["content"]
-            if token["special"] and not (self._is_gemma4 and word in _SHOWN):
+            if token["special"] and token["content"] not in self._shown:
                 types[token["id"]] = TokenType.CONTROL
-            elif self._splitter is not None or _SPACE not in word:  # llama.cpp would print Gemma's indents as they are
+            elif self._splitter is not None or _SPACE not in token["content"]:  # or added indents print as _SPACE
                 types[token["id"]] = TokenType.USER_DEFINED
         if self._splitter is None:
-            types = [
-                TokenType.BYTE if _BYTE_TOKEN.fullmatch(word) else kind for word, kind in zip(words, types, strict=True)
-            ]
+            types = [TokenType.BYTE if _BYTE_TOKEN.fullmatch(tokens[at]) else kind for at, kind in enumerate(types)]
         return [int(kind) for kind in types]
 
     def _add_roles(self, writer: "GGUFWriter") -> None:
@@ -142,7 +138,7 @@ class Vocabulary:
             writer.add_pad_token_id: tokenizer.pad_token_id,
         }
         for add, index in roles.items():
-            if index in self._words:
+            if index in self._tokens:
                 add(index)
         writer.add_add_bos_token(begins_with_bos(tokenizer))
         writer.add_add_eos_token(False)  # it would end every prompt
@@ -165,10 +161,10 @@ def _splitter(description: dict[str, Any]) -> str | None:
     splitters = _steps(description["pre_tokenizer"], "pretokenizers")
     kinds = {step["type"] for step in (*normalizers, *splitters)}
     if model["byte_fallback"] and "ByteLevel" not in kinds:
-        # Gemma's splits at the spaces that its normalizer has just replaced, and so not at all.
+        # To split at the spaces that the normalizer has just replaced is not to split at all.
         if "Replace" in kinds and all(step.get("pattern") == {"String": " "} for step in splitters):
             kinds.discard("Split")
-        has_bytes = sum(_BYTE_TOKEN.fullmatch(word) is not None for word in model["vocab"]) == 256
+        has_bytes = sum(_BYTE_TOKEN.fullmatch(token) is not None for token in model["vocab"]) == 256
         if has_bytes and kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "Prepend"}:
             return None
     elif "ByteLevel" in kinds and all(step["type"] == "NFC" for step in normalizers):
