@@ -15,14 +15,14 @@ from typing import Any
 
 from tinsmith.export.gguf_vocab import begins_with_bos
 
-_SYSTEM, _TOOL_LIST, _CALL_ID = "MarkSystemKram", "MarkToolsKram", "MarkIdent"
+_SYSTEM, _TOOL_LIST, _TOOL_NAME, _CALL_ID = "MarkSystemKram", "MarkToolsKram", "MarkFunction", "MarkIdent"
 _MARK = re.compile(r"Mark\d+[a-zA-Z]Kram")
 _ROUNDS = ("nt", "nkvkvt", "nkvnkvtt", "nntt", "cnt", "rnt", "rcnt")  # of calls and their results
 _SHAPES = ("Q{X}", "Q{X}{X}", "q{x}aQ", "q{x}{x}raQ", "q{x}Q", "qaQ{X}")
 _CONVERSATIONS = ("Q", "qaQ", "qaqaQ", "qraQ", *(shape.format(x=x, X=x.upper()) for x in _ROUNDS for shape in _SHAPES))
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "y"}}, "required": ["x"]}
 _TOOLS = [
-    {"type": "function", "function": {"name": f"MarkTool{each}", "description": "z", "parameters": _PARAMETERS}}
+    {"type": "function", "function": {"name": _TOOL_NAME + each, "description": "z", "parameters": _PARAMETERS}}
     for each in "AB"
 ]
 _MODES = ("$.System", "$.Tools", "and $.IsThinkSet (not $.Think)")
@@ -119,9 +119,9 @@ class Layout:
 
     def _before(self, kind: str, otherwise: str) -> str:
         """`otherwise` follows a kind that it was never seen after."""
-        for (previous, following), texts in self.texts.items():
-            if following == kind:
-                otherwise = _if(f'eq $previous "{previous}"', self._by_mode(texts), otherwise)
+        for pair, texts in self.texts.items():
+            if pair[1] == kind:
+                otherwise = _if(f'eq $previous "{pair[0]}"', self._by_mode(texts), otherwise)
         return otherwise
 
     def _by_mode(self, texts: dict[Mode, str], depth: int = 0) -> str:
@@ -129,7 +129,7 @@ class Layout:
             # As quoted strings, so that no character of the text can end the template or begin an action.
             actions = {_SYSTEM: "{{ $.System }}", _TOOL_LIST: self.tool_list}
             actions[datetime.date.today().isoformat()] = "{{ currentDate }}"
-            parts = re.split(f"({'|'.join(actions)})", *texts.values())
+            parts = re.split(f"({'|'.join(actions)})", next(iter(texts.values())))
             return "".join(actions.get(part) or _quoted(part) for part in parts if part)
         sides = [{mode: text for mode, text in texts.items() if mode[depth] == side} for side in (True, False)]
         branches = [self._by_mode(side, depth + 1) for side in sides if side]
@@ -170,7 +170,7 @@ def _learn(probe: Probe, conversations: list[str]) -> Layout | None:
     kept = {*"qanktvQNKTV", *(_kind(mark) for *_, text in found for mark in _MARK.findall(text))}
     for kinds, mode, text in found:
         marks = [mark for mark in _marks(kinds) if _kind(mark) in kept]
-        if _MARK.findall(text) != marks or _CALL_ID in text or _TOOLS[0]["function"]["name"] in text:
+        if _MARK.findall(text) != marks or _CALL_ID in text or _TOOL_NAME in text:
             return None
         order = "^" + "".join(_kind(mark) for mark in marks) + "$"
         for index, between in enumerate(_MARK.split(text)):

@@ -98,7 +98,7 @@ def test_ollama_renders_conversations_as_the_chat_template_does(name, ollama, ex
 
 
 def tool(name, **properties):
-    parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+    parameters = {"type": "object", "properties": properties} | ({"required": [min(properties)]} if properties else {})
     return {
         "type": "function",
         "function": {"name": name, "description": 'Is "a" < b, & é: {}?', "parameters": parameters},
@@ -111,7 +111,7 @@ def calling(*arguments, **fields):
 
 
 _METAL = {"type": "string", "description": "Its name", "enum": ["tin", "zinc"]}
-TOOLS = [tool("weigh", metal=_METAL, sizes={"type": "array", "items": {"type": "number"}}), tool("melt", x=_METAL)]
+TOOLS = [tool("weigh", metal=_METAL, sizes={"type": "array", "items": {"type": "number"}}), tool("melt")]
 RESULT = {"role": "tool", "content": '41 "g"', "name": "weigh", "tool_name": "weigh"}
 REASONING = dict.fromkeys(("thinking", "reasoning_content"), "Hm.")
 ONE_CALL = [*conversation("su"), calling({"metal": 'a\\"<é>, b', "sizes": [1, 2.5, {"a": []}]}, **REASONING), RESULT]
