@@ -6,6 +6,8 @@ from torch import Tensor
 from tinsmith.ops.rows import blocks
 from tinsmith.optim.rounding import draw_noise, narrow, noise_counter
 
+_TEMPORARIES = 16  # for each value, so that all of them together take the memory of one block
+
 
 def rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
     """A weight that was bf16 is the nearest bf16 to itself plus a small change, so nearest rounding would drop those.
@@ -16,7 +18,7 @@ def rounded(total: Tensor, before: torch.dtype, dtype: torch.dtype) -> Tensor:
         return total.to(dtype)
     result = total.new_empty(total.shape, dtype=dtype)
     values, narrowed = total.reshape(-1), result.view(-1)
-    for part in blocks(len(values), 1):
+    for part in blocks(len(values), _TEMPORARIES):
         counter = torch.tensor(noise_counter(0, 0, 0, part.start), dtype=torch.int32, device=total.device)
         narrowed[part] = narrow(values[part], dtype, draw_noise(counter, values[part]).weight)
     return result
