@@ -1,4 +1,4 @@
-"""A source cut into rows, split into training and held-out parts, with an account of whatever was left out."""
+"""A source cut into rows, split into training and held-out parts, with notes on whatever was left out."""
 
 import hashlib
 import sys
@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tinsmith import __version__
-from tinsmith.data.cache import cached_store
 from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import Lengths
-from tinsmith.data.mistakes import BadRecords
 from tinsmith.data.options import template_variables
+from tinsmith.data.rows.builder import StoreBuilder
+from tinsmith.data.rows.cache import cached_store
+from tinsmith.data.rows.lengths import Lengths
+from tinsmith.data.rows.stats import TokenStats
+from tinsmith.data.rows.store import Rows, Split, Store
 from tinsmith.data.sources import Source
-from tinsmith.data.store import Rows, Split, Store
-from tinsmith.data.tokenizing import StoreBuilder, TokenStats
-from tinsmith.errors import UsageError
+from tinsmith.data.tokens.encoder import Encoder
+from tinsmith.errors import Phrase, Setting, UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,8 +24,8 @@ HELD_OUT_TOKENS = 8192
 _HELD_OUT_ONE_IN = 10
 _FEWEST_RECORDS = 30  # with fewer, each is too dear to hold out, and a loss over two says little
 _MOST_LOST_SHARE = 0.01
-# Raise this whenever the same records would give other tokens or rows, so that no cached store is used.
-_ENCODING_VERSION = 2
+# Raise this whenever the same records would give other tokens, rows or stats, so that no cached store is used.
+_ENCODING_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,15 @@ class Dataset:
     train: Rows
     held_out: Rows
     largest_token: int
-    notes: list[str]  # for the user: what is trained on, and what was cut or skipped
+    source_notes: list[str]  # for the user: what was read, and what was cut or skipped
+    split_notes: list[str] = field(default_factory=list)  # how many rows are trained on and held out
     fingerprint: str = ""  # of the tokens, the masks and the split; the same on every machine
     examples: list[str] = field(default_factory=list)  # notes that quote the data, and so are never saved
     stats: TokenStats = field(default_factory=TokenStats)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.source_notes + self.split_notes
 
     @property
     def longest(self) -> int:
@@ -47,7 +52,7 @@ class Dataset:
         """Whether its answers have reasoning, if they all agree."""
         return self.stats.thinking[0] if len(self.stats.thinking) == 1 else None
 
-    def excessive_loss(self, reason: str) -> str | None:
+    def excessive_loss(self, reason: str | Setting) -> str | None:
         """What to say, if more of the answers is cut than a run accepts unasked."""
         stats = self.stats
         if stats.lost_targets <= _MOST_LOST_SHARE * stats.targets:
@@ -57,14 +62,14 @@ class Dataset:
 
 
 def encoder_for(source: Source, tokenizer: "PreTrainedTokenizerBase", stop_ids: list[int]) -> Encoder:
-    surveys = [each.survey for each in (source, source.evaluation) if each]
+    """A `ChatEncoder` if the source's records go through a chat template, and else a plain one."""
+    stats = [each.stats for each in (source, source.evaluation) if each]
     variables = template_variables(source.options.template_option)
-    if any(each.needs_template or (each.has_answers and tokenizer.chat_template) for each in surveys):
+    if any(each.needs_template or (each.has_answers and tokenizer.chat_template) for each in stats):
         return ChatEncoder(tokenizer, stop_ids, variables)
     if variables:
-        raise UsageError(
-            f"--template-option does not apply to {source.path}, which needs no chat template; leave it out"
-        )
+        cause = Phrase("{template_option} does not apply to {}, which needs no chat template", source.path)
+        raise UsageError(cause, "leave it out")
     return Encoder(tokenizer, stop_ids)
 
 
@@ -89,52 +94,46 @@ def load_dataset(
         hashlib.sha256(repr(key).encode()).hexdigest(),
         lambda file, scratch: StoreBuilder(source, encoder, lengths, file, scratch).build(closes_text),
     )
-    survey, origins, stats = source.survey, source.all_origins, TokenStats.from_json(store.summary)
-    noun = "conversation" if survey.conversations else "record"
-    limit = f"{lengths.reason}; the longest {noun} needs {stats.longest}"
-    lost = [note.replace("{limit}", limit, 1) for note in stats.tally.notes(origins)]
-    lost += BadRecords(stats.bad_count, stats.first_bad).notes(origins)
+    stats, has_answers = TokenStats.from_json(store.summary), source.stats.has_answers
+    noun = "conversation" if source.stats.conversations else "record"
+    lost = stats.notes(source.all_origins, f"{lengths.reason}; the longest {noun} needs {stats.longest}")
     if not store.groups:
-        remedy = "Raise --seq-len" if lengths.reason.startswith("--") else "Shorten them, or take another --model"
-        remedy = remedy if stats.longest > lengths.example else "Give it more text"
-        raise UsageError(f"{source.path}: nothing is left to train on: {', '.join(lost)}. {remedy}")
-    split, about_split = _split(store, source, held_out, held_out_tokens, resumed)
+        is_asked = isinstance(lengths.reason, Setting)
+        remedy = Phrase("raise {seq_len}") if is_asked else Phrase("shorten them, or take another {model}")
+        cause = f"{source.path}: nothing is left to train on: {', '.join(lost)}"
+        raise UsageError(cause, remedy if stats.longest > lengths.example else "give it more text")
+    split, on_split = _split(store, source, held_out, held_out_tokens, resumed)
 
-    answers_only = survey.has_answers and source.options.train_on == "answers"
+    answers_only = has_answers and source.options.train_on == "answers"
     notes = [*source.notes(f"{store.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
     if isinstance(encoder, ChatEncoder) and encoder.added_template:
         notes.append(PLAIN_TEMPLATE_NOTE)
-    notes += [f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out", *about_split]
-    first = f"the first row, trained on between [[ and ]]: {encoder.show(split.train.example(0))}"
-    examples = [first] if survey.has_answers else []
-    return Dataset(split.train, split.held_out, store.largest_token, notes, split.fingerprint, examples, stats)
+    on_split.insert(0, f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out")
+    first = [f"the first row, trained on between [[ and ]]: {encoder.show(split.train.example(0))}"] * has_answers
+    return Dataset(split.train, split.held_out, store.largest_token, notes, on_split, split.fingerprint, first, stats)
 
 
 def _split(
     store: Store, source: Source, count: int | None, most_tokens: int, resumed: str | None
 ) -> tuple[Split, list[str]]:
-    """With notes on it."""
-    survey, origins, given = source.survey, source.all_origins, source.evaluation
+    """The split, and notes on it."""
+    origins, given = source.all_origins, source.evaluation
     available = store.evaluation_groups if given else store.groups - 1
     if count is not None and count > available:
-        raise UsageError(
-            f"--held-out {count} is more than the {available:,} that {(given or source).path} can spare; lower it"
-        )
+        asked, path = Setting("held_out", count), (given or source).path
+        raise UsageError(Phrase("{} is more than the {:,} that {} can spare", asked, available, path), "lower it")
     if count is not None or given:
         split = store.split(available if count is None else count, sys.maxsize, origins)
     else:
         split = store.split(max(store.groups // _HELD_OUT_ONE_IN, 1), most_tokens, origins)
+        is_small = not source.stats.characters and source.stats.records < _FEWEST_RECORDS
         # A run that has held out some of so few keeps its split.
-        if (
-            not survey.characters
-            and survey.records < _FEWEST_RECORDS
-            and not (split.held_out and split.fingerprint == resumed)
-        ):
-            note = f"with under {_FEWEST_RECORDS} records all are trained on; for a held-out loss, give --eval-data"
-            return store.split(0, 0, origins), [note]
+        if is_small and not (split.held_out and split.fingerprint == resumed):
+            note = f"with under {_FEWEST_RECORDS} records all are trained on; for a held-out loss, give"
+            return store.split(0, 0, origins), [f"{note} {Setting('eval_data')}"]
     if given and count != 0 and not split.held_out:
         cause = "is trained on too" if split.repeated_groups else "is too short or too long"
-        raise UsageError(f"every record of {given.path} {cause}, so none is held out; give other --eval-data")
+        raise UsageError(f"every record of {given.path} {cause}, so none is held out", Phrase("give other {eval_data}"))
     if split.repeated_groups:
         return split, [f"not held out: {split.repeated_groups:,} that the data to train on has too"]
     is_short = count != 0 and not split.held_out

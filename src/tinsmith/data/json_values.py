@@ -2,33 +2,34 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from tinsmith.data.mistakes import MOST_RECORD_BYTES, InputError, RecordError, RecordTooLargeError, is_too_large
+from tinsmith.data.counts import AddNote
+from tinsmith.data.errors import MOST_RECORD_BYTES, InputError, RecordError, RecordTooLargeError, is_too_large
+from tinsmith.errors import Phrase
 
 STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-Remark = Callable[[str, int], None]  # takes a sentence in which # stands for a count, and a line
 
 _MOST_DEPTH = 100
 _MOST_VALUES = 1_000_000
-_TOO_DEEP = f"the record is nested too deeply, past the limit of {_MOST_DEPTH} levels; flatten it"
+_TOO_DEEP = f"the record is nested too deeply, past the limit of {_MOST_DEPTH} levels", "flatten it"
 _SURELY_SMALL = MOST_RECORD_BYTES // 4  # characters
 _LOOKAHEAD = 16  # characters; more than any token that is no string needs to be told from a mistake
-# A comma too many or too few between records leaves no doubt. Files joined with `cat` keep their marks.
+# A comma too many or too few between records is harmless. Files joined with `cat` keep their marks.
 _BETWEEN = re.compile(r"[\s,\ufeff\u200b]*")
-_ASIDE = re.compile(r"(?://|#).*\n|/\*(?s:.*?)\*/|```[a-zA-Z]*\s")
+_COMMENT_OR_FENCE = re.compile(r"(?://|#).*\n|/\*(?s:.*?)\*/|```[a-zA-Z]*\s")
 # A string, which may be cut short, or else what editors allow and JSON does not: a comment, or a last comma.
 _LENIENCY = re.compile(r'"(?>(?:[^"\\\n]+|\\.)*)"?|(?://|#).*\n|/\*(?s:.*?)\*/|,(?=\s*[]}])')
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
-# By what stands at the mistake, or else by how the json module's message begins.
-_CAUSES = {
-    r"['\u2018\u2019\u201c\u201d]": 'put names and text in straight double quotes (")',
-    r"None|True|False": "None is Python's, as True and False are; write null, true and false",
-    r"Invalid control|Unterminated": r"a string is not closed on its line; close it, and write a line break as \n",
-    r"Invalid \\": r"a backslash starts no known escape; write it as \\",
-    r"Expecting ','": r"a comma or a bracket is missing, or a quote inside a string is not written as \"",
+# A cause and a remedy, by what stands at the mistake, or else by how the json module's message begins.
+_EXPLANATIONS = {
+    r"['\u2018\u2019\u201c\u201d]": ("these quotes are not JSON's", 'put names and text in straight double quotes (")'),
+    r"None|True|False": ("None is Python's, as True and False are", "write null, true and false"),
+    r"Invalid control|Unterminated": ("a string is not closed on its line", r"close it, and write a line break as \n"),
+    r"Invalid \\": ("a backslash starts no known escape", r"write it as \\"),
+    r"Expecting ','": (r"a comma or a bracket is missing, or a quote inside a string is not written as \"", ""),
 }
 
 
@@ -42,10 +43,10 @@ class TypedNumber(float):
 class Cursor:
     """A place in a text that comes in chunks, of which it holds no more than one value needs."""
 
-    def __init__(self, chunks: Iterable[str], remark: Remark = lambda what, line: None) -> None:
+    def __init__(self, chunks: Iterable[str], add_note: AddNote = lambda what, line: None) -> None:
         self.line = 1  # of what `peek` or `value` came to last
         self._chunks = chain(chunks, ["\n"])
-        self._remark = remark
+        self._add_note = add_note
         self._text = "\n"  # so that the first line starts as the others do
         self._at = 1
         self._counted = 1  # no line break before this is missing from `line`
@@ -64,11 +65,10 @@ class Cursor:
             first = text[at : at + 1]
             if first not in "/#`":
                 return first
-            if aside := _ASIDE.match(text, at):
-                self._remark(
-                    f"passed over on # of the lines: a {'code fence' if first == '`' else 'comment'}", self.line
-                )
-                self._at = aside.end()
+            if found := _COMMENT_OR_FENCE.match(text, at):
+                what = "a code fence" if first == "`" else "a comment"
+                self._add_note(f"passed over on # of the lines: {what}", self.line)
+                self._at = found.end()
             elif not self._read_more():
                 return first
 
@@ -91,28 +91,24 @@ class Cursor:
                 value, end = self._decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 if not self._try_again(error):
-                    raise self._mistake(error) from None
+                    raise self._error_at(error) from None
             except RecursionError:
-                raise InputError(self.line, _TOO_DEEP) from None
+                raise InputError(self.line, *_TOO_DEEP) from None
             except ValueError:
-                raise InputError(self.line, "a number has thousands of digits; put it in quotes") from None
+                raise InputError(self.line, "a number has thousands of digits", "put it in quotes") from None
             else:
-                if (
-                    type(value) is dict or end < len(self._text) - _LOOKAHEAD or not self._read_more()
-                ):  # a number may go on
+                # A number at the end of the text may go on in the next chunk.
+                if type(value) is dict or end < len(self._text) - _LOOKAHEAD or not self._read_more():
                     break
         if end - self._at > _SURELY_SMALL and is_too_large(self._text[self._at : end]):
             raise RecordTooLargeError(self.line)
         self._at = end
         if self._repeats_name:
             self._repeats_name = False
-            self._remark("passed over on # of the lines: all but the last value of a repeated name", self.line)
+            self._add_note("passed over on # of the lines: all but the last value of a repeated name", self.line)
         if type(value) is str and self._text.startswith('"', end):
-            raise InputError(
-                self.line,
-                "not valid JSON: its quotes are doubled, as a spreadsheet saves them; use the original file, or add a "
-                "header and name it .csv",
-            )
+            cause = "not valid JSON: its quotes are doubled, as a spreadsheet saves them"
+            raise InputError(self.line, cause, "use the original file, or add a header and name it .csv")
         for each in value.values() if type(value) is dict else (value,):
             if type(each) is not str or not each.isascii():
                 check_value(value, self.line)
@@ -156,8 +152,8 @@ class Cursor:
             raise RecordTooLargeError(self.line)
         return False
 
-    def _mistake(self, error: json.JSONDecodeError) -> Exception:
-        """A record that starts its line ends, at the latest, where another starts alike."""
+    def _error_at(self, error: json.JSONDecodeError) -> Exception:
+        """A `RecordError` if the record's end can be told: it starts its line, and another line starts alike."""
         text, at, position = self._text, self._at, error.pos
         opening = text[max(text.rfind("\n", 0, at), 0) : at]
         next_record = opening + ('"' if text[at] == '"' else "{")
@@ -165,30 +161,31 @@ class Cursor:
             position = at + len(text[at:position].rstrip())
         line = self.line + text.count("\n", at, position)
         signs = text[position : position + 5], error.msg
-        causes = (cause for sign, cause in _CAUSES.items() if any(re.match(sign, each) for each in signs))
-        cause = f"not valid JSON (column {self._column_of(position) + 1}): {next(causes, error.msg.lower())}"
-        cause += f"; the record opens on line {self.line}" if line > self.line else ""
-        if not (opening.startswith("\n") and opening.isspace()):
-            return InputError(line, cause)
+        known = (each for sign, each in _EXPLANATIONS.items() if any(re.match(sign, found) for found in signs))
+        cause, remedy = next(known, (error.msg.lower(), ""))
+        cause = f"not valid JSON (column {self._column_of(position) + 1}): {cause}"
+        cause += f" (the record opens on line {self.line})" if line > self.line else ""
+        if opening.startswith("\n") and opening.isspace() and self._skip_to(next_record, error):
+            return RecordError(cause, remedy, line)
+        return InputError(line, cause, remedy)
+
+    def _skip_to(self, next_record: str, error: json.JSONDecodeError) -> bool:
+        """Moves past a broken record, if that is safe. `next_record` is a line break, an indent and one character."""
+        indent = next_record[:-1]
         while (found := self._text.find(next_record, self._at)) < 0:
             if not self._read_more():
-                if opening != "\n" or len(self._text) - self._at > MOST_RECORD_BYTES:
-                    return InputError(line, cause)
+                if indent != "\n" or len(self._text) - self._at > MOST_RECORD_BYTES:
+                    return False
                 found = len(self._text)
                 break
         # After a string that is not closed, or inside a record of many lines, a line that opens so may be a part of it.
-        is_doubtful = error.msg.startswith("Invalid control") or "\n" in self._text[self._at : found].strip()
-        first_name = re.match(r'\{\s*"[^"\n]*"', self._text[self._at : found])
-        following = self._text[found + len(opening) :][:200]
-        if (
-            is_doubtful
-            and first_name
-            and len(following) >= len(first_name[0])
-            and not following.startswith(first_name[0])
-        ):
-            return InputError(line, cause)
+        broken, following = self._text[self._at : found], self._text[found + len(indent) :][:200]
+        may_be_inside = error.msg.startswith("Invalid control") or "\n" in broken.strip()
+        name = re.match(r'\{\s*"[^"\n]*"', broken)
+        if may_be_inside and name and len(following) >= len(name[0]) and not following.startswith(name[0]):
+            return False
         self._at = found
-        return RecordError(cause, line)
+        return True
 
 
 def _as_json(found: re.Match[str]) -> str:
@@ -214,8 +211,8 @@ def check_value(value: Any, line: int) -> None:
             return
         level, count = below, count + len(below)
         if count > _MOST_VALUES:
-            raise InputError(line, f"the record holds more than the limit of {_MOST_VALUES} values; split it")
-    raise InputError(line, _TOO_DEEP)
+            raise InputError(line, f"the record holds more than the limit of {_MOST_VALUES} values", "split it")
+    raise InputError(line, *_TOO_DEEP)
 
 
 def _check_characters(text: str) -> None:
@@ -223,16 +220,16 @@ def _check_characters(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         half = f"\\u{ord(text[error.start]):x}"
-        raise RecordError(f"{half} is half of a character, as when an emoji is cut in two; remove it") from None
+        raise RecordError(f"{half} is half of a character, as when an emoji is cut in two", "remove it") from None
 
 
-def parse_json(text: str) -> Any:
-    """One value that stands inside a record, read as the record was."""
+def parse_json(text: str, where: str) -> Any:
+    """One value that stands inside a record, read as the record was. An error's cause starts with `where`."""
     cursor = Cursor([text])
     try:
         value = cursor.value() if cursor.peek() else None
         if cursor.peek():
             raise RecordError("not valid JSON: more follows the value")
     except (InputError, RecordError) as error:  # whose line is not one of the file
-        raise RecordError(str(error)) from None
+        raise RecordError(Phrase("{}: {}", where, error.cause), error.remedy) from None
     return value

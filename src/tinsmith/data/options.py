@@ -3,10 +3,10 @@
 import codecs
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
 CHOICES = {"train_on": ("answers", "all"), "data_format": ("text", "json", "csv", "xlsx", "parquet")}
 # What every template is given anyway.
@@ -31,23 +31,23 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         template_variables(self.template_option)
-        for field in fields(self):
-            if (value := getattr(self, field.name)) == "":
-                raise UsageError(f"{flag(field.name)} takes some text, not {value!r}")
-            if value is not None and value not in CHOICES.get(field.name, (value,)):
-                raise UsageError(f"{flag(field.name)} must be one of {', '.join(CHOICES[field.name])}, not {value!r}")
+        for name, value in vars(self).items():
+            if value == "":
+                raise UsageError(Phrase("{} takes some text, not {!r}", Setting(name), value))
+            if value is not None and value not in (choices := CHOICES.get(name, (value,))):
+                raise UsageError(Phrase("{} must be one of {}, not {!r}", Setting(name), ", ".join(choices), value))
         if bool(self.prompt_field) != bool(self.completion_field):
-            raise UsageError("--prompt-field and --completion-field go together; give both")
+            raise UsageError(Phrase("{prompt_field} and {completion_field} go together"), "give both")
         if sum(map(bool, (self.text_field, self.prompt_field, self.messages_field))) > 1:
-            raise UsageError("give only one of --text-field, --messages-field and --prompt-field")
+            raise UsageError(Phrase("give only one of {text_field}, {messages_field} and {prompt_field}"))
         if self.separator and (len(self.separator.encode(errors="ignore")) != 1 or self.separator in '"\r\n'):
-            raise UsageError(
-                f"--delimiter takes one ASCII character other than a quote, or tab, not {self.delimiter!r}"
-            )
+            takes = "one ASCII character other than a quote, or tab"
+            raise UsageError(Phrase("{delimiter} takes {}, not {!r}", takes, self.delimiter))
         try:
             b"a".decode(codecs.lookup(self.encoding or "utf-8").name, errors="ignore")
         except (LookupError, ValueError):
-            raise UsageError(f"--encoding {self.encoding} is unknown; try utf-8, cp1252 or shift_jis") from None
+            cause = Phrase("{} is unknown", Setting("encoding", self.encoding))
+            raise UsageError(cause, "try utf-8, cp1252 or shift_jis") from None
 
     @property
     def separator(self) -> str | None:
@@ -56,15 +56,13 @@ class DataOptions:
 
 
 def template_variables(options: Iterable[str] | None) -> dict[str, Any]:
-    """From each KEY=VALUE. A value is what it would be in JSON, in any letter case for truth values, or else text."""
+    """Parses each KEY=VALUE. A value is read as JSON, with truth values in any letter case, or else as text."""
     variables = {}
     for option in options or ():
         key, equals, value = option.partition("=")
         if not (equals and key.isidentifier()) or key in _TEMPLATE_INPUTS:
-            raise UsageError(
-                f"--template-option takes a variable of the chat template as KEY=VALUE, such as "
-                f"enable_thinking=false, not {option!r}"
-            )
+            form = "a variable of the chat template as KEY=VALUE, such as enable_thinking=false"
+            raise UsageError(Phrase("{template_option} takes {}, not {!r}", form, option))
         try:
             variables[key] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
         except (ValueError, RecursionError):

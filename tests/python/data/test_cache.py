@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tempfile
@@ -9,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from tinsmith.cli import main
-from tinsmith.data import encoder, tokenizing
 from tinsmith.data.dataset import encoder_for, load_dataset
-from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import DataOptions
+from tinsmith.data.rows import builder
+from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import read_source
-from tinsmith.errors import UsageError
+from tinsmith.data.tokens import encoder
+from tinsmith.errors import UsageError, as_keyword, spelling
 
 from support.tiny_model import CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
 
@@ -35,8 +37,8 @@ def stores():
 
 @pytest.fixture
 def builds(monkeypatch):
-    count, build = [], tokenizing.StoreBuilder.build
-    monkeypatch.setattr(tokenizing.StoreBuilder, "build", lambda *given: count.append(1) or build(*given))
+    count, build = [], builder.StoreBuilder.build
+    monkeypatch.setattr(builder.StoreBuilder, "build", lambda *given: count.append(1) or build(*given))
     return count
 
 
@@ -46,6 +48,19 @@ def test_the_same_content_under_another_name_is_tokenized_once(builds):
     assert second.notes == [note.replace("a.csv", "b.csv") for note in first.notes]
     assert "truncated 1 to --seq-len 64; the longest record needs 120 (line 3)" in second.notes
     assert second.train.origin(0).startswith("b.csv")
+
+
+def test_cached_notes_are_spelled_for_whoever_reads_them(builds):
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "x" * 99}]
+    records = [{"messages": turns}, {"messages": turns, "tools": [{"name": "weigh"}]}]
+    given = {"name": "a.jsonl", "content": "\n".join(map(json.dumps, records)), "skip_bad_records": True}
+    as_flags = "\n".join(load(**given).notes)
+    with spelling(as_keyword):
+        as_keywords = "\n".join(load(**given).notes)
+    assert len(builds) == 1
+    assert all(each in as_flags for each in ("truncated 1 to --seq-len 64", "choose a --model that"))
+    assert all(each in as_keywords for each in ("truncated 1 to `seq_len=64`", "choose a `model` that"))
+    assert "--" not in as_keywords
 
 
 def test_whatever_changes_the_tokens_changes_the_key(builds):
@@ -97,8 +112,8 @@ def test_rows_outlive_the_cache():
 
 
 def test_several_may_build_one_store_at_once(monkeypatch):
-    all_writing, build = threading.Barrier(3), tokenizing.StoreBuilder.build
-    monkeypatch.setattr(tokenizing.StoreBuilder, "build", lambda *given: (all_writing.wait(60), build(*given)))
+    all_writing, build = threading.Barrier(3), builder.StoreBuilder.build
+    monkeypatch.setattr(builder.StoreBuilder, "build", lambda *given: (all_writing.wait(60), build(*given)))
     with ThreadPoolExecutor(3) as pool:
         assert len({dataset.fingerprint for dataset in pool.map(load, ["a.csv", "b.csv", "c.csv"])}) == 1
     assert len(stores()) == 1
@@ -116,7 +131,7 @@ def test_old_stores_and_abandoned_drafts_are_removed_and_nothing_of_the_users():
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):
     monkeypatch.setattr(encoder, "BATCH_CHARACTERS", 1 << 15)
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1 << 15)
+    monkeypatch.setattr(builder, "BATCH_CHARACTERS", 1 << 15)
     tokenizer, peaks = tiny_tokenizer(), []
     tokenizer.add_tokens(["tin and lead "])
     for count in (60_000, 240_000):

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.chat.wording import Wording
+from tinsmith.data.chat.renderer import Renderer
 from tinsmith.data.dataset import encoder_for, load_dataset
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import padded_size, row_lengths
 from tinsmith.data.options import DataOptions
+from tinsmith.data.rows.lengths import padded_size, row_lengths
+from tinsmith.data.rows.store import IGNORED
 from tinsmith.data.sources import read_source
-from tinsmith.data.store import IGNORED
+from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import UsageError
 
 from support.tiny_model import CHAT_TEMPLATE, tiny_tokenizer
@@ -97,7 +97,7 @@ def test_what_is_cut_or_skipped_is_reported_by_line():
     assert r"assistant\n[[a<|end|>]]" in notes
 
 
-@pytest.mark.parametrize(("pair", "remedy"), [(("q" * 70, "a"), "Raise --seq-len"), (("q", ""), "Add messages")])
+@pytest.mark.parametrize(("pair", "remedy"), [(("q" * 70, "a"), "raise --seq-len"), (("q", ""), "add messages")])
 def test_nothing_left_to_train_on(pair, remedy):
     with pytest.raises(UsageError, match=f"nothing is left to train on.*{remedy}"):
         chat([pair, pair])
@@ -227,8 +227,8 @@ def test_an_instruction_gives_a_base_model_the_plain_template():
 
 
 def test_a_conversation_of_many_turns_costs_only_those_that_fit(monkeypatch):
-    turns, turn = [], Wording._turn
-    monkeypatch.setattr(Wording, "_turn", lambda *given: turns.append(1) or turn(*given))
+    turns, turn = [], Renderer._turn
+    monkeypatch.setattr(Renderer, "_turn", lambda *given: turns.append(1) or turn(*given))
     messages = [{"role": role, "content": "ab"} for role in ("user", "assistant") * 500]
     _, dataset = load("chat.jsonl", [{"messages": messages}])
     assert len(turns) < 30

@@ -5,10 +5,10 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.mistakes import RecordError
-from tinsmith.data.pieces import in_pieces
-from tinsmith.data.records import Pair
+from tinsmith.data.errors import RecordError
+from tinsmith.data.records.types import Pair
+from tinsmith.data.tokens.encoder import Encoder
+from tinsmith.data.tokens.pieces import in_pieces
 from tinsmith.errors import UsageError
 
 from support.chat_corpus import read, rows_of
@@ -93,7 +93,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each_answer
     ]
 
 
-def test_the_prompt_is_worded_as_generation_will_word_it():
+def test_the_prompt_is_rendered_as_generation_will_render_it():
     encoder = encoder_for(MOVING_TEMPLATE)
     assert marked(encoder, [{"role": "system", "content": "S:"}, *dialogue("q", "a")]) == ["[S:q]«a</s>»"]
 
@@ -264,14 +264,14 @@ def test_calls_get_other_ids_where_the_template_wants_them():
     ("answer", "cause"),
     [
         ({"content": "<think>It melts"}, "never closes"),
-        ({"content": "<think>a</think>b", "thinking": "c"}, "two thoughts"),
+        ({"content": "<think>a</think>b", "thinking": "c"}, "reasoning twice"),
     ],
 )
-def test_a_thought_that_cannot_be_read_is_refused(encoder, answer, cause):
+def test_reasoning_that_cannot_be_read_is_refused(encoder, answer, cause):
     with pytest.raises(RecordError, match=cause):
         marked(encoder, [*dialogue("q"), {"role": "assistant", **answer}])
 
 
 @pytest.mark.parametrize("answer", ["<think>a</think>b", "Close it with `</think>`.", "Say <think>, then </think>."])
-def test_a_template_that_knows_no_thoughts_gets_them_as_typed(encoder, answer):
+def test_a_template_that_knows_no_reasoning_gets_it_as_typed(encoder, answer):
     assert marked(encoder, dialogue("q", answer))[0].endswith(f"«{answer}<|end|>»")

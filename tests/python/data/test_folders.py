@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tinsmith.data.folders import files_in
 from tinsmith.data.options import DataOptions
+from tinsmith.data.readers.folders import files_in
 
 PAIR = {"prompt": "q", "completion": "a"}
 

@@ -98,7 +98,7 @@ def test_messages_of_other_dialects(dump, messages, read):
         ({"input": {"messages": []}, "preferred_output": [], "non_preferred_output": []}, "", "preference data"),
         (pair("q") | {"label": 0}, "", "to leave it out, add --prompt-field prompt --completion-field completion"),
         ({"question": "q", "response_chosen": "a", "response_rejected": "b", "text": "t"}, "", "preference data"),
-        ({"messages": CHAT, "context": "Tin is soft."}, "", '"context" belongs to the example, but has no place in it'),
+        ({"messages": CHAT, "context": "Tin is soft."}, "", 'would see only "messages"; write it into one of the'),
         (pair("q") | {"image": "a.png"}, "", '"image" belongs to the example'),
         ({"text": "q", "choices": ["a"], "answer": "a"}, "", '"choices" belongs to the example'),
         ({"sender": "customer", "text": "q"}, "", "this is a single message"),
@@ -125,6 +125,7 @@ def test_named_fields_take_the_good_half_of_preferences(dump):
         ),
         ({"question": "q", "choices": ["3", "1"], "answer": 1.0}, "from 0 or from 1"),
         ({"messages": [QUESTION, {"role": "assistant", "tool_calls": [{"name": "f", "with": {}}]}]}, 'no "arguments"'),
+        ({"prompt": [QUESTION], "context": "c", "completion": "a"}, 'messages, to which "context" cannot be added'),
         ({"messages": [CALLING | {"role": "user"}, ANSWER]}, "only the assistant's may have"),
     ],
 )

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinsmith.data.lengths import padded_size
-from tinsmith.data.store import IGNORED, Example
+from tinsmith.data.rows.lengths import padded_size
+from tinsmith.data.rows.store import IGNORED
+from tinsmith.data.tokens.encoder import Example
 
 from support.token_rows import rows_of
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinsmith.data.conversations import Conversation
-from tinsmith.data.records import Passage
+from tinsmith.data.readers.small_files import read_text
+from tinsmith.data.records.types import Conversation, Passage
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
 
@@ -100,6 +100,21 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
     line = line if isinstance(line, bytes) else line.encode()
     with pytest.raises(UsageError, match=rf"data\.jsonl, line 3: .*{cause}"):
         read(tmp_path, f"{RECORD}\r\n\r\n".encode() + line + f"\r\n{RECORD}".encode())
+
+
+def test_the_error_of_a_bad_record_keeps_its_cause_and_remedy(tmp_path):
+    with pytest.raises(UsageError) as caught:
+        read(tmp_path, RECORD + '\n{"text": ["a"]}')
+    assert str(caught.value.cause).endswith('line 2: "text" holds ["a"], which is not text')
+    assert caught.value.setting == "text_field"
+    assert caught.value.remedy.settings[-1] == "skip_bad_records"
+
+
+def test_only_data_is_offered_another_encoding(tmp_path):
+    with pytest.raises(UsageError, match="--encoding cp1252"):
+        read(tmp_path, b"caf\xe9", "a.txt")
+    with pytest.raises(UsageError, match=r"a\.txt, line 1: byte 0xe9 .*; save the file as UTF-8 text$"):
+        read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(

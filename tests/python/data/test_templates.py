@@ -15,11 +15,21 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.chat.stencils import Stencil
-from tinsmith.data.mistakes import RecordError
+from tinsmith.data.chat.shapes import RowPattern
+from tinsmith.data.errors import RecordError
 from tinsmith.errors import UsageError
 
-from support.chat_corpus import FOLDER, SHAPES, TEMPLATES, THOUGHT, encoder_for, read, rows_of, source_of, tokenizer_for
+from support.chat_corpus import (
+    FOLDER,
+    REASONING,
+    SHAPES,
+    TEMPLATES,
+    encoder_for,
+    read,
+    rows_of,
+    source_of,
+    tokenizer_for,
+)
 
 NO_CALLS = (
     "cohere.*|gemma3?|idefics.|lfm2(_v3)?|llama3(_1_v2)?|llava_next|mistral(_v.)?|olmo3_think.*|phi.*"
@@ -37,7 +47,7 @@ REFUSED = {
     "reasoned call": f"{NO_TOOLS}|{NO_REASONING}",
 }
 TAKES_PARTS = "idefics.|llava_next|smolvlm"
-THOUGHTS = r"(?s)<think>.*?</think>\n*|<\|channel>thought.*?<channel\|>"
+REASONING_BLOCKS = r"(?s)<think>.*?</think>\n*|<\|channel>thought.*?<channel\|>"
 # Where a twin's span is not what the model writes after its prompt: the templates, why, and a pattern without which
 # the two agree.
 DIFFERENCES = [
@@ -50,15 +60,19 @@ DIFFERENCES = [
     ("diffusion_gemma", "the twin's marks cover the opening that the prompt holds", r"\A<\|channel>thought\n"),
     (
         "qwen3_._v2|lfm2_2_5_v3|deepseekv3_v[56]|qwen3_thinking_2507",
-        "the twin's marks cover a part of the thought that the prompt holds, or a line break too few",
+        "the twin's marks cover a part of the reasoning block that the prompt holds, or a line break too few",
         r"\A(<think>)?\n*(</think>\n*)?|\n*</think>\n*",
     ),
     (
         "deepseek_r1_distill|deepseekv3|olmo3_think.*",
-        "the twin writes the answer inside the thought that the prompt opens",
+        "the twin writes the answer inside the reasoning block that the prompt opens",
         r"\A\n</think>\n\n",
     ),
-    ("gemma4(_v[34789])?|llama3_[12]|qwen3_instruct_2507", "the twin drops reasoning, as its template does", THOUGHTS),
+    (
+        "gemma4(_v[34789])?|llama3_[12]|qwen3_instruct_2507",
+        "the twin drops reasoning, as its template does",
+        REASONING_BLOCKS,
+    ),
 ]
 
 
@@ -155,7 +169,7 @@ def test_each_shape_in_each_dialect(name):
             continue
         positions = [index for index, message in enumerate(record["messages"]) if message["role"] == "assistant"]
         for position, (prompt, turn) in zip(positions, pairs, strict=True):
-            # DeepSeek's templates take no object as arguments, and keep the line breaks of a thought that they drop.
+            # DeepSeek's templates take no object as arguments, and keep the line breaks of reasoning that they drop.
             if position == positions[0] or not is_among("deepseek(_r1|v3).*", name) or shape == "several turns":
                 assert prompt == render(name, source_of(name), record, position, add_generation_prompt=True)[0][0], (
                     shape
@@ -165,7 +179,7 @@ def test_each_shape_in_each_dialect(name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_stencil_gives_the_rows_that_wording_each_turn_gives(name, monkeypatch):
+def test_a_row_pattern_gives_the_rows_that_rendering_each_turn_gives(name, monkeypatch):
     encoder, draw, records = encoder_for(name), random.Random(name), []
     texts = [
         "tin",
@@ -181,21 +195,21 @@ def test_a_stencil_gives_the_rows_that_wording_each_turn_gives(name, monkeypatch
         roles = ["system"] * draw.randrange(2) + ["user", "assistant"] * draw.randint(1, 3)
         messages = [{"role": role, "content": draw.choice(texts[: draw.choice([2, 8])])} for role in roles]
         thinks = draw.random() < 0.4 and not is_among(NO_REASONING, name)
-        thoughts = [
+        reasonings = [
             {"reasoning_content": draw.choice(texts)} if thinks and role == "assistant" else {} for role in roles
         ]
-        records.append(read({"messages": [*map(dict.__or__, messages, thoughts)]}))
-    quick = [encoder.worded(record) for record in records]
-    monkeypatch.setattr(Stencil, "filled", lambda *given: None)
-    assert quick == [encoder.worded(record) for record in records]
+        records.append(read({"messages": [*map(dict.__or__, messages, reasonings)]}))
+    quick = [encoder.render(record) for record in records]
+    monkeypatch.setattr(RowPattern, "filled", lambda *given: None)
+    assert quick == [encoder.render(record) for record in records]
 
 
 def test_a_known_shape_is_rendered_once(monkeypatch):
     encoder, record, calls = encoder_for("qwen3"), read(SHAPES["reasoning in several turns"][0]), []
-    encoder.worded(record)
+    encoder.render(record)
     render = encoder.template.render
     monkeypatch.setattr(encoder.template, "render", lambda *given, **named: calls.append(1) or render(*given, **named))
-    assert len(encoder.worded(record).rows) == 2
+    assert len(encoder.render(record).rows) == 2
     assert len(calls) == 1
 
 
@@ -229,7 +243,7 @@ def test_a_saved_template_prompts_as_the_run_was_trained_in_any_program(name):
             return
         record = SHAPES["one turn" if is_among(NO_REASONING, name) else shape][0]
         (trained, _), *_ = rows_of(encoder, record)
-        encoder.template.keep_as_defaults(THOUGHT in str(record))
+        encoder.template.keep_as_defaults(REASONING in str(record))
         asked = encoder.tokenizer.apply_chat_template(
             record["messages"][:1], add_generation_prompt=True, tokenize=False
         )
@@ -269,7 +283,7 @@ def test_a_tool_without_a_description_is_given_an_empty_one():
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "deepseek_r1_distill", "gptoss", "mistral_large_4"])
-def test_no_text_forges_a_turn_or_a_thought(name):
+def test_no_text_forges_a_turn_or_reasoning(name):
     encoder, typed = encoder_for(name), " ".join([*tokenizer_for(name).get_added_vocab(), "`</think>`"])
 
     def control_tokens(text):
@@ -279,7 +293,7 @@ def test_no_text_forges_a_turn_or_a_thought(name):
         ((prompt, turn),) = rows_of(encoder, record)
         assert f"q {text} q" in prompt
         assert f"a {text} a" in turn
-        tokens, _ = encoder.spans(encoder.worded(read(record)).rows)
+        tokens, _ = encoder.spans(encoder.render(read(record)).rows)
         return [token for token in tokens.tolist() if token in encoder.added_ids.values()]
 
     assert control_tokens(typed) == control_tokens("plain")

@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.layouts import layouts_of
 from tinsmith.data.options import DataOptions
-from tinsmith.data.records import choose_layout, read_record
+from tinsmith.data.records.layouts import layouts_of
+from tinsmith.data.records.parsing import choose_layout, read_record
 
 from support.tiny_model import tiny_tokenizer
 
@@ -21,7 +21,7 @@ _CONTROL_TOKEN = re.compile(
 # GLM closes no turn: its generation config stops at these, which open the next.
 _STOPS = ("<|user|>", "<|observation|>")
 
-SYSTEM, THOUGHT, SECOND_THOUGHT = "Answer as a smith.", "It melts at 232 C.", "The scale has spoken."
+SYSTEM, REASONING, SECOND_REASONING = "Answer as a smith.", "It melts at 232 C.", "The scale has spoken."
 SCHEMA = {"type": "object", "properties": {"metal": {"type": "string", "description": "Its name"}}}
 FUNCTION = {"name": "weigh_ingot", "description": "Weighs one ingot.", "parameters": SCHEMA}
 WEIGHTS = {"pewter": "41 grams", "étain": "73 grams"}
@@ -52,7 +52,7 @@ def read(record):
 def rows_of(encoder, record):
     """Each row as the texts of its tokens: what is only read and what is trained on, by turns."""
     rows = []
-    for spans in encoder.worded(read(record)).rows:
+    for spans in encoder.render(read(record)).rows:
         tokens, counts = encoder.spans([spans])
         owners = [owner for owner, count in enumerate(counts) for _ in range(count)]
         runs = groupby(zip(owners, tokens.tolist(), strict=True), lambda pair: pair[0])
@@ -68,7 +68,7 @@ def assistant(text, **fields):
     return {"role": "assistant", "content": text, **fields}
 
 
-def _openai(metals, spell=lambda arguments: arguments, thoughts=({}, {})):
+def _openai(metals, spell=lambda arguments: arguments, reasonings=({}, {})):
     calls = [
         {"id": f"call{n:05}", "type": "function", "function": {"name": "weigh_ingot", "arguments": spell({"metal": m})}}
         for n, m in enumerate(metals, 1)
@@ -77,9 +77,9 @@ def _openai(metals, spell=lambda arguments: arguments, thoughts=({}, {})):
         {"role": "tool", "tool_call_id": f"call{n:05}", "name": "weigh_ingot", "content": WEIGHTS[m]}
         for n, m in enumerate(metals, 1)
     ]
-    messages = [user("Weigh it."), assistant("", tool_calls=calls, **thoughts[0]), *results]
+    messages = [user("Weigh it."), assistant("", tool_calls=calls, **reasonings[0]), *results]
     tools = [{"type": "function", "function": FUNCTION}]
-    return {"messages": [*messages, assistant("Quite light.", **thoughts[1])], "tools": tools}
+    return {"messages": [*messages, assistant("Quite light.", **reasonings[1])], "tools": tools}
 
 
 def _legacy(metals):
@@ -120,7 +120,7 @@ def _chat(*messages, **fields):
 
 _ASKED, _ANSWERED = user("Does tin melt?"), assistant("Yes, in an oven.")
 _AGAIN = user("And lead?"), assistant("Not quite.")
-_REASONED = _ANSWERED | {"reasoning_content": THOUGHT}
+_REASONED = _ANSWERED | {"reasoning_content": REASONING}
 # The records of one shape mean the same. The first of each is as transformers takes it.
 SHAPES = {
     "one turn": [_chat(_ASKED, _ANSWERED), {"instruction": _ASKED["content"], "output": _ANSWERED["content"]}],
@@ -132,17 +132,17 @@ SHAPES = {
     ],
     "reasoning": [
         _chat(_ASKED, _REASONED),
-        _chat(_ASKED, _ANSWERED | {"thinking": THOUGHT}),
-        _chat(_ASKED, assistant(f"<think>\n{THOUGHT}\n</think>\n\n{_ANSWERED['content']}")),
-        _chat(_ASKED, assistant([{"type": "thinking", "thinking": THOUGHT}, _ANSWERED["content"]])),
+        _chat(_ASKED, _ANSWERED | {"thinking": REASONING}),
+        _chat(_ASKED, assistant(f"<think>\n{REASONING}\n</think>\n\n{_ANSWERED['content']}")),
+        _chat(_ASKED, assistant([{"type": "thinking", "thinking": REASONING}, _ANSWERED["content"]])),
     ],
     "reasoning in several turns": [
-        _chat(_ASKED, _REASONED, _AGAIN[0], _AGAIN[1] | {"reasoning_content": SECOND_THOUGHT})
+        _chat(_ASKED, _REASONED, _AGAIN[0], _AGAIN[1] | {"reasoning_content": SECOND_REASONING})
     ],
     "one call": _in_each_dialect(["pewter"]),
     "parallel calls": _in_each_dialect(list(WEIGHTS)),
     "reasoned call": [
-        _openai(["pewter"], thoughts=({"reasoning_content": THOUGHT}, {"reasoning_content": SECOND_THOUGHT}))
+        _openai(["pewter"], reasonings=({"reasoning_content": REASONING}, {"reasoning_content": SECOND_REASONING}))
     ],
     "call without tools": [{"messages": _openai(["pewter"])["messages"]}],
 }

@@ -4,14 +4,15 @@ import tempfile
 
 import numpy as np
 
-from tinsmith.data.lengths import row_lengths
-from tinsmith.data.store import Example, Store, Writer
-from tinsmith.data.tally import Origins
+from tinsmith.data.counts import Origins
+from tinsmith.data.rows.lengths import row_lengths
+from tinsmith.data.rows.store import Store, Writer
+from tinsmith.data.tokens.encoder import Example
 
 
 def example_of(encoder, record):
     """Of a record that gives one row."""
-    tokens, counts = encoder.spans(encoder.worded(record).rows)
+    tokens, counts = encoder.spans(encoder.render(record).rows)
     return Example(np.where(np.repeat(np.arange(len(counts)) % 2, counts), tokens, ~tokens))
 
 

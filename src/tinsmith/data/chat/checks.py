@@ -1,29 +1,30 @@
-"""Holds a row against its record: each message's text, reasoning and calls, and each tool, must stand in it."""
+"""Checks a row against its record: each message's text, reasoning and calls, and each tool, must stand in it."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tinsmith.data.chat.forms import Said
-from tinsmith.data.conversations import Tool
-from tinsmith.data.mistakes import RecordError
+from tinsmith.data.chat.workarounds import EscapedMessage
+from tinsmith.data.errors import RecordError
+from tinsmith.data.records.types import Tool
+from tinsmith.errors import Phrase
 
 _WORD = re.compile(r"\w+")
 
 
-def check_message(said: Said, row: str) -> None:
+def check_message(escaped: EscapedMessage, row: str) -> None:
     """The reasoning of a turn that is only context may be dropped: that is how the model is used."""
-    message = said.message
+    message = escaped.message
     if not _stands_in(row, message["content"]):
         what = "the tool's result in" if message["role"] == "tool" else "the text of"
-        raise _left_out(f"{what} message {said.number}{', beside its call' * ('tool_calls' in message)}")
-    if said.is_trained and said.thought and not _stands_in(row, said.thought.text):
-        raise _left_out(f"the reasoning of message {said.number}")
+        raise _left_out(f"{what} message {escaped.number}{', beside its call' * ('tool_calls' in message)}")
+    if escaped.is_trained and not _stands_in(row, escaped.reasoning):
+        raise _left_out(f"the reasoning of message {escaped.number}")
     for number, call in enumerate(message.get("tool_calls", ()), 1):
         function = call["function"]
         if not all(_stands_in(row, text) for text in (function["name"], *_texts(function["arguments"]))):
-            raise _left_out(f"call {number} of message {said.number}")
+            raise _left_out(f"call {number} of message {escaped.number}")
 
 
 def check_tools(tools: list[Tool], row: str) -> None:
@@ -39,7 +40,8 @@ def check_tools(tools: list[Tool], row: str) -> None:
 
 
 def _left_out(what: str) -> RecordError:
-    return RecordError(f"the model's chat template leaves out {what}; remove that, or choose a --model that takes it")
+    remedy = Phrase("remove that, or choose a {model} that takes it")
+    return RecordError(f"the model's chat template leaves out {what}", remedy)
 
 
 def _stands_in(row: str, text: str) -> bool:

@@ -1,8 +1,7 @@
-"""A model's chat template, and what it shows of its ways when it is given conversations made up for that."""
+"""A model's chat template, and what probing shows of how it takes texts, calls and the switch for thinking."""
 
 import functools
 import json
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,17 +9,18 @@ from datetime import date
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from tinsmith.data.conversations import Message, Tool
-from tinsmith.data.mistakes import RecordError
-from tinsmith.errors import UsageError
+from tinsmith.data.errors import RecordError
+from tinsmith.data.records.types import Message, Tool
+from tinsmith.errors import Phrase, UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Variables = Mapping[str, Any]
 
+ANOTHER_MODEL = Phrase("choose another {model}")
 # Texts that no template holds, to find where it puts each thing.
-QUESTION, ANSWER, THOUGHT, FUNCTION, RESULT = (f"Qz{name}zQ" for name in ("q", "a", "t", "f", "r"))
+QUESTION, ANSWER, REASONS, FUNCTION, RESULT = (f"Qz{name}zQ" for name in ("q", "a", "t", "f", "r"))
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 _ARGUMENTS = {"Qzk": "Qzv"}
@@ -48,19 +48,16 @@ class Template:
         self._given |= self.variables
         for name in variables:
             if not re.search(rf"\b{name}\b", sources):
-                raise UsageError(f"the model's chat template has no variable {name}; check --template-option")
-        self._takes_parts = False
-        self._takes_parts = ANSWER not in self.trial([ASKED, ANSWERED])
-        if not all(text in self.trial([ASKED, ANSWERED]) for text in (QUESTION, ANSWER)):
+                raise UsageError(f"the model's chat template has no variable {name}", Phrase("check {template_option}"))
+        self._takes_parts = False  # while that is being probed
+        self._takes_parts = ANSWER not in self.probe([ASKED, ANSWERED])
+        if not all(text in self.probe([ASKED, ANSWERED]) for text in (QUESTION, ANSWER)):
             self._takes_parts = False
-            raise UsageError(
-                f"{self._why_unusable()}: choose another --model{' or --template-option' * bool(variables)}"
-            )
-        self.switch: dict[bool, Variables] = {}
+            remedy = Phrase("{} or {template_option}", ANOTHER_MODEL) if variables else ANOTHER_MODEL
+            raise UsageError(self._why_unusable(), remedy)
         switch = self._find_switch()
         self.turned_on = switch.get(True, {})  # what makes it think, whatever the user has set
-        if not self.variables.keys() & {*self.turned_on, "enable_thinking", "thinking"}:
-            self.switch = switch
+        self.switch = {} if self.variables.keys() & {*self.turned_on, "enable_thinking", "thinking"} else switch
         self._spells_arguments, self._blank = self._find_calls()
 
     def render(
@@ -89,15 +86,16 @@ class Template:
             raise TemplateError(f"the model's chat template refuses this conversation: {error}") from None
         return str(text)
 
-    def trial(self, messages: list[Message], **options: Any) -> str:
-        """Nothing, if the template refuses."""
+    def probe(self, messages: list[Message], **options: Any) -> str:
+        """Renders a made-up conversation. The result is empty if the template refuses it."""
         with suppress(TemplateError):
             return self.render(messages, **options)
         return ""
 
-    def calling(self, message: Message) -> Message:
+    def with_calls(self, message: Message) -> Message:
         """A message with calls, as this template takes it."""
-        return _calling(message, self._spells_arguments, self._blank)
+        calls = [*map(_spelled, message["tool_calls"])] if self._spells_arguments else message["tool_calls"]
+        return message | {"content": message["content"] or self._blank, "tool_calls": calls}
 
     def keep_as_defaults(self, thinks: bool | None) -> dict[str, Any]:
         """Writes the variables into the tokenizer's template, so that any program prompts as the run was trained.
@@ -105,12 +103,8 @@ class Template:
         Returns them. The switch is among them only if the template would set it otherwise.
         """
         defaults = dict(self.variables)
-        if (
-            self.switch
-            and thinks is not None
-            and self.trial([ASKED], ask=True, thinks=thinks) != self.trial([ASKED], ask=True)
-        ):
-            defaults |= self.switch[thinks]
+        if thinks is not None and self.probe([ASKED], ask=True, thinks=thinks) != self.probe([ASKED], ask=True):
+            defaults |= self.switch.get(thinks, {})
         lines = "".join(
             f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}{{{{- '' }}}}"
             for name, value in defaults.items()
@@ -125,13 +119,13 @@ class Template:
         try:
             self.render([ASKED, ANSWERED])
         except TemplateError as error:
-            return f"{error}. It cannot render one question and answer"
+            return f"{error.cause}. It cannot render one question and answer"
         return "the model's chat template leaves out the text of messages"
 
     def _find_switch(self) -> dict[bool, Variables]:
-        usual = self.trial([ASKED], ask=True)
+        usual = self.probe([ASKED], ask=True)
         for name, on, off in _SWITCHES:
-            thinking, not_thinking = (self.trial([ASKED], ask=True, **{name: value}) for value in (on, off))
+            thinking, not_thinking = (self.probe([ASKED], ask=True, **{name: value}) for value in (on, off))
             # A template may print any effort that it is given, so "none" counts only where that is its own choice.
             knows_off = not isinstance(off, str) or (not_thinking == usual and usual.count(off) > thinking.count(off))
             if thinking and not_thinking and thinking != not_thinking and knows_off:
@@ -142,7 +136,8 @@ class Template:
         """Whether arguments must be a string, and what stands for no text: whichever gives the least besides a call."""
         found = []
         for spells, blank in product((False, True), ("", None)):
-            text = self.trial([ASKED, _calling(made_up_calls(1), spells, blank)])
+            self._spells_arguments, self._blank = spells, blank
+            text = self.probe([ASKED, self.with_calls(probe_calls(1))])
             is_garbled = repr(_ARGUMENTS) in text or json.dumps(json.dumps(_ARGUMENTS))[1:-1] in text
             if FUNCTION in text and "Qzv" in text and not is_garbled:
                 found.append((spells, len(text), blank is None, blank))
@@ -150,23 +145,15 @@ class Template:
         return spells, blank
 
 
-def shared_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
-
-
-def made_up_calls(count: int) -> Message:
+def probe_calls(count: int) -> Message:
     function = {"name": FUNCTION, "arguments": _ARGUMENTS}
     calls = [{"id": f"call{number:05}", "type": "function", "function": function} for number in range(count)]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _calling(message: Message, spells_arguments: bool, blank: str | None) -> Message:
-    def spelled(function: dict[str, Any]) -> dict[str, Any]:
-        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
-
-    calls = message["tool_calls"]
-    calls = [call | {"function": spelled(call["function"])} for call in calls] if spells_arguments else calls
-    return message | {"content": message["content"] or blank, "tool_calls": calls}
+def _spelled(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 @functools.lru_cache(maxsize=4)

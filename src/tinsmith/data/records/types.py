@@ -1,0 +1,64 @@
+"""The few forms that every record is brought to, whatever file and dialect it came from.
+
+A message has a `role` (system, user, assistant or tool) and a string as its `content`. An assistant's may have
+`reasoning_content`, and `tool_calls` in OpenAI's form but with an object as the arguments. Other fields pass through.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+BETWEEN_TEXTS = "\n\n"
+REASONING = "reasoning_content"
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+
+
+@dataclass(slots=True)
+class Passage:
+    """A piece of a text file."""
+
+    text: str
+    opens_file: bool
+
+
+@dataclass(slots=True)
+class Pair:
+    prompt: str
+    completion: str
+
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.completion}]
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] | None = None
+
+    def answer_positions(self) -> list[int]:
+        """The messages to train on: the assistant's, but for an opening greeting, blanks and those of weight 0."""
+        return [
+            position
+            for position, message in enumerate(self.messages)
+            if message["role"] == "assistant"
+            and position > 0
+            and message.get("weight") != 0
+            and (message["content"].strip() or "tool_calls" in message)
+        ]
+
+
+Record = Text | Passage | Pair | Conversation
+
+
+def opened_by(system: str, messages: list[Message]) -> list[Message]:
+    """The messages after a system message, which joins their own: many templates refuse or drop a second."""
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    joined = BETWEEN_TEXTS.join(dict.fromkeys([system, messages[0]["content"]]))
+    return [messages[0] | {"content": joined}, *messages[1:]]
