@@ -8,7 +8,7 @@ import torch
 
 from tinsmith import devices
 from tinsmith.bench.models import Workload
-from tinsmith.bench.step import FULL, Trial
+from tinsmith.bench.step import FULL, StepBenchmark
 
 MODELS = {"tiny": "tiny", "llama-1b": "Llama-3.2-1B", "mistral-7b": "Mistral 7B"}
 STACKS = {
@@ -30,13 +30,13 @@ def main() -> None:
     options = parser.parse_args()
     device = devices.device(options.device)
     workload = Workload(MODELS[options.model], options.batch_size, options.seq_len)
-    trial = Trial(workload, device, torch.bfloat16, options.checkpoint, options.steps)
+    benchmark = StepBenchmark(workload, device, torch.bfloat16, options.checkpoint, options.steps)
     for stack in options.stacks:
-        trial.reference = outcome = trial.measure(STACKS[stack])
+        benchmark.reference = result = benchmark.measure(STACKS[stack])
         figures = {
-            "last_loss": round(outcome.last_loss, 4),
-            "peak_gib": outcome.row.figures.get("GiB allocated"),
-            "tokens_per_second": round(outcome.row.figures["tokens/s"]),
+            "last_loss": round(result.last_loss, 4),
+            "peak_gib": result.row.figures.get("GiB allocated"),
+            "tokens_per_second": round(result.row.figures["tokens/s"]),
         }
         print(json.dumps({"stack": stack, **figures, "device": devices.device_name(device)}), flush=True)
         gc.collect()  # torch's optimizers hold reference cycles

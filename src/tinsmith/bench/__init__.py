@@ -11,17 +11,17 @@ class Benchmark(NamedTuple):
 
 
 QUICK = {
-    "machine": Benchmark("timing:run", "a large matrix product and a copy"),
+    "machine": Benchmark("timing:run", "a large matmul and a copy"),
     "optimizer": Benchmark("optimizer:run", "an optimizer's step"),
     "attention": Benchmark("attention:run", "attention, forward and backward"),
-    "rope": Benchmark("rope:run", "RoPE"),
-    "rms_norm": Benchmark("rms_norm:run", "RMSNorm"),
-    "glu": Benchmark("glu:run", "SwiGLU"),
-    "loss": Benchmark("loss:run", "the output head and the loss"),
+    "rope": Benchmark("ops:rope", "RoPE"),
+    "rms_norm": Benchmark("ops:rms_norm", "RMSNorm"),
+    "glu": Benchmark("ops:glu", "SwiGLU"),
+    "loss": Benchmark("ops:loss", "the output head and the loss"),
     "quantized": Benchmark("quantized:run", "a layer of int8 or NF4 weights"),
     "step": Benchmark("step:full", "a training step of Llama-3.2-1B", ("steps",)),
     "generation": Benchmark("generation:run", "greedy tokens a second"),
-    "sampling": Benchmark("generation:draws", "drawing a token"),
+    "sampling": Benchmark("generation:sample", "sampling a token"),
 }
 _BOTH, _TEXT = ("steps", "model"), "a file of English text"
 LONG = {

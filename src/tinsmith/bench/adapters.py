@@ -21,7 +21,7 @@ _TEXT = "What is the capital of France? The capital of France is Paris, which li
 def run(request: Request) -> Iterator[Table]:
     files, steps = open_model(request.demo.model), request.steps or 20
     if len(request.data) > 1:
-        raise UsageError("adapters takes one --data; give the others to another command")
+        raise UsageError("adapters takes one --data", "give the others to another command")
     read_source(request.data[0])  # so that a mistake in it is told as one
     tokens = files.tokenizer(_TEXT, return_tensors="pt").input_ids
 

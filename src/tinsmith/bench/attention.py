@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.backends import use_backend
 from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import Request, check
+from tinsmith.bench.request import Request, check_close
 from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds, repeated
 from tinsmith.devices import usable_memory
 from tinsmith.ops import attention
 from tinsmith.ops.attention import kernel
@@ -65,7 +65,7 @@ class _Contender:
     name: str
     devices: tuple[str, ...]
     backend: str | None = None  # Tinsmith's; without one, torch's function is called
-    setting: Callable[[], Any] = field(default=contextlib.nullcontext)
+    setting: Callable[[], Any] = contextlib.nullcontext
 
 
 def _only(backend: SDPBackend) -> Callable[[], Any]:
@@ -112,7 +112,7 @@ def _measure(request: Request, workload: _Workload, contender: _Contender) -> Ro
     training = workload.queries > 1
     query_shape = (workload.batch, workload.heads, workload.queries, workload.width)
     key_shape = (workload.batch, workload.key_heads, workload.keys, workload.width)
-    *inputs, upstream = (
+    *inputs, grad_output = (
         torch.randn(shape, dtype=torch.bfloat16, device=device)
         for shape in (query_shape, key_shape, key_shape, query_shape)
     )
@@ -120,31 +120,18 @@ def _measure(request: Request, workload: _Workload, contender: _Contender) -> Ro
 
     def step() -> tuple[Tensor, ...]:
         output = attend(*(tensor.requires_grad_(training) for tensor in inputs))
-        return output, *(torch.autograd.grad(output, inputs, upstream) if training else ())
+        return output, *(torch.autograd.grad(output, inputs, grad_output) if training else ())
 
     with use_backend(contender.backend or "auto"), contender.setting(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # torch explains at length why a kernel declines
-        error = _error(step()[0], inputs, workload)
-        check(error < _TOLERANCE, f"its output is off by {error:.0%}")
+        _check_output(step()[0], inputs, workload)
         alone = median_milliseconds(step, device)
-        milliseconds = _back_to_back(step, alone, device)
+        count = min(int(_BURST_MILLISECONDS / alone), _MOST_BURST_STEPS)
+        milliseconds = median_milliseconds(repeated(step, count), device) / count if count > 1 else alone
         with peaks(device) as peak:
             step()
         # The rise includes the output and the gradients.
         return Row(milliseconds=milliseconds, extra_bytes=peak.rise, figures={"ms alone": alone})
-
-
-def _back_to_back(step: Callable[[], object], alone: float, device: torch.device) -> float:
-    """Short steps run back to back, as a model's layers do, so that the host's share overlaps the device's."""
-    count = min(int(_BURST_MILLISECONDS / alone), _MOST_BURST_STEPS)
-    if count < 2:
-        return alone
-
-    def burst() -> None:
-        for _ in range(count):
-            step()
-
-    return median_milliseconds(burst, device) / count
 
 
 def _function(contender: _Contender, workload: _Workload, device: torch.device) -> Callable[..., Tensor]:
@@ -157,8 +144,8 @@ def _function(contender: _Contender, workload: _Workload, device: torch.device) 
     return functools.partial(torch_attention, attn_mask=(ids == ids.t()).tril(), enable_gqa=grouped)
 
 
-def _error(output: Tensor, inputs: list[Tensor], workload: _Workload) -> float:
-    """Of the last queries of the last head, against stored scores in float32."""
+def _check_output(output: Tensor, inputs: list[Tensor], workload: _Workload) -> None:
+    """That of the last queries of the last head, against stored scores in float32."""
     got, query, key, value = (tensor.detach()[-1, -1].float().cpu() for tensor in (output, *inputs))
     keys = torch.arange(workload.keys)
     own = keys[-min(_CHECKED_QUERIES, workload.queries) :, None]
@@ -167,5 +154,4 @@ def _error(output: Tensor, inputs: list[Tensor], workload: _Workload) -> float:
         scores[keys > own] = -torch.inf
     if workload.sample is not None:
         scores[keys // workload.sample != own // workload.sample] = -torch.inf
-    expected = scores.softmax(1) @ value
-    return float((got[-len(own) :] - expected).norm() / expected.norm())
+    check_close(got[-len(own) :], scores.softmax(1) @ value, _TOLERANCE)

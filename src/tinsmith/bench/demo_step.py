@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
 from tinsmith.data.dataset import encoder_for, load_dataset
-from tinsmith.data.lengths import row_lengths
+from tinsmith.data.rows.lengths import row_lengths
+from tinsmith.data.rows.store import IGNORED
 from tinsmith.data.sources import read_source
-from tinsmith.data.store import IGNORED
 from tinsmith.devices import synchronize
 from tinsmith.language.task import load_language_task
 from tinsmith.models.causal_lm import open_model

@@ -1,4 +1,4 @@
-"""Greedy answers beside those of transformers' `generate`, with random weights; and one draw of the sampler."""
+"""Greedy answers beside those of transformers' `generate`, with random weights; and sampling one token."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,15 +19,15 @@ from tinsmith.generation.sampling import choose
 _MODEL = Workload("SmolLM2-135M", 1, 8192)
 _CASES = ((torch.float32, 1, 32), (torch.float32, 8, 64), (torch.float32, 1, 1024), (torch.bfloat16, 1, 32))
 _NEW_TOKENS = 32
-_WORDS = 152_000
-_DRAWS = {"all": Sampling(1.0), "top-k 50": Sampling(1.0, top_k=50), "top-p 0.9": Sampling(1.0, top_p=0.9)}
+_VOCAB_SIZE = 152_000
+_SAMPLINGS = {"all": Sampling(1.0), "top-k 50": Sampling(1.0, top_k=50), "top-p 0.9": Sampling(1.0, top_p=0.9)}
 
 
 def run(request: Request) -> Iterator[Table]:
     # With the usual range of 0.02, a random model only repeats its last token.
     model = _MODEL.random_model(request.device, torch.float32, eos_token_id=None, initializer_range=0.05).eval()
-    words = models.WordLevel({f"w{index}": index for index in range(model.config.vocab_size)}, "w0")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+    vocab = models.WordLevel({f"w{index}": index for index in range(model.config.vocab_size)}, "w0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocab))
     for dtype, rows, longest in _CASES:
         if dtype == torch.float32 or request.device.type != "cpu":  # as `generate --dtype auto` chooses
             case = f"{dtype_name(dtype)}, {rows} x {longest:,}"
@@ -59,13 +59,13 @@ def _compare(request: Request, model: Any, tokenizer: Any, rows: int, longest: i
     return request.rows(measure, {"transformers": theirs, "tinsmith": ours})
 
 
-def draws(request: Request) -> Iterator[Table]:
-    logits = 3 * torch.randn(1, _WORDS)
+def sample(request: Request) -> Iterator[Table]:
+    logits = 3 * torch.randn(1, _VOCAB_SIZE)
     logits[0, -1] = 100
 
     def measure(sampling: Sampling) -> Row:
-        check(list(choose(logits, [0], sampling)) == [_WORDS - 1], "it missed a token that is all but certain")
-        draw = functools.partial(choose, logits[:, :-1], [0], sampling)
-        return Row(milliseconds=median_milliseconds(draw, logits.device))
+        check(list(choose(logits, [0], sampling)) == [_VOCAB_SIZE - 1], "it missed a token that is all but certain")
+        once = functools.partial(choose, logits[:, :-1], [0], sampling)
+        return Row(milliseconds=median_milliseconds(once, logits.device))
 
-    yield Table(f"A draw from {_WORDS:,} logits, on the host", request.rows(measure, _DRAWS))
+    yield Table(f"A draw from {_VOCAB_SIZE:,} logits, on the host", request.rows(measure, _SAMPLINGS))

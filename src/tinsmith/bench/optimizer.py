@@ -80,4 +80,4 @@ def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, conten
 
 
 def _random(shape: tuple[int, ...], deviation: float, device: torch.device) -> torch.Tensor:
-    return torch.empty(shape, device=device).normal_(std=deviation).bfloat16()  # a CPU draws float32 far faster
+    return torch.empty(shape, device=device).normal_(std=deviation).bfloat16()  # a CPU samples float32 far faster

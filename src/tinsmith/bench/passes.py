@@ -1,20 +1,28 @@
 """Times the forward and backward pass of an op beside its peers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import Request, check
+from tinsmith.bench.request import Request, check_close
 from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import dtype_name, median_milliseconds
-
-Function = Callable[..., Tensor | tuple[Tensor, ...]]
+from tinsmith.bench.timing import copy_bytes_per_millisecond, dtype_name, median_milliseconds, repeated
 
 # As in a training step, the host queues calls ahead of a GPU. One that it cannot queue fast enough is still slow.
 _QUEUED_CALLS = 10
 _MOST_ERROR = 0.02  # relative to the first contender; bf16 peers round after every step
+
+
+class Op(NamedTuple):
+    name: str
+    sizes: str
+    contenders: Mapping[str, Any]  # functions of the inputs; the first that runs sets the right answer
+    inputs: Sequence[Tensor]
+    moved_bytes: int = 0  # the least that both passes must read and write
+    variant: str = ""  # ends the table's case
 
 
 def workloads(device: torch.device) -> list[tuple[int, torch.dtype]]:
@@ -24,54 +32,46 @@ def workloads(device: torch.device) -> list[tuple[int, torch.dtype]]:
     return [(32768, torch.bfloat16), (8192, torch.bfloat16)] if device.type == "cuda" else [(4096, torch.bfloat16)]
 
 
-def compare(
-    request: Request,
-    op: str,
-    sizes: str,
-    contenders: Mapping[str, Function],
-    inputs: Sequence[Tensor],
-    floor_milliseconds: float | None,
-    *,
-    queued: bool = True,
-) -> Table:
-    """The first contender that runs sets the right answer."""
-    device = request.device
-    shape = inputs[0].shape
-    tokens = shape[0] * shape[2] if len(shape) == 4 else shape[0]  # heads lie between the batch and the positions
-    calls = _QUEUED_CALLS if queued and device.type != "cpu" else 1
+def for_each_workload(ops: Callable[..., Iterator[Op]]) -> Callable[[Request], Iterator[Table]]:
+    """Makes a benchmark of a function that yields ops for a number of tokens, a dtype and a device."""
+
+    def run(request: Request) -> Iterator[Table]:
+        device = request.device
+        bandwidth, calls = copy_bytes_per_millisecond(device), 1 if device.type == "cpu" else _QUEUED_CALLS
+        for tokens, dtype in workloads(device):
+            for op in ops(tokens, dtype, device):
+                yield compare(request, op, tokens, op.moved_bytes / bandwidth, calls)
+
+    return run
+
+
+def compare(request: Request, op: Op, tokens: int, floor_milliseconds: float | None = None, calls: int = 1) -> Table:
     expected: list[Tensor] = []
 
-    def measure(function: Function) -> Row:
-        # Each gets its own tensors, since some peers overwrite their inputs and their incoming gradients.
-        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-        outputs = _as_tuple(function(*leaves))
+    def measure(function: Callable[..., Any]) -> Row:
+        # Each gets its own tensors, since some peers overwrite their inputs and `grad_outputs`.
+        leaves = [tensor.clone().requires_grad_() for tensor in op.inputs]
+        outputs = function(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         samples = [_sample(output) for output in outputs]
-        upstream = [output.detach().clone() if output.dim() else torch.ones_like(output) for output in outputs]
-        samples += map(_sample, torch.autograd.grad(outputs, leaves, upstream))
+        grad_outputs = [output.detach().clone() if output.dim() else torch.ones_like(output) for output in outputs]
+        samples += map(_sample, torch.autograd.grad(outputs, leaves, grad_outputs))
         del outputs
         expected[:] = expected or samples
         for got, wanted in zip(samples, expected, strict=True):
-            error = float((got - wanted).norm() / wanted.norm())
-            check(error <= _MOST_ERROR, f"off by {error:.0%}")
-
-        def run() -> None:
-            # A training step wakes autograd's thread once, not for each op.
-            with torch.autograd.set_multithreading_enabled(False):
-                for _ in range(calls):
-                    torch.autograd.grad(function(*leaves), leaves, upstream)
-
-        milliseconds = median_milliseconds(run, device) / calls
-        with peaks(device) as peak:
-            run()
-        extra = max(0, peak.rise - sum(tensor.nbytes for tensor in (*leaves, *upstream)))
+            check_close(got, wanted, _MOST_ERROR)
+        run = repeated(lambda: torch.autograd.grad(function(*leaves), leaves, grad_outputs), calls)
+        # A training step wakes autograd's thread once, not for each op.
+        with torch.autograd.set_multithreading_enabled(False):
+            milliseconds = median_milliseconds(run, request.device) / calls
+            with peaks(request.device) as peak:
+                run()
+        extra = max(0, peak.rise - sum(tensor.nbytes for tensor in (*leaves, *grad_outputs)))
         return Row(milliseconds=milliseconds, floor_milliseconds=floor_milliseconds, extra_bytes=extra)
 
-    case = f"{dtype_name(inputs[0].dtype)}, {tokens:,} tokens"
-    return Table(f"{op}, forward and backward, {case}, {sizes}", request.rows(measure, contenders), case)
-
-
-def _as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+    case = f"{dtype_name(op.inputs[0].dtype)}, {tokens:,} tokens"
+    title = f"{op.name}, forward and backward, {case}, {op.sizes}"
+    return Table(title, request.rows(measure, op.contenders), case + op.variant)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The perplexity of a pretrained model whose linear layers are packed, by Tinsmith and by bitsandbytes."""
+"""The perplexity of a pretrained model whose linear layers are quantized, by Tinsmith and by bitsandbytes."""
 
 import copy
 import math
@@ -25,7 +25,7 @@ def run(request: Request) -> Iterator[Table]:
     tokens = torch.tensor(files.tokenizer(request.text(), verbose=False).input_ids)
     length = min(_WINDOW, files.context_length or _WINDOW)
     if (whole := len(tokens) // length) == 0:
-        raise UsageError(f"--data has {len(tokens)} tokens, and a window takes {length}; give it more text")
+        raise UsageError(f"--data has {len(tokens)} tokens, and a window takes {length}", "give it more text")
     count = min(request.steps or _WINDOWS, whole)
     windows = tokens[: whole * length].view(whole, 1, length)[torch.arange(count) * whole // count].to(request.device)
     original = load_weights(files, dtype, request.device)

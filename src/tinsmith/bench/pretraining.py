@@ -1,6 +1,6 @@
 """Held-out loss of a small Llama that learns Python from scratch, and then English at a fine-tune's low rate.
 
-The model is plain torch, with bf16 products and an fp32 residual stream, so that only the optimizer and the dtype
+The model is plain torch, with bf16 matmuls and an fp32 residual stream, so that only the optimizer and the dtype
 of the stored weights differ. Every fine-tune starts from its seed's fp32 model.
 """
 
@@ -38,7 +38,7 @@ class _Size:
     width: int
     mlp: int
     layers: int
-    words: int
+    vocab_size: int
     rows: int
     length: int
     steps: int  # from scratch; the fine-tune takes a fifth as many
@@ -46,11 +46,11 @@ class _Size:
 
     def shapes(self) -> list[tuple[int, int]]:
         layer = [(3 * self.width, self.width), (self.width,) * 2, (2 * self.mlp, self.width), (self.width, self.mlp)]
-        return [(self.words, self.width)] * 2 + layer * self.layers
+        return [(self.vocab_size, self.width)] * 2 + layer * self.layers
 
 
-_FULL = _Size(width=384, mlp=1024, layers=6, words=8192, rows=32, length=256, steps=2000, files=9000)
-_SMALL = _Size(width=128, mlp=256, layers=2, words=1024, rows=8, length=64, steps=400, files=200)
+_FULL = _Size(width=384, mlp=1024, layers=6, vocab_size=8192, rows=32, length=256, steps=2000, files=9000)
+_SMALL = _Size(width=128, mlp=256, layers=2, vocab_size=1024, rows=8, length=64, steps=400, files=200)
 
 
 def run(request: Request) -> Iterator[Table]:
@@ -69,7 +69,7 @@ def run(request: Request) -> Iterator[Table]:
         rows = []
         for name in names:
             weights, scratch = train(name, start, code, steps, _SCRATCH_RATE, seed)
-            check(scratch < math.log(size.words), f"{name} has learnt nothing: its loss is {scratch:.4g}")
+            check(scratch < math.log(size.vocab_size), f"{name} has learnt nothing: its loss is {scratch:.4g}")
             base = base or weights
             _, tuned = train(name, base, english, max(steps // 5, 1), _TUNING_RATE, seed)
             rows.append(Row(name, figures={"from scratch": scratch, "fine-tuned": tuned}))
@@ -92,13 +92,13 @@ def _corpora(english: str, size: _Size) -> tuple[Tensor, Tensor]:
     passages = ["\n".join(lines[at : at + _PASSAGE_LINES]) for at in range(0, len(lines), _PASSAGE_LINES)]
     random.Random(0).shuffle(passages)
     tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(iter(sources[: size.files // 9] + passages), size.words, show_progress=False)
+    tokenizer.train_from_iterator(iter(sources[: size.files // 9] + passages), size.vocab_size, show_progress=False)
     code, text = (
         torch.from_numpy(np.concatenate([np.array(each.ids, np.int64) for each in tokenizer.encode_batch(texts)]))
         for texts in (sources, passages)
     )
     if len(text) < (least := round(2 * size.length / _HELD_OUT_SHARE)):
-        raise UsageError(f"--data has {len(text):,} tokens, and this needs {least:,}; give it more text")
+        raise UsageError(f"--data has {len(text):,} tokens, and this needs {least:,}", "give it more text")
     return code, text
 
 

@@ -34,7 +34,7 @@ VARIANTS: dict[str, tuple[str, int | None]] = {
 def run(request: Request) -> Iterator[Table]:
     files, steps = open_model(request.demo.model), request.steps or 200
     for path, source in [(path, read_source(path)) for path in request.data]:
-        case, length = ("conversations", 256) if source.survey.has_answers else ("text", 128)
+        case, length = ("conversations", 256) if source.stats.has_answers else ("text", 128)
         length = min(length, files.context_length or length)
         settings = Settings(files.location, path, steps=steps, batch_size=2, seq_len=length, device=str(request.device))
         rows = request.rows(functools.partial(_row, settings), {name: name for name in VARIANTS})

@@ -1,4 +1,4 @@
-"""The gate projection of Llama-3-8B's MLP, packed."""
+"""The gate projection of Llama-3-8B's MLP, quantized."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.bench import passes
-from tinsmith.bench.request import Request, check
+from tinsmith.bench.request import Request, check_close
 from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds, repeated
 from tinsmith.devices import has_fast_bf16
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import SCHEMES
@@ -21,6 +20,7 @@ _SHAPE = (14336, 4096)
 _QUEUED_CALLS = 20  # as in a model, the host runs ahead of a GPU
 _MOST_ERROR = 0.12  # against the 16-bit layer; NF4's own is 0.09
 
+_Layer = Callable[[Tensor], Tensor]
 _Contender = tuple[Callable[[], Tensor], int]  # with the bytes that it must move
 
 
@@ -37,9 +37,8 @@ def run(request: Request) -> Iterator[Table]:
 
         def measure(contender: _Contender) -> Row:
             action, moved = contender
-            error = float((action().float() - expected).norm() / expected.norm())
-            check(error <= _MOST_ERROR, f"off by {error:.0%}")
-            milliseconds = median_milliseconds(lambda: [action().shape for _ in range(calls)], device)
+            check_close(action().float(), expected, _MOST_ERROR)
+            milliseconds = median_milliseconds(repeated(action, calls), device)
             return Row(milliseconds=milliseconds / calls, floor_milliseconds=moved / bandwidth)
 
         return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", request.rows(measure, contenders), title)
@@ -54,8 +53,8 @@ def run(request: Request) -> Iterator[Table]:
         },
     )
 
-    def products(step: Callable[[passes.Function], Tensor], floor: bool) -> dict[str, _Contender]:
-        functions: dict[str, tuple[passes.Function, int]] = {
+    def matmuls(step: Callable[[_Layer], Tensor], floor: bool) -> dict[str, _Contender]:
+        functions: dict[str, tuple[_Layer, int]] = {
             "16-bit torch": (lambda x: functional.linear(x, weight), weight.nbytes),
             **{name: (layer, layer.quantized.nbytes) for name, layer in layers.items()},
             "bitsandbytes nf4": (lambda x: peer()(x), nf4_bytes),
@@ -63,12 +62,12 @@ def run(request: Request) -> Iterator[Table]:
         return {name: (functools.partial(step, each), size * floor) for name, (each, size) in functions.items()}
 
     token = weight.new_empty(1, 1, _SHAPE[1]).normal_()
-    yield table("Decoding one token", products(torch.no_grad()(lambda layer: layer(token)), floor=True))
+    yield table("Decoding one token", matmuls(torch.no_grad()(lambda layer: layer(token)), floor=True))
 
     tokens = 2048 if device.type != "cpu" else 256 if has_fast_bf16(device) else 16
     x = weight.new_empty(tokens, _SHAPE[1]).normal_().requires_grad_()
-    upstream = weight.new_empty(tokens, _SHAPE[0]).normal_()
-    training = products(lambda layer: torch.autograd.grad(layer(x), x, upstream)[0], floor=False)
+    grad_output = weight.new_empty(tokens, _SHAPE[0]).normal_()
+    training = matmuls(lambda layer: torch.autograd.grad(layer(x), x, grad_output)[0], floor=False)
     yield table(f"Forward and backward, {tokens:,} tokens", training)
 
 

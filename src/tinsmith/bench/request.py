@@ -17,9 +17,10 @@ from typing import TypeVar
 import torch
 
 from tinsmith.bench.tables import Row, gib
-from tinsmith.data.decoding import read_text
+from tinsmith.data.readers.small_files import read_text
 from tinsmith.devices import release_cache, usable_memory
 from tinsmith.errors import UsageError
+from tinsmith.messages import first_line
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
 
@@ -44,7 +45,7 @@ class Request:
         """Of all the files of --data."""
         text = "".join(map(read_text, self.data))
         if not text.strip():
-            raise UsageError("--data holds no text; give it a text file of about a megabyte")
+            raise UsageError("--data holds no text", "give it a text file of about a megabyte")
         return text
 
     def wants(self, name: str) -> bool:
@@ -58,7 +59,7 @@ class Request:
                 with contextlib.redirect_stdout(sys.stderr):
                     rows.append(measure(contenders[name]))
             except Exception as error:
-                rows.append(Row(note=excuse(error)))
+                rows.append(Row(note=failure_note(error)))
             rows[-1].name = name
             gc.collect()  # torch's optimizers hold reference cycles
             release_cache(self.device)
@@ -69,15 +70,15 @@ class Request:
         if size > usable_memory(self.device):
             raise NotMeasuredError(f"would not fit: it needs about {size / GIB:.0f} GiB")
 
-    def tinsmith(self, *words: object, **options: object) -> str:
+    def tinsmith(self, *arguments: object, **options: object) -> str:
         """What a command prints, when it is run in this process and on this device."""
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in {"device": self.device, **options}.items()]
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            status = self.command([*map(str, words), *flags])
+            status = self.command([*map(str, arguments), *flags])
         if status > 128:  # the command has caught a signal, which was meant for the benchmark too
             raise SystemExit(status)
         if status:
-            raise RuntimeError(f"`tinsmith {words[0]}` ended with status {status}")
+            raise RuntimeError(f"`tinsmith {arguments[0]}` ended with status {status}")
         return output.getvalue()
 
     def planned(self, *flags: str, **options: object) -> dict[str, float]:
@@ -94,15 +95,21 @@ def check(holds: object, otherwise: str) -> None:
         raise NotMeasuredError(f"wrong: {otherwise}")
 
 
-def excuse(error: Exception) -> str:
+def check_close(got: torch.Tensor, expected: torch.Tensor, most_error: float) -> None:
+    error = float((got - expected).norm() / expected.norm())
+    check(error <= most_error, f"off by {error:.0%}")
+
+
+def failure_note(error: Exception) -> str:
+    """What stands in place of the figures of a row or a table that raised."""
     if isinstance(error, NotMeasuredError):
         return str(error)
     if isinstance(error, ModuleNotFoundError):
         return f"not installed ({error.name})"
-    return f"fails here: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
+    return f"fails here: {type(error).__name__}: {first_line(error)[:80]}"
 
 
-def apart(function: Callable[..., T], *arguments: object) -> T:
+def in_subprocess(function: Callable[..., T], *arguments: object) -> T:
     """In a new process, whose patches, memory and crashes are its own. It prints to stderr."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(function, *arguments).result()

@@ -16,7 +16,7 @@ import tinsmith
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.models import LLAMA_1B, LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.bench.quantized import peer_layer
-from tinsmith.bench.request import NotMeasuredError, Request, apart, check
+from tinsmith.bench.request import NotMeasuredError, Request, check, in_subprocess
 from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import dtype_name, fast_dtype, seconds
 from tinsmith.devices import release_cache
@@ -53,7 +53,7 @@ FULL = {
     "Liger + FlashOptim, in backward": Stack("liger_kernel", "flashoptim:FlashAdamW", 5.1, {}, in_backward=True),
     "Liger + bitsandbytes, 8-bit": Stack("liger_kernel", "bitsandbytes.optim:AdamW8bit", 6.05, {}),
 }
-_LORA = Stack("tinsmith", _TINSMITH, 2, {}, adapter="lora")  # the model is built before it is packed
+_LORA = Stack("tinsmith", _TINSMITH, 2, {}, adapter="lora")  # the model is built before it is quantized
 _ADAPTED = {
     "tinsmith": _LORA,
     "tinsmith, its own attention kernel": replace(_LORA, backend="native"),
@@ -80,26 +80,28 @@ def _compare(request: Request, manner: str, stacks: dict[str, Stack], *sizes: Wo
     device, dtype = request.device, fast_dtype(request.device)
     workload, note = largest_that_fits(device, *sizes)
     count = sum(shape.numel() for shape in workload.shapes().values())
-    trial = Trial(workload, device, dtype, checkpoint, request.steps or (20 if device.type == "cuda" else 5))
+    benchmark = StepBenchmark(
+        workload, device, dtype, checkpoint, request.steps or (20 if device.type == "cuda" else 5)
+    )
 
     def measure(stack: Stack) -> Row:
-        packer = "bitsandbytes" if stack.adapter and stack.kernels != "tinsmith" else "tinsmith"
-        for package in (stack.kernels, stack.optimizer.replace(":", ".").partition(".")[0], packer):
+        quantizer = "bitsandbytes" if stack.adapter and stack.kernels != "tinsmith" else "tinsmith"
+        for package in (stack.kernels, stack.optimizer.replace(":", ".").partition(".")[0], quantizer):
             if not importlib.util.find_spec(package):  # sooner than a new process would find out
                 raise NotMeasuredError(f"not installed ({package})")
         request.require_memory(count * stack.bytes_per_parameter * dtype.itemsize / 2 + 2 * GIB)
-        planned = _planned(request, trial, stack) if stack.optimizer == _TINSMITH and not stack.fp32_adapter else {}
+        planned = _planned(request, benchmark, stack) if stack.optimizer == _TINSMITH and not stack.fp32_adapter else {}
         # Liger changes transformers for the whole process. Off CUDA, the process's memory is part of the figure.
         alone = stack.kernels == "liger_kernel" or device.type != "cuda"
-        outcome = apart(trial.measure, stack) if alone else trial.measure(stack)
-        trial.reference = trial.reference or outcome
-        return replace(outcome.row, figures=outcome.row.figures | planned)
+        result = in_subprocess(benchmark.measure, stack) if alone else benchmark.measure(stack)
+        benchmark.reference = benchmark.reference or result
+        return replace(result.row, figures=result.row.figures | planned)
 
-    title = f"A training step, {dtype_name(dtype)}, {workload}, {manner}; the median of {trial.steps}"
+    title = f"A training step, {dtype_name(dtype)}, {workload}, {manner}; the median of {benchmark.steps}"
     return Table(title, request.rows(measure, stacks), note=note)
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     row: Row
     first_loss: float
     first_norm: float  # of the gradient that reaches the embeddings, through every layer
@@ -107,7 +109,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Trial:
+class StepBenchmark:
     """Every stack gets the same weights and tokens, and is timed only if its first step is the reference's."""
 
     workload: Workload
@@ -115,9 +117,9 @@ class Trial:
     dtype: torch.dtype
     checkpoint: bool
     steps: int
-    reference: Outcome | None = None
+    reference: StepResult | None = None
 
-    def measure(self, stack: Stack) -> Outcome:
+    def measure(self, stack: Stack) -> StepResult:
         model = self._model(stack)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = resolve_name(stack.optimizer)(trained, lr=_RATE, **stack.options)
@@ -157,7 +159,7 @@ class Trial:
                 step()
         check(math.isfinite(losses[-1].item()), "its last loss is not finite")
         figures = {"tokens/s": batches[0].numel() / median} | peak.figures()
-        return Outcome(Row(milliseconds=median * 1e3, figures=figures), loss, norm, losses[-1].item())
+        return StepResult(Row(milliseconds=median * 1e3, figures=figures), loss, norm, losses[-1].item())
 
     def _model(self, stack: Stack) -> Any:
         if stack.kernels == "liger_kernel":
@@ -193,15 +195,15 @@ def _with_adapter(model: Any, stack: Stack) -> Any:
     return model
 
 
-def _planned(request: Request, trial: Trial, stack: Stack) -> dict[str, float]:
+def _planned(request: Request, benchmark: StepBenchmark, stack: Stack) -> dict[str, float]:
     switch = ("off", "on")
     with request.folder() as folder:
-        trial.workload.config().save_pretrained(folder)
+        benchmark.workload.config().save_pretrained(folder)
         return request.planned(
             model=folder,
-            batch_size=trial.workload.rows,
-            seq_len=trial.workload.length,
-            activation_checkpointing=switch[trial.checkpoint],
+            batch_size=benchmark.workload.rows,
+            seq_len=benchmark.workload.length,
+            activation_checkpointing=switch[benchmark.checkpoint],
             step_in_backward=switch[stack.in_backward],
             **({"method": stack.adapter, "quantize": "nf4"} if stack.adapter else stack.options),
         )

@@ -24,6 +24,16 @@ def seconds(action: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def repeated(action: Callable[[], object], count: int) -> Callable[[], None]:
+    """Calls back to back, as a model's layers make them, so that the host's share overlaps the device's."""
+
+    def run() -> None:
+        for _ in range(count):
+            action()
+
+    return run
+
+
 def median_milliseconds(action: Callable[[], object], device: torch.device) -> float:
     def timings(most: int, least: int) -> list[float]:
         taken: list[float] = []
@@ -53,7 +63,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def run(request: Request) -> Iterator[Table]:
     device, side = request.device, {"cuda": 8192, "cpu": 1024}.get(request.device.type, 4096)
     matrix = torch.randn(side, side, dtype=fast_dtype(device), device=device)
-    product = {"TFLOP/s": 2 * side**3 / median_milliseconds(lambda: matrix @ matrix, device) / 1e9}
+    matmul = {"TFLOP/s": 2 * side**3 / median_milliseconds(lambda: matrix @ matrix, device) / 1e9}
     copy = {"GB/s, read and written": copy_bytes_per_millisecond(device) / 1e6}
-    rows = [Row(f"a {dtype_name(matrix.dtype)} product, side {side:,}", figures=product), Row("a copy", figures=copy)]
+    rows = [Row(f"a {dtype_name(matrix.dtype)} product, side {side:,}", figures=matmul), Row("a copy", figures=copy)]
     yield Table("The machine", rows)

@@ -14,7 +14,7 @@ import torch
 
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.models import LLAMA_8B, MISTRAL, Workload, largest_that_fits
-from tinsmith.bench.request import NotMeasuredError, Request, apart, check
+from tinsmith.bench.request import NotMeasuredError, Request, check, in_subprocess
 from tinsmith.bench.tables import Row, Table
 from tinsmith.devices import release_cache
 from tinsmith.language import task
@@ -67,20 +67,22 @@ def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options
         data.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " \n", k=letters)))
         options = options | {"model": model, "data": data, "seq_len": workload.length, "batch_size": workload.rows}
         options["activation_checkpointing"] = "on"
-        options["eval_every"] = 0  # so that no best/ takes room on the disk
+        options["eval_every"] = 0  # so that no best/ takes space on the disk
         planned = request.planned(*flags, **options)
         release_cache(request.device)
-        rows = apart(_phases, request, "finetune", ["finetune", *flags], options | {"steps": _STEPS, "out": out})
+        rows = in_subprocess(
+            _phases, request, "finetune", ["finetune", *flags], options | {"steps": _STEPS, "out": out}
+        )
         rows[-1].figures |= planned
         shutil.rmtree(out / "final")  # which, with one checkpoint only, spares the disk
         further = {"steps": _STEPS + 1, "keep_checkpoints": 0, "out": out}
-        resumed = apart(_phases, request, "resume", ["finetune", "--resume"], further)
+        resumed = in_subprocess(_phases, request, "resume", ["finetune", "--resume"], further)
         rows += [row for row in resumed if "checkpoint" not in row.name]
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         check([step["skipped"] for step in steps] == [False] * (_STEPS + 1), "a step was skipped or lost")
         rows.append(Row("the second step", figures={"s": round(steps[1]["seconds"], 1)}))
         if "method" in options:
-            rows += apart(_phases, request, "export", ["export", out], {"out": folder / "merged"})
+            rows += in_subprocess(_phases, request, "export", ["export", out], {"out": folder / "merged"})
     return Table(f"A whole run, {workload}, {manner}, checkpointed", rows, note=note)
 
 
@@ -89,7 +91,7 @@ def _random_weights(shapes: dict[str, torch.Size], device: torch.device) -> Iter
         yield name, torch.empty(shape, device=device).normal_(float(len(shape) == 1), 0.02).bfloat16().cpu()
 
 
-def _phases(request: Request, name: str, words: list[object], options: dict[str, Any]) -> list[Row]:
+def _phases(request: Request, name: str, arguments: list[object], options: dict[str, Any]) -> list[Row]:
     """For a process of its own. The last row is that of the whole command."""
     rows: list[Row] = []
 
@@ -105,5 +107,5 @@ def _phases(request: Request, name: str, words: list[object], options: dict[str,
             measured = phase(f"{name}: {label}")(getattr(owner, attribute))
             stack.enter_context(mock.patch.object(owner, attribute, measured))
         with phase(f"{name}: in all"):
-            request.tinsmith(*words, **options)
+            request.tinsmith(*arguments, **options)
     return rows

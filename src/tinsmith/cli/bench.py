@@ -108,7 +108,7 @@ def _check(arguments: argparse.Namespace, names: list[str]) -> None:
 
 def _tables(name: str, request: "Request") -> Iterator[Table]:
     """A benchmark that fails is reported, and the next one runs."""
-    from tinsmith.bench.request import excuse
+    from tinsmith.bench.request import failure_note
 
     try:
         function = resolve_name(f"tinsmith.bench.{BENCHMARKS[name].function}")
@@ -118,7 +118,7 @@ def _tables(name: str, request: "Request") -> Iterator[Table]:
     except UsageError:
         raise
     except Exception as error:
-        yield Table(name, [], note=excuse(error))
+        yield Table(name, [], note=failure_note(error))
 
 
 def _versions(table: Table) -> str:

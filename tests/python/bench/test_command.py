@@ -8,7 +8,7 @@ import torch
 
 from tinsmith.bench import optimizer
 from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import apart
+from tinsmith.bench.request import in_subprocess
 from tinsmith.cli import main
 
 
@@ -54,7 +54,7 @@ def test_a_benchmark_that_fails_does_not_end_the_run(bench, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "remedy"),
+    ("arguments", "remedy"),
     [
         ("optimiser", "choose from: machine, optimizer"),
         ("optimizer perplexity", "perplexity needs --data"),
@@ -65,15 +65,15 @@ def test_a_benchmark_that_fails_does_not_end_the_run(bench, monkeypatch):
         ("optimizer --scratch absent", "give --scratch a folder"),
     ],
 )
-def test_a_mistake_is_found_before_anything_runs(capsys, words, remedy):
-    assert main(["bench", *words.split()]) == 2
+def test_a_mistake_is_found_before_anything_runs(capsys, arguments, remedy):
+    assert main(["bench", *arguments.split()]) == 2
     printed = capsys.readouterr()
     assert remedy in printed.err
     assert not printed.out
 
 
 def test_a_contender_can_have_a_process_of_its_own():
-    assert apart(os.getpid) != os.getpid()
+    assert in_subprocess(os.getpid) != os.getpid()
 
 
 def test_a_peak_is_found_without_an_allocator_s_counter():

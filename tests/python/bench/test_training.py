@@ -17,12 +17,12 @@ TINY = models.Workload("tiny", 2, 16)
 
 
 @pytest.fixture(autouse=True)
-def apart(monkeypatch):
+def in_subprocess(monkeypatch):
     """What was to have a process of its own runs here, and its arguments are listed."""
     calls = []
     monkeypatch.setattr(models, "_SMALL", [TINY])
     for module in (step, whole_run):
-        monkeypatch.setattr(module, "apart", lambda function, *given: calls.append(given) or function(*given))
+        monkeypatch.setattr(module, "in_subprocess", lambda function, *given: calls.append(given) or function(*given))
     return calls
 
 
@@ -36,7 +36,7 @@ def rows_of(table):
     return {row["name"]: row for row in table["rows"]}
 
 
-def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, apart):
+def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, in_subprocess):
     def weaken_gradients(model):
         model.model.norm.register_forward_hook(lambda _, __, output: (output + output.detach()) / 2)
 
@@ -49,7 +49,7 @@ def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, apar
     plain, ours, absent, huge = table["rows"]
     assert list(ours["figures"]) == [*plain["figures"], "GiB planned"] == ["tokens/s", "GiB on the host", "GiB planned"]
     assert (absent["note"], huge["note"][:13]) == ("not installed (no_such_package)", "would not fit")
-    assert apart == [(stacks[name],) for name in names]
+    assert in_subprocess == [(stacks[name],) for name in names]
 
     monkeypatch.setattr(tinsmith, "patch", weaken_gradients)
     ours = rows_of(*bench("step", "--steps", 1))[names[1]]
@@ -97,7 +97,7 @@ def test_both_generators_write_the_same_tokens(bench, monkeypatch):
     assert all(row["figures"] for row in rows_of(*bench("generation")).values())
 
 
-def test_packing_hardly_moves_the_perplexity(bench, model):
+def test_quantizing_hardly_moves_the_perplexity(bench, model):
     rows = rows_of(*bench("perplexity", "--model", model, "--data", SAMPLE, "--steps", 1))
     plain, int8, nf4 = (rows[name]["figures"] for name in ("unquantized", "tinsmith int8", "tinsmith nf4"))
     assert (round(int8["bits a weight"]), round(nf4["bits a weight"])) == (8, 4)
@@ -105,7 +105,7 @@ def test_packing_hardly_moves_the_perplexity(bench, model):
 
 
 def test_pretraining_holds_each_optimizer_against_fp32(bench, monkeypatch):
-    size = dataclasses.replace(pretraining._SMALL, width=64, layers=1, words=300, rows=2, length=16, files=9)
+    size = dataclasses.replace(pretraining._SMALL, width=64, layers=1, vocab_size=300, rows=2, length=16, files=9)
     monkeypatch.setattr(pretraining, "_SMALL", size)
     monkeypatch.setattr(pretraining, "_SEEDS", 2)
     monkeypatch.setattr(pretraining, "_HELD_OUT_BATCHES", 2)

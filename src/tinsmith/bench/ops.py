@@ -1,0 +1,104 @@
+"""The forward and backward pass of each fused op, at the sizes of Llama-3-8B; and the loss, at Llama-3.2-1B's."""
+
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tinsmith import ops
+from tinsmith.bench.passes import Op, compare, for_each_workload
+from tinsmith.bench.request import Request
+from tinsmith.bench.tables import Table
+from tinsmith.bench.timing import fast_dtype
+from tinsmith.devices import usable_memory
+from tinsmith.sizes import GIB
+
+_WIDTH, _MLP_WIDTH, _EPS = 4096, 14336, 1e-6
+_LENGTH, _HEADS, _HEAD_WIDTH = 2048, (32, 8), 128
+_VOCAB_SIZE, _LOSS_WIDTH = 128256, 2048
+
+
+def _liger(path: str, *arguments: object) -> Any:
+    return resolve_name(f"liger_kernel.ops.{path}").apply(*arguments)
+
+
+@for_each_workload
+def glu(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
+    inputs = [torch.randn(tokens, _MLP_WIDTH, dtype=dtype, device=device) for _ in range(2)]
+    contenders = {
+        "tinsmith": ops.glu,
+        "eager torch": lambda gate, up: F.silu(gate) * up,
+        "Liger": lambda gate, up: _liger("swiglu:LigerSiLUMulFunction", gate, up),
+    }
+    yield Op("SwiGLU", f"width {_MLP_WIDTH:,}", contenders, inputs, 8 * inputs[0].nbytes)
+
+
+@for_each_workload
+def rms_norm(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + _EPS)).to(x.dtype)
+
+    inputs = [torch.randn(shape, dtype=dtype, device=device) for shape in ((tokens, _WIDTH), (_WIDTH,))]
+    contenders = {
+        "tinsmith": lambda x, weight: ops.rms_norm(x, weight, _EPS),
+        "eager torch": eager,
+        "torch's rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight, _EPS),
+        "Liger": lambda x, weight: _liger("rms_norm:LigerRMSNormFunction", x, weight, _EPS),
+    }
+    yield Op("RMSNorm", f"width {_WIDTH:,}", contenders, inputs, 5 * inputs[0].nbytes)
+
+
+@for_each_workload
+def rope(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
+    """On one layer's queries and keys, laid out as their projections leave them."""
+    shapes = [(tokens // _LENGTH, _LENGTH, heads, _HEAD_WIDTH) for heads in _HEADS]
+    inputs = [torch.randn(shape, dtype=dtype, device=device).transpose(1, 2) for shape in shapes]
+    frequencies = 500000 ** -(torch.arange(0, _HEAD_WIDTH, 2, device=device) / _HEAD_WIDTH)
+    angles = torch.arange(_LENGTH, device=device).float().outer(frequencies)
+    cos, sin = angles.cos(), angles.sin()
+    full_cos, full_sin = (table.repeat(1, 1, 2).to(dtype) for table in (cos, sin))
+    phases = torch.complex(cos, sin).unsqueeze(1)
+
+    def eager(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * full_cos + torch.cat((-second, first), -1) * full_sin
+
+    def as_complex(x: Tensor) -> Tensor:
+        pairs = torch.view_as_complex(x.transpose(1, 2).float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * phases).flatten(-2).to(x.dtype).transpose(1, 2)
+
+    by_halves = {
+        "tinsmith": lambda *both: ops.rope(both, cos, sin),
+        "tinsmith, in two calls": lambda *both: tuple(ops.rope(x, cos, sin) for x in both),
+        "eager torch": lambda *both: tuple(map(eager, both)),
+        "Liger": lambda *both: tuple(_liger("rope:LigerRopeFunction", *both, full_cos, full_sin)),
+    }
+    interleaved = {
+        "tinsmith": lambda *both: ops.rope(both, cos, sin, interleaved=True),
+        "complex numbers": lambda *both: tuple(map(as_complex, both)),
+    }
+    sizes, moved = f"{_HEADS[0]} + {_HEADS[1]} heads of {_HEAD_WIDTH}", 4 * sum(each.nbytes for each in inputs)
+    yield Op("RoPE", sizes, by_halves, inputs, moved)
+    yield Op("Interleaved RoPE", sizes, interleaved, inputs, moved, ", interleaved")
+
+
+def loss(request: Request) -> Iterator[Table]:
+    """Its matmuls bound it, so it has no copy floor, and one call keeps a GPU busy."""
+    device, dtype = request.device, fast_dtype(request.device)
+    tokens = {"cuda": 8192, "mps": 2048}.get(device.type, 256) if usable_memory(device) >= 10 * GIB else 256
+    hidden = torch.randn(tokens, _LOSS_WIDTH, dtype=dtype, device=device)
+    weight = torch.empty(_VOCAB_SIZE, _LOSS_WIDTH, dtype=dtype, device=device).normal_(std=0.02)
+    target = torch.randint(_VOCAB_SIZE, (tokens,), device=device)
+    fused = "fused_linear_cross_entropy:LigerFusedLinearCrossEntropyFunction"
+    contenders = {
+        "tinsmith": lambda hidden, weight: ops.linear_cross_entropy(hidden, weight, target),
+        "unfused, fp32 softmax": lambda hidden, weight: F.cross_entropy((hidden @ weight.t()).float(), target),
+        "unfused": lambda hidden, weight: F.cross_entropy(hidden @ weight.t(), target),
+        "Liger": lambda hidden, weight: _liger(fused, hidden, weight, target)[0],
+    }
+    op = Op("Head and loss", f"{_VOCAB_SIZE:,} words, width {_LOSS_WIDTH:,}", contenders, [hidden, weight])
+    yield compare(request, op, tokens)
