@@ -41,8 +41,10 @@ def messages_of(value: Any, name: str) -> list[Message]:
     is_padded = False
     for number, each in enumerate(value, 1):
         if type(each) is dict and len(each) == 2:  # as nearly all are: a role and a text
-            role = each["from"] if "from" in each else each.get("role")
-            content = each.get("value" if "from" in each else "content")
+            if "from" in each:
+                role, content = each["from"], each.get("value")
+            else:
+                role, content = each.get("role"), each.get("content")
             if type(role) is type(content) is str and (role := ROLES.get(role, "call")) != "call":
                 _append(messages, {"role": role, "content": content})
                 continue
