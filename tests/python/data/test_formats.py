@@ -219,6 +219,7 @@ def test_a_named_encoding_and_delimiter(dump):
         ("a.json", PRETTY, "--data-split test", "leave out --data-split"),
         ("a.csv", "text,Text\na,b\n", "", "a.csv, line 1: two columns"),
         ("a.csv", "hello,there\nwhat,text\nis,it\n", "", 'a.csv, line 2: the fields are ["hello", "there"]'),
+        ("a.csv", "\n", "", "a.csv is empty"),
         ("a.csv", "Q,A\nq,a\n", "", "a repeated header, in any letter case (line 2)"),
         ("a.csv", "prompt,completion\n", "", "nothing but a header"),
         ("a.csv", "messages\n[{'role': user}]\n", "", 'line 2: inside "messages"'),

@@ -28,9 +28,10 @@ def table_records(rows: TableRows, known: Collection[str], delimiter: str, add_n
             continue
         if len(cells) != width or (first := cells[0][:_LONGEST_NAME].strip(" \t:-").lower()) in spellings or not first:
             _check_limit(cells, line)
+            if not _filled_width(cells):
+                continue
             if what := header.non_record(cells, line):
                 add_note(f"passed over on # of the lines: {what}", line)
-            if what or not _filled_width(cells):
                 continue
             if error := header.width_error(cells):
                 yield line, error
@@ -62,7 +63,7 @@ class _Header:
             raise InputError(line, "the header is repeated with its columns in another order", remedy)
         if cells == ["```"]:
             return "a code fence"
-        is_rule = self._delimiter == "|" and any(cells) and not "".join(cells).strip("-:")  # as Markdown has one
+        is_rule = self._delimiter == "|" and not "".join(cells).strip("-:")  # as Markdown has one
         return "a row of dashes" if is_rule else None
 
     def width_error(self, cells: list[str]) -> RecordError | None:
