@@ -1,4 +1,4 @@
-// Writing a token store, and reading its rows and batches. src/tinsmith/data/store.py is the other half.
+// Writing a token store, and reading its rows and batches. src/tinsmith/data/rows/store.py is the other half.
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>

@@ -8,7 +8,7 @@ from torch import nn
 
 from tinsmith import devices
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.encoder import Encoder
+from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.models import causal_lm

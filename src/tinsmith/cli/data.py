@@ -13,9 +13,9 @@ from tinsmith.cli import images
 from tinsmith.cli.data_options import add_data_options, data_options
 from tinsmith.cli.model_options import open_named
 from tinsmith.cli.run_options import model_argument, path_argument
-from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import DataOptions
-from tinsmith.data.records import Pair, Passage, Record, Text
+from tinsmith.data.records.types import Pair, Passage, Record, Text
+from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import Source, read_source
 from tinsmith.errors import UsageError
 from tinsmith.messages import printable

@@ -14,8 +14,8 @@ from tinsmith.cli.images import refuse_image_options, refuse_images
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import model_argument, path_argument
-from tinsmith.data.lengths import row_lengths
 from tinsmith.data.options import template_variables
+from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import read_source
 from tinsmith.diffusion.pipeline import is_pipeline, own_folder
 from tinsmith.errors import UsageError, renaming

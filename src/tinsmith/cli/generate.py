@@ -12,10 +12,10 @@ from tinsmith.cli.images import refuse_image_options, refuse_text_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import path_argument
-from tinsmith.data.conversations import Tool
-from tinsmith.data.decoding import read_text, read_values
-from tinsmith.data.dialects import tools_of
 from tinsmith.data.options import template_variables
+from tinsmith.data.readers.small_files import read_text, read_values
+from tinsmith.data.records.dialects import tools_of
+from tinsmith.data.records.types import Tool
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling

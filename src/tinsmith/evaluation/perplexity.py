@@ -7,7 +7,7 @@ import torch
 from tqdm import tqdm
 
 from tinsmith.data.dataset import encoder_for, load_dataset
-from tinsmith.data.lengths import Lengths
+from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.sources import Source
 from tinsmith.errors import UsageError
 from tinsmith.language.task import LanguageTask
@@ -26,8 +26,7 @@ class Perplexity:
         self._lengths = lengths
         self._encoder = encoder_for(source, files.tokenizer, files.stop_ids)
         self._dataset = load_dataset(source, self._encoder, lengths, held_out=0, closes_text=False)
-        notes = [note for note in self._dataset.notes if not note.startswith("rows:")]  # about training's split
-        self.notes = [*notes, *self._dataset.examples]
+        self.notes = [*self._dataset.source_notes, *self._dataset.examples]
         files.check_token(self._dataset.largest_token)
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.data.lengths import padded_size
+from tinsmith.data.rows.lengths import padded_size
 from tinsmith.errors import UsageError, missing_extra
 
 try:

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from tinsmith.data.lengths import padded_size
+from tinsmith.data.rows.lengths import padded_size
 
 _SIZE_STEP = 256
 

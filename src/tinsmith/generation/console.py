@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tinsmith.data.conversations import Message
+from tinsmith.data.records.types import Message
 from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Answer, Generator, Request
 from tinsmith.generation.prompts import Prompter

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tinsmith.data.lengths import padded_size
+from tinsmith.data.rows.lengths import padded_size
 from tinsmith.generation.cache import is_all_growing, make_cache, room_for
 
 # What models and versions of transformers call it. A model makes those of the last two kinds itself.

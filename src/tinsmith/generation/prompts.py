@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.conversations import Message, Tool
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.mistakes import RecordError
-from tinsmith.data.store import Tokens
+from tinsmith.data.errors import RecordError
+from tinsmith.data.records.types import Message, Tool
+from tinsmith.data.tokens.encoder import Encoder, Tokens
 from tinsmith.errors import UsageError
 from tinsmith.generation.generator import Request, check_length
 from tinsmith.models.causal_lm import ModelFiles
@@ -73,4 +72,4 @@ class Prompter:
         except RecordError as error:
             given = [name for name, value in (("--system", self._opening), ("--tools", self._tools)) if value]
             remedy = f"leave out {' or '.join(given)}" if given else "try --raw"
-            raise UsageError(f"{str(error).partition('; remove that')[0]}; {remedy}") from None
+            raise UsageError(error.cause, remedy) from None

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tinsmith.data.dataset import Dataset, load_dataset
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import Lengths, padded_size, row_lengths
+from tinsmith.data.rows.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.sources import Source
+from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.workload import LanguageWorkload
 from tinsmith.models.causal_lm import ModelFiles

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from tinsmith import devices, objectives
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, encoder_for
-from tinsmith.data.encoder import Encoder
-from tinsmith.data.lengths import padded_size, row_lengths
+from tinsmith.data.rows.lengths import padded_size, row_lengths
+from tinsmith.data.rows.store import TokenBatch
 from tinsmith.data.sources import Source
-from tinsmith.data.store import TokenBatch
+from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.lengths import plan_rows

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tinsmith import objectives
-from tinsmith.data.store import Rows
+from tinsmith.data.rows.store import Rows
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model
 from tinsmith.models.causal_lm import ModelFiles, checkpoint_activations

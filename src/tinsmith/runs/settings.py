@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tinsmith import objectives
-from tinsmith.data.lengths import DEFAULT_SEQ_LEN
 from tinsmith.data.options import DataOptions
+from tinsmith.data.rows.lengths import DEFAULT_SEQ_LEN
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.generation.options import SEED_LIMIT
 from tinsmith.processes import HAS_COLLECTIVES

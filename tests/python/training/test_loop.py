@@ -13,7 +13,7 @@ from tinsmith import devices
 from tinsmith.audit import mps_audit
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.dataset import Dataset
-from tinsmith.data.records import Pair
+from tinsmith.data.records.types import Pair
 from tinsmith.language.task import LanguageTask
 from tinsmith.models.scoring import Scorer
 from tinsmith.ops.attention import delegation

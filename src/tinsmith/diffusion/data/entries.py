@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from tinsmith.data.cache import cache_folder, remove_unused
+from tinsmith.data.rows.cache import cache_folder, remove_unused
 from tinsmith.errors import UsageError
 
 Entry = dict[str, Tensor]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, product
 from pathlib import Path
 
-from tinsmith.data.decoding import read_text, read_values
-from tinsmith.data.files import FORMATS, suffix_of
-from tinsmith.data.folders import walk
+from tinsmith.data.readers.files import FORMATS, suffix_of
+from tinsmith.data.readers.folders import walk
+from tinsmith.data.readers.small_files import read_text, read_values
 from tinsmith.errors import UsageError, missing_extra
 from tinsmith.messages import some_of
 
