@@ -1,6 +1,5 @@
 """A causal language model with random weights, from a configuration alone."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import CONFIG_NAME
 
 from tinsmith.errors import UsageError
-from tinsmith.models.causal_lm import ModelFiles, check_trainable, loading, stop_ids_of
-from tinsmith.models.files.hub import only_the_cache_answers
+from tinsmith.models.files.folders import read_json
+from tinsmith.models.files.hub import Repository
+from tinsmith.models.files.stored_weights import check_format
+from tinsmith.models.opening import ModelFiles, check_causal, explaining_failures
 
 _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # ids 0, 1 and 2, as in Llama
 # The layers of llama2.c's 15M model, most of whose weights are a vocabulary that this one does without.
@@ -30,51 +31,50 @@ def open_config(location: str | None) -> ModelFiles:
     """`location` is a Hub name, a folder or a JSON file; None is a small Llama. With no tokenizer, tokens are bytes."""
     name = location or "the small Llama"
     path = None if location is None else Path(location).expanduser()
-    with loading(name):
-        cached_only = path is None or path.exists() or only_the_cache_answers(name)
-        options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": cached_only}
+    with explaining_failures(name):
+        repository = Repository(name, cached_only=True) if path is None or path.exists() else Repository.open(name)
+        options = repository.options | {"trust_remote_code": False}
         tokenizer: Any = None
         values: dict[str, Any] = {}
         if path is not None and not path.exists():
-            values, _ = PreTrainedConfig.get_config_dict(name, local_files_only=cached_only)
+            values, _ = PreTrainedConfig.get_config_dict(name, **repository.options)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         elif path is not None:
             folder, file = (path, path / CONFIG_NAME) if path.is_dir() else (path.parent, path)
-            values = dict(json.loads(file.read_text(encoding="utf-8-sig")))
+            values = read_json(file)
             if any(folder.glob("tokenizer*.json")) or (folder / "tokenizer.model").exists():
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     if tokenizer is None:
         tokenizer = _byte_tokenizer()
         values |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     config = _config(name, values, tokenizer)
-    check_trainable(name, config)
-    return ModelFiles(name, cached_only, config, tokenizer, stop_ids_of(config))
+    check_causal(name, config)
+    check_format(name, config)
+    return ModelFiles(name, repository, config, transformers.AutoModelForCausalLM, None, None, tokenizer)
 
 
 def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
     if "model_type" not in values:
         # transformers would keep a misspelt key as an attribute, and build the model at its default size.
         if unknown := sorted(values.keys() - transformers.LlamaConfig().to_dict().keys() - {"rope_theta"}):
-            raise UsageError(
-                f"{name} names no model_type, and a Llama has no {', '.join(unknown)}; "
-                f"use transformers' names, such as {', '.join(_SMALL_LLAMA)}"
-            )
+            cause = f"{name} names no model_type, and a Llama has no {', '.join(unknown)}"
+            raise UsageError(cause, f"use transformers' names, such as {', '.join(_SMALL_LLAMA)}")
         tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         values = {"model_type": "llama", "vocab_size": len(tokenizer)} | tokens | _SMALL_LLAMA | values
     if str(values["model_type"]) not in transformers.CONFIG_MAPPING:
-        raise UsageError(f"transformers knows no model_type {values['model_type']!r}, which {name} names; try llama")
-    with loading(name):
+        raise UsageError(f"transformers knows no model_type {values['model_type']!r}, which {name} names", "try llama")
+    with explaining_failures(name):
         config: PreTrainedConfig = transformers.CONFIG_MAPPING[str(values["model_type"])].from_dict(values)
     return config
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
-    words = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges=[]))
+    vocab = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     bos = _SPECIAL_TOKENS["bos_token"]
-    backend.post_processor = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, words.index(bos))])
+    backend.post_processor = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, vocab.index(bos))])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS)
 
 
@@ -82,7 +82,5 @@ def fresh_model(files: ModelFiles, dtype: torch.dtype, device: torch.device, see
     """Built where it trains and in its dtype, so that no second copy ever exists."""
     torch.manual_seed(seed)
     with device:
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-            files.config, dtype=dtype, trust_remote_code=False
-        )
+        model: PreTrainedModel = files.model_class.from_config(files.config, dtype=dtype, trust_remote_code=False)
     return model

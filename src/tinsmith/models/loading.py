@@ -1,23 +1,25 @@
-"""`tinsmith.from_pretrained`."""
+"""Loads the weights of a model that has been opened, with its adapter. `tinsmith.from_pretrained` does both."""
 
+import copy
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tinsmith import devices
-from tinsmith.errors import UsageError
-from tinsmith.models import causal_lm
-from tinsmith.models.adapters.folder import QUANTIZATIONS, find_adapter
+from tinsmith.errors import Phrase, Setting, UsageError, renaming
+from tinsmith.models.adapters.folder import QUANTIZATIONS, check_base, quantization_of
 from tinsmith.models.adapters.recording import record_when_saved
-from tinsmith.models.adapters.resizing import follow_vocab_size
-from tinsmith.models.files.provenance import identify
-from tinsmith.models.files.stored_weights import open_weights
+from tinsmith.models.adapters.resizing import borrow_resized
+from tinsmith.models.files.folders import local_folder
+from tinsmith.models.files.provenance import Provenance, identify, remember
+from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.opening import ModelSource, explaining_failures, open_source
 from tinsmith.models.quantized import declare_quantized
-from tinsmith.models.streaming import empty_model
+from tinsmith.models.saving import BaseFiles
+from tinsmith.models.streaming import empty_model, stream_model
+from tinsmith.nn import quantization
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir")
 
@@ -28,47 +30,105 @@ def from_pretrained(
     quantize: str | None = None,
     dtype: torch.dtype | str | None = None,
     device: str | torch.device | None = None,
-    model_class: Any = transformers.AutoModelForCausalLM,
+    model_class: Any = AutoModelForCausalLM,
     **options: Any,
 ) -> PreTrainedModel:
-    """A transformers model, from the Hub or from a model's, an adapter's or a run's folder, in evaluation mode.
+    """Loads a transformers model a tensor at a time, and quantizes each weight as it is read.
 
-    With `quantize`, "int8" or "nf4", each weight is packed as it is read. For an adapter, `quantize` and `dtype`
-    default to those of its training. `options` are transformers': `revision`, `token` and `cache_dir`, and values
-    for the configuration, such as `num_labels`.
+    Args:
+        location: A name on the Hub, or the folder of a model, an adapter or a run.
+        quantize: "int8", "nf4" or "none". None is as the adapter was trained, or as the model was saved.
+        dtype: Of what is not quantized: a dtype or its name. None and "auto" are the adapter's, or else the model's.
+        device: None is what `tinsmith.device()` gives.
+        model_class: One of transformers' model classes or Auto classes.
+        **options: The Hub's `revision`, `token` and `cache_dir`, and values for the configuration, as `num_labels`.
+
+    Returns:
+        The model in evaluation mode. An adapter is in its layers, frozen, with no wrapper around the model.
+
+    Raises:
+        UsageError: An argument is invalid, the files are missing, damaged, pickled or quantized by another library,
+            or an adapter's base has changed since its training.
     """
-    if quantize is not None and quantize not in QUANTIZATIONS:
-        raise UsageError(f"from_pretrained: quantize must be 'int8', 'nf4', 'none' or None; got {quantize!r}")
-    target, path = devices.device(device), Path(location).expanduser()
-    name = next((str(each) for each in (path / "final", path) if each.is_dir()), os.fspath(location))
-    adapter = find_adapter(name)
-    base = name if adapter is None else adapter.base
-    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    config, cached_only, hub = causal_lm.open_base_config(base, adapter, **hub)
-    for key, value in options.items():
-        if not hasattr(config, key):
-            raise UsageError(f"from_pretrained: {key} is no option of this function, and no value of the configuration")
-        setattr(config, key, value)
-    causal_lm.refuse_foreign_quantization(base, config)
-    if adapter is not None:
-        follow_vocab_size(config, adapter, model_class)
-    usual: Any = (adapter and adapter.dtype) or config.dtype or torch.float32
-    empty = empty_model(model_class, config, _dtype(dtype) or usual)
-    with causal_lm.loading(base):
-        stored = open_weights(base, config, cached_only=cached_only, **hub)
-    model = causal_lm.fill_model(empty, stored, base, identify(base, stored, config), adapter, target, quantize)
-    record_when_saved(model, (adapter and adapter.dtype) or model.dtype)
+    if quantize not in (None, *QUANTIZATIONS):
+        raise UsageError(
+            Phrase("from_pretrained: {quantize} must be 'int8', 'nf4', 'none' or None; got {!r}", quantize)
+        )
+    wanted = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if wanted not in (None, "auto") and not isinstance(wanted, torch.dtype):
+        raise UsageError(Phrase("from_pretrained: {dtype} must be one of torch's, its name or 'auto'; got {!r}", dtype))
+    target, hub = devices.device(device), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+
+    def override(_name: str, config: PreTrainedConfig) -> None:
+        for key, value in options.items():
+            if not hasattr(config, key):
+                raise UsageError(Phrase("from_pretrained: {} is no option, nor in the configuration", Setting(key)))
+            setattr(config, key, value)
+
+    with renaming(model="location"):
+        source = open_source(os.fspath(local_folder(location) or location), model_class, override, None, **hub)
+        trained_as = source.adapter and source.adapter.dtype
+        chosen: Any = wanted if isinstance(wanted, torch.dtype) else trained_as or source.config.dtype or torch.float32
+        model = load_weights(source, chosen, target, quantize, identified=True)
+    record_when_saved(model, trained_as or model.dtype)
     declare_quantized(model)
-    for owner in (name, base) if model.can_generate() else ():
-        if (generation := causal_lm.open_generation_config(owner, cached_only=cached_only, **hub)) is not None:
-            model.generation_config = generation
-            break
     return model
 
 
-def _dtype(asked: torch.dtype | str | None) -> torch.dtype | None:
-    """transformers also takes "auto", and a dtype's name."""
-    found = getattr(torch, asked, asked) if isinstance(asked, str) else asked
-    if found not in (None, "auto") and not isinstance(found, torch.dtype):
-        raise UsageError(f"from_pretrained: dtype must be one of torch's, its name or 'auto'; got {asked!r}")
-    return found if isinstance(found, torch.dtype) else None
+def load_weights(
+    source: ModelSource,
+    dtype: torch.dtype,
+    device: torch.device,
+    quantize: str | None = None,
+    *,
+    trainable: bool = False,
+    identified: bool = False,
+) -> PreTrainedModel:
+    """The model in evaluation mode, with its adapter if it has one. For the meta device no weights are read.
+
+    A `quantize` of None is what the adapter was trained on. An `identified` model knows its `Provenance`, for the
+    record of an adapter. A `trainable` one does too, and keeps its `BaseFiles` for `save_model`.
+    """
+    adapter = source.adapter
+    scheme, only = quantization_of(adapter, quantize)
+    with explaining_failures(source.location):
+        empty = empty_model(source.model_class, source.config, dtype).eval()
+    if device.type == "meta":
+        model = empty if scheme == "none" else quantization.quantize(empty, scheme)
+    else:
+        stored, provenance = open_checked_weights(source, empty, identified=identified or trainable)
+        # Another dtype would give other codes than the adapter learnt. Further training records its own.
+        quantized_from = None if adapter is None or trainable else adapter.dtype
+        model = stream_model(empty, stored, device, scheme, source.repository.name, quantized_from, only)
+        if provenance is not None:
+            remember(model, provenance)
+        if trainable:
+            BaseFiles(source, empty, stored, quantize).attach(model)
+    if adapter is not None:
+        from tinsmith.models.adapters.injection import load_adapter  # peft takes seconds to import
+
+        load_adapter(model, adapter, trainable=trainable)
+    if source.generation_config is not None and model.can_generate():
+        model.generation_config = copy.deepcopy(source.generation_config)
+    return model
+
+
+def open_checked_weights(
+    source: ModelSource, empty: PreTrainedModel, *, identified: bool = False
+) -> tuple[StoredWeights, Provenance | None]:
+    """The stored weights for the `empty` model. Under an adapter, they must be those that it was trained on."""
+    stored, adapter, provenance = source.stored_weights(), source.adapter, None
+    if identified or (adapter and adapter.fingerprint):
+        provenance = identify(source.repository.name, stored, source.config)
+        if adapter is not None:
+            check_base(adapter, provenance.fingerprint)
+    if adapter is not None:
+        borrow_resized(stored, empty, adapter)
+    return stored, provenance
+
+
+def checkpoint_activations(model: Any) -> None:
+    """Has a transformers model keep only each layer's input, and recompute the layer in the backward pass."""
+    # Later versions of transformers have renamed the method.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

@@ -1,44 +1,78 @@
-"""Tells transformers what it must know of a model with packed layers: when it cannot train, and how to save it."""
+"""`tinsmith.quantize`, and what transformers must know of its result: when it cannot train, and how to save it."""
 
 import functools
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from tinsmith.models.adapters.recording import record_when_saved, under_peft
+from tinsmith.models.files.provenance import identify, provenance_of, remember
+from tinsmith.models.layer_names import quantized_layers
+from tinsmith.nn import quantization
 from tinsmith.nn.instances import override_methods
+from tinsmith.nn.quantization import Model
 from tinsmith.nn.quantized import QuantizedLinear, was_dequantized
 
 
+def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
+    """Quantizes the weights of a model's linear layers in place, and freezes those layers.
+
+    Args:
+        model: Any module, with or without peft's adapters. Heads, tied weights and adapters stay as they are.
+        scheme: "int8" or "nf4".
+        skip: Further modules to leave as they are, by the ends of their names, such as "mlp.down_proj".
+
+    Returns:
+        The same model.
+
+    Raises:
+        UsageError: The scheme is unknown or not the one that the model already has, a name in `skip` matches nothing,
+            no layer can be quantized, or a weight is not finite. The model is then unchanged.
+    """
+    was_quantized = isinstance(model, nn.Module) and bool(quantized_layers(model))
+    quantization.quantize(model, scheme, skip=skip)
+    if not was_quantized:
+        record_when_saved(model, next(iter(quantized_layers(model).values())).weight_dtype)
+        declare_quantized(under_peft(model))
+        _identify_folder(under_peft(model))
+    return model
+
+
 def declare_quantized(model: nn.Module) -> None:
-    """Does nothing to a model that is not transformers', or has no packed layer."""
+    """Does nothing to a model that is not transformers', or has no quantized layer."""
     is_theirs = any(each.__module__ == "transformers.modeling_utils" for each in type(model).__mro__)
-    if is_theirs and _packed_layers(model):
-        override_methods(model, _packed)
+    if is_theirs and quantized_layers(model):
+        override_methods(model, _quantized_methods)
 
 
-def _packed_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
+def _identify_folder(model: Any) -> None:
+    """Of a model that transformers loaded from a folder. For one from the Hub, it does not keep the revision."""
+    name = getattr(model, "name_or_path", None)
+    if provenance_of(model) is None and name and Path(name).is_dir() and hasattr(model, "config"):
+        from tinsmith.models.files import hub, stored_weights  # these import transformers and the Hub's client
+
+        with suppress(OSError):
+            remember(model, identify(name, stored_weights.open_weights(hub.Repository(name), model.config)))
 
 
-def _has_adapter(model: nn.Module) -> bool:
-    return any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
-
-
-def _packed(base: Any) -> dict[str, Any]:
+def _quantized_methods(base: Any) -> dict[str, Any]:
     def is_quantized(self: nn.Module) -> bool:
         """`Trainer` refuses such a model, of which it would train only the embeddings and the norms."""
-        return bool(_packed_layers(self)) and not _has_adapter(self)
+        has_adapter = any(hasattr(type(module), "adapter_layer_names") for module in self.modules())
+        return bool(quantized_layers(self)) and not has_adapter
 
     @functools.wraps(base.save_pretrained)
     def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
         """After a merge, the layers that had no adapter are saved dequantized too, so that anything loads the files."""
         if is_quantized(self) and any(map(was_dequantized, self.modules())):
-            tensors = dict(options.get("state_dict") or self.state_dict())
-            layers = {f"{name}.weight": layer for name, layer in _packed_layers(self).items()}
+            tensors, layers = dict(options.get("state_dict") or self.state_dict()), quantized_layers(self)
             options["state_dict"] = tensors | {key: _as_saved(layer) for key, layer in layers.items() if key in tensors}
         return base.save_pretrained(self, save_directory, *arguments, **options)
 
-    # transformers refuses these two casts for a quantized model, but none touches our packed bytes.
+    # transformers refuses these two casts for a quantized model, but neither touches our quantized bytes.
     casts = {"half": nn.Module.half, "float": nn.Module.float}
     return {"is_quantized": property(is_quantized), "save_pretrained": save_pretrained, **casts}
 

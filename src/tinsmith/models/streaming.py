@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import some_of
-from tinsmith.models.adapters.names import renamer
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
+from tinsmith.models.layer_names import text_name
 from tinsmith.nn.quantization import quantizable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import Packing, pack, unpack
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """On the meta device. `model_class` may be one of transformers' Auto classes."""
+    """The model on the meta device. `model_class` may be one of transformers' Auto classes."""
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with torch.device("meta"):
         model: PreTrainedModel = build(copy.deepcopy(config), dtype=dtype)
@@ -40,15 +40,15 @@ def stream_model(
 ) -> PreTrainedModel:
     """A model like the `empty` one, with the stored weights. `location` is theirs, for messages.
 
-    `quantized_from` is what a weight is cast to before it is packed, if not to the model's dtype.
-    `only` names the weights to pack, if not all that can be.
+    `quantized_from` is what a weight is cast to before it is quantized, if not to the model's dtype.
+    `only` names the weights to quantize, if not all that can be.
     """
     keys = _deferred_keys(empty, stored)
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
     for name, key in keys.items():
         state[key] = placeholder(
-            expected[name].shape if key in stored.packed else stored.shapes[key], expected[name].dtype
+            expected[name].shape if key in stored.quantized else stored.shapes[key], expected[name].dtype
         )
     loaded: Any = type(empty).from_pretrained(
         None,
@@ -66,22 +66,21 @@ def stream_model(
     model.name_or_path = model.config.name_or_path = location
 
     aliases = names_by_tensor(model)
-    packable = quantizable_weights(model, quantize, location, only)
+    pending = quantizable_weights(model, quantize, location, only)
     # The largest go first, while the device is still empty.
     for name in sorted(keys, key=lambda name: -expected[name].numel()):
-        if keys[name] in stored.packed:
-            adopt_quantized(
-                model.get_submodule(name.removesuffix(".weight")), stored.read(keys[name]).to(device), quantize
-            )
-            packable.pop(name, None)
+        if keys[name] in stored.quantized:
+            layer = model.get_submodule(name.removesuffix(".weight"))
+            _adopt_quantized(layer, stored.read(keys[name]).to(device), quantize)
+            pending.pop(name, None)
             continue
         dtype = model.get_parameter_or_buffer(name).dtype
-        read_as = quantized_from if quantized_from and name in packable else dtype
+        read_as = quantized_from if quantized_from and name in pending else dtype
         assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
-        if (layer := packable.pop(name, None)) is not None:
-            quantize_layer(name, layer, quantize, device)
+        if name in pending:
+            quantize_layer(name, layer := pending.pop(name), quantize, device)
             vars(layer)["weight_dtype"] = dtype
-    for name, layer in packable.items():  # transformers has put these together from several tensors
+    for name, layer in pending.items():  # transformers has put these together from several tensors
         quantize_layer(name, layer, quantize, device)
     model.to(device)
     return model
@@ -90,36 +89,38 @@ def stream_model(
 def quantizable_weights(
     model: nn.Module, quantize: str, location: str, only: Collection[str] | None = None
 ) -> dict[str, nn.Module]:
-    """The layers to pack, by the names of their weights. `only` is what an adapter's record lists."""
+    """The layers to quantize, by the names of their weights. `only` is what an adapter's record lists."""
     layers = {} if quantize == "none" else quantizable_layers(model)
     if quantize != "none" and not layers:
-        raise UsageError(f"{location} has no linear layer to quantize; leave out --quantize")
-    wanted = None if only is None else set(map(renamer(model), only))
+        raise UsageError(f"{location} has no linear layer to quantize", Phrase("leave out {quantize}"))
+    wanted = None if only is None else set(map(text_name, only))
     named = {f"{name}.weight": layer for name, layer in layers.items()}
-    return {name: layer for name, layer in named.items() if wanted is None or name in wanted}
+    return {name: layer for name, layer in named.items() if wanted is None or text_name(name) in wanted}
 
 
 def requantized(weight: Tensor, scheme: str) -> Tensor:
-    """The values that an [out, in] weight has once it is packed."""
-    packed = pack(weight, scheme)
-    return unpack(packed, Packing.of(packed), weight.dtype)
+    """The values that an [out, in] weight has once it is quantized."""
+    quantized = pack(weight, scheme)
+    return unpack(quantized, Packing.of(quantized), weight.dtype)
 
 
 def quantize_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:
+    """Quantizes a linear layer in place, onto `device`."""
     try:
         QuantizedLinear.convert(layer, pack(weight_of(layer), scheme, device), scheme)
     except UsageError as error:
-        raise UsageError(f"{name}: {error}") from None
+        raise UsageError(Phrase("{}: {}", name, error.cause), error.remedy) from None
 
 
-def adopt_quantized(layer: nn.Module, packed: Tensor, quantize: str) -> None:
+def _adopt_quantized(layer: nn.Module, weight: Tensor, quantize: str) -> None:
     """Gives a plain layer the weight that a quantized one saved."""
-    packing = Packing.of(packed)
+    packing = Packing.of(weight)
     if packing[1:] != weight_of(layer).shape:
-        raise UsageError("a packed weight does not have the shape that config.json gives; restore the model's own")
+        raise UsageError("a quantized weight does not have the shape that config.json gives", "restore the model's own")
     if quantize not in ("none", packing.scheme):
-        raise UsageError(f"the model was saved as {packing.scheme}; to get {quantize}, give --model the original")
-    QuantizedLinear.convert(layer, packed, packing.scheme)
+        remedy = Phrase("for {}, give {model} the original", Setting("quantize", quantize))
+        raise UsageError(f"the model was saved as {packing.scheme}", remedy)
+    QuantizedLinear.convert(layer, weight, packing.scheme)
 
 
 def names_by_tensor(model: nn.Module) -> dict[str, list[str]]:
@@ -140,19 +141,17 @@ def _deferred_keys(model: PreTrainedModel, stored: StoredWeights) -> dict[str, s
 
 
 def check_complete(misfits: Collection[str], missing: Collection[str], location: str) -> None:
+    """Refuses files in which weights have other shapes than the model's, or are missing."""
     if misfits:
-        raise UsageError(
-            f"{len(misfits)} weights of {location} do not have the shapes that its config.json gives "
-            f"({some_of(misfits)}); restore the config.json that was saved with them"
-        )
+        cause = f"{len(misfits)} weights of {location} do not have the shapes that its config.json gives"
+        raise UsageError(f"{cause} ({some_of(misfits)})", "restore the config.json that was saved with them")
     if missing:
-        raise UsageError(
-            f"{location} lacks {len(missing)} of the model's weights, which would start at random "
-            f"({some_of(missing)}); give --model a complete model"
-        )
+        cause = f"{location} lacks {len(missing)} of the model's weights, which would start at random"
+        raise UsageError(f"{cause} ({some_of(missing)})", Phrase("give {model} a complete model"))
 
 
 def assign(model: nn.Module, names: list[str], value: Tensor) -> None:
+    """Replaces a parameter or a buffer under each of its tied names."""
     owner, _, attribute = names[0].rpartition(".")
     if isinstance(old := getattr(model.get_submodule(owner), attribute), nn.Parameter):
         value = nn.Parameter(value, requires_grad=old.requires_grad)

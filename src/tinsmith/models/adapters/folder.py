@@ -1,20 +1,21 @@
 """An adapter's folder: peft's two files, and a record of the weights that were under the adapter in training."""
 
-import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
-from tinsmith.models.adapters.names import unwrapped
-from tinsmith.models.files.fingerprint import fingerprint
-from tinsmith.models.files.provenance import Provenance, lasting_name, provenance_of
-from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.models.files.folders import read_json, write_json
+from tinsmith.models.files.provenance import Provenance, fingerprint, lasting_name, provenance_of
+from tinsmith.models.layer_names import quantized_layers
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -36,6 +37,15 @@ class SavedAdapter:
     fingerprint: str | None = None  # of the base's weights, if they are to be checked
     quantized: tuple[str, ...] | None = None  # names of weights; None for every linear layer but heads and tied ones
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around whatever reads peft's files."""
+        try:
+            yield
+        except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+            cause = f"cannot read the adapter in {self.folder} ({first_line(error)})"
+            raise UsageError(cause, "save it again") from error
+
 
 def find_adapter(location: str, base: str | None = None) -> SavedAdapter | None:
     """None unless `location` is a folder with an adapter. If it also holds a model, the adapter is for that.
@@ -45,11 +55,9 @@ def find_adapter(location: str, base: str | None = None) -> SavedAdapter | None:
     folder = Path(location)
     if not (folder / CONFIG).is_file():
         return None
-    config, record = _read(folder / CONFIG), _read_record(folder / RECORD)
+    config, record = read_json(folder / CONFIG), _read_record(folder / RECORD)
     if not (folder / WEIGHTS).is_file():
-        raise UsageError(
-            f"{folder} has no {WEIGHTS}; Tinsmith never loads pickles, so save the adapter again with peft"
-        )
+        raise UsageError(f"{folder} has no {WEIGHTS}", "Tinsmith never loads pickles, so save it again with peft")
     revision, digest = None, None
     if base is None:
         has_model = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
@@ -62,24 +70,30 @@ def find_adapter(location: str, base: str | None = None) -> SavedAdapter | None:
     return SavedAdapter(folder, base, method, record["quantize"], dtype, revision, digest, quantized)
 
 
+def quantization_of(adapter: SavedAdapter | None, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
+    """The scheme for the weights under an adapter, and which of them it is for; None is all that can be quantized."""
+    if adapter is not None and asked in (None, adapter.quantize):
+        return adapter.quantize, adapter.quantized
+    return asked or "none", None
+
+
 def check_base(adapter: SavedAdapter, found: str) -> None:
-    """`found` is the fingerprint that the base has now."""
+    """Refuses a base whose fingerprint, `found`, is not the one in the adapter's record."""
     if adapter.fingerprint not in (None, found):
         raise UsageError(
-            f"{adapter.base} no longer has the weights that the adapter in {adapter.folder} was trained on; restore "
-            f'them, name a base on purpose with `tinsmith export --model BASE`, or delete "fingerprint" from {RECORD}'
+            f"{adapter.base} no longer has the weights that the adapter in {adapter.folder} was trained on",
+            f'restore them, give `tinsmith export` a base on purpose, or delete "fingerprint" from {RECORD}',
         )
 
 
 def write_record(folder: Path, base: str, quantize: str, dtype: torch.dtype, model: nn.Module) -> None:
-    """`model` is the one with the adapter in it."""
+    """Records the weights under the adapter that is in `model`."""
     known = provenance_of(model)
     # A run from scratch has just written its base.
     if known is None and (files := sorted(Path(base).glob("model*.safetensors")) if base else []):
         known = Provenance(base, None, fingerprint(files))
-    quantized = tuple(f"{unwrapped(name)}.weight" for name, each in model.named_modules() if _is_packed(each))
     revision, digest = (known.revision, known.fingerprint) if known else (None, None)
-    save_record(SavedAdapter(folder, base, "", quantize, dtype, revision, digest, quantized))
+    save_record(SavedAdapter(folder, base, "", quantize, dtype, revision, digest, tuple(quantized_layers(model))))
 
 
 def save_record(adapter: SavedAdapter) -> None:
@@ -93,18 +107,14 @@ def save_record(adapter: SavedAdapter) -> None:
     }
     if adapter.base and Path(adapter.base).is_dir():  # for the day when both folders have moved
         record["relative_base"] = os.path.relpath(lasting_name(adapter.base), adapter.folder.resolve())
-    (adapter.folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
-
-def _is_packed(layer: nn.Module) -> bool:
-    return isinstance(layer, QuantizedLinear)
+    write_json(adapter.folder / RECORD, record)
 
 
 def _read_record(path: Path) -> dict[str, Any]:
     """Format 1 lacks the revision, the fingerprint and the quantized weights, each of which may be null."""
-    record = _read(path) if path.exists() else {"format": FORMAT, "quantize": "none"}
+    record = read_json(path) if path.exists() else {"format": FORMAT, "quantize": "none"}
     if isinstance(version := record.get("format"), int) and version > FORMAT:
-        raise UsageError(f"{path} has format {version}, and this Tinsmith reads up to {FORMAT}; upgrade Tinsmith")
+        raise UsageError(f"{path} has format {version}, and this Tinsmith reads up to {FORMAT}", "upgrade Tinsmith")
     names = record.get("quantized") or []
     if (
         version not in (1, FORMAT)
@@ -113,28 +123,18 @@ def _read_record(path: Path) -> dict[str, Any]:
         or not isinstance(names, list)
         or not all(isinstance(each, str) for each in (*names, record.get("revision") or ""))
     ):
-        raise UsageError(f"{path} is damaged; restore it, or delete it to use unquantized weights")
+        raise UsageError(f"{path} is damaged", "restore it, or delete it to use unquantized weights")
     return record
 
 
 def _locate_base(folder: Path, name: object, relative: object) -> str:
-    remedy = (
-        f'set "base_model_name_or_path" in {folder / CONFIG} to the model\'s folder or Hub name, '
-        "or give that to `tinsmith export --model`"
-    )
+    remedy = f'give its folder or Hub name as "base_model_name_or_path" in {folder / CONFIG}, or to `tinsmith export`'
     if not isinstance(name, str) or not name:
-        raise UsageError(f"the adapter in {folder} does not say which model it is for; {remedy}")
+        raise UsageError(f"the adapter in {folder} does not say which model it is for", remedy)
     # peft saves the path as it was given, which from another working directory means nothing.
     has_moved = not Path(name).is_dir() or not (Path(name).is_absolute() or Path(name) == folder)
     if has_moved and isinstance(relative, str) and (folder / relative).is_dir():
         return lasting_name(str(folder / relative))
     if Path(name).is_dir() or not (relative or name.startswith((".", "/")) or name.count("/") > 1):
         return name
-    raise UsageError(f"the adapter in {folder} is for the model in {name}, which is not there; {remedy}")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot read {path} ({first_line(error)}); restore it from a copy") from None
+    raise UsageError(f"the adapter in {folder} is for the model in {name}, which is not there", remedy)

@@ -10,24 +10,22 @@ from typing import Any
 
 import peft
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line, some_of
-from tinsmith.models.adapters.folder import CONFIG, WEIGHTS, SavedAdapter, write_record
-from tinsmith.models.adapters.names import as_saved, fit_names
+from tinsmith.models.adapters.folder import CONFIG, WEIGHTS, WRAPPER_PREFIX, SavedAdapter, write_record
+from tinsmith.models.adapters.names import fit_names, for_either_class
 from tinsmith.models.adapters.token_rows import row_layers
-from tinsmith.models.files.provenance import lasting_name
+from tinsmith.models.files.provenance import lasting_name, provenance_of
 from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.files.tensor_files import save_tensors
 
 ADAPTER_NAME = "default"
 DEFAULT_RANK = 16
 DEFAULT_FACTOR = 8
 _ALPHA_PER_RANK = 2
-_WRAPPER_PREFIX = "base_model.model."  # of every key in peft's files
 _ALL_LINEAR = "all-linear"
 _BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
 
@@ -58,15 +56,15 @@ def add_adapter(model: nn.Module, options: AdapterOptions, seed: int, task_type:
         )
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
     else:
-        # peft's own start sets the small factor to zero, which leaves the large ones with no gradient.
+        # peft's own start sets lokr_w1 to zero, which leaves lokr_w2 with no gradient.
         factor = options.factor or DEFAULT_FACTOR
         config = peft.LoKrConfig(alpha=alpha, decompose_factor=factor, init_weights="lycoris", **shared)
-    with _injecting(f"cannot add a {options.method} adapter", "name other layers with --target-layers", seed):
+    with _injecting(f"cannot add a {options.method} adapter", Phrase("name other layers with {target_layers}"), seed):
         peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
 
 
 def load_adapter(model: nn.Module, saved: SavedAdapter, *, trainable: bool = False) -> None:
-    """The file must hold a tensor for each of the adapter's, and no other."""
+    """Puts a saved adapter into the model. The file must hold a tensor for each of the adapter's, and no other."""
     config, tensors = read_adapter(saved)
     config.inference_mode = not trainable
     install_adapter(model, saved, config, tensors)
@@ -74,18 +72,18 @@ def load_adapter(model: nn.Module, saved: SavedAdapter, *, trainable: bool = Fal
 
 def read_adapter(saved: SavedAdapter) -> tuple[Any, dict[str, Tensor]]:
     """peft's configuration, and the tensors under the names that they have in a bare model."""
-    with _reading(saved):
+    with saved.reading():
         config = peft.PeftConfig.from_pretrained(str(saved.folder))
         stored = StoredWeights([saved.folder / WEIGHTS])
-        tensors = {key.removeprefix(_WRAPPER_PREFIX): stored.read(key) for key in stored.shapes}
+        tensors = {key.removeprefix(WRAPPER_PREFIX): stored.read(key) for key in stored.shapes}
     if getattr(config, "alora_invocation_tokens", None) or config.is_prompt_learning:
-        raise UsageError(f"the adapter in {saved.folder} works only inside peft's wrapper; load it with peft")
+        raise UsageError(f"the adapter in {saved.folder} works only inside peft's wrapper", "load it with peft")
     return config, tensors
 
 
 def read_options(saved: SavedAdapter) -> AdapterOptions:
     """What a saved adapter was made with."""
-    with _reading(saved):
+    with saved.reading():
         config = peft.PeftConfig.from_pretrained(str(saved.folder)).to_dict()
     targets = config.get("target_modules") or ()
     return AdapterOptions(
@@ -100,6 +98,7 @@ def read_options(saved: SavedAdapter) -> AdapterOptions:
 
 
 def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors: dict[str, Tensor]) -> None:
+    """Puts what `read_adapter` gave into the model, which may be on the meta device."""
     problem, remedy = f"the adapter in {saved.folder} does not fit {saved.base}", f"check the model named in {CONFIG}"
     was_training = model.training
     config, tensors = fit_names(model, config, tensors)
@@ -117,7 +116,7 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
     }
     for fault, names in faults.items():
         if names:
-            raise UsageError(f"{problem}: {fault.format(len(names))} ({some_of(names)}); {remedy}")
+            raise UsageError(f"{problem}: {fault.format(len(names))} ({some_of(names)})", remedy)
     if not any(each.is_meta for each in own.values()):
         peft.set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
     vars(model)[_BROUGHT] = sorted(tensors.keys() - own.keys())
@@ -130,18 +129,14 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
     config.base_model_name_or_path, config.inference_mode = lasting_name(base), True
     if isinstance(config.target_modules, set):
         config.target_modules = sorted(config.target_modules)
-    if hasattr(config, "fan_in_fan_out"):  # to peft, a packed layer is never transposed
+    if hasattr(config, "fan_in_fan_out"):  # to peft, a quantized layer is never transposed
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
-    brought = {name: model.get_parameter(name).detach().clone() for name in vars(model).get(_BROUGHT, ())}
+    brought = {name: model.get_parameter(name) for name in vars(model).get(_BROUGHT, ())}
     tensors = brought | adapter_tensors(model)
     if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
         tensors = _with_whole_matrices(model, tensors)
-    config, tensors = as_saved(model, config, tensors)
-    tensors = {_WRAPPER_PREFIX + name: each.cpu().contiguous() for name, each in tensors.items()}
-    try:
-        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    except SafetensorError as error:  # a full disk, for one
-        raise OSError(str(error)) from error
+    config, tensors = for_either_class((known := provenance_of(model)) and known.config, config, tensors)
+    save_tensors({WRAPPER_PREFIX + name: each for name, each in tensors.items()}, folder / WEIGHTS)
     config.save_pretrained(str(folder))
     write_record(folder, base, quantize, dtype, model)
 
@@ -156,11 +151,12 @@ def _with_whole_matrices(model: nn.Module, tensors: dict[str, Tensor]) -> dict[s
 
 def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict that the model had before `add_adapter`."""
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {name.replace(".base_layer.", "."): each for name, each in model.state_dict().items() if name not in trained}
+    state = model.state_dict(keep_vars=True)
+    return {name.replace(".base_layer.", "."): each for name, each in state.items() if not each.requires_grad}
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The adapter's own tensors, under peft's names."""
     # Left to decide about the embeddings, peft would ask the Hub.
     return dict(peft.get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False))
 
@@ -172,11 +168,12 @@ def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:
     for target in wanted:
         if not any(name == target or name.endswith(f".{target}") for name in layers):
             linear = {name.rpartition(".")[2] for name, each in layers.items() if isinstance(each, nn.Linear | Conv1D)}
-            raise UsageError(f"the model has no layer {target!r}; --target-layers takes {', '.join(sorted(linear))}")
+            remedy = Phrase("{target_layers} takes {}", ", ".join(sorted(linear)))
+            raise UsageError(f"the model has no layer {target!r}", remedy)
     if options.method == "lokr":
         ends = tuple(f".{target}" for target in wanted) or ""
         if any(_is_transposed(layer) and f".{name}".endswith(ends) for name, layer in layers.items()):
-            raise UsageError("peft has no LoKr for the transposed layers of GPT-2 and its kin; give --method lora")
+            raise UsageError("peft has no LoKr for transposed layers, as in GPT-2", Phrase("give {method:lora}"))
     return wanted or _attention_beside_experts(layers) or _ALL_LINEAR
 
 
@@ -193,20 +190,12 @@ def _is_transposed(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def _reading(saved: SavedAdapter) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot read the adapter in {saved.folder} ({first_line(error)}); save it again") from error
-
-
-@contextmanager
-def _injecting(problem: str, remedy: str, seed: int) -> Iterator[None]:
-    """peft draws an adapter's first values on the CPU, so they are the same for every device."""
+def _injecting(problem: str, remedy: str | Phrase, seed: int) -> Iterator[None]:
+    """peft samples an adapter's first values on the CPU, so they are the same for every device."""
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         torch.default_generator.manual_seed(seed)
         warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # both are seen to here
         try:
             yield
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{problem}: {first_line(error)}; {remedy}") from error
+            raise UsageError(f"{problem}: {first_line(error)}", remedy) from error

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line
 from tinsmith.models.files.rounding import rounded
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear
@@ -21,18 +21,27 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
-    """A plain model with the active adapters folded in and every packed layer unpacked, in `dtype` or else its own.
+    """Adds a model's active adapters to its weights, and dequantizes it. Each sum is formed in fp32 and rounded once.
 
-    Each sum is formed in fp32 and rounded once. With `in_place` no copy is made, and `model` is used up.
+    Args:
+        model: Any module with peft's adapters or quantized layers, in peft's wrapper or not.
+        dtype: Of the result's parameters: `torch.bfloat16`, `torch.float16` or `torch.float32`. None keeps each one's.
+        in_place: Make no copy. `model` is then used up, and only the result may be used.
+
+    Returns:
+        A plain model, without peft's wrapper, whose parameters all require gradients.
+
+    Raises:
+        UsageError: `dtype` is another, there is nothing to merge or dequantize, or peft cannot merge the adapter.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
     if dtype is not None and dtype not in _DTYPES:
-        raise UsageError(f"tinsmith.merge: dtype must be torch.bfloat16, torch.float16 or torch.float32; got {dtype}")
+        raise UsageError(Phrase("tinsmith.merge: {dtype} must be torch.bfloat16, float16 or float32; got {}", dtype))
     if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
-        raise UsageError("this model has neither an adapter that can be merged nor a packed layer; use it as it is")
+        raise UsageError("this model has neither an adapter to merge nor a quantized layer", "use it as it is")
     if any(isinstance(each, PeftModel) and not isinstance(each.base_model, BaseTuner) for each in model.modules()):
-        raise UsageError("this adapter adds to the model's inputs and not to its weights; use it unmerged")
+        raise UsageError("this adapter adds to the model's inputs and not to its weights", "use it unmerged")
     model = _unwrapped(model) if in_place else copy.deepcopy(_unwrapped(model))
     _follow_widening(model)
     drop_idle_adapters(model)
@@ -67,7 +76,7 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
     except (NotImplementedError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "memory" in str(error):
             raise
-        raise UsageError(f"peft cannot merge this adapter ({first_line(error)}); use it unmerged") from error
+        raise UsageError(f"peft cannot merge this adapter ({first_line(error)})", "use it unmerged") from error
     for name, parameter in base.named_parameters(recurse=False):
         parameter.data = rounded(parameter.data, dtypes[name], dtype or dtypes[name])
     return base
@@ -84,12 +93,13 @@ def tower_layers(model: Any) -> dict[str, nn.Module]:
 def drop_idle_adapters(model: nn.Module) -> None:
     """A run on text leaves a tower's LoRA at zero. Merging it as DoRA would still change the weights' last bits."""
     for name, layer in tower_layers(model).items():
-        factors = list(layer.lora_B.parameters()) if isinstance(layer, LoraLayer) else []
-        if factors and not any(each.is_meta or each.any() for each in factors):
+        lora_b = list(layer.lora_B.parameters()) if isinstance(layer, LoraLayer) else []
+        if lora_b and not any(each.is_meta or each.any() for each in lora_b):
             model.set_submodule(name, layer.get_submodule("base_layer"))
 
 
 def untie(config: PreTrainedConfig) -> None:
+    """Says in the configuration that the head has weights of its own."""
     for each in (config, config.get_text_config(decoder=True)):
         each.tie_word_embeddings = False
 
@@ -101,7 +111,7 @@ def _unwrapped(module: Any) -> Any:
 
 
 def _follow_widening(model: nn.Module) -> None:
-    """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so passes the packed layers."""
+    """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so misses quantized layers."""
     for owner in model.modules():
         if isinstance(owner, PreTrainedModel) and all(each.dtype == torch.float32 for each in owner.parameters()):
             for layer in owner.modules():

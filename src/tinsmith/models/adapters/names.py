@@ -1,47 +1,17 @@
-"""The names of an adapter's layers, which differ between a multimodal model and the class that has only its text part.
-
-Qwen3.5's text is trained as `model.layers`, and the class in its config.json has `model.language_model.layers`.
-"""
+"""An adapter's tensors, named for a multimodal model or for its text-only class. See `layer_names`."""
 
 import copy
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
-from tinsmith.models.files.provenance import provenance_of
+from tinsmith.models.layer_names import renamer, text_name
 
-_TEXT_PART = re.compile(r"(?<![^.])language_model\.")
-_WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?![^.])")
 _COPY = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
 _TOKENS, _UNDER_TOKENS = "token_adapter.trainable_tokens_delta", "token_adapter.base_layer.weight"
-
-
-def unwrapped(name: str) -> str:
-    """Without what peft's layers put into the name of the layer under them."""
-    return _WRAPPERS.sub("", name)
-
-
-def text_name(name: str) -> str:
-    """The name in the class that has only the text part."""
-    return _TEXT_PART.sub("", name)
-
-
-def renamer(model: nn.Module) -> Callable[[str], str]:
-    """From the name of a layer, or of anything in it, in either class, to the name that it has in this model."""
-    layers = {name for name, _ in model.named_modules(remove_duplicate=False)}
-    by_short_name = {text_name(name): name for name in layers}
-
-    def rename(name: str) -> str:
-        parts = text_name(name).split(".")
-        for count in range(len(parts), 0, -1):
-            if (found := by_short_name.get(".".join(parts[:count]))) is not None:
-                return ".".join([found, *parts[count:]])
-        return name
-
-    return rename
 
 
 def fit_names(model: nn.Module, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
@@ -77,20 +47,12 @@ def _without_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return kept
 
 
-def as_saved(model: nn.Module, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """The adapter that is in this model, named for other programs."""
-    provenance = provenance_of(model)
-    return for_either_class(provenance and provenance.config, config, tensors)
-
-
 def for_either_class(base: Any, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """`base` is all of the base's configuration.
+    """The adapter named for other programs. `base` is all of the base's configuration.
 
     peft loads the keys that its model has a place for and passes over the others in silence, so each tensor is there
     under its name in the class that config.json names, and in the one that `AutoModelForCausalLM` gives.
     """
-    import transformers  # which `tinsmith.quantize` does without
-
     if type(base) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return config, tensors
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(base)]

@@ -3,14 +3,12 @@
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinsmith.errors import UsageError
-from tinsmith.messages import first_line
 from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter
-from tinsmith.models.adapters.names import renamer, unwrapped
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
+from tinsmith.models.layer_names import renamer, unwrapped
 from tinsmith.models.streaming import empty_model, names_by_tensor
 
 
@@ -28,20 +26,20 @@ def follow_vocab_size(config: PreTrainedConfig, adapter: SavedAdapter, model_cla
 
 
 def borrow_resized(stored: StoredWeights, empty: PreTrainedModel, adapter: SavedAdapter) -> None:
-    """Lets the adapter's weights stand in for those of the base that have another number of tokens than `empty`."""
+    """Lets the adapter's weights replace those of the base that have another number of tokens than `empty`."""
     brought, own, aliases = _open(adapter), empty.state_dict(), names_by_tensor(empty)
-    keys, vocabulary = _keys_by_name(empty, brought), getattr(empty.config.get_text_config(), "vocab_size", None)
-    if not any(name in own and brought.shapes[key][:1] == (vocabulary,) for name, key in keys.items()):
+    keys, vocab_size = _keys_by_name(empty, brought), getattr(empty.config.get_text_config(), "vocab_size", None)
+    if not any(name in own and brought.shapes[key][:1] == (vocab_size,) for name, key in keys.items()):
         return
     for key, name in locate_keys(empty, stored.shapes).items():
-        if own[name].shape[:1] != (vocabulary,) or stored.shapes[key] == own[name].shape:
+        if own[name].shape[:1] != (vocab_size,) or stored.shapes[key] == own[name].shape:
             continue
         source = next((keys[alias] for alias in (name, *aliases[name]) if alias in keys), None)
         if source is None or brought.shapes[source] != own[name].shape:
             raise UsageError(
-                f"the adapter in {adapter.folder} is for {vocabulary:,} tokens where {adapter.base} has "
-                f"{stored.shapes[key][0]:,}, and does not hold the resized {name}; save it again with "
-                "save_embedding_layers=True"
+                f"the adapter in {adapter.folder} is for {vocab_size:,} tokens where {adapter.base} has "
+                f"{stored.shapes[key][0]:,}, and does not hold the resized {name}",
+                "save it again with save_embedding_layers=True",
             )
         stored.borrow(key, brought, source)
 
@@ -52,7 +50,5 @@ def _keys_by_name(model: PreTrainedModel, brought: StoredWeights) -> dict[str, s
 
 
 def _open(adapter: SavedAdapter) -> StoredWeights:
-    try:
+    with adapter.reading():
         return StoredWeights([adapter.folder / WEIGHTS])
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"cannot read the adapter in {adapter.folder} ({first_line(error)}); save it again") from error

@@ -17,7 +17,7 @@ from tinsmith import ops
 
 _CHUNK_ROWS = 4096
 # A row is untrained if another lies nearer to it than this share of a usual row's length. In SmolLM2-135M
-# that is 0.02 for ChatML's tokens, 0.12 once it has been tuned on them, and above 0.25 for nearly all words.
+# that is 0.02 for ChatML's tokens, 0.12 once it has been tuned on them, and above 0.25 for nearly all others.
 _NEAR_SHARE = 0.1
 _NEVER = -1e4  # a logit with no chance
 
@@ -45,7 +45,7 @@ def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
 
 
 def train_rows(model: Any, tokens: list[int]) -> None:
-    """For a model that has an adapter."""
+    """Lets the rows of these tokens train, in a model that has an adapter."""
     from peft.utils.other import set_additional_trainable_modules
 
     ((adapter, config),) = model.peft_config.items()

@@ -1,12 +1,14 @@
-"""What a model in memory knows of the files that it was loaded from."""
+"""Which weights a model was loaded from, so that its adapter can tell if it is later given others."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.tensor_files import checksums
 
 if TYPE_CHECKING:
     from tinsmith.models.files.stored_weights import StoredWeights
@@ -27,8 +29,19 @@ def lasting_name(base: str) -> str:
     return str(Path(base).resolve()) if Path(base).is_dir() else base
 
 
+def fingerprint(files: Iterable[Path]) -> str:
+    """A digest of each tensor's name, dtype, shape and bytes, however the tensors are spread over the files.
+
+    It is part of the adapter record's format. It tells accidents, not forgeries, so the bytes go through CRC-32,
+    which keeps up with a disk.
+    """
+    tensors = (each for path in files for each in checksums(path).items())
+    lines = (f"{key} {dtype} {'x'.join(map(str, shape))} {crc:08x}\n" for key, (dtype, shape, crc) in tensors)
+    return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
+
+
 def identify(name: str, stored: "StoredWeights", config: Any = None) -> Provenance:
-    """Reads all of the files."""
+    """The provenance of the weights of the model `name`. It reads all of their files."""
     # The Hub's client keeps a model's files in snapshots/COMMIT/.
     commits = [folder.name for path in stored.paths[:1] for folder in path.parents if folder.parent.name == "snapshots"]
     revision = commits[0] if commits and not Path(name).is_dir() else None
@@ -40,5 +53,4 @@ def remember(model: nn.Module, provenance: Provenance) -> None:
 
 
 def provenance_of(model: nn.Module) -> Provenance | None:
-    found: Provenance | None = vars(model).get(_ATTRIBUTE)
-    return found
+    return vars(model).get(_ATTRIBUTE)

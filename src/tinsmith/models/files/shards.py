@@ -1,75 +1,89 @@
-"""Writes tensors as safetensors shards, each read back and compared before the next is gathered."""
+"""Writes a model's tensors as they come, in safetensors shards, each of which is read back and compared."""
 
-import json
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.files import tensor_files
+from tinsmith.models.files.folders import write_json
+from tinsmith.models.files.tensor_files import CHUNK_BYTES, DTYPE_NAMES, WORD_BYTES, Header
 
-# A shard is held in memory. An eighth of a 16-bit model is half of what it takes as NF4.
 _SHARDS = 8
 _LEAST_SHARD_BYTES = 1 << 27
 _MOST_SHARD_BYTES = 1 << 31
+# A header comes first in its file, but is known last. This share of a shard is left free for it, which is enough
+# for tensors of about a megabyte. Smaller ones are moved afterwards.
+_HEADER_SHARE = 8192
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total_bytes: int, stem: str = "model") -> None:
     """In the layout of transformers and diffusers: one file, or numbered ones with an index."""
     limit = min(max(total_bytes // _SHARDS, _LEAST_SHARD_BYTES), _MOST_SHARD_BYTES)
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    size = 0
-
-    def flush() -> None:
-        shards.append(list(held))
-        _write_checked(folder / f"{stem}-{len(shards)}", held)
-
-    for name, tensor in tensors:
-        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > limit:
-            flush()
-        held[name] = tensor
-        size += tensor.nbytes
-        del tensor  # or it would outlive its shard
-    flush()
+    reserved = min(limit, total_bytes) // _HEADER_SHARE
+    shards = [_Shard(folder / f"{stem}-1", reserved)]
+    try:
+        for key, tensor in tensors:
+            if shards[-1].size and shards[-1].size + tensor.nbytes > limit:
+                shards[-1].finish()
+                shards.append(_Shard(folder / f"{stem}-{len(shards) + 1}", reserved))
+            shards[-1].add(key, tensor)
+            del tensor  # or it would still be here while the next is made
+        shards[-1].finish()
+    finally:
+        shards[-1].file.close()
 
     files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
+    for number, shard in enumerate(shards, 1):
         file = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
-        (folder / f"{stem}-{number}").rename(folder / file)
-        files |= dict.fromkeys(names, file)
+        shard.path.rename(folder / file)
+        files |= dict.fromkeys(shard.checksums, file)
     if len(shards) > 1:
-        index = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2, sort_keys=True)
-        (folder / f"{stem}.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
+        metadata, weight_map = {"total_size": sum(shard.size for shard in shards)}, dict(sorted(files.items()))
+        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """With the mode that the umask gives, where safetensors lets only the owner read."""
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # a full disk, for one
-        raise OSError(str(error)) from error
-    path.chmod(mode)
+class _Shard:
+    def __init__(self, path: Path, reserved: int) -> None:
+        self.path, self.file, self.size = path, tensor_files.create(path), 0
+        self.checksums: dict[str, tuple[str, list[int], int]] = {}
+        self._header, self._reserved = Header(), self.file.seek(reserved - reserved % WORD_BYTES)
+        self._ragged: dict[str, Tensor] = {}  # not whole words, so they go last: they would misalign what follows
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        self.size += tensor.nbytes
+        if tensor.nbytes % WORD_BYTES:
+            self._ragged[key] = tensor
+        else:
+            self._write(key, tensor)
+
+    def finish(self) -> None:
+        for key in tensor_files.widest_first(self._ragged):
+            self._write(key, self._ragged.pop(key))
+        with self.file:
+            _insert(self.file, self._header.encode(self._reserved), self._reserved)
+        found = tensor_files.checksums(self.path)
+        if wrong := [key for key, expected in self.checksums.items() if found.get(key) != expected]:
+            raise OSError(f"{wrong[0]} did not read back as it was written")
+
+    def _write(self, key: str, tensor: Tensor) -> None:
+        checksum = 0
+        for chunk in tensor_files.chunks(tensor):
+            checksum = zlib.crc32(chunk, checksum)
+            self.file.write(chunk)
+        self._header.add(key, tensor)
+        self.checksums[key] = (DTYPE_NAMES[tensor.dtype], list(tensor.shape), checksum)
 
 
-def _write_checked(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Empties `tensors`."""
-    try:
-        save_tensors(tensors, path)
-        written = StoredWeights([path])
-        # The smallest first: by the time that the largest is there twice, the others are gone.
-        for name in sorted(tensors, key=lambda name: tensors[name].nbytes):
-            if name not in written.shapes or not torch.equal(_bytes(written.read(name)), _bytes(tensors.pop(name))):
-                raise OSError(f"{name} did not read back as it was written")
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """NaN is unequal to itself."""
-    return tensor.reshape(-1).view(torch.uint8)
+def _insert(file: BinaryIO, header: bytes, reserved: int) -> None:
+    """Puts the header in place of the first `reserved` bytes. If it is longer, the rest moves up, from the end."""
+    if shift := len(header) - reserved:
+        for start in reversed(range(reserved, end := file.tell(), CHUNK_BYTES)):
+            file.seek(start)
+            chunk = file.read(min(CHUNK_BYTES, end - start))
+            file.seek(start + shift)
+            file.write(chunk)
+    file.seek(0)
+    file.write(header)

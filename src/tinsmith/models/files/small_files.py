@@ -4,7 +4,6 @@ Saving them through transformers would rewrite them in its own latest terms, whi
 """
 
 import copy
-import json
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +12,10 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME
+
+from tinsmith.models.files.folders import read_json, write_json
 
 _CARRIED = (
     "preprocessor_config.json",
@@ -45,12 +46,12 @@ class SmallFiles:
 
     def __init__(self, fetch: Callable[[str], Path | None]) -> None:
         paths = {name: path for name in (CONFIG_NAME, *_CARRIED, *_TOKENIZER) if (path := fetch(name))}
-        self.config: dict[str, Any] = _without_stale_keys(json.loads(paths[CONFIG_NAME].read_bytes()))
+        self.config: dict[str, Any] = _without_stale_keys(read_json(paths[CONFIG_NAME]))
         self._carried = {name: paths[name].read_bytes() for name in _CARRIED if name in paths}
         self._tokenizer = {name: paths[name].absolute() for name in _TOKENIZER if name in paths}
 
     def config_for(self, changed: PreTrainedConfig, dtype: torch.dtype | None = None) -> dict[str, Any]:
-        """The base's config.json, with the vocabulary and the ties of `changed`."""
+        """The base's config.json, with the vocab size and the ties of `changed`."""
         values = copy.deepcopy(self.config)
         original = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
         text = values.get("text_config") or values
@@ -76,7 +77,7 @@ class SmallFiles:
             tokenizer.save_pretrained(folder)
         for path in folder.glob("*_config.json"):
             with suppress(ValueError):  # what is no JSON is the base's own affair
-                if (kept := _without_stale_keys(values := json.loads(path.read_bytes()))) != values:
+                if (kept := _without_stale_keys(values := read_json(path))) != values:
                     write_json(path, kept)
 
     def _copy_tokenizer(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -90,32 +91,13 @@ class SmallFiles:
 
 
 def is_same_tokenizer(first: Any, second: Any) -> bool:
+    """Whether the two encode text and render conversations alike."""
+
     def contents(each: Any) -> tuple[object, ...]:
         rules = each.backend_tokenizer.to_str() if hasattr(each, "backend_tokenizer") else each.get_vocab()
         return rules, each.chat_template, each.bos_token, each.eos_token, each.pad_token
 
     return contents(first) == contents(second)
-
-
-class _AsPublished(GenerationConfig):
-    """Some published models carry settings that transformers loads, and then refuses to save."""
-
-    def save_pretrained(self, save_directory: Any, *_: Any, **__: Any) -> None:
-        self.to_json_file(Path(save_directory, GENERATION_CONFIG_NAME), use_diff=True, keys_to_pop=["compile_config"])
-
-
-def stopping_config(
-    config: GenerationConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]
-) -> GenerationConfig:
-    """A copy that can be saved, and that stops at these tokens."""
-    config = copy.deepcopy(config)
-    config.__class__ = _AsPublished
-    if stop_ids:
-        if not isinstance(own := config.eos_token_id, list) or set(own) != set(stop_ids):
-            config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
-        if config.pad_token_id is None:
-            config.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return config
 
 
 def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -134,12 +116,8 @@ def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:
     return values | {key: value for key, value in older.items() if value is not None and values.get(key) is None}
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
 def _without_stale_keys(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in dict(values).items() if key not in _STALE_KEYS}
+    kept = {key: value for key, value in values.items() if key not in _STALE_KEYS}
     return {key: _without_stale_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 

@@ -1,8 +1,11 @@
-"""A model's safetensors files, read a tensor at a time, and the places that their tensors have in a model."""
+"""A model's safetensors files, read a tensor at a time, and the places that their tensors have in a model.
+
+Loading and export see weights only through `StoredWeights`. So a reader for another library's quantized checkpoints
+is a subclass of it, which `open_weights` chooses by the configuration and `check_format` lets pass.
+"""
 
 import copy
 import functools
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +19,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from tinsmith.models.files.hub import fetch_first
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.models.files.folders import read_json
+from tinsmith.models.files.hub import Repository
+from tinsmith.models.files.tensor_files import FLOATS
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+class MissingWeightsError(OSError):
+    """A model lacks a safetensors file."""
 
 
 class StoredWeights:
@@ -28,17 +36,17 @@ class StoredWeights:
         self.paths = [Path(path) for path in files]
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype] = {}  # of the floating-point tensors
-        self.packed: set[str] = set()  # keys of bytes, which is how a quantized layer saves its weight
+        self.quantized: set[str] = set()  # keys of bytes, which is how a quantized layer saves its weight
         self._places: dict[str, tuple[Any, str]] = {}
         for path in self.paths:
             file = safe_open(path, framework="pt", backend="pread")
             for key in file.offset_keys():
                 entry = file.get_slice(key)
                 self.shapes[key], self._places[key] = torch.Size(entry.get_shape()), (file, key)
-                if entry.get_dtype() in _FLOATS:
-                    self.dtypes[key] = _FLOATS[entry.get_dtype()]
+                if entry.get_dtype() in FLOATS:
+                    self.dtypes[key] = FLOATS[entry.get_dtype()]
                 if entry.get_dtype() == "U8" and key.endswith(".weight") and len(self.shapes[key]) == 1:
-                    self.packed.add(key)
+                    self.quantized.add(key)
 
     def read(self, key: str) -> Tensor:
         file, name = self._places[key]
@@ -55,20 +63,25 @@ class StoredWeights:
         self.shapes[key], self._places[key] = other.shapes[other_key], other._places[other_key]
 
 
-def open_weights(location: str, config: PreTrainedConfig, *, cached_only: bool, **hub: Any) -> StoredWeights:
-    """From a folder or the Hub. `hub` has the options of the Hub's client, such as `revision`."""
+def check_format(name: str, config: PreTrainedConfig) -> None:
+    """Refuses weights that `open_weights` cannot read, before any are fetched."""
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} holds quantized weights", Phrase("give {model} the 16- or 32-bit original"))
+
+
+def open_weights(repository: Repository, config: PreTrainedConfig) -> StoredWeights:
+    """Fetches a model's safetensors files, and reads their headers."""
 
     def fetch(*names: str) -> Path:
-        if (path := fetch_first(location, names, cached_only=cached_only, **hub)) is None:
-            raise OSError(f"there is no file named {names[0]}")
+        if (path := repository.fetch_first(*names)) is None:
+            raise MissingWeightsError(f"it has no {names[0]}")
         return path
 
     named = getattr(config, "transformers_weights", None)
     path = fetch(named) if named else fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
     if path.suffix != ".json":
         return StoredWeights([path])
-    shards = set(json.loads(path.read_text(encoding="utf-8"))["weight_map"].values())
-    return StoredWeights(map(fetch, sorted(shards)))
+    return StoredWeights(map(fetch, sorted(set(read_json(path)["weight_map"].values()))))
 
 
 def locate_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
@@ -101,9 +114,17 @@ def conversions(model: PreTrainedModel, keys: Iterable[str]) -> list[Conversion]
     return list(found.values())
 
 
-def _destinations(model: PreTrainedModel, keys: Iterable[str]) -> Iterator[tuple[str, str, Any, Any]]:
+def used_rules(model: PreTrainedModel, keys: Iterable[str]) -> list[Any]:
+    """Those of transformers' renamings and conversions that loading these keys applies."""
+    list(_destinations(model, keys, rules := get_model_conversion_mapping(model)))
+    return [rule for rule in rules if rule.was_used()]
+
+
+def _destinations(
+    model: PreTrainedModel, keys: Iterable[str], rules: Any = None
+) -> Iterator[tuple[str, str, Any, Any]]:
     """Each key that the model uses, its name there, and the rule and pattern that convert it, if any do."""
-    rules = get_model_conversion_mapping(model)
+    rules = rules or get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}

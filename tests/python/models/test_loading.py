@@ -1,4 +1,4 @@
-"""Loading a tensor at a time, packed or not."""
+"""Loading a tensor at a time, quantized or not."""
 
 import weakref
 
@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelF
 
 import tinsmith
 from tinsmith.errors import UsageError
-from tinsmith.models import causal_lm
 from tinsmith.models.files import stored_weights
+from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.opening import silence_logging
 from tinsmith.nn.quantized import QuantizedLinear
 
 from support.families import tokens_of
@@ -66,7 +67,7 @@ def test_it_takes_the_options_of_transformers(tmp_path, monkeypatch):
     found = tinsmith.from_pretrained("a/b", device="cpu", model_class=AutoModelForSequenceClassification, **options)
     assert_same_model(found, expected)
     assert (found.dtype, found.score.out_features) == (torch.bfloat16, 3)
-    for wrong, words in (({"device_map": "auto"}, "device_map is no option"), ({"dtype": "tin"}, "dtype must be")):
+    for wrong, words in (({"device_map": "auto"}, "`device_map` is no option"), ({"dtype": "tin"}, "`dtype` must be")):
         with pytest.raises(UsageError, match=words):
             tinsmith.from_pretrained("a/b", **options | wrong)
 
@@ -81,7 +82,7 @@ def test_files_with_no_prefix_and_with_both_tied_weights(head, tmp_path):
     assert_same_model(tinsmith.from_pretrained(tmp_path, quantize="int8", device="cpu"), expected)
 
 
-def test_only_one_unpacked_weight_is_ever_in_memory(tmp_path, monkeypatch):
+def test_only_one_unquantized_weight_is_ever_in_memory(tmp_path, monkeypatch):
     tiny_model().save_pretrained(tmp_path)
     read, alive, counts = StoredWeights.read, weakref.WeakSet(), []
 
@@ -109,10 +110,24 @@ def test_a_quantized_model_reloads_from_its_own_files(family, tmp_path):
         tinsmith.from_pretrained(tmp_path, quantize="fp8")
 
 
+def test_errors_name_its_own_keywords(tmp_path):
+    tiny_model(quantization_config={"quant_method": "gptq"}).config.save_pretrained(tmp_path / "gptq")
+    tinsmith.quantize(tiny_model(), "nf4").save_pretrained(tmp_path / "nf4")
+    for folder, quantize, setting, remedy in (
+        ("", None, "location", "give `location` a folder that save_pretrained wrote"),
+        ("gptq", None, "location", "give `location` the 16- or 32-bit original"),
+        ("nf4", "int8", "quantize", "for `quantize='int8'`, give `location` the original"),
+    ):
+        with pytest.raises(UsageError) as raised:
+            tinsmith.from_pretrained(tmp_path / folder, quantize=quantize, device="cpu")
+        assert raised.value.setting == setting
+        assert str(raised.value.remedy).startswith(remedy)
+
+
 @pytest.mark.parametrize("on_a_terminal", [False, True])
 def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, tmp_path):
     shown = []
-    causal_lm.silence_logging()
+    silence_logging()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS", None)
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_a_terminal)
     tiny_model().save_pretrained(tmp_path)
@@ -122,6 +137,6 @@ def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, t
         return tmp_path / name
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert "lm_head.weight" in stored_weights.open_weights("owner/name", None, cached_only=False).shapes
+    assert "lm_head.weight" in stored_weights.open_weights(Repository("owner/name"), None).shapes
     assert shown == [on_a_terminal]
     assert are_progress_bars_disabled()

@@ -1,4 +1,4 @@
-"""A model with packed layers in the hands of peft and transformers."""
+"""A model with quantized layers in the hands of peft and transformers."""
 
 import copy
 
@@ -19,7 +19,7 @@ def logits(model):
     return model.eval()(tokens_of()).logits
 
 
-def packed_count(model):
+def quantized_count(model):
     return sum(isinstance(each, QuantizedLinear) for each in model.modules())
 
 
@@ -30,19 +30,19 @@ def trainer_of(model, folder):
 
 def test_trainer_refuses_one_without_an_adapter(tmp_path):
     loaded = tinsmith.from_pretrained(save_tiny_model(tmp_path / "base"), quantize="nf4", device="cpu")
-    packed = tinsmith.quantize(tiny_model(), "int8")
-    for model in (loaded, copy.deepcopy(packed).half().float()):
+    quantized = tinsmith.quantize(tiny_model(), "int8")
+    for model in (loaded, copy.deepcopy(quantized).half().float()):
         with pytest.raises(ValueError, match="attach trainable adapters"):
             trainer_of(model, tmp_path)
-    assert trainer_of(tinsmith.merge(packed), tmp_path).train().global_step == 1
+    assert trainer_of(tinsmith.merge(quantized), tmp_path).train().global_step == 1
 
 
-@pytest.mark.parametrize("packed_first", [True, False])
+@pytest.mark.parametrize("quantized_first", [True, False])
 @pytest.mark.parametrize("adapter", ["lora", "prompt"])
-def test_trainer_takes_one_with_an_adapter(tmp_path, adapter, packed_first):
+def test_trainer_takes_one_with_an_adapter(tmp_path, adapter, quantized_first):
     config = peft.LoraConfig() if adapter == "lora" else peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2)
     config.task_type = "CAUSAL_LM"
-    model = peft.get_peft_model(tinsmith.quantize(tiny_model(), "nf4") if packed_first else tiny_model(), config)
+    model = peft.get_peft_model(tinsmith.quantize(tiny_model(), "nf4") if quantized_first else tiny_model(), config)
     tinsmith.quantize(model, "nf4", skip=["prompt_encoder"] * (adapter == "prompt"))
     trained = [(each, each.clone()) for each in model.parameters() if each.requires_grad]
     trainer_of(model, tmp_path).train()
@@ -52,16 +52,16 @@ def test_trainer_takes_one_with_an_adapter(tmp_path, adapter, packed_first):
 @pytest.mark.parametrize("start", ["pissa", "olora"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_a_start_that_is_taken_out_of_the_weights_leaves_them_packed(tmp_path, family, start):
+def test_a_start_that_is_taken_out_of_the_weights_leaves_them_quantized(tmp_path, family, start):
     def adapted(model):
         return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=start))
 
     model = tinsmith.from_pretrained(save_tiny_model(tmp_path / "base", family), quantize="nf4", device="cpu")
-    count = packed_count(model)
+    count = quantized_count(model)
     # peft's own way: start on plain weights, and quantize what is left of them.
     expected = tinsmith.quantize(adapted(tinsmith.merge(model)), "nf4")
     model = adapted(model)
-    assert packed_count(model) == count
+    assert quantized_count(model) == count
     assert_close(logits(model), logits(expected))
     stir(model, "lora_").save_pretrained(tmp_path / "adapter")
     assert_close(logits(tinsmith.from_pretrained(tmp_path / "adapter", device="cpu")), logits(model))

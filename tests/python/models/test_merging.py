@@ -1,4 +1,4 @@
-"""`tinsmith.merge`, and peft's own merging on packed layers."""
+"""`tinsmith.merge`, and peft's own merging on quantized layers."""
 
 import peft
 import pytest
@@ -100,7 +100,7 @@ def test_a_convolution_and_the_dtype_of_the_result():
 
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("targets", [["attn.c_proj"], "all-linear"], ids=["square", "oblong"])
-def test_conv1d_that_is_packed_under_its_adapter(targets, dora):
+def test_conv1d_that_is_quantized_under_its_adapter(targets, dora):
     config = lora(target_modules=targets, use_dora=dora)
     model = tinsmith.quantize(adapted(eager_model("gpt2"), config), "int8")
     twin = adapted(dequantized_twin(eager_model("gpt2"), "int8"), config)
@@ -118,7 +118,7 @@ def test_a_model_that_peft_has_prepared_for_training():
 
 
 @pytest.mark.parametrize("kind", [peft.LoraConfig, peft.VeraConfig])
-def test_peft_s_wrapper_inside_a_module_with_no_weights_but_packed_ones(kind):
+def test_peft_s_wrapper_inside_a_module_with_no_weights_but_quantized_ones(kind):
     inner = tinsmith.quantize(nn.Sequential(nn.Linear(70, 9, bias=False)), "nf4")
     model, x = nn.Sequential(adapted(inner, kind(r=2, target_modules=["0"]))), torch.randn(5, 70)
     merged, expected = tinsmith.merge(model), model(x)

@@ -1,0 +1,127 @@
+"""Saves a fully trained model a tensor at a time, with its base's keys and dtypes and the parts that never loaded."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from tinsmith.models.adapters.folder import quantization_of
+from tinsmith.models.files.folders import read_json, write_json
+from tinsmith.models.files.rounding import is_finite, rounded
+from tinsmith.models.files.shards import write_shards
+from tinsmith.models.files.small_files import with_older_rope_keys
+from tinsmith.models.files.stored_weights import StoredWeights, conversions, locate_keys, used_rules
+from tinsmith.models.opening import ModelSource
+from tinsmith.models.streaming import quantizable_weights, requantized
+
+_BLOCK = re.compile(r".*?\.\d+\.|")  # a name up to its layer's number
+_BASE_FILES = "_tinsmith_base_files"
+
+
+class BaseFiles:
+    """How the files of its base hold a model. They stay open, so a run can end although they were moved or deleted."""
+
+    def __init__(
+        self, source: ModelSource, empty: PreTrainedModel, stored: StoredWeights, quantize: str | None
+    ) -> None:
+        self.stored, self.small_files = stored, source.small_files()
+        self.names = locate_keys(empty, stored.shapes)
+        self.converted = {key for each in conversions(empty, stored.shapes) for key in each.patterns}
+        self._rules = used_rules(empty, stored.shapes)
+        self._scheme, only = quantization_of(source.adapter, quantize)
+        self._quantized = set(quantizable_weights(empty, self._scheme, source.repository.name, only))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def attach(self, model: PreTrainedModel) -> None:
+        """Has `save_model` write the model as these files are laid out, even if it was never loaded from them."""
+        vars(model)[_BASE_FILES] = self
+        vars(model).setdefault("_weight_conversions", self._rules)  # as transformers' loading leaves them
+
+    def as_stored(self, key: str, tensor: Tensor) -> Tensor:
+        """The tensor in the dtype that the files have for `key`."""
+        if self.stored.shapes.get(key) != tensor.shape or not tensor.is_floating_point():
+            return tensor
+        dtype, was_quantized = self.stored.dtypes.get(key, tensor.dtype), self.names.get(key) in self._quantized
+        if was_quantized or tensor.dtype not in (dtype, torch.float32):
+            # Loading rounded this one. If training then left it alone, as it does a vision tower, that is undone.
+            original = self.stored.read(key)
+            loaded = original.to(tensor.device).to(tensor.dtype)
+            if torch.equal(requantized(loaded, self._scheme) if was_quantized else loaded, tensor):
+                return original.to(dtype)
+        narrowed = rounded(tensor, dtype, dtype)
+        return narrowed if is_finite(narrowed) else tensor  # bf16 holds values that fp16 does not
+
+
+def save_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: list[int],
+    folder: Path,
+    state: Mapping[str, Tensor] | None = None,
+    read: Callable[[str], Tensor] | None = None,
+) -> None:
+    """Writes a model's folder, set to stop generating where training taught it to.
+
+    `state` replaces the model's state dict. For a model on the meta device, `read` gives each tensor of that by name.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    base: BaseFiles | None = vars(model).get(_BASE_FILES)
+    tensors = state or model.state_dict(keep_vars=True)
+    size = sum(each.numel() for each in set(tensors.values())) * model.dtype.itemsize
+    write_shards(folder, _stored_tensors(model, base, tensors, read or (lambda name: tensors[name].detach())), size)
+    if base is not None:
+        base.small_files.write(folder, base.small_files.config_for(model.config), tokenizer)
+    else:
+        model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
+        model.config.save_pretrained(folder)
+        write_json(folder / CONFIG_NAME, with_older_rope_keys(read_json(folder / CONFIG_NAME)))
+        tokenizer.save_pretrained(folder)
+    save_generation_config(model.generation_config, tokenizer, stop_ids, folder)
+
+
+def _stored_tensors(
+    model: PreTrainedModel, base: BaseFiles | None, state: Mapping[str, Tensor], read: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """First under the base's keys, and then the rest under those that transformers would save."""
+    written: set[Tensor] = set()
+    if base is not None:
+        for key in base.stored.shapes:
+            if key in base.names:
+                written.add(state[base.names[key]])
+                yield key, base.as_stored(key, read(base.names[key]))
+            elif key not in base.converted:
+                yield key, base.stored.read(key)
+    blocks = defaultdict(list)
+    # Of two tied names, transformers saves the one that the other is tied to.
+    for name in sorted(state, key=lambda name: name in model.all_tied_weights_keys):
+        if state[name] not in written:
+            written.add(state[name])
+            blocks[_BLOCK.findall(name)[0]].append(name)
+    for names in blocks.values():  # a conversion may join several tensors of one layer, and it copies them
+        converted = revert_weight_conversion(model, {name: read(name) for name in names})
+        for key in list(converted):
+            yield key, converted.pop(key) if base is None else base.as_stored(key, converted.pop(key))
+
+
+def save_generation_config(
+    config: GenerationConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
+) -> None:
+    """Writes a generation_config.json that stops at these tokens."""
+    changed: Any = copy.deepcopy(config)
+    if stop_ids:
+        if not isinstance(own := config.eos_token_id, list) or set(own) != set(stop_ids):
+            changed.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids
+        if config.pad_token_id is None:
+            changed.pad_token_id = stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    # `save_pretrained` refuses settings that some published models carry, and that transformers loads.
+    changed.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True, keys_to_pop=["compile_config"])
