@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tinsmith.checkpoint_models import as_model
+from tinsmith.checkpoint_models import as_model, rebuild
 from tinsmith.cli import main
+from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.runs.locating import locate_model, start_of_run
 
+from support.adapters import adapted, lora
+from support.published import load_published, publish
 from support.runs import assert_refused, assert_same_weights, contents, killed_after_step, weights, write_chats
 from support.tiny_model import save_tiny_model, tiny_tokenizer
 
@@ -54,6 +58,74 @@ def test_a_checkpoint_is_the_final_of_a_run_that_ends_there(train, capsys, optio
         answers.append(capsys.readouterr().out)
     assert answers[0] == answers[1]
     assert contents("run") == before
+
+
+def assert_rebuilt_as_final():
+    got, expected = (
+        {path.name: path.read_bytes() for path in Path(folder).iterdir()} for folder in (as_model(STEP_2), "run/final")
+    )
+    assert got.keys() == expected.keys()
+    assert [name for name in expected if got[name] != expected[name]] == []
+
+
+@pytest.fixture
+def never_whole(monkeypatch):
+    """Building a model for a checkpoint anywhere but on the meta device fails."""
+    build = rebuild.build_model
+
+    def on_meta(settings, files, dtype, device):
+        assert device.type == "meta"
+        return build(settings, files, dtype, device)
+
+    monkeypatch.setattr(rebuild, "build_model", on_meta)
+
+
+@pytest.mark.usefixtures("never_whole")
+@pytest.mark.parametrize(
+    ("family", "stored", "options"),
+    [
+        ("llama-3", torch.float32, "--dtype bf16"),  # tied
+        ("llama-3", torch.float32, "--from-scratch"),
+        ("gpt2", torch.float16, "--dtype fp32"),
+        ("mixtral", torch.bfloat16, "--dtype fp32"),  # its experts are joined as they load
+        ("mixtral", torch.float32, "--from-scratch --dtype bf16"),
+        ("glm4_moe", torch.bfloat16, "--dtype bf16"),  # a buffer, which no checkpoint holds
+        ("gemma3", torch.float32, "--dtype bf16"),  # a tower that loads, under other keys
+        ("qwen3_5", torch.bfloat16, "--dtype bf16"),  # and one that does not
+    ],
+)
+def test_a_full_runs_checkpoint_streams_to_the_bytes_of_its_final(train, monkeypatch, family, stored, options):
+    monkeypatch.setattr("tinsmith.models.files.shards._LEAST_SHARD_BYTES", 1)
+    assert train("--model", publish(family, family, dtype=stored), "--steps", 2, *options.split())[0] == 0
+    assert_rebuilt_as_final()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.usefixtures("never_whole")
+def test_so_does_that_of_a_run_from_an_adapter_that_unties_the_head(train):
+    adapted(load_published(publish("gemma3", "gemma3")), lora(target_modules=["lm_head"])).save_pretrained("adapter")
+    assert train("--model", "adapter", "--method", "full", "--steps", 2)[0] == 0
+    assert_rebuilt_as_final()
+
+
+def test_a_model_with_buffers_that_no_file_holds_is_built_whole(train):
+    assert train("--model", publish("glm4_moe", "glm4_moe"), "--from-scratch", "--steps", 2)[0] == 0
+    assert_rebuilt_as_final()
+
+
+@pytest.mark.usefixtures("never_whole")
+def test_streaming_holds_one_tensor_and_its_original(train, monkeypatch):
+    assert train("--steps", 2, "--dtype", "bf16", "--seed", 5)[0] == 0
+    read, alive, held = StoredWeights.read, weakref.WeakSet(), []
+
+    def watched(self, key):
+        alive.add((tensor := read(self, key)).untyped_storage())
+        held.append(sum(each.nbytes() for each in alive))
+        return tensor
+
+    monkeypatch.setattr(StoredWeights, "read", watched)
+    assert_rebuilt_as_final()
+    assert max(held) == 1.5 * max(each.nbytes for each in weights().values())  # in bf16, and in the base's fp32
 
 
 def test_an_adapters_checkpoint_loads_in_peft_and_is_pruned_whole(train):
