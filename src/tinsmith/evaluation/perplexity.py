@@ -9,9 +9,9 @@ from tqdm import tqdm
 from tinsmith.data.dataset import encoder_for, load_dataset
 from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.sources import Source
-from tinsmith.errors import UsageError
+from tinsmith.generation.generator import overflow_error
 from tinsmith.language.task import LanguageTask
-from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.opening import ModelFiles
 from tinsmith.precision import Precision
 from tinsmith.training.loop import score
 from tinsmith.training.passes import Passes
@@ -31,7 +31,7 @@ class Perplexity:
 
     @torch.no_grad()
     def of(self, model: Any, precision: Precision, batch_size: int) -> dict[str, Any]:
-        """This patches the model, so that it holds no logits."""
+        """The model's scores. This patches it, so that it holds no logits."""
         task = LanguageTask(model.eval(), self._encoder, self._dataset, precision)
         if self._dataset.longest > self._lengths.text:  # long examples take no more memory than full rows of text
             task.passes = Passes(batch_size * self._lengths.text, lambda row, _: len(self._dataset.train.example(row)))
@@ -40,8 +40,5 @@ class Perplexity:
         total, count = score(task, (rows[start : start + batch_size] for start in starts))
         loss = total / count
         if not loss < _LARGEST_LOSS:
-            raise UsageError(
-                f"the model's loss is {loss}, so its weights are damaged or its numbers overflow; "
-                "try --dtype fp32, or another --model"
-            )
+            raise overflow_error(f"the model's loss is {loss}")
         return {"perplexity": math.exp(loss), "loss": loss, "tokens": count, "seq_len": self._lengths.text}

@@ -27,7 +27,7 @@ def table(data_name: str, models: Sequence[Scores]) -> str:
 
 
 def _figures(data_name: str, scores: Scores) -> dict[tuple[str, str], tuple[float | None, float | None]]:
-    """For each subject and metric, the value and its standard error."""
+    """For each file or task, and each metric, the value and its standard error."""
     figures = {(data_name, name): (scores[name], None) for name in ("perplexity", "loss", "tokens") if name in scores}
     for task, metrics in scores.get("tasks", {}).items():
         for key, value in metrics.items():

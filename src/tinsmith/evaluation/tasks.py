@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.data.rows.lengths import padded_size
-from tinsmith.errors import UsageError, missing_extra
+from tinsmith.errors import Phrase, Setting, UsageError, missing_extra
 
 try:
     import lm_eval
@@ -26,7 +26,7 @@ try:
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 except ImportError as error:
-    raise missing_extra("--tasks", error.name or "lm-eval", "eval") from None
+    raise missing_extra(Setting("tasks"), error.name or "lm-eval", "eval") from None
 
 _LOADING_REMEDY = "check the task's file, the path of its data (from the working directory), and the network"
 _TASK_SUFFIXES = (".yaml", ".yml")
@@ -57,13 +57,10 @@ class Tasks:
         self._shuffling = random.getstate()
         for name, task in self._loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
-                raise UsageError(
-                    f"{name} runs code that the model writes, which Tinsmith never does; use lm-eval itself"
-                )
-            own = task.get_config("num_fewshot")  # a task that says 0 means it
-            task.set_config(
-                "num_fewshot", (own or 0) if own == 0 or options.num_fewshot is None else options.num_fewshot
-            )
+                cause = f"{name} runs code that the model writes, which Tinsmith never does"
+                raise UsageError(cause, "use lm-eval itself")
+            own, asked = task.get_config("num_fewshot"), options.num_fewshot  # a task that says 0 means it
+            task.set_config("num_fewshot", (own or 0) if own == 0 or asked is None else asked)
 
     def of(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, Any]]:
         """For each task and group, its metrics under lm-eval's names."""
@@ -71,7 +68,7 @@ class Tasks:
         random.setstate(self._shuffling)
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
-        with _explained("lm-eval cannot score the tasks", "check the task's file and --num-fewshot"):
+        with _explained("lm-eval cannot score the tasks", Phrase("check the task's file and {num_fewshot}")):
             outcome = lm_eval.evaluate(
                 # It may add a padding token to the tokenizer.
                 _FewShapes(model, tokenizer=copy.deepcopy(tokenizer), backend="causal", batch_size=batch_size),
@@ -111,7 +108,7 @@ def _resolve(names: Sequence[str], include_path: Path | None) -> tuple[Any, list
             else:
                 specs.append(str(path))
         elif "/" in name or path.suffix.lower() in _TASK_SUFFIXES:
-            raise UsageError(f"{name} is neither a task's YAML file nor a folder with any; check --tasks")
+            raise UsageError(f"{name} is neither a task's YAML file nor a folder with any", Phrase("check {tasks}"))
         else:
             plain.append(name)
     manager = TaskManager(include_path=folders, include_defaults=False)
@@ -120,10 +117,10 @@ def _resolve(names: Sequence[str], include_path: Path | None) -> tuple[Any, list
     for name in plain:
         if not (found := manager.match_tasks([name])):
             if Path(name).is_dir():
-                raise UsageError(f"the folder {name} has no task in a .yaml file; name the task's file in --tasks")
+                raise UsageError(f"the folder {name} has no task in a .yaml file", Phrase("name its file in {tasks}"))
             near = difflib.get_close_matches(name, manager.all_tasks)
             remedy = f"did you mean {', '.join(near)}?" if near else "`lm-eval ls tasks` lists them"
-            raise UsageError(f"lm-eval has no task {name!r}; {remedy}")
+            raise UsageError(f"lm-eval has no task {name!r}", remedy)
         specs += found
     return manager, list(dict.fromkeys(specs))
 
@@ -138,7 +135,7 @@ def _metrics(found: dict[str, Any]) -> dict[str, float | None]:
 
 
 @contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
+def _explained(what: str, remedy: str | Phrase) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -146,4 +143,4 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
         if isinstance(error, UsageError | MemoryError) or (isinstance(error, RuntimeError) and "memory" in str(error)):
             raise  # these have messages of their own
         cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UsageError(f"{what} ({type(error).__name__}: {cause}); {remedy}") from error
+        raise UsageError(f"{what} ({type(error).__name__}: {cause})", remedy) from error

@@ -11,7 +11,7 @@ from tinsmith.data.rows.lengths import padded_size
 _SIZE_STEP = 256
 
 
-def room_for(length: int) -> int:
+def capacity_for(length: int) -> int:
     """One of few sizes (256, 512 ... 2,048, 2,560 ...), with at least an eighth to spare."""
     return -(-padded_size(length + length // 8) // _SIZE_STEP) * _SIZE_STEP
 
@@ -43,7 +43,7 @@ class _GrowingLayer(DynamicLayer):
         self._few_shapes = few_shapes
         self._length = 0  # of all that the layer has seen
         self._offset = 0  # which of those is first in the buffer
-        self._room = 0
+        self._capacity = 0
 
     def get_seq_length(self) -> int:
         return self._length
@@ -58,11 +58,11 @@ class _GrowingLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         added = key_states.shape[2]
         count, first = self.get_mask_sizes(added)
-        room, offset = self._buffer_for(added)
-        if (room, offset) != (self._room, self._offset):
-            self.keys = self._moved(self.keys, key_states, room, offset)
-            self.values = self._moved(self.values, value_states, room, offset)
-            self._room, self._offset, self.is_initialized = room, offset, True
+        capacity, offset = self._buffer_for(added)
+        if (capacity, offset) != (self._capacity, self._offset):
+            self.keys = self._moved(self.keys, key_states, capacity, offset)
+            self.values = self._moved(self.values, value_states, capacity, offset)
+            self._capacity, self._offset, self.is_initialized = capacity, offset, True
         self.keys.narrow(2, self._length - offset, added).copy_(key_states)
         self.values.narrow(2, self._length - offset, added).copy_(value_states)
         self._length += added
@@ -72,17 +72,17 @@ class _GrowingLayer(DynamicLayer):
         return 0 if self.sliding_window is None else max(self._length - self.sliding_window + 1, 0)
 
     def _buffer_for(self, added: int) -> tuple[int, int]:
-        """Its room and offset. A full one drops what has left the window, if there is a window."""
+        """Its capacity and offset. A full one drops what has left the window, if there is a window."""
         end, first = self._length + added, self._first_needed()
-        # A long prompt needs more room than the window ever will again.
-        oversized = self.is_sliding and self._room > room_for((self.sliding_window or 0) + added)
-        if end <= self._offset + self._room and not oversized:
-            return self._room, self._offset
-        return room_for(end - first), first
+        # A long prompt needs a larger buffer than the window ever will again.
+        oversized = self.is_sliding and self._capacity > capacity_for((self.sliding_window or 0) + added)
+        if end <= self._offset + self._capacity and not oversized:
+            return self._capacity, self._offset
+        return capacity_for(end - first), first
 
-    def _moved(self, held: Tensor, like: Tensor, room: int, offset: int) -> Tensor:
+    def _moved(self, held: Tensor, like: Tensor, capacity: int, offset: int) -> Tensor:
         # Zeros, because a masked NaN would still reach the sum.
-        buffer = like.new_zeros((*like.shape[:2], room, like.shape[3]))
+        buffer = like.new_zeros((*like.shape[:2], capacity, like.shape[3]))
         if kept := self._length - offset:
             buffer.narrow(2, 0, kept).copy_(held.narrow(2, offset - self._offset, kept))
         return buffer

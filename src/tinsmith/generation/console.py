@@ -8,11 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from tinsmith.data.records.types import Message
-from tinsmith.errors import UsageError
+from tinsmith.errors import Setting, UsageError
 from tinsmith.generation.generator import Answer, Generator, Request
 from tinsmith.generation.prompts import Prompter
+from tinsmith.messages import note
 
-_CUT_SHORT = {"max_new_tokens": "--max-new-tokens", "context_length": "the model's last position"}
+_CUT_SHORT = {"max_new_tokens": Setting("max_new_tokens"), "context_length": "the model's last position"}
 # Of a generation config: these change what transformers' greedy search writes, unless they have this value or None.
 _NOT_APPLIED = {
     "num_beams": 1,
@@ -29,11 +30,8 @@ _NOT_APPLIED = {
 }
 
 
-def note(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
-
-
 def note_unapplied(config: Any) -> None:
+    """Names the settings of a model's generation config that `Generator` ignores."""
     if names := [name for name, idle in _NOT_APPLIED.items() if getattr(config, name, None) not in (None, idle)]:
         note(f"not applied from the model's generation config: {', '.join(names)}")
 
@@ -69,6 +67,7 @@ def print_answers(
 
 
 def chat(generator: Generator, prompter: Prompter, first_questions: Sequence[str]) -> None:
+    """Holds a conversation on the terminal, until the user ends it."""
     note("Ctrl-C drops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.")
     waiting = list(first_questions)
     history: list[Message] = []
@@ -102,12 +101,12 @@ def _ask() -> str:
 
             line = input("> ")
         else:
-            note("> ", end="")
+            print("> ", end="", file=sys.stderr, flush=True)
             line = sys.stdin.readline() or "/exit"
     except EOFError:
         return "/exit"
     except UnicodeDecodeError as error:
-        raise UsageError(f"the input is not {error.encoding} text; convert it") from None
+        raise UsageError(f"the input is not {error.encoding} text", "convert it") from None
     return line.encode(errors="replace").decode().strip()
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.data.rows.lengths import padded_size
-from tinsmith.generation.cache import is_all_growing, make_cache, room_for
+from tinsmith.generation.cache import capacity_for, is_all_growing, make_cache
 
 # What models and versions of transformers call it. A model makes those of the last two kinds itself.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -61,7 +61,7 @@ class Decoder:
         self._width = 0
 
     def start(self) -> Tensor:
-        """[rows, vocabulary] logits for the token after each row."""
+        """[rows, vocab_size] logits for the token after each row."""
         architecture = self._architecture
         lengths = [len(row) for row in self._rows]
         self._width = padded_size(max(lengths)) if architecture.few_shapes else max(lengths)
@@ -98,6 +98,6 @@ class Decoder:
 
     def _extended(self, mask: Tensor) -> Tensor:
         if mask.shape[1] <= self._width:
-            self._mask = mask = functional.pad(mask, (0, room_for(self._width + 1) - mask.shape[1]))
+            self._mask = mask = functional.pad(mask, (0, capacity_for(self._width + 1) - mask.shape[1]))
         mask[:, self._width - 1].fill_(True)
         return mask if self._architecture.few_shapes else mask[:, : self._width]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.generation.decoder import Architecture, Decoder
 from tinsmith.generation.options import Sampling
 from tinsmith.generation.sampling import NO_TOKEN, RepetitionPenalty, choose, first_counters
@@ -34,6 +34,8 @@ class Answer:
 
 
 class Generator:
+    """Generates text with a causal language model of transformers."""
+
     def __init__(
         self, model: Any, tokenizer: Any, sampling: Sampling = _GREEDY, *, few_shapes: bool | None = None
     ) -> None:
@@ -89,12 +91,16 @@ class Generator:
 def check_length(request: Request, context_length: int | None) -> None:
     length = len(request.tokens)
     if length == 0:
-        raise UsageError("a prompt is empty, and the model has no token to start a text with; give it some text")
+        raise UsageError("a prompt is empty, and the model has no token to start a text with", "give it some text")
     if context_length is not None and 0 < context_length <= length:
-        raise UsageError(
-            f"a prompt has {length:,} tokens, which leaves no room for an answer in the model's {context_length:,} "
-            "positions; shorten it"
-        )
+        cause = f"a prompt has {length:,} tokens, which leaves no room for an answer"
+        raise UsageError(f"{cause} in the model's {context_length:,} positions", "shorten it")
+
+
+def overflow_error(symptom: str) -> UsageError:
+    """For a model whose output is not finite."""
+    cause = f"{symptom}, so its weights are damaged or its numbers overflow"
+    return UsageError(cause, Phrase("try {dtype:fp32}, or another {model}"))
 
 
 class _Row:
@@ -103,19 +109,16 @@ class _Row:
         self.counter = counter
         self.answer = Answer()
         self.prompt = _integers(request.tokens)
-        room = context - len(self.prompt) if context and context > 0 else request.max_new_tokens
-        self.budget = min(request.max_new_tokens, room)
-        self._when_spent: Ending = "context_length" if room < request.max_new_tokens else "max_new_tokens"
+        free = context - len(self.prompt) if context and context > 0 else request.max_new_tokens
+        self.budget = min(request.max_new_tokens, free)
+        self._when_spent: Ending = "context_length" if free < request.max_new_tokens else "max_new_tokens"
         # Tokens are on the host by now, so no device has to compare one integer dtype with another.
         self._stop_ids = frozenset(_integers(request.stop_ids))
         self._text = TextStream(tokenizer, request.stops, self.prompt if request.runs_on else (), request.markers)
 
     def add(self, token: int) -> None:
         if token == NO_TOKEN:
-            raise UsageError(
-                "the model's logits are all NaN, so its weights are damaged or its numbers overflow; "
-                "try --dtype fp32, or another --model"
-            )
+            raise overflow_error("the model's logits are all NaN")
         answer = self.answer
         answer.tokens.append(token)
         is_stop = token in self._stop_ids

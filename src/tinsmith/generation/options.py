@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tinsmith.data.options import flag
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
 SEED_LIMIT = 2**32
 
@@ -29,4 +28,4 @@ class Sampling:
             ("repetition_penalty", penalty is None or 0 < penalty < math.inf, "above 0, such as 1.1, or 1 for none"),
         ):
             if not holds:
-                raise UsageError(f"{flag(name)} must be {rule}, not {getattr(self, name)}")
+                raise UsageError(Phrase("{} must be {}, not {}", Setting(name), rule, getattr(self, name)))

@@ -8,9 +8,9 @@ from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.errors import RecordError
 from tinsmith.data.records.types import Message, Tool
 from tinsmith.data.tokens.encoder import Encoder, Tokens
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.generation.generator import Request, check_length
-from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.opening import ModelFiles
 
 # A model that was never taught the plain template would go on to write the user's part.
 _PLAIN_TEMPLATE_STOP = "\nUser:"
@@ -60,7 +60,7 @@ class Prompter:
         return request
 
     def fits(self, text: str, history: Sequence[Message]) -> bool:
-        """Whether this leaves room for the longest answer, or for half of all positions if that is less."""
+        """Whether the longest answer still fits, or one of half of all positions if that is less."""
         context = self._files.context_length
         return context is None or len(self._encode(text, history)) + min(self._max_new_tokens, context // 2) <= context
 
@@ -70,6 +70,6 @@ class Prompter:
         try:
             return self._encoder.prompt([*self._opening, *history, {"role": "user", "content": text}], self._tools)
         except RecordError as error:
-            given = [name for name, value in (("--system", self._opening), ("--tools", self._tools)) if value]
-            remedy = f"leave out {' or '.join(given)}" if given else "try --raw"
-            raise UsageError(error.cause, remedy) from None
+            given = [Setting(name) for name, value in (("system", self._opening), ("tools", self._tools)) if value]
+            remedies = ("try {raw}", "leave out {}", "leave out {} or {}")
+            raise UsageError(error.cause, Phrase(remedies[len(given)], *given)) from None

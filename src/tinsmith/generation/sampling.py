@@ -1,4 +1,4 @@
-"""From logits to tokens. The draws are made in C++, on the host; the likeliest token is found where the logits are."""
+"""From logits to tokens. Sampling is done in C++, on the host; the likeliest token is found where the logits are."""
 
 import hashlib
 from collections import Counter
@@ -23,7 +23,7 @@ def choose(logits: Tensor, counters: Sequence[int], sampling: Sampling) -> list[
 
 
 def first_counters(prompts: Iterable[Sequence[int]]) -> list[int]:
-    """Where each prompt's draws start: by its tokens and not its place, yet elsewhere for each repeat of it."""
+    """Where each prompt's random numbers start: by its tokens, not its place, yet elsewhere for each repeat of it."""
     repeats: Counter[str] = Counter()
     counters = []
     for text in (str(list(prompt)) for prompt in prompts):

@@ -95,7 +95,7 @@ def test_a_special_token_can_be_a_stop(generate, monkeypatch):
     assert (record["tokens"][1:], record["ending"]) == ([2], "stop_token")
 
 
-def test_the_seed_that_is_shown_repeats_the_draws(generate):
+def test_the_seed_that_is_shown_repeats_the_samples(generate):
     _, out, err = generate("--prompt", "tin", "--top-p", 0.999)
     seed = int(re.search(r"--seed (\d+)", err)[1])
     assert generate("--prompt", "tin", "--top-p", 0.999, "--seed", seed)[1] == out

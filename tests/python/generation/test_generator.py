@@ -114,7 +114,7 @@ def test_the_models_penalty_applies_and_its_sampling_defaults_do_not(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_draws_depend_on_the_seed_but_not_on_the_batch_or_the_device(device):
+def test_samples_depend_on_the_seed_but_not_on_the_batch_or_the_device(device):
     sampling = Sampling(temperature=0.9, top_k=50, top_p=0.9, seed=3)
     state = torch.get_rng_state()
     alone = [written(model_of(), prompts=[prompt], sampling=sampling)[0] for prompt in PROMPTS]
@@ -193,4 +193,4 @@ def test_longer_answers_and_other_prompts_bring_no_new_shapes():
     with Shapes() as many:
         written(model, 20, prompts=[prompt + [7] * 4 for prompt in PROMPTS], few_shapes=True)
     assert many.seen == few.seen
-    assert len({cache.room_for(length) for length in range(1, 32768)}) <= 25
+    assert len({cache.capacity_for(length) for length in range(1, 32768)}) <= 25

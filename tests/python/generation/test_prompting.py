@@ -10,7 +10,7 @@ from tinsmith.generation.generator import Generator
 from tinsmith.generation.prompts import Chat, Prompter
 from tinsmith.generation.text import TextStream
 from tinsmith.language.task import LanguageTask
-from tinsmith.models.causal_lm import open_model
+from tinsmith.models.opening import open_model
 
 from support.chat_corpus import FUNCTION, SHAPES, tokenizer_for
 from support.runs import assert_refused

@@ -13,7 +13,7 @@ DRAWS = 2000
 
 
 @given(st.integers(0, 2**32 - 1), st.floats(0.2, 3), st.integers(0, 40), st.floats(0.05, 1))
-def test_draws_follow_what_transformers_keeps(seed, temperature, top_k, top_p):
+def test_samples_follow_what_transformers_keeps(seed, temperature, top_k, top_p):
     logits = 2 * torch.randn(1, 30, generator=torch.Generator().manual_seed(seed))
     scores = TemperatureLogitsWarper(temperature)(None, logits.double())
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 30)(None, scores))
@@ -26,7 +26,7 @@ def test_draws_follow_what_transformers_keeps(seed, temperature, top_k, top_p):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_only_kept_tokens_are_drawn_from_152000(dtype, device):
+def test_only_kept_tokens_are_sampled_from_152000(dtype, device):
     kept = [0, 65_536, 151_999]
     logits = torch.randn(152_000, generator=torch.Generator().manual_seed(0))
     logits[kept] = 11.5  # a little over half of the probability
