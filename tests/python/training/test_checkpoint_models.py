@@ -13,8 +13,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tinsmith.checkpoint_models import as_model, rebuild
+from tinsmith.checkpoint_models.streaming import tensor_reader
 from tinsmith.cli import main
 from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.runs.checkpoint import Checkpoint, Manifest
 from tinsmith.runs.locating import locate_model, start_of_run
 
 from support.adapters import adapted, lora
@@ -126,6 +129,16 @@ def test_streaming_holds_one_tensor_and_its_original(train, monkeypatch):
     monkeypatch.setattr(StoredWeights, "read", watched)
     assert_rebuilt_as_final()
     assert max(held) == 1.5 * max(each.nbytes for each in weights().values())  # in bf16, and in the base's fp32
+
+
+def test_rows_that_several_processes_saved_are_joined_and_must_fit():
+    weight, files = torch.randn(5, 3), ["first", "second", "empty"]
+    for file, rows in zip(files, weight.split([3, 2, 0]), strict=True):
+        save_tensors({"weight/weight": rows}, Path(file))
+    checkpoint = Checkpoint(Path(), Manifest(2, 0, None, {}, {}, {"weight/weight": files}, {}))
+    fitting, other = (torch.nn.Linear(3, rows, bias=False, device="meta") for rows in (5, 6))
+    assert torch.equal(tensor_reader(checkpoint, fitting, None)("weight"), weight)
+    assert tensor_reader(checkpoint, other, None) is None
 
 
 def test_an_adapters_checkpoint_loads_in_peft_and_is_pruned_whole(train):
