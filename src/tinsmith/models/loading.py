@@ -94,7 +94,7 @@ def load_weights(
     with explaining_failures(source.location):
         empty = empty_model(source.model_class, source.config, dtype).eval()
     if device.type == "meta":
-        model = empty if scheme == "none" else quantization.quantize(empty, scheme)
+        model: PreTrainedModel = empty if scheme == "none" else quantization.quantize(empty, scheme)
     else:
         stored, provenance = open_checked_weights(source, empty, identified=identified or trainable)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
