@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
     from tinsmith.models.adapters.merging import merge
-    from tinsmith.models.adapters.recording import quantize
     from tinsmith.models.loading import from_pretrained
     from tinsmith.models.patching.report import PatchReport
+    from tinsmith.models.quantized import quantize
     from tinsmith.ops.attention import replace_sdpa
     from tinsmith.patching import patch
 
@@ -38,7 +38,7 @@ _FUNCTIONS = {
     "from_pretrained": "models.loading",
     "merge": "models.adapters.merging",
     "patch": "patching",
-    "quantize": "models.adapters.recording",
+    "quantize": "models.quantized",
     "replace_sdpa": "ops.attention",
     "use_backend": "backends",
 }

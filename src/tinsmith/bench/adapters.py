@@ -12,7 +12,8 @@ from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
 from tinsmith.data.sources import read_source
 from tinsmith.errors import UsageError
-from tinsmith.models.causal_lm import load_weights, open_model
+from tinsmith.models.loading import load_weights
+from tinsmith.models.opening import open_model
 from tinsmith.nn.quantized import QuantizedLinear
 
 _TEXT = "What is the capital of France? The capital of France is Paris, which lies on the Seine."

@@ -15,7 +15,7 @@ from typing import Any
 
 from tinsmith.bench.request import Request, check
 from tinsmith.bench.tables import Row, Table
-from tinsmith.models.causal_lm import open_model
+from tinsmith.models.opening import open_model
 
 _BYTES = 10**9
 _LONG, _PROMPT, _ANSWER, _TURN = 2000, 60, 140, 300  # characters

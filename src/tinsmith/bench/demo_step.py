@@ -18,7 +18,7 @@ from tinsmith.data.rows.store import IGNORED
 from tinsmith.data.sources import read_source
 from tinsmith.devices import synchronize
 from tinsmith.language.task import load_language_task
-from tinsmith.models.causal_lm import open_model
+from tinsmith.models.opening import open_model
 from tinsmith.precision import Precision
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.training.loop import train, trainable_parameters
@@ -61,7 +61,7 @@ def _plain_steps(schedule: Schedule, precision: Precision, max_norm: float | Non
     source, lengths = read_source(settings.data), row_lengths(None, files.context_length, settings.model)
     dataset = load_dataset(source, encoder_for(source, files.tokenizer, files.stop_ids), lengths)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    model: torch.nn.Module = load(settings.model, dtype=precision.dtype, local_files_only=files.cached_only)
+    model: torch.nn.Module = load(settings.model, dtype=precision.dtype, local_files_only=files.repository.cached_only)
     optimizer = torch.optim.AdamW(model.to(precision.device).train().parameters(), weight_decay=0, fused=True)
     for step in range(1, schedule.steps + 1):
         started = time.perf_counter()

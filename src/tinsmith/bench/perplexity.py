@@ -12,7 +12,8 @@ from tinsmith.bench.request import Request
 from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import dtype_name, fast_dtype
 from tinsmith.errors import UsageError
-from tinsmith.models.causal_lm import load_weights, open_model
+from tinsmith.models.loading import load_weights
+from tinsmith.models.opening import open_model
 from tinsmith.nn.quantization import quantizable_layers, quantize, weight_of
 
 _WINDOW = 1024

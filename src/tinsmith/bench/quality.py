@@ -16,7 +16,7 @@ from tinsmith.bench.tables import Row, Table
 from tinsmith.data.dataset import HELD_OUT_TOKENS
 from tinsmith.data.sources import read_source
 from tinsmith.language.task import load_language_task
-from tinsmith.models.causal_lm import open_model
+from tinsmith.models.opening import open_model
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters

@@ -20,7 +20,7 @@ from tinsmith.bench.request import NotMeasuredError, Request, check, in_subproce
 from tinsmith.bench.tables import Row, Table
 from tinsmith.bench.timing import dtype_name, fast_dtype, seconds
 from tinsmith.devices import release_cache
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.optim import step_in_backward
 from tinsmith.sizes import GIB
 

@@ -113,7 +113,7 @@ def _tables(name: str, request: "Request") -> Iterator[Table]:
     try:
         function = resolve_name(f"tinsmith.bench.{BENCHMARKS[name].function}")
         if "transformers" in sys.modules:
-            resolve_name("tinsmith.models.causal_lm:silence_logging")()
+            resolve_name("tinsmith.models.opening:silence_logging")()
         yield from function(request)
     except UsageError:
         raise

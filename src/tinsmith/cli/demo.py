@@ -37,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> int:
     source = read_source(SAMPLE)
     with open_run(given, with_defaults, start_model, name="demo") as opened:
         from tinsmith.language.task import load_language_task
-        from tinsmith.models.causal_lm import silence_logging
+        from tinsmith.models.opening import silence_logging
         from tinsmith.planning.plan import explain_out_of_memory
         from tinsmith.training.run import run_training
 

@@ -25,7 +25,7 @@ from tinsmith.runs.locating import locate_model, start_of_run
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks
-    from tinsmith.models.causal_lm import ModelFiles
+    from tinsmith.models.opening import ModelFiles
 
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_ROWS = 4

@@ -88,10 +88,10 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
 
     from tinsmith import devices
     from tinsmith.export import language, mlx, peft_adapter
-    from tinsmith.models import causal_lm
+    from tinsmith.models.opening import open_model, silence_logging
 
-    causal_lm.silence_logging()
-    device, files = devices.device(arguments.device), causal_lm.open_model(location, base)
+    silence_logging()
+    device, files = devices.device(arguments.device), open_model(location, base)
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)

@@ -73,7 +73,7 @@ def _loader(opened: Run) -> Callable[[Settings], "Task"]:
     source = source_of(settings)
 
     from tinsmith.language.task import load_language_task
-    from tinsmith.models.causal_lm import silence_logging
+    from tinsmith.models.opening import silence_logging
 
     silence_logging()
     resumed = opened.checkpoint.manifest if opened.checkpoint else None
@@ -82,7 +82,7 @@ def _loader(opened: Run) -> Callable[[Settings], "Task"]:
 
 def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loaded]) -> tuple[Run, Loaded]:
     """For a model that the user did not choose."""
-    from tinsmith.models.causal_lm import ModelUnavailableError
+    from tinsmith.models.opening import ModelUnavailableError
 
     try:
         return opened, load(_for_this_process(opened))

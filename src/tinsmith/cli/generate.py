@@ -19,6 +19,7 @@ from tinsmith.data.records.types import Tool
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
+from tinsmith.messages import note
 from tinsmith.runs.locating import locate_model
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
@@ -76,9 +77,9 @@ def run(given: argparse.Namespace) -> int:
     prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, chat)
     requests = [prompter.request(prompt) for prompt in prompts]
     if prompter.added_template:
-        console.note(PLAIN_TEMPLATE_NOTE)
+        note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
-        console.note(f"sampling with --seed {sampling.seed}")
+        note(f"sampling with --seed {sampling.seed}")
     with running(files, precision_for(files, arguments), arguments.quantize) as model, torch.inference_mode():
         console.note_unapplied(model.generation_config)
         generator = Generator(model, files.tokenizer, sampling)

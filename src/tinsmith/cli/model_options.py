@@ -11,7 +11,7 @@ from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import CHOICES
 
 if TYPE_CHECKING:
-    from tinsmith.models.causal_lm import ModelFiles
+    from tinsmith.models.opening import ModelFiles
     from tinsmith.precision import Precision
 
 _DTYPES = ("auto", "bf16", "fp16", "fp32")
@@ -39,10 +39,10 @@ def at_least(least: int) -> Callable[[str], int]:
 def open_named(name: str) -> "ModelFiles":
     location = locate_model(as_model(name))
 
-    from tinsmith.models import causal_lm
+    from tinsmith.models.opening import open_model, silence_logging
 
-    causal_lm.silence_logging()
-    return causal_lm.open_model(location)
+    silence_logging()
+    return open_model(location)
 
 
 def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precision":
@@ -64,7 +64,7 @@ def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precis
 def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -> Iterator[Any]:
     """The model, with its weights."""
     from tinsmith.models.adapters.token_rows import row_layers
-    from tinsmith.models.causal_lm import load_weights
+    from tinsmith.models.loading import load_weights
     from tinsmith.models.patching import patch
     from tinsmith.planning.plan import explain_out_of_memory
 

@@ -71,7 +71,7 @@ def _plan_language(settings: Settings, has_data: bool, planner_for: Callable[["W
     source = source_of(settings) if has_data else None
 
     from tinsmith.language.task import plan_language
-    from tinsmith.models.causal_lm import silence_logging
+    from tinsmith.models.opening import silence_logging
 
     silence_logging()
     return plan_language(settings, source, planner_for)

@@ -17,7 +17,7 @@ from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import VAE, Pipeline
 from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
-from tinsmith.models import causal_lm, streaming
+from tinsmith.models import opening, streaming
 from tinsmith.models.adapters import folder as adapter_folder
 from tinsmith.models.files.provenance import identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
@@ -119,7 +119,7 @@ class Loader:
 
 
 def silence_logging() -> None:
-    causal_lm.silence_logging()
+    opening.silence_logging()
     logging.disable_progress_bar()
     if "DIFFUSERS_VERBOSITY" not in os.environ:
         logging.set_verbosity_error()

@@ -14,7 +14,7 @@ from tinsmith.diffusion.components import empty_component, locate_weights, open_
 from tinsmith.diffusion.pipeline import CONFIG, INDEX, Pipeline
 from tinsmith.export.destination import writing
 from tinsmith.models.adapters.folder import check_base
-from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.provenance import fingerprint
 from tinsmith.models.files.shards import write_shards
 
 

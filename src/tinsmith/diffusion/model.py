@@ -14,7 +14,7 @@ from tinsmith.diffusion.export import write_pipeline
 from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import FLUX, Pipeline
 from tinsmith.diffusion.text import Embedding
-from tinsmith.models import causal_lm
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
 from tinsmith.runs.settings import Settings
 
@@ -73,7 +73,7 @@ class Held:
     def checkpoint_activations(self) -> None:
         self.denoiser.model.enable_gradient_checkpointing()
         for name in self.models.keys() - {self._family.denoiser}:
-            causal_lm.checkpoint_activations(self.models[name])
+            checkpoint_activations(self.models[name])
 
 
 def loader_for(settings: Settings, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> Loader:

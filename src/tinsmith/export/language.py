@@ -18,15 +18,15 @@ from tinsmith.export.destination import writing
 from tinsmith.export.gguf_architecture import HEAD, expected_tensors, spec_of
 from tinsmith.export.merged import MergedWeights
 from tinsmith.messages import some_of
-from tinsmith.models import causal_lm
 from tinsmith.models.adapters.folder import check_base
 from tinsmith.models.adapters.merging import untie
-from tinsmith.models.adapters.names import text_name
 from tinsmith.models.adapters.resizing import borrow_resized
-from tinsmith.models.causal_lm import ModelFiles
-from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.provenance import fingerprint
 from tinsmith.models.files.shards import write_shards
 from tinsmith.models.files.stored_weights import locate_keys
+from tinsmith.models.layer_names import text_name
+from tinsmith.models.opening import ModelFiles
+from tinsmith.models.saving import save_generation_config
 from tinsmith.models.streaming import empty_model, names_by_tensor
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -45,7 +45,7 @@ def export_model(export: Export) -> list[str]:
     """A folder for transformers. Like the other formats' functions, it returns notes for the user."""
     dtype = None if export.dtype is None else DTYPES[export.dtype]
     weights, config = open_merged(export)
-    small_files = causal_lm.small_files(export.files)
+    small_files = export.files.small_files()
     with writing(export.out, size := weights.size(dtype), is_folder=True) as folder:
         write_shards(folder, with_progress(weights.tensors(dtype), weights), size)
         small_files.write(folder, small_files.config_for(config, dtype), export.files.tokenizer)
@@ -75,7 +75,7 @@ def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
     """The weights, and the configuration that describes them."""
     files = export.files
     empty = empty_model(AutoModelForCausalLM, files.config, torch.float32)
-    stored = causal_lm.stored_weights(files)
+    stored = files.stored_weights()
     if files.adapter is not None:
         if files.adapter.fingerprint is not None:
             check_base(files.adapter, fingerprint(stored.paths))
@@ -98,7 +98,7 @@ def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
 
 def write_generation_config(files: ModelFiles, folder: Path) -> None:
     generation = files.generation_config or GenerationConfig.from_model_config(files.config)
-    causal_lm.stopping_config(generation, files.tokenizer, files.stop_ids).save_pretrained(folder)
+    save_generation_config(generation, files.tokenizer, files.stop_ids, folder)
 
 
 def with_progress(tensors: Iterable[tuple[str, Tensor]], weights: MergedWeights) -> Iterator[tuple[str, Tensor]]:

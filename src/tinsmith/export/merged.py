@@ -15,13 +15,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from tinsmith.devices import release_cache
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import some_of
-from tinsmith.models.adapters.folder import SavedAdapter
+from tinsmith.models.adapters.folder import SavedAdapter, quantization_of
 from tinsmith.models.adapters.injection import ADAPTER_NAME, install_adapter, read_adapter
 from tinsmith.models.adapters.merging import drop_idle_adapters, fold, tower_layers
-from tinsmith.models.adapters.names import fit_names, unwrapped
-from tinsmith.models.causal_lm import quantization_of
+from tinsmith.models.adapters.names import fit_names
 from tinsmith.models.files.rounding import is_finite, rounded
 from tinsmith.models.files.stored_weights import StoredWeights, conversions, placeholder
+from tinsmith.models.layer_names import unwrapped
 from tinsmith.models.streaming import assign, names_by_tensor, quantizable_weights, requantized
 from tinsmith.nn.quantized import is_conv1d
 from tinsmith.ops.quantization import Packing, unpack
@@ -188,7 +188,7 @@ class MergedWeights:
         if name in self._replaced:
             return self._replaced[name]
         tensor, turned = self._stored.read(self._keys[name]), name in self._transposed
-        if self._keys[name] in self._stored.packed:
+        if self._keys[name] in self._stored.quantized:
             tensor = unpack(tensor.to(self._device), Packing.of(tensor), self._trained_dtype or torch.float32)
             tensor = tensor.t() if turned else tensor
         elif name in self._quantizable and tensor.shape == self._shapes[name]:

@@ -9,15 +9,22 @@ from torch import Tensor
 
 from tinsmith.export.destination import writing
 from tinsmith.export.language import DTYPES, Export, open_merged, quoted, with_progress, write_generation_config
-from tinsmith.models import causal_lm
 from tinsmith.models.adapters.folder import SavedAdapter
 from tinsmith.models.adapters.injection import read_adapter
-from tinsmith.models.adapters.names import text_name
-from tinsmith.models.causal_lm import ModelFiles
 from tinsmith.models.families import family_of
 from tinsmith.models.families.spec import Mlx
-from tinsmith.models.files.shards import save_tensors, write_shards
-from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope_keys, write_json
+from tinsmith.models.files.folders import write_json
+from tinsmith.models.files.shards import write_shards
+from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope_keys
+from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.models.layer_names import text_name
+from tinsmith.models.opening import (
+    ModelFiles,
+    ModelUnavailableError,
+    open_generation_config,
+    open_tokenizer,
+    stop_ids_of,
+)
 
 _LORA_KEY = re.compile(r"(model\.layers\.\d+\.(?:self_attn|linear_attn|mlp)\.[\w.]+)\.lora_([AB])\.weight")
 
@@ -26,7 +33,7 @@ def export_mlx(export: Export) -> list[str]:
     """Writes a folder for mlx-lm. Returns notes for the user."""
     files = export.files
     weights, config = open_merged(export)
-    small_files, text = causal_lm.small_files(files), config.get_text_config()
+    small_files, text = files.small_files(), config.get_text_config()
     spec = family_of(text.model_type).mlx or Mlx()
     if files.adapter is not None and export.dtype is None and export.quantize == "none":
         converted = _as_adapter(files, files.adapter, spec) if _runs_base_right(files, small_files.config) else None
@@ -72,16 +79,14 @@ def _runs_base_right(files: ModelFiles, values: dict[str, Any]) -> bool:
     present, needed = values.get("text_config", values), needed.get("text_config", needed)
     if any((spec.assumed | present).get(key) != value for key, value in needed.items()):
         return False
-    base, options = str(files.base), {"cached_only": files.cached_only, **files.hub}
-    stored = causal_lm.stored_weights(files)
-    if stored.packed or not all(path.name.startswith("model") for path in stored.paths):
+    stored = files.stored_weights()
+    if stored.quantized or not all(path.name.startswith("model") for path in stored.paths):
         return False
     try:
-        with causal_lm.loading(base):
-            tokenizer = causal_lm.open_tokenizer(base, files.config, **options)
-    except causal_lm.ModelUnavailableError:
+        tokenizer = open_tokenizer(files.repository, files.config)
+    except ModelUnavailableError:
         return False
-    stops = causal_lm.stop_ids_of(files.config, causal_lm.open_generation_config(base, **options))
+    stops = stop_ids_of(files.config, open_generation_config(files.repository))
     return is_same_tokenizer(tokenizer, files.tokenizer) and set(files.stop_ids) <= {*stops, tokenizer.eos_token_id}
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.export import go_template
-from tinsmith.models.causal_lm import ModelFiles
 from tinsmith.models.families.spec import Gguf
+from tinsmith.models.opening import ModelFiles
 
 MODEL_FILE = "model.gguf"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

@@ -8,27 +8,28 @@ import torch
 
 from tinsmith.errors import Phrase
 from tinsmith.export.destination import writing
-from tinsmith.models import causal_lm
-from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, save_record
+from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, quantization_of, save_record
 from tinsmith.models.adapters.injection import read_adapter
 from tinsmith.models.adapters.names import for_either_class
-from tinsmith.models.causal_lm import ModelFiles
 from tinsmith.models.files.provenance import identify
-from tinsmith.models.files.shards import save_tensors
+from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.models.loading import load_weights
+from tinsmith.models.opening import ModelFiles
+from tinsmith.models.saving import save_generation_config
 
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
 def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
     """Writes the adapter to the new folder `out`. Returns notes for the user."""
-    causal_lm.load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
+    load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))
     name, revision = _on_the_hub(adapter)
     digest = adapter.fingerprint
     if digest is None:  # the base was named on purpose, or the record is older than fingerprints
-        known = identify(adapter.base, causal_lm.stored_weights(files))
+        known = identify(adapter.base, files.stored_weights())
         digest, revision = known.fingerprint, revision or known.revision
-    scheme, quantized = causal_lm.quantization_of(adapter, quantize)
+    scheme, quantized = quantization_of(adapter, quantize)
     config.base_model_name_or_path, config.revision, config.inference_mode = name, revision, True
     with writing(out, sum(tensor.nbytes for tensor in tensors.values()), is_folder=True) as folder:
         save_tensors({WRAPPER_PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS)
@@ -37,7 +38,7 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
         save_record(dataclasses.replace(adapter, folder=folder, base="", **changes))  # type: ignore[arg-type]
         files.tokenizer.save_pretrained(folder)
         if files.generation_config is not None:
-            causal_lm.stopping_config(files.generation_config, files.tokenizer, files.stop_ids).save_pretrained(folder)
+            save_generation_config(files.generation_config, files.tokenizer, files.stop_ids, folder)
         card = _card(out.resolve().name, name, revision, config.peft_type.value, getattr(config, "r", None), scheme)
         (folder / "README.md").write_text(card, encoding="utf-8")
     hint = Phrase(

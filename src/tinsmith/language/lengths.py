@@ -10,7 +10,7 @@ from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.workload import LanguageWorkload
-from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.opening import ModelFiles
 from tinsmith.planning.plan import Plan, make_plan
 from tinsmith.planning.planner import Planner, Workload
 from tinsmith.runs.settings import Settings

@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tinsmith.models import causal_lm, from_scratch
+from tinsmith.models import from_scratch
 from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
-from tinsmith.models.causal_lm import ModelFiles
+from tinsmith.models.loading import load_weights
+from tinsmith.models.opening import ModelFiles, open_model
+from tinsmith.models.saving import save_generation_config, save_model
 from tinsmith.nn.quantization import quantize
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.folder import RunFolder
@@ -21,7 +23,7 @@ from tinsmith.runs.settings import Settings
 def open_files(settings: Settings) -> ModelFiles:
     if settings.from_scratch:
         return from_scratch.open_config(None if settings.is_small_llama else settings.model)
-    files = causal_lm.open_model(locate_model(settings.model))
+    files = open_model(locate_model(settings.model))
     if files.adapter is not None and settings.method != "full":
         check_continuation(settings, files.adapter)
     return files
@@ -43,7 +45,7 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
         model = from_scratch.fresh_model(files, dtype, device, settings.seed)
         model = quantize(model, settings.quantize) if settings.quantize and settings.quantize != "none" else model
     else:
-        model = causal_lm.load_weights(files, dtype, device, settings.quantize, trainable=True)
+        model = load_weights(files, dtype, device, settings.quantize, trainable=True)
     if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
         from tinsmith.models.adapters.merging import merge
 
@@ -60,15 +62,15 @@ def save_trained(
 ) -> None:
     """The model, or its adapter if it has one. Without a `base`, the weights under that go into a folder beside it."""
     if not hasattr(model, "peft_config"):
-        return causal_lm.save_model(model, tokenizer, stop_ids, folder)
+        return save_model(model, tokenizer, stop_ids, folder)
     from tinsmith.models.adapters.injection import frozen_tensors, save_adapter
 
     if base is None:
         base = str(folder.with_name("base"))
         RunFolder(folder.parent).write_folder(
-            Path(base), lambda partial: causal_lm.save_model(model, tokenizer, stop_ids, partial, frozen_tensors(model))
+            Path(base), lambda partial: save_model(model, tokenizer, stop_ids, partial, frozen_tensors(model))
         )
     save_adapter(model, folder, base, quantization_scheme(model), model.dtype)
-    causal_lm.stopping_config(model.generation_config, tokenizer, stop_ids).save_pretrained(folder)
+    save_generation_config(model.generation_config, tokenizer, stop_ids, folder)
     tokenizer.save_pretrained(folder)
     return None

@@ -28,8 +28,8 @@ from tinsmith.language.model import (
 )
 from tinsmith.language.workload import LanguageWorkload
 from tinsmith.messages import some_of
-from tinsmith.models import causal_lm
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching import patch
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.planning.plan import Plan, fit, make_plan
@@ -94,7 +94,7 @@ class LanguageTask(Task):
         self.plan, longest, dataset = plan, plan.planner.workload.length, self._dataset
         self.notes += [plan.verdict, *plan.notes]
         if plan.checkpoints:
-            causal_lm.checkpoint_activations(self.model)
+            checkpoint_activations(self.model)
 
         def width_of(row: int, held_out: bool) -> int:
             rows = dataset.held_out if held_out else dataset.train

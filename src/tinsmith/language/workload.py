@@ -12,7 +12,8 @@ from tinsmith import objectives
 from tinsmith.data.rows.store import Rows
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model
-from tinsmith.models.causal_lm import ModelFiles, checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
+from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.planning.planner import Changes, MetaStep

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tinsmith
 from tinsmith.errors import UsageError
 from tinsmith.models.adapters.folder import RECORD, find_adapter
-from tinsmith.models.files.fingerprint import fingerprint
+from tinsmith.models.files.provenance import fingerprint
 
 from support.adapters import adapted, lora
 from support.consumers import relative_error

@@ -9,7 +9,7 @@ import torch
 
 import tinsmith
 from tinsmith.backends import current_backend
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching import loss
 from tinsmith.nn import recomputation
 

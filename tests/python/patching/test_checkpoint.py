@@ -12,7 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint as torchs
 
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.nn.checkpoint import checkpoint
 
 from support.families import assert_same, eager_model, loss_and_gradients, padded_batch, patched_copy

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.nn import chunked_mlp
 
 from support.adapters import adapted, dequantized_twin, lokr, lora

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching import mlp
 from tinsmith.models.patching.masks import CausalMask
 from tinsmith.nn.checkpoint import recompute_input

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.models.causal_lm import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching.loss import loss_at
 from tinsmith.nn.tied_embedding import embed_tied
 

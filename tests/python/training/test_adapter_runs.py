@@ -17,7 +17,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.errors import UsageError
 from tinsmith.models.adapters.folder import RECORD, WEIGHTS, find_adapter
-from tinsmith.models.files import shards
+from tinsmith.models.files import shards, tensor_files
 
 from support.adapters import adapted, dequantized_twin, lokr, lora
 from support.families import eager_gemma_with_vision, eager_model, tokens_of
@@ -268,10 +268,11 @@ def test_an_export_is_whole_or_absent_and_overwrites_nothing(export, model_folde
     tensors = load_file("huge/model.safetensors")
     save_file(tensors | {"model.norm.weight": 1e6 * tensors["model.norm.weight"]}, "huge/model.safetensors")
 
-    def flipping(tensors, path, **options):
-        save_file({name: -each for name, each in tensors.items()}, path, **options)
+    def damaged(path, checksums=tensor_files.checksums):
+        path.write_bytes(path.read_bytes()[:-4] + b"tin!")
+        return checksums(path)
 
-    monkeypatch.setattr(shards, "save_file", flipping)
+    monkeypatch.setattr(tensor_files, "checksums", damaged)
     for words, advice in (
         (("huge", "--out", "huge"), "never overwrites"),
         (("huge", "--out", "merged", "--dtype", "f16"), "--dtype bf16"),

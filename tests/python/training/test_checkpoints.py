@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 
 from tinsmith import durable
 from tinsmith.audit import mps_audit
+from tinsmith.models.files.tensor_files import DTYPE_NAMES
 from tinsmith.runs.checkpoint import last_whole_checkpoint
 from tinsmith.runs.claiming import claim_run_folder
 from tinsmith.runs.folder import RunFolder
@@ -90,13 +91,16 @@ def test_a_damaged_checkpoint_is_passed_over(finetune, name, damage):
     assert_refused(finetune("--resume"), "every checkpoint")
 
 
-def fill_the_disk(tensor):
-    yield b"half"
+def fill_the_disk(tensors, path, metadata):
+    path.write_bytes(b"half")
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
-    with monkeypatch.context() as full, after_step(3, lambda: full.setattr(tensor_files, "_chunks", fill_the_disk)):
+    with (
+        monkeypatch.context() as full,
+        after_step(3, lambda: full.setattr(tensor_files, "save_tensors", fill_the_disk)),
+    ):
         result = finetune("--save-every", 2, "--keep-checkpoints", 1)
     assert_refused(result, "the model is saved in run/final, but its checkpoint is not: cannot write to run (No space")
     assert "warning: step 4 is not saved" in result[2]
@@ -217,13 +221,14 @@ def test_a_newer_format_is_refused(command):
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
-@given(st.lists(st.tuples(st.sampled_from(list(tensor_files._DTYPE_NAMES)), st.lists(st.integers(0, 7), max_size=3))))
+@given(st.lists(st.tuples(st.sampled_from(list(DTYPE_NAMES)), st.lists(st.integers(0, 7), max_size=3))))
 def test_safetensors_reads_what_is_written_in_pieces(kinds):
     tensors = {}
     for index, (dtype, shape) in enumerate(kinds):
         values = torch.arange(math.prod(shape)).view(shape).to(dtype)
         tensors[f"é/{index}"] = values.transpose(0, -1) if index % 2 else values
-    with tempfile.TemporaryDirectory() as name, mock.patch.multiple(tensor_files, _CHUNK_BYTES=24, _FILE_BYTES=200):
+    small_chunks = mock.patch("tinsmith.models.files.tensor_files.CHUNK_BYTES", 24)
+    with tempfile.TemporaryDirectory() as name, small_chunks, mock.patch.object(tensor_files, "_FILE_BYTES", 200):
         files, _ = tensor_files.write_tensors(Path(name), "part", tensors)
         read = {key: load_file(Path(name, file))[key] for key, file in files.items()}
         torch.testing.assert_close(read, tensors, rtol=0, atol=0)

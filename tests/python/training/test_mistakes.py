@@ -45,7 +45,7 @@ def base(model_folder):
         ("--model ./absent", "does not exist"),
         ("--model ~nobody-at-all/model", "check the path"),
         ("--model .", "not a folder with a config.json"),
-        ("--model nobody/absent", "Check the name and the network"),
+        ("--model nobody/absent", "check the name and the network"),
         ("--model no:such:name", "cannot load the model"),
     ],
 )
@@ -63,7 +63,7 @@ def test_bad_options(finetune, options, words):
         ("config.json", {"model_type": "bert"}, "not a causal language model"),
         ("config.json", {"model_type": "t5"}, "not a causal language model"),
         ("config.json", {"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "never runs"),
-        ("config.json", {"model_type": "newest"}, "Upgrade transformers"),
+        ("config.json", {"model_type": "newest"}, "upgrade transformers"),
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ("config.json", {"num_hidden_layers": 3}, "would start at random"),
         ("config.json", {"intermediate_size": 96}, "do not have the shapes"),
