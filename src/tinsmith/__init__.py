@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from tinsmith import audit, errors, ops, optim
     from tinsmith.backends import use_backend
     from tinsmith.devices import device
-    from tinsmith.models.adapters.merging import merge
     from tinsmith.models.loading import from_pretrained
+    from tinsmith.models.merge import merge
     from tinsmith.models.patching.report import PatchReport
     from tinsmith.models.quantized import quantize
     from tinsmith.ops.attention import replace_sdpa
@@ -36,7 +36,7 @@ _FUNCTIONS = {
     "PatchReport": "models.patching.report",
     "device": "devices",
     "from_pretrained": "models.loading",
-    "merge": "models.adapters.merging",
+    "merge": "models.merge",
     "patch": "patching",
     "quantize": "models.quantized",
     "replace_sdpa": "ops.attention",

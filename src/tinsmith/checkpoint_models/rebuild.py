@@ -52,7 +52,7 @@ def rebuild(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Precision) -> Built:
     opening.silence_logging()
-    files = open_files(settings)
+    files = open_files(settings, checkpoint.manifest)
     if prompting := prompting_of(checkpoint):
         files.tokenizer.chat_template, stop_ids = prompting["chat_template"], prompting["stop_ids"]
     else:

@@ -16,6 +16,7 @@ from tinsmith import __version__
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, as_flag, suggestion
 from tinsmith.errors import KernelUnavailableError, UsageError, spelling
 from tinsmith.messages import printable
+from tinsmith.training.signals import exit_on_signal
 
 COMMANDS = {
     "finetune": "fine-tune a model on text, conversations or images",
@@ -71,7 +72,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     _reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    with spelling(arguments.spell):
+    with spelling(arguments.spell), exit_on_signal():
         return _run(arguments)
 
 

@@ -20,6 +20,7 @@ _KNOWN_AS = {
     "quantize": ("qlora", "4bit", "8bit", "load-in-4bit", "load-in-8bit", "quantization-bit"),
     "steps": ("iters", "max-steps", "max-train-steps"),
     "seq-len": ("max-length", "max-seq-length", "cutoff-len", "block-size"),
+    "patience": ("early-stopping", "early-stopping-patience"),
     "eval-every": ("eval-steps", "steps-per-eval"),
     "save-every": ("save-steps", "checkpointing-steps"),
     "keep-checkpoints": ("save-total-limit",),

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,8 +10,6 @@ from pathlib import Path
 from tinsmith import durable
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.sizes import disk_size
-
-_SIGNAL_STATUS_BASE = 128
 
 
 def check_free(out: Path, *, is_folder: bool) -> None:
@@ -33,7 +29,7 @@ def writing(out: Path, size: int, *, is_folder: bool) -> Iterator[Path]:
     check_free(out, is_folder=is_folder)
     try:
         target = out.resolve()
-        with _exiting_on_signals(), _folder(target.parent):
+        with _folder(target.parent):
             if (free := shutil.disk_usage(target.parent).free) < size:
                 cause = f"the export needs {disk_size(size)}, but {target.parent} has {disk_size(free)} free"
                 raise UsageError(cause, Phrase("make room, or give {out} a path on another disk"))
@@ -74,26 +70,6 @@ def _folder(path: Path) -> Iterator[None]:
             for each in made:
                 each.rmdir()
         raise
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Left alone, `kill` and a closed terminal would end the process with nothing cleaned up."""
-
-    def leave(number: int, _frame: object) -> None:
-        for each in taken:  # a second one must not cut the cleaning short
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(_SIGNAL_STATUS_BASE + number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
-    for number in taken:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _taken(out: Path) -> UsageError:

@@ -18,13 +18,11 @@ from tinsmith.export.destination import writing
 from tinsmith.export.gguf_architecture import HEAD, expected_tensors, spec_of
 from tinsmith.export.merged import MergedWeights
 from tinsmith.messages import some_of
-from tinsmith.models.adapters.folder import check_base
 from tinsmith.models.adapters.merging import untie
-from tinsmith.models.adapters.resizing import borrow_resized
-from tinsmith.models.files.provenance import fingerprint
 from tinsmith.models.files.shards import write_shards
 from tinsmith.models.files.stored_weights import locate_keys
 from tinsmith.models.layer_names import text_name
+from tinsmith.models.loading import open_checked_weights
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
 from tinsmith.models.streaming import empty_model, names_by_tensor
@@ -75,11 +73,7 @@ def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
     """The weights, and the configuration that describes them."""
     files = export.files
     empty = empty_model(AutoModelForCausalLM, files.config, torch.float32)
-    stored = files.stored_weights()
-    if files.adapter is not None:
-        if files.adapter.fingerprint is not None:
-            check_base(files.adapter, fingerprint(stored.paths))
-        borrow_resized(stored, empty, files.adapter)
+    stored, _ = open_checked_weights(files, empty)
     names = locate_keys(empty, stored.shapes)
     aliases = names_by_tensor(empty)
     found = {alias for name in names.values() for alias in aliases.get(name, ())}

@@ -42,7 +42,8 @@ def export_mlx(export: Export) -> list[str]:
             with writing(export.out, sum(each.nbytes for each in tensors.values()), is_folder=True) as folder:
                 save_tensors(tensors, folder / "adapters.safetensors")
                 write_json(folder / "adapter_config.json", settings)
-            base = quoted(files.adapter.base)
+            # mlx-lm's command takes no revision, so a base from the Hub is named by its commit's folder in the cache.
+            base = quoted(files.stored_weights().paths[0].parent)
             return [
                 f"it is an adapter; run it with: mlx_lm.generate --model {base} --adapter-path {quoted(export.out)}"
             ]
@@ -54,7 +55,19 @@ def export_mlx(export: Export) -> list[str]:
         small_files.write(folder, values, files.tokenizer)
         write_json(folder / "config.json", _readable(values, text, spec))
         write_generation_config(files, folder)
-    return [f"it is a whole model; run it with: mlx_lm.generate --model {quoted(export.out)}"]
+    notes = [f"it is a whole model; run it with: mlx_lm.generate --model {quoted(export.out)}"]
+    if family_of(text.model_type).mlx is None:
+        notes.insert(0, f"warning: the type {text.model_type} is not tested in mlx-lm, which may not load it")
+    if _is_longrope(rope := getattr(text, "rope_parameters", None)):
+        length = rope["original_max_position_embeddings"]
+        notes.insert(
+            0, f"warning: mlx-lm takes one set of LongRoPE factors, and gets those for up to {length:,} tokens"
+        )
+    return notes
+
+
+def _is_longrope(rope: Any) -> bool:
+    return "short_factor" in (rope or {})
 
 
 def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
@@ -65,6 +78,9 @@ def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
             values = values | {"vocab_size": text.vocab_size}
         return values | {"text_config": inner}
     values = spec.older_keys(text) | (values if spec.reads_rope_parameters else with_older_rope_keys(values))
+    for key in ("rope_scaling", "rope_parameters"):  # at any length, mlx-lm takes the long factors
+        if _is_longrope(rope := values.get(key)):
+            values[key] = rope | {"long_factor": rope["short_factor"]}
     return values | ({"model_type": spec.model_type} if spec.model_type else {})
 
 

@@ -3,12 +3,19 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tinsmith.errors import Phrase
 from tinsmith.export.destination import writing
-from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter, quantization_of, save_record
+from tinsmith.models.adapters.folder import (
+    WEIGHTS,
+    WRAPPER_PREFIX,
+    SavedAdapter,
+    quantization_of,
+    save_record,
+)
 from tinsmith.models.adapters.injection import read_adapter
 from tinsmith.models.adapters.names import for_either_class
 from tinsmith.models.files.provenance import identify
@@ -20,15 +27,16 @@ from tinsmith.models.saving import save_generation_config
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
-def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
+def export_peft(files: ModelFiles, adapter: SavedAdapter, check_base, out: Path, quantize: str | None) -> list[str]:
     """Writes the adapter to the new folder `out`. Returns notes for the user."""
     load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))
     name, revision = _on_the_hub(adapter)
-    digest = adapter.fingerprint
-    if digest is None:  # the base was named on purpose, or the record is older than fingerprints
-        known = identify(adapter.base, files.stored_weights())
-        digest, revision = known.fingerprint, revision or known.revision
+    known = identify(adapter.base, files.stored_weights())
+    check_base(adapter, known.fingerprint)
+    digest, revision = known.fingerprint, revision or known.revision
+    base_config = files.small_files().config
+    is_resized = (base_config.get("text_config") or base_config).get("vocab_size") not in (None, files.vocab_size)
     scheme, quantized = quantization_of(adapter, quantize)
     config.base_model_name_or_path, config.revision, config.inference_mode = name, revision, True
     with writing(out, sum(tensor.nbytes for tensor in tensors.values()), is_folder=True) as folder:
@@ -39,7 +47,7 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
         files.tokenizer.save_pretrained(folder)
         if files.generation_config is not None:
             save_generation_config(files.generation_config, files.tokenizer, files.stop_ids, folder)
-        card = _card(out.resolve().name, name, revision, config.peft_type.value, getattr(config, "r", None), scheme)
+        card = _card(out.resolve().name, config, scheme, files.vocab_size if is_resized else None)
         (folder / "README.md").write_text(card, encoding="utf-8")
     hint = Phrase(
         "{} names no base, since {} is a folder; if it is on the Hub, give its name as {model}", out, adapter.base
@@ -55,14 +63,15 @@ def _on_the_hub(adapter: SavedAdapter) -> tuple[str | None, str | None]:
     return (cached[1].replace("--", "/"), cached[2]) if cached else (None, None)
 
 
-def _card(title: str, base: str | None, revision: str | None, method: str, rank: int | None, scheme: str) -> str:
+def _card(title: str, config: Any, scheme: str, resized_to: int | None) -> str:
+    base, revision, method = config.base_model_name_or_path, config.revision, config.peft_type.value
     header = ["library_name: peft", "pipeline_tag: text-generation", "tags:", f"- {method.lower()}", "- tinsmith"]
     header += [f"base_model: {base}", "base_model_relation: adapter"] if base else []
     facts = {
         "Base": base or "Not on the Hub",
         "Revision of the base": revision,
         "Method": {"LORA": "LoRA", "LOKR": "LoKr"}.get(method, method),
-        "Rank": rank,
+        "Rank": getattr(config, "r", None),
         "Weights under the adapter in training": "As published" if scheme == "none" else f"Quantized to {scheme}",
     }
     arguments = f'"{base or "BASE"}"' + (f', revision="{revision}"' if revision else "")
@@ -74,7 +83,9 @@ def _card(title: str, base: str | None, revision: str | None, method: str, rank:
         "from transformers import AutoModelForCausalLM, AutoTokenizer",
         "",
         f'adapter = "{title}"  # its folder, or its name on the Hub',
-        f"model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), adapter)",
+        f"model = AutoModelForCausalLM.from_pretrained({arguments})",
+        *([f"model.resize_token_embeddings({resized_to})"] if resized_to else []),
+        "model = PeftModel.from_pretrained(model, adapter)",
         "tokenizer = AutoTokenizer.from_pretrained(adapter)",
         "```",
     ]

@@ -45,7 +45,11 @@ class Prompter:
         # Special tokens are left out of the text, where a stop string would never find them.
         added = files.tokenizer.added_tokens_decoder.items()
         named = [index for index, token in added if token.special and token.content in stops]
-        self._markers = self._encoder.inner_markers() if isinstance(self._encoder, ChatEncoder) else {}
+        if isinstance(self._encoder, ChatEncoder):
+            self._markers = self._encoder.inner_markers()
+        else:  # a text is continued with all its markers
+            hidden = {getattr(files.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
+            self._markers = {index: token.content for index, token in added if token.special and index not in hidden}
         self._stop_ids = [*self._encoder.stop_ids, *named]
 
     def request(self, text: str, history: Sequence[Message] = ()) -> Request:

@@ -13,6 +13,7 @@ from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
 from tinsmith.nn.quantization import quantize
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
+from tinsmith.runs.checkpoint import Manifest
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import Settings
@@ -20,10 +21,10 @@ from tinsmith.runs.settings import Settings
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
 
 
-def open_files(settings: Settings) -> ModelFiles:
+def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFiles:
     if settings.from_scratch:
         return from_scratch.open_config(None if settings.is_small_llama else settings.model)
-    files = open_model(locate_model(settings.model))
+    files = open_model(locate_model(settings.model), revision=resumed.fingerprints.get("revision") if resumed else None)
     if files.adapter is not None and settings.method != "full":
         check_continuation(settings, files.adapter)
     return files

@@ -63,8 +63,8 @@ class LanguageTask(Task):
         self.precision = precision
         self._dataset = dataset
         report = patch(model)
-        self.notes = [*dataset.notes, *str(report).splitlines()]
-        self.examples = dataset.examples
+        self.notes = [*dataset.split_notes, *str(report).splitlines()]
+        self.data_notes = [*dataset.source_notes, *dataset.examples]
         self._scorer, self._objective = Scorer(model), objectives.load(objective)
 
     def row_count(self, *, held_out: bool = False) -> int:
@@ -121,7 +121,7 @@ def load_language_task(
     A run that is `resumed` trains what its checkpoint holds.
     """
     precision = choose_precision(devices.device(settings.device), settings.dtype)
-    files = open_files(settings)
+    files = open_files(settings, resumed)
     encoder = encoder_for(source, files.tokenizer, files.stop_ids)
     planner_for = functools.partial(planner_here, settings=settings, device=precision.device)
     fingerprint = resumed.fingerprints.get("data") if resumed else None

@@ -38,6 +38,11 @@ def renamer(model: nn.Module) -> Callable[[str], str]:
     return rename
 
 
+def has_adapter(model: nn.Module) -> bool:
+    """Whether any of peft's layers is in it. They are told without importing peft."""
+    return any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
+
+
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     """By the names that their weights have without an adapter."""
     layers = model.named_modules()

@@ -17,9 +17,10 @@ from tinsmith.models.files.provenance import Provenance, identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.opening import ModelSource, explaining_failures, open_source
 from tinsmith.models.quantized import declare_quantized
-from tinsmith.models.saving import BaseFiles
+from tinsmith.models.saving import BaseFiles, portable_saving
 from tinsmith.models.streaming import empty_model, stream_model
 from tinsmith.nn import quantization
+from tinsmith.nn.instances import override_methods
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir")
 
@@ -54,6 +55,7 @@ def from_pretrained(
         raise UsageError(
             Phrase("from_pretrained: {quantize} must be 'int8', 'nf4', 'none' or None; got {!r}", quantize)
         )
+    dtype = options.pop("torch_dtype", None) or dtype  # as transformers used to call it
     wanted = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if wanted not in (None, "auto") and not isinstance(wanted, torch.dtype):
         raise UsageError(Phrase("from_pretrained: {dtype} must be one of torch's, its name or 'auto'; got {!r}", dtype))
@@ -72,6 +74,7 @@ def from_pretrained(
         model = load_weights(source, chosen, target, quantize, identified=True)
     record_when_saved(model, trained_as or model.dtype)
     declare_quantized(model)
+    override_methods(model, portable_saving)
     return model
 
 

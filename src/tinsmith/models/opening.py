@@ -78,9 +78,19 @@ class ModelFiles(ModelSource):
             )
 
 
-def open_model(location: str, base: str | None = None) -> ModelFiles:
-    """Opens a causal language model or its adapter. `base` replaces the model that the adapter names."""
-    source = open_source(location, AutoModelForCausalLM, check_causal, base)
+def open_model(location: str, base: str | None = None, revision: str | None = None) -> ModelFiles:
+    """Opens a causal language model or its adapter. `base` replaces the model that the adapter names.
+
+    `revision` is the commit that a run began from. If the Hub has lost it, the run's fingerprints judge the latest.
+    """
+    if revision:
+        with suppress(ModelUnavailableError):
+            return _with_tokenizer(open_source(location, AutoModelForCausalLM, check_causal, base, revision=revision))
+    return _with_tokenizer(open_source(location, AutoModelForCausalLM, check_causal, base))
+
+
+def _with_tokenizer(source: ModelSource) -> ModelFiles:
+    location = source.location
     has_own = Path(location, "tokenizer_config.json").is_file()
     tokenizer = open_tokenizer(Repository(location) if has_own else source.repository, source.config)
     # Where the files are missing, transformers builds a tokenizer with an empty vocab rather than fail.

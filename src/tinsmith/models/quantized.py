@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tinsmith.models.adapters.recording import record_when_saved, under_peft
 from tinsmith.models.files.provenance import identify, provenance_of, remember
-from tinsmith.models.layer_names import quantized_layers
+from tinsmith.models.layer_names import has_adapter, quantized_layers
 from tinsmith.nn import quantization
 from tinsmith.nn.instances import override_methods
 from tinsmith.nn.quantization import Model
@@ -33,11 +33,12 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
             no layer can be quantized, or a weight is not finite. The model is then unchanged.
     """
     was_quantized = isinstance(model, nn.Module) and bool(quantized_layers(model))
+    if isinstance(model, nn.Module) and not was_quantized:
+        _identify(under_peft(model))
     quantization.quantize(model, scheme, skip=skip)
     if not was_quantized:
         record_when_saved(model, next(iter(quantized_layers(model).values())).weight_dtype)
         declare_quantized(under_peft(model))
-        _identify_folder(under_peft(model))
     return model
 
 
@@ -48,21 +49,27 @@ def declare_quantized(model: nn.Module) -> None:
         override_methods(model, _quantized_methods)
 
 
-def _identify_folder(model: Any) -> None:
-    """Of a model that transformers loaded from a folder. For one from the Hub, it does not keep the revision."""
+def _identify(model: Any) -> None:
+    """Finds the files that transformers loaded. It keeps no commit, so one from the Hub is told by its weights."""
     name = getattr(model, "name_or_path", None)
-    if provenance_of(model) is None and name and Path(name).is_dir() and hasattr(model, "config"):
-        from tinsmith.models.files import hub, stored_weights  # these import transformers and the Hub's client
+    if provenance_of(model) is not None or not name or not hasattr(model, "config"):
+        return
+    from tinsmith.models.files import hub, stored_weights  # these import transformers and the Hub's client
 
+    is_folder, own = Path(name).is_dir(), model.state_dict()
+    for folder in [name] if is_folder else hub.cached_snapshots(name):
         with suppress(OSError):
-            remember(model, identify(name, stored_weights.open_weights(hub.Repository(name), model.config)))
+            stored = stored_weights.open_weights(hub.Repository(str(folder)), model.config)
+            pairs = ((key, own[each]) for key, each in stored_weights.locate_keys(model, stored.shapes).items())
+            if is_folder or all(not each.is_meta and stored.read(key).to(each).equal(each) for key, each in pairs):
+                remember(model, identify(name, stored))
+                return
 
 
 def _quantized_methods(base: Any) -> dict[str, Any]:
     def is_quantized(self: nn.Module) -> bool:
         """`Trainer` refuses such a model, of which it would train only the embeddings and the norms."""
-        has_adapter = any(hasattr(type(module), "adapter_layer_names") for module in self.modules())
-        return bool(quantized_layers(self)) and not has_adapter
+        return bool(quantized_layers(self)) and not has_adapter(self)
 
     @functools.wraps(base.save_pretrained)
     def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 """Saves a fully trained model a tensor at a time, with its base's keys and dtypes and the parts that never loaded."""
 
 import copy
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +16,14 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from tinsmith.models.adapters.folder import quantization_of
-from tinsmith.models.files.folders import read_json, write_json
+from tinsmith.models.files.provenance import provenance_of
 from tinsmith.models.files.rounding import is_finite, rounded
 from tinsmith.models.files.shards import write_shards
-from tinsmith.models.files.small_files import with_older_rope_keys
+from tinsmith.models.files.small_files import add_older_keys
 from tinsmith.models.files.stored_weights import StoredWeights, conversions, locate_keys, used_rules
-from tinsmith.models.opening import ModelSource
-from tinsmith.models.streaming import quantizable_weights, requantized
+from tinsmith.models.layer_names import has_adapter
+from tinsmith.models.opening import ModelSource, open_model
+from tinsmith.models.streaming import empty_model, quantizable_weights, requantized
 
 _BLOCK = re.compile(r".*?\.\d+\.|")  # a name up to its layer's number
 _BASE_FILES = "_tinsmith_base_files"
@@ -47,19 +50,20 @@ class BaseFiles:
         vars(model)[_BASE_FILES] = self
         vars(model).setdefault("_weight_conversions", self._rules)  # as transformers' loading leaves them
 
-    def as_stored(self, key: str, tensor: Tensor) -> Tensor:
-        """The tensor in the dtype that the files have for `key`."""
-        if self.stored.shapes.get(key) != tensor.shape or not tensor.is_floating_point():
-            return tensor
+    def as_stored(self, key: str, tensor: Tensor) -> tuple[str, Tensor]:
+        """The key, and the tensor in the dtype that the files have for it."""
+        is_loaded = key in self.names or key in self.converted
+        if not is_loaded or self.stored.shapes[key] != tensor.shape or not tensor.is_floating_point():
+            return key, tensor
         dtype, was_quantized = self.stored.dtypes.get(key, tensor.dtype), self.names.get(key) in self._quantized
         if was_quantized or tensor.dtype not in (dtype, torch.float32):
             # Loading rounded this one. If training then left it alone, as it does a vision tower, that is undone.
             original = self.stored.read(key)
             loaded = original.to(tensor.device).to(tensor.dtype)
             if torch.equal(requantized(loaded, self._scheme) if was_quantized else loaded, tensor):
-                return original.to(dtype)
+                return key, original.to(dtype)
         narrowed = rounded(tensor, dtype, dtype)
-        return narrowed if is_finite(narrowed) else tensor  # bf16 holds values that fp16 does not
+        return key, narrowed if is_finite(narrowed) else tensor  # bf16 holds values that fp16 does not
 
 
 def save_model(
@@ -78,18 +82,54 @@ def save_model(
     base: BaseFiles | None = vars(model).get(_BASE_FILES)
     tensors = state or model.state_dict(keep_vars=True)
     size = sum(each.numel() for each in set(tensors.values())) * model.dtype.itemsize
-    write_shards(folder, _stored_tensors(model, base, tensors, read or (lambda name: tensors[name].detach())), size)
+    named = _under_stored_keys(model, base, tensors, read or (lambda name: tensors[name].detach()))
+    write_shards(folder, named if base is None else itertools.starmap(base.as_stored, named), size)
     if base is not None:
         base.small_files.write(folder, base.small_files.config_for(model.config), tokenizer)
     else:
         model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
         model.config.save_pretrained(folder)
-        write_json(folder / CONFIG_NAME, with_older_rope_keys(read_json(folder / CONFIG_NAME)))
+        add_older_keys(folder)
         tokenizer.save_pretrained(folder)
     save_generation_config(model.generation_config, tokenizer, stop_ids, folder)
 
 
-def _stored_tensors(
+def portable_saving(base: Any) -> dict[str, Any]:
+    """For `override_methods`: a `save_pretrained` whose config.json has the keys that mlx-lm and Ollama read."""
+
+    @functools.wraps(base.save_pretrained)
+    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
+        result = base.save_pretrained(self, save_directory, *arguments, **options)
+        if options.get("is_main_process", True) and Path(save_directory, CONFIG_NAME).is_file():
+            add_older_keys(Path(save_directory))
+        return result
+
+    return {"save_pretrained": save_pretrained}
+
+
+def saving_with_towers(base: Any) -> dict[str, Any]:
+    """Likewise, for the text part of a multimodal model: it is saved in its base's class, with the base's towers."""
+
+    @functools.wraps(base.save_pretrained)
+    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
+        if (known := provenance_of(self)) is None or options.get("state_dict") or has_adapter(self):
+            return base.save_pretrained(self, save_directory, *arguments, **options)
+        files, state = open_model(known.name, revision=known.revision), self.state_dict(keep_vars=True)
+        layout = BaseFiles(
+            files, empty_model(files.model_class, files.config, self.dtype), files.stored_weights(), None
+        )
+        tensors = _under_stored_keys(self, layout, state, lambda name: state[name].detach())
+        options |= {"state_dict": dict(tensors), "save_original_format": False}
+        result = base.save_pretrained(self, save_directory, *arguments, **options)
+        if options.get("is_main_process", True):
+            config = layout.small_files.config_for(self.config, self.dtype)
+            layout.small_files.write(Path(save_directory), config, files.tokenizer)
+        return result
+
+    return {"save_pretrained": save_pretrained}
+
+
+def _under_stored_keys(
     model: PreTrainedModel, base: BaseFiles | None, state: Mapping[str, Tensor], read: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """First under the base's keys, and then the rest under those that transformers would save."""
@@ -98,7 +138,7 @@ def _stored_tensors(
         for key in base.stored.shapes:
             if key in base.names:
                 written.add(state[base.names[key]])
-                yield key, base.as_stored(key, read(base.names[key]))
+                yield key, read(base.names[key])
             elif key not in base.converted:
                 yield key, base.stored.read(key)
     blocks = defaultdict(list)
@@ -110,7 +150,7 @@ def _stored_tensors(
     for names in blocks.values():  # a conversion may join several tensors of one layer, and it copies them
         converted = revert_weight_conversion(model, {name: read(name) for name in names})
         for key in list(converted):
-            yield key, converted.pop(key) if base is None else base.as_stored(key, converted.pop(key))
+            yield key, converted.pop(key)
 
 
 def save_generation_config(

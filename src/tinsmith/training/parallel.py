@@ -66,7 +66,7 @@ class DistributedTask(Task):
     """Its batches give the loss, the counts and the gradients of all the rows, alike in every process."""
 
     def __init__(self, task: Task, processes: Processes, mode: str) -> None:
-        self.model, self.precision, self.plan, self.examples = task.model, task.precision, task.plan, task.examples
+        self.model, self.precision, self.plan, self.data_notes = task.model, task.precision, task.plan, task.data_notes
         self.notes = [*task.notes, f"{processes.count} processes share each batch, under {mode.upper()}"]
         self.fingerprint, self.prompting, self.row_groups = task.fingerprint, task.prompting, task.row_groups
         # Each has planned for its own memory, and all must make the same passes.

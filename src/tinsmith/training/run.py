@@ -24,7 +24,7 @@ from tinsmith.training.reports.outcome import Outcome
 from tinsmith.training.reports.plot import plot_loss
 from tinsmith.training.reports.progress import ProgressReport
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.signals import StopRequest, stop_on_signal
+from tinsmith.training.signals import SIGNAL_STATUS_BASE, StopRequest, stop_on_signal
 from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
 from tinsmith.training.storage.saving import Position, Saver, restore
@@ -35,7 +35,6 @@ from tinsmith.training.task import Task
 _MOST_SKIPS_IN_A_ROW = 10
 _LEAST_EVALUATIONS = 10
 _MOST_STEPS_BETWEEN_EVALUATIONS = 200
-_SIGNAL_STATUS_BASE = 128  # shells report death by signal N as 128 + N
 
 
 def run_training(task: Task, run: Run) -> Outcome:
@@ -109,7 +108,7 @@ class _Training:
                     self._save_final()
                 else:
                     wait_for_space(self._save_final, run.processes, stop)
-            status = 0 if stop.signal_number is None else _SIGNAL_STATUS_BASE + stop.signal_number
+            status = 0 if stop.signal_number is None else SIGNAL_STATUS_BASE + stop.signal_number
             outcome = Outcome(position.step, self.schedule.steps, before, None, run.folder.final, status, best.saved)
             stop.allow_interrupt()
             try:
@@ -187,7 +186,7 @@ class _Training:
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
         task, settings = self.task, self.settings
         count = sum(parameter.numel() for parameter in self.parameters.values())
-        for line in (*task.notes, *task.examples):
+        for line in (*task.data_notes, *task.notes):
             note(line)
         note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
         if self.in_backward and (norm := settings.clipping_norm):

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, `kill` and a closed terminal into a request to stop, so that none interrupts an update."""
+"""Turning Ctrl-C, `kill` and a closed terminal into an orderly exit or, while training, a request to stop."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNAL_STATUS_BASE = 128  # shells report death by signal N as 128 + N
 _STDERR = 2
 _NOTICE = b"\nstopping after this step to save the run; Ctrl-C again quits without saving\n"
 
@@ -22,6 +23,26 @@ class StopRequest:
     def allow_interrupt(self) -> None:
         """All is saved, so from now on even a first Ctrl-C quits."""
         self.is_needed = False
+
+
+@contextmanager
+def exit_on_signal() -> Iterator[None]:
+    """Left alone, `kill` and a closed terminal would end the process with nothing cleaned up."""
+
+    def leave(number: int, _frame: object) -> None:
+        for each in taken:  # a second one must not cut the cleaning short
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(SIGNAL_STATUS_BASE + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager

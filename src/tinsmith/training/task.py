@@ -31,7 +31,7 @@ class Task(ABC):
     plan: Plan
     notes: list[str]  # what the user should know about the data and the model before training starts
     fingerprint: str  # equal for two tasks only if their rows are, so that a run is never resumed on other data
-    examples: Sequence[str] = ()  # notes that quote the data: shown, and never saved with a run
+    data_notes: Sequence[str] = ()  # those that may quote the data: shown first, and never saved with a run
     passes = Passes()
     row_groups: tuple[int, ...] | None = None  # a number for each training row, if only equal ones may share a step
     # What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data.

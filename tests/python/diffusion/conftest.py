@@ -79,7 +79,7 @@ def generate(tinsmith_command, tmp_path):
 @pytest.fixture
 def finetune(tinsmith_command, photos, monkeypatch):
     """Later options win. The plan's rehearsal would take longer than the run, and has tests of its own."""
-    monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *_: ActivationPeaks(0, 0))
+    monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *_: ActivationPeaks(0, 0, 0))
 
     def command(model, out, *options, status=0):
         usual = ("--data", photos, "--resolution", pipelines.SIZE, "--steps", 2, "--lr", 1e-2, "--device", "cpu")

@@ -34,7 +34,7 @@ def export(capsys):
 def finetune(capsys, monkeypatch, tmp_path_factory):
     """Two large steps on the model in base/, into run/. Later options win."""
     monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)  # each is slower than such a run
-    monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *arguments: ActivationPeaks(0, 0))
+    monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *arguments: ActivationPeaks(0, 0, 0))
     data = tmp_path_factory.mktemp("data") / "chat.jsonl"
     exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "tin"}]
     data.write_text(json.dumps({"messages": exchange}) + "\n")

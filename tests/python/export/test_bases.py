@@ -199,3 +199,66 @@ def test_an_adapter_to_publish_whose_base_is_a_folder(hub, finetune, export, tmp
     config = read_json("named/adapter_config.json")
     assert (config["base_model_name_or_path"], config["revision"]) == (NAME, FIRST)
     assert "is a whole model" in export("base", "--out", "other", "--format", "peft", status=2)
+
+
+def test_peft_and_mlx_lm_are_sent_to_the_recorded_revision(hub, finetune, export):
+    change_json(hub(FIRST) / "generation_config.json", eos_token_id=[1, 3], _from_model_config=None)
+    finetune("--model", NAME, "--method", "lora")
+    expected = logits("run")
+    hub(SECOND, seed=1)
+    assert relative_error(logits(peft.AutoPeftModelForCausalLM.from_pretrained("run/final")), expected) < 1e-5
+    assert f"snapshots/{FIRST} --adapter-path" in export("run", "--out", "mlx", "--format", "mlx")
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_run_resumes_on_the_revision_that_it_began_with(method, hub, finetune):
+    hub(FIRST)
+    options = ("--model", NAME, "--method", method, "--keep-checkpoints", 1, "--schedule", "constant")
+    finetune(*options, "--steps", 3, "--out", "unbroken")
+    finetune(*options)
+    hub(SECOND, seed=1)
+    finetune(*options, "--steps", 3, "--resume")
+    assert torch.equal(logits("run"), logits("unbroken"))
+
+
+def test_a_model_that_transformers_loaded_from_the_hub_is_known_by_its_weights(hub):
+    hub(FIRST)
+    hub(SECOND, seed=1)
+    model = adapted(tinsmith.quantize(AutoModelForCausalLM.from_pretrained(NAME, revision=FIRST), "nf4"), lora())
+    model.save_pretrained("adapter")
+    assert find_adapter("adapter").revision == FIRST
+    assert relative_error(logits("adapter"), logits(model)) < 1e-5
+
+
+def test_an_adapter_that_was_merged_and_unmerged_still_records_its_quantized_base():
+    model = adapted(tinsmith.from_pretrained(save_tiny_model("base"), quantize="nf4", device="cpu"), lora())
+    expected = logits(model)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    model.save_pretrained("adapter")
+    assert relative_error(logits("adapter"), expected) < 1e-5
+
+
+def test_a_loaded_run_saves_its_adapter_which_peft_loads(finetune):
+    save_tiny_model("base")
+    finetune("--method", "lora")
+    tinsmith.from_pretrained("run", device="cpu").save_pretrained("again")
+    assert torch.equal(logits("again"), logits("run"))
+    assert relative_error(logits(peft.AutoPeftModelForCausalLM.from_pretrained("again")), logits("run")) < 1e-5
+
+
+def test_an_adapter_is_not_published_for_a_base_that_has_changed(finetune, export):
+    save_tiny_model("base")
+    finetune("--method", "lora")
+    change_one_weight("base")
+    assert CHANGED in export("run", "--out", "tin", "--format", "peft", status=2)
+
+
+def test_the_card_of_an_adapter_with_added_tokens_loads_it(hub, export):
+    hub(FIRST)
+    model = AutoModelForCausalLM.from_pretrained(NAME)
+    model.resize_token_embeddings(262, mean_resizing=False)
+    (model := adapted(model, lora())).save_pretrained("adapter", save_embedding_layers=True)
+    export("adapter", "--out", "tin", "--format", "peft")
+    exec(Path("tin/README.md").read_text().split("```")[1].removeprefix("python"), example := {})
+    assert relative_error(logits(example["model"]), logits(model)) < 1e-5

@@ -7,15 +7,18 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
+
+import tinsmith
 
 from support.adapters import adapted, lokr, lora
 from support.consumers import needs_mlx, relative_error
 from support.families import tokens_of
 from support.published import change_json, load_published, publish, read_json, tiny_models
-from support.tiny_model import save_tiny_model
+from support.tiny_model import save_tiny_model, tiny_tokenizer
 
 pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
-TOKENS = tokens_of(1, 48)
+TOKENS = tokens_of(1, 32)  # within the tiny Phi-3's original length, for which mlx-lm is given the factors
 
 
 def in_mlx(folder, base="base"):
@@ -99,3 +102,25 @@ def test_a_full_run_keeps_the_rope_that_mlx_lm_reads(finetune):
     change_json("base/config.json", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
     finetune()
     assert relative_error(in_mlx("run/final")[0], load_published("run/final")(TOKENS).logits.detach()) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_a_model_that_is_merged_and_saved_from_python_is_its_base_to_mlx_lm(family, quantize):
+    base = publish(family, "base")
+    change_json("base/config.json", auto_map={"AutoModel": "absent.Model"})
+    if family == "llama":
+        change_json("base/config.json", rope_parameters=None, rope_theta=500.0)
+    model = tinsmith.from_pretrained(base, quantize=quantize, torch_dtype="auto", device="cpu")
+    model = adapted(model, lora(target_modules=["up_proj"])).eval()
+    tinsmith.merge(model).save_pretrained("merged")
+    tiny_tokenizer().save_pretrained("merged")
+    config, expected = read_json("merged/config.json"), model(TOKENS).logits.detach()
+    assert (config["architectures"], "auto_map" in config) == (read_json("base/config.json")["architectures"], False)
+    assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    assert relative_error(load_published("merged")(TOKENS).logits.detach(), expected) < 1e-4
+    assert relative_error(in_mlx("merged")[0], expected) < 1e-4
+
+
+def test_a_type_that_is_not_tested_in_mlx_lm_is_said_to_be_so(export):
+    assert "gpt2 is not tested in mlx-lm" in export(save_tiny_model("base", "gpt2"), "--out", "out", "--format", "mlx")

@@ -14,7 +14,7 @@ from tinsmith.bench.tables import Table
 from tinsmith.cli import demo, main
 from tinsmith.runs.folder import RunFolder
 
-from support.runs import Killed, after_step, assert_refused, checkpoints, contents, metrics, plant, weights
+from support.runs import Killed, after_step, assert_refused, checkpoints, contents, metrics, plant, weights, write_chats
 
 pytestmark = pytest.mark.usefixtures("no_dry_run")
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -212,3 +212,11 @@ def test_every_file_has_the_mode_of_the_umask(finetune, umask, method):
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in contents("run")} == {0o666 & ~umask}
+
+
+def test_no_file_of_a_run_quotes_its_data(finetune):
+    path = Path(write_chats("chats.jsonl"))
+    path.write_text(path.read_text() + '{"messages": "a private remark"}\n')
+    status, _, stderr = finetune("--data", path, "--skip-bad-records", "--steps", 1)
+    assert (status, "a private remark" in stderr) == (0, True)
+    assert [file for file, data in contents("run").items() if b"private" in data or b"tin 1" in data] == []

@@ -1,7 +1,7 @@
 """An adapter's folder: peft's two files, and a record of the weights that were under the adapter in training."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,14 +86,18 @@ def check_base(adapter: SavedAdapter, found: str) -> None:
         )
 
 
-def write_record(folder: Path, base: str, quantize: str, dtype: torch.dtype, model: nn.Module) -> None:
-    """Records the weights under the adapter that is in `model`."""
+def write_record(
+    folder: Path, base: str, quantize: str, dtype: torch.dtype, model: nn.Module, names: Iterable[str] = ()
+) -> None:
+    """Records the weights under `model`'s adapter. `names` are the quantized ones, if not those that are now."""
     known = provenance_of(model)
     # A run from scratch has just written its base.
     if known is None and (files := sorted(Path(base).glob("model*.safetensors")) if base else []):
         known = Provenance(base, None, fingerprint(files))
     revision, digest = (known.revision, known.fingerprint) if known else (None, None)
-    save_record(SavedAdapter(folder, base, "", quantize, dtype, revision, digest, tuple(quantized_layers(model))))
+    save_record(
+        SavedAdapter(folder, base, "", quantize, dtype, revision, digest, tuple(names or quantized_layers(model)))
+    )
 
 
 def save_record(adapter: SavedAdapter) -> None:

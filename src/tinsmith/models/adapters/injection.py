@@ -135,7 +135,9 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
     tensors = brought | adapter_tensors(model)
     if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
         tensors = _with_whole_matrices(model, tensors)
-    config, tensors = for_either_class((known := provenance_of(model)) and known.config, config, tensors)
+    if known := provenance_of(model):
+        config, tensors = for_either_class(known.config, config, tensors)
+        config.revision = known.revision
     save_tensors({WRAPPER_PREFIX + name: each for name, each in tensors.items()}, folder / WEIGHTS)
     config.save_pretrained(str(folder))
     write_record(folder, base, quantize, dtype, model)

@@ -21,19 +21,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
-    """Adds a model's active adapters to its weights, and dequantizes it. Each sum is formed in fp32 and rounded once.
-
-    Args:
-        model: Any module with peft's adapters or quantized layers, in peft's wrapper or not.
-        dtype: Of the result's parameters: `torch.bfloat16`, `torch.float16` or `torch.float32`. None keeps each one's.
-        in_place: Make no copy. `model` is then used up, and only the result may be used.
-
-    Returns:
-        A plain model, without peft's wrapper, whose parameters all require gradients.
-
-    Raises:
-        UsageError: `dtype` is another, there is nothing to merge or dequantize, or peft cannot merge the adapter.
-    """
+    """The work of `tinsmith.merge`."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
     if dtype is not None and dtype not in _DTYPES:

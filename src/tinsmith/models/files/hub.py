@@ -111,6 +111,11 @@ def require_on_the_hub(repository: str, name: str) -> None:
         Repository(repository).ask(name, retry=True)
 
 
+def cached_snapshots(name: str) -> list[Path]:
+    """The folder of each commit of a model that is in the cache."""
+    return sorted(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*"))
+
+
 @contextmanager
 def showing_downloads() -> Iterator[None]:
     """On a terminal. The client's bars go off with those of transformers, and a file of weights may take an hour."""

@@ -24,7 +24,9 @@ _CARRIED = (
     "audio_tokenizer_config.json",
     "chat_template.json",
     "LICENSE",
+    "LICENSE.md",
     "LICENSE.txt",
+    "USE_POLICY.md",
     "NOTICE",
 )
 _TOKENIZER = (
@@ -98,6 +100,11 @@ def is_same_tokenizer(first: Any, second: Any) -> bool:
         return rules, each.chat_template, each.bos_token, each.eos_token, each.pad_token
 
     return contents(first) == contents(second)
+
+
+def add_older_keys(folder: Path) -> None:
+    """Makes the config.json that transformers has just saved one that other programs read too."""
+    write_json(folder / CONFIG_NAME, with_older_rope_keys(_without_stale_keys(read_json(folder / CONFIG_NAME))))
 
 
 def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:

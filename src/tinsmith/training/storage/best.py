@@ -38,6 +38,7 @@ class Best:
     def __init__(self, run: Run, rows: str, losses: Mapping[int, float | None]) -> None:
         """`losses` are those that the main process knows of, by step."""
         self._run, self._rows = run, rows
+        self._found_best = run.folder.best.exists()  # the user has been told of it
 
         def known() -> tuple[Score | None, Score | None]:
             saved = score_of_best(run.folder, rows)
@@ -85,4 +86,6 @@ class Best:
 
     def _remove(self) -> None:
         if score_of_best(folder := self._run.folder) is not None:
+            if self._found_best:
+                note(f"{folder.best} is removed, since {folder.final} now has the lower held-out loss")
             folder.remove_folder(folder.best)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tinsmith.data.options import DataOptions
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
+from tinsmith.models.files.provenance import provenance_of
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
 from tinsmith.runs.settings import Settings
@@ -22,7 +23,9 @@ _SAMPLED_ELEMENTS = 4096
 
 def fingerprints_of(task: Task, settings: Settings) -> dict[str, str]:
     """Call it before the first step, and before a checkpoint is loaded."""
-    return {"data": task.fingerprint} | fingerprints_of_model(task.model, settings)
+    commits = (known.revision for each in task.model.modules() if (known := provenance_of(each)))
+    revision = {"revision": commit} if (commit := next(commits, None)) else {}  # for a resumed run to load
+    return {"data": task.fingerprint} | revision | fingerprints_of_model(task.model, settings)
 
 
 def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str]:
@@ -60,7 +63,7 @@ def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
             raise UsageError(cause, Phrase("{}, or add {allow_changes}: {}", remedy, cost))
         note(f"warning: {change}; {cost}")
 
-    if differing - {"data"}:
+    if differing - {"data", "revision"}:
         difference = f"is not what the run began with, which was {manifest.options['model']} as it stood then"
         cost = "what was trained then goes onto this one, which is sound only if they are the same model"
         refuse("model", difference, "give that model", cost)
