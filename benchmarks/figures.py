@@ -58,9 +58,6 @@ def caption(records: list[Record]) -> str:
     sentences = [f"{records[0]['title']}."] if len(records) == 1 else []
     for each in records:
         sentences += [f"{', '.join(filter(None, [each['machine'], each['peers']]))}.", each["note"]]
-    copied = [each["case"] for each in records if "transcribed" in each]
-    if copied:
-        sentences.append("Transcribed." if len(copied) == len(records) else f"Transcribed: {'; '.join(copied)}.")
     return f"<sub>{' '.join(filter(None, dict.fromkeys(sentences)))}</sub>\n"
 
 
@@ -70,8 +67,8 @@ def chart_path(block: re.Match[str]) -> str:
 
 def rendered(page: str) -> str:
     for block, records, units in blocks(page):
-        picture = f"![{records[0]['title']}]({chart_path(block)})\n\n" if records and block[2] == "chart" else ""
-        body = f"{picture}{table(records, units)}\n{caption(records)}" if records else "Not measured yet.\n"
+        image = f"![{records[0]['title']}]({chart_path(block)})\n\n" if records and block[2] == "chart" else ""
+        body = f"{image}{table(records, units)}\n{caption(records)}" if records else "No run is on record.\n"
         page = page.replace(block[0], f"{block[1]}{body}{block[6]}")
     return page
 
