@@ -26,7 +26,7 @@ from support.manual_stand_ins import SMALL_MODEL, Given, provide_files
 # A command is parsed as it is written, and then run with at most these amounts.
 MOST = {"steps": 2, "count": 1, "max_new_tokens": 4, "sample_count": 1, "sample_steps": 1}
 SLOW_DEFAULTS = ("steps", "sample_count", "sample_steps")  # of diffusion models
-PAGES_THAT_START_FROM_A_RUN = ("eval", "generate", "runs")
+PAGES_THAT_START_FROM_A_RUN = ("eval", "export", "generate", "runs")
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +41,9 @@ def _offline_in_a_scratch_folder(monkeypatch, tmp_path):
 def run_tinsmith(words):
     provide_files(" ".join([*words, SMALL_MODEL]))
     arguments = cli.parse(words[1:])
-    has_pictures = is_pipeline(getattr(arguments, "model", None) or "")
+    has_images = is_pipeline(getattr(arguments, "model", None) or "")
     for name, most in MOST.items():
-        if hasattr(arguments, name) and (getattr(arguments, name) or (has_pictures and name in SLOW_DEFAULTS)):
+        if hasattr(arguments, name) and (getattr(arguments, name) or (has_images and name in SLOW_DEFAULTS)):
             setattr(arguments, name, min(getattr(arguments, name) or most, most))
     with mock.patch("sys.stdin", io.StringIO("Hello\n")):
         assert arguments.run(arguments) == 0

@@ -11,6 +11,8 @@ import transformers
 
 import tinsmith
 from tinsmith.cli import COMMANDS, command_parser
+from tinsmith.cli.parsing import as_flag
+from tinsmith.errors import Setting
 
 from support.manual import DOCS, ROOT, code_spans, each_page, links, sections, table_rows
 
@@ -99,20 +101,30 @@ def test_the_quick_start_lists_every_extra():
     assert {next(iter(row.values())).strip("`") for row in rows} == extras.keys() - {"test", "checks"}
 
 
+def as_printed(text):
+    """With each setting of a `Phrase` spelled as the command does: `{seq_len}` as `--seq-len`."""
+    return re.sub(r"\{([a-z_]+)(?::([^{}]+))?\}", lambda field: as_flag(Setting(*field.groups())), text)
+
+
 def texts_of_messages():
     """For each source file, its strings. Of Python, docstrings and comments do not count."""
     for path in (ROOT / "src").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        yield "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+        strings = (str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+        yield as_printed("\n".join(strings))
     for path in (*(ROOT / "csrc").rglob("*.cpp"), *(ROOT / "cmake").iterdir(), ROOT / "tools" / "setup.sh"):
         yield path.read_text("utf-8")
 
 
 def test_every_quoted_message_is_in_the_source():
     rows = table_rows((DOCS / "troubleshooting.md").read_text("utf-8"))
-    messages = [code_spans(row["Message"])[0] for row in rows if "Message" in row]
+    messages = [span for row in rows if "Message" in row for span in code_spans(row["Message"])]
     texts = list(texts_of_messages())
+
+    def is_in_one_file(message):
+        parts = re.split("…|; ", message)  # a cause and its remedy are two strings
+        return any(all(part.strip() in text for part in parts) for text in texts)
+
     assert messages
-    found = [each for each in messages if any(all(part.strip() in text for part in each.split("…")) for text in texts)]
-    assert [message for message in messages if message not in found] == []
+    assert [message for message in messages if not is_in_one_file(message)] == []
