@@ -1,4 +1,4 @@
-"""Prints a table of docs/macs.md: for each size of Mac, the first recipe whose plan leaves a tenth to spare.
+"""Prints a table of docs/memory.md: for each size of Mac, the first recipe whose plan leaves a tenth to spare.
 
     python tools/mac_table.py "Llama-3.2-1B=meta-llama/Llama-3.2-1B" "Mine=path/to/folder"
 
