@@ -27,7 +27,7 @@ from tinsmith.models.saving import save_generation_config
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
-def export_peft(files: ModelFiles, adapter: SavedAdapter, check_base, out: Path, quantize: str | None) -> list[str]:
+def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
     """Writes the adapter to the new folder `out`. Returns notes for the user."""
     load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))

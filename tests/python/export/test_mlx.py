@@ -18,6 +18,7 @@ from support.published import change_json, load_published, publish, read_json, t
 from support.tiny_model import save_tiny_model, tiny_tokenizer
 
 pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+INTERVAL = {"full_attention_interval": 2}
 TOKENS = tokens_of(1, 32)  # within the tiny Phi-3's original length, for which mlx-lm is given the factors
 
 
@@ -111,6 +112,8 @@ def test_a_model_that_is_merged_and_saved_from_python_is_its_base_to_mlx_lm(fami
     change_json("base/config.json", auto_map={"AutoModel": "absent.Model"})
     if family == "llama":
         change_json("base/config.json", rope_parameters=None, rope_theta=500.0)
+    else:  # as the published ones have it
+        change_json("base/config.json", text_config=read_json("base/config.json")["text_config"] | INTERVAL)
     model = tinsmith.from_pretrained(base, quantize=quantize, torch_dtype="auto", device="cpu")
     model = adapted(model, lora(target_modules=["up_proj"])).eval()
     tinsmith.merge(model).save_pretrained("merged")
