@@ -1,77 +1,186 @@
-"""What `finetune`, `plan`, `data` and `export` do with a folder of images or a diffusion pipeline."""
+"""The commands' options for a folder of images or a diffusion pipeline."""
 
 import argparse
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tinsmith.checkpoint_models import as_model
-from tinsmith.data.options import DataOptions, flag
+from tinsmith.cli.data_options import data_options
+from tinsmith.cli.model_options import at_least
+from tinsmith.cli.run_options import path_argument
+from tinsmith.data.options import DataOptions
 from tinsmith.diffusion.data.folder import Example, is_image_folder, read_examples
-from tinsmith.diffusion.pipeline import (
-    Pipeline,
-    is_pipeline,
-    open_pipeline,
-    require_libraries,
-    why_no_pipeline,
-)
-from tinsmith.errors import UsageError
-from tinsmith.runs.settings import IMAGE_OPTIONS, Settings
+from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline, require_libraries, why_no_pipeline
+from tinsmith.errors import Phrase, Setting, UsageError, renaming
+from tinsmith.messages import note
+from tinsmith.runs.settings import CHOICES, IMAGE_OPTIONS, MOST_SAMPLE_STEPS, Settings
 
 if TYPE_CHECKING:
+    from tinsmith.diffusion.components import Loader
+    from tinsmith.diffusion.families.base import Pipeline
     from tinsmith.planning.planner import Workload
+    from tinsmith.precision import Precision
     from tinsmith.training.task import Task
 
-# Without a model to say otherwise, `data` shows the buckets of SDXL and Flux.
+_SHARED_OPTIONS = ("resolution", "vae_dtype", "text_encoder_dtype")
+GENERATE_OPTIONS = ("out", "count", "steps", "guidance", "negative_prompt", *_SHARED_OPTIONS)
+EVAL_OPTIONS = ("caption", "cache_dir", *_SHARED_OPTIONS)
+
+_DEFAULT_STEPS = 30
+_DEFAULT_FOLDER = Path("images")
+# Without a model to say otherwise, `data` shows the buckets that most current models have.
 _USUAL_RESOLUTION = 1024
 _USUAL_MULTIPLE = 16
+
+
+def add_generate_options(parser: argparse.ArgumentParser) -> None:
+    option = _add_shared_options(parser, "N|WxH")
+    option("--out", type=path_argument, metavar="PATH", help=f"a folder, or one .png file (default: {_DEFAULT_FOLDER})")
+    option("--count", type=at_least(1), metavar="N", help="images of each prompt, with seeds in a row (default: 1)")
+    option("--steps", type=at_least(1), metavar="N", help=f"denoising steps (default: {_DEFAULT_STEPS})")
+    option("--guidance", type=float, metavar="X", help="how closely to follow the prompt (default: the family's)")
+    option("--negative-prompt", metavar="TEXT", help="what an image is steered away from")
+
+
+def add_eval_options(parser: argparse.ArgumentParser) -> None:
+    option = _add_shared_options(parser, "N")
+    option("--caption", metavar="TEXT", help="for images that have none")
+    option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
+
+
+def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
+    """For `finetune`: read the images now, and return what loads the task."""
+    refuse_text_options(settings, ("eval_data", "held_out"))
+    _require_text(settings.sample_prompt)
+    examples, notes = _examples_in(settings.data, settings.caption, settings.data_options)
+    silence_logging()
+
+    from tinsmith.diffusion.task import load_diffusion_task
+
+    return lambda chosen: load_diffusion_task(chosen, examples, notes)
+
+
+def workload_of(settings: Settings, has_data: bool) -> "Workload":
+    """For `plan`."""
+    examples = _examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
+    silence_logging()
+
+    from tinsmith.diffusion.workload import diffusion_workload
+
+    return diffusion_workload(settings, examples)
+
+
+def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -> bool:
+    """Whether `data` is asked about images."""
+    if arguments.model:
+        return is_pipeline(arguments.model)
+    asked = arguments.caption is not None or arguments.resolution is not None
+    return asked or (not options.data_format and is_image_folder(path))
+
+
+def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
+    """For `data`: notes on what would be trained on, and a line of JSON for each image."""
+    refuse_text_options(arguments, ("seq_len", "show", "eval_data", "held_out"))
+    if arguments.resolution is not None and arguments.resolution < 1:
+        raise UsageError(f"--resolution must be at least 1, not {arguments.resolution}")
+    examples, notes = _examples_in(folder, arguments.caption, options)
+
+    from tinsmith.diffusion.data.dataset import crop_examples, split
+
+    resolution, multiple = arguments.resolution or _USUAL_RESOLUTION, _USUAL_MULTIPLE
+    if arguments.model is not None:
+        pipeline = _open_quietly(arguments.model)
+        geometry = pipeline.geometry()
+        resolution, multiple = geometry.checked(arguments.resolution)[0], geometry.multiple
+        notes += pipeline.describe_cuts((each.caption for each in examples), "captions")
+    rows = crop_examples(examples, resolution, multiple)
+    return [*split(rows, resolution, None).notes, *notes], (json.dumps(row.record(folder)) + "\n" for row in rows)
+
+
+def generate(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: int) -> int:
+    """For `generate`: write the images, and print their paths."""
+    requests = [(prompt, first_seed + offset) for prompt in prompts for offset in range(arguments.count or 1)]
+    steps, size, out = arguments.steps or _DEFAULT_STEPS, _size(arguments.resolution), arguments.out or _DEFAULT_FOLDER
+    _require_text(arguments.negative_prompt)
+    if steps > MOST_SAMPLE_STEPS:
+        raise UsageError(f"--steps must be at most {MOST_SAMPLE_STEPS}, not {steps}")
+    if not 0 <= (arguments.guidance or 0) < math.inf:
+        raise UsageError(f"--guidance must be a finite number from 0 on, not {arguments.guidance}")
+    pipeline = _open_quietly(arguments.model)
+
+    from tinsmith.diffusion.data.images import check_destination, save_image
+    from tinsmith.diffusion.sampling import Sampler, sample_images
+
+    check_destination(out, len(requests))
+    sampler = Sampler(pipeline, size, steps, pipeline.guidance(arguments.guidance, arguments.negative_prompt))
+    with _running(pipeline, arguments, arguments.quantize) as (loader, precision), precision.computing():
+        for (prompt, seed), image in zip(requests, sample_images(loader, sampler, requests), strict=True):
+            path = str(save_image(image, out, prompt=prompt, seed=seed))
+            print(json.dumps({"prompt": prompt, "seed": seed, "path": path}) if arguments.json else path, flush=True)
+    return 0
+
+
+def score_images(arguments: argparse.Namespace, began_from: str | None, batch_size: int) -> list[dict[str, Any]]:
+    """For `eval`: the scores of the model, after those of its base. `began_from` is the one that a run names."""
+    refuse_text_options(arguments, ("tasks", "seq_len"))
+    width, height = _size(arguments.resolution)
+    if width != height:
+        raise UsageError("here --resolution is one number, and each image keeps its own proportions")
+    examples, notes = _examples_in(arguments.data, arguments.caption, data_options(arguments))
+    pipeline = _open_quietly(arguments.model)
+
+    from tinsmith.diffusion.data.dataset import ImageSet, crop_examples
+    from tinsmith.diffusion.task import denoising_loss
+
+    geometry = pipeline.geometry()
+    side, _ = geometry.checked(width)
+    images = ImageSet(side, [], crop_examples(examples, side, geometry.multiple))
+    models = [*_base(arguments, pipeline, began_from), (arguments.model, pipeline)]
+    # The same for both, so that what differs is what training changed.
+    quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
+    for line in (*images.notes, *notes):
+        note(line)
+    results = []
+    for name, each in models:
+        with _running(each, arguments, quantize) as (loader, precision):
+            note(f"scoring {name} on {precision.device}")
+            loss = denoising_loss(loader, images, precision, batch_size, arguments.cache_dir)
+        if loss is None:
+            raise UsageError(f"the loss of {name} is not finite", "check its weights, or give --dtype bf16 or fp32")
+        results.append({"model": name, "loss": loss, "images": len(examples)})
+    return results
 
 
 def refuse_images(model: str, data: Path, options: DataOptions) -> None:
     """For a model that is no pipeline."""
     if is_image_folder(data) and not options.data_format:
         cause, remedy = why_no_pipeline(model)
-        raise UsageError(f"{data} is a folder of images, but {cause}; {remedy}")
+        raise UsageError(f"{data} is a folder of images, but {cause}", remedy)
 
 
 def refuse_for_language(settings: Settings) -> None:
     refuse_images(settings.model, settings.data, settings.data_options)
-    _refuse_options(
-        settings.model, (name for name in IMAGE_OPTIONS if getattr(settings, name) != getattr(Settings, name))
-    )
+    refuse_image_options(settings, IMAGE_OPTIONS, Settings)
 
 
-def refuse_image_options(arguments: argparse.Namespace, names: Iterable[str]) -> None:
-    _refuse_options(arguments.model, (name for name in names if getattr(arguments, name) is not None))
-
-
-def _refuse_options(model: str, given: Iterator[str]) -> None:
-    if (name := next(given, None)) is not None:
-        cause, remedy = why_no_pipeline(model)
-        raise UsageError(f"{flag(name)} is only for diffusion models, and {cause}; leave it out, or {remedy}")
-
-
-def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
-    for name, value in vars(options).items():
-        if name != "text_field" and value != getattr(DataOptions, name):
-            raise UsageError(f"{flag(name)} has no meaning for a folder of images; leave it out")
-    require_text(caption)
-    return read_examples(folder, caption, options.text_field)
-
-
-def refuse_text_options(arguments: argparse.Namespace | Settings, names: Iterable[str]) -> None:
+def refuse_image_options(given: argparse.Namespace | Settings, names: Iterable[str], defaults: object = None) -> None:
     for name in names:
-        if (value := getattr(arguments, name)) is not None and value is not False and value != []:
-            raise UsageError(f"{flag(name)} is only for language models; leave it out")
+        if getattr(given, name) != getattr(defaults, name, None):
+            cause, remedy = why_no_pipeline(given.model)
+            only = Phrase("{} is only for diffusion models, and {}", Setting(name), cause)
+            raise UsageError(only, Phrase("leave it out, or {}", remedy))
 
 
-def require_text(*texts: str | None) -> None:
-    try:
-        "".join(filter(None, texts)).encode()
-    except UnicodeEncodeError:
-        raise UsageError("a caption or a prompt holds bytes that are not UTF-8; convert the text") from None
+def refuse_text_options(given: argparse.Namespace | Settings, names: Iterable[str]) -> None:
+    for name in names:
+        if (value := getattr(given, name)) is not None and value is not False and value != []:
+            raise UsageError(Phrase("{} is only for language models", Setting(name)), "leave it out")
 
 
 def silence_logging() -> None:
@@ -82,68 +191,72 @@ def silence_logging() -> None:
     components.silence_logging()
 
 
-def open_quietly(name: str) -> Pipeline:
+def _add_shared_options(parser: argparse.ArgumentParser, size: str) -> Any:
+    option = parser.add_argument_group("diffusion models").add_argument
+    option("--resolution", metavar=size, help="in pixels (default: the model's own size)")
+    option("--vae-dtype", choices=CHOICES["vae_dtype"], help="auto is as --dtype, but wider where fp16 overflows")
+    option("--text-encoder-dtype", choices=CHOICES["text_encoder_dtype"], help="likewise")
+    return option
+
+
+def _size(text: str | None) -> tuple[int | None, int | None]:
+    if text is None:
+        return None, None
+    if not (sides := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)):
+        raise UsageError(f"--resolution must be pixels, such as 1024 or 1216x832, not {text!r}")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def _examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
+    for name, value in vars(options).items():
+        if name != "text_field" and value != getattr(DataOptions, name):
+            raise UsageError(Phrase("{} has no meaning for a folder of images", Setting(name)), "leave it out")
+    _require_text(caption)
+    return read_examples(folder, caption, options.text_field)
+
+
+def _require_text(text: str | None) -> None:
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise UsageError("a caption or a prompt holds bytes that are not UTF-8", "convert the text") from None
+
+
+def _open_quietly(name: str) -> "Pipeline":
     silence_logging()
     return open_pipeline(as_model(name))
 
 
-def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
-    refuse_text_options(settings, ("eval_data", "held_out"))
-    require_text(settings.sample_prompt)
-    examples, notes = examples_in(settings.data, settings.caption, settings.data_options)
-    silence_logging()
-
-    from tinsmith.diffusion.task import load_diffusion_task
-
-    return lambda chosen: load_diffusion_task(chosen, examples, notes)
-
-
-def workload_of(settings: Settings, has_data: bool) -> "Workload":
-    examples = examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
-    silence_logging()
-
-    from tinsmith.diffusion.task import diffusion_workload
-
-    return diffusion_workload(settings, examples)[0]
+def _base(arguments: argparse.Namespace, pipeline: "Pipeline", began_from: str | None) -> list[tuple[str, "Pipeline"]]:
+    if arguments.no_base:
+        return []
+    if arguments.base:
+        with renaming(model="base"):
+            return [(arguments.base, _open_quietly(arguments.base))]
+    if pipeline.adapter:  # the same files, and so the same revision of a base on the Hub
+        return [(pipeline.name, replace(pipeline, adapters={}))]
+    try:
+        return [(began_from, _open_quietly(began_from))] if began_from else []
+    except UsageError:
+        note(f"the run's base, {began_from}, cannot be opened; to compare with it, give --base")
+        return []
 
 
-def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -> bool:
-    """By `tinsmith data`."""
-    if arguments.model:
-        return is_pipeline(arguments.model)
-    asked = arguments.caption is not None or arguments.resolution is not None
-    return asked or (not options.data_format and is_image_folder(path))
+@contextmanager
+def _running(
+    pipeline: "Pipeline", arguments: argparse.Namespace, quantize: str | None
+) -> Iterator[tuple["Loader", "Precision"]]:
+    """The loader and the precision for inference. Within the block, a lack of memory is explained."""
+    import torch
 
+    from tinsmith import devices
+    from tinsmith.diffusion.components import Loader
+    from tinsmith.planning.plan import explain_out_of_memory
+    from tinsmith.precision import Precision, choose_precision
 
-def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
-    """Notes on what would be trained on, and a line of JSON for each image."""
-    refuse_text_options(arguments, ("seq_len", "show", "eval_data", "held_out"))
-    model, resolution = arguments.model, arguments.resolution
-    if resolution is not None and resolution < 1:
-        raise UsageError(f"--resolution must be at least 1, not {resolution}")
-    examples, notes = examples_in(folder, arguments.caption, options)
-
-    from tinsmith.diffusion.data.dataset import frame_examples, split
-
-    multiple = _USUAL_MULTIPLE
-    if model is not None:
-        pipeline = open_quietly(model)
-
-        from tinsmith.diffusion import latents, text
-
-        geometry = latents.geometry_of(pipeline)
-        resolution, multiple = resolution or geometry.resolution, geometry.multiple
-        geometry.check((resolution, resolution))
-        notes += text.describe_cuts(text.open_tokenizers(pipeline), (each.caption for each in examples), "captions")
-    resolution = resolution or _USUAL_RESOLUTION
-    rows = frame_examples(examples, resolution, multiple)
-    records = (
-        {
-            "file_name": Path(os.path.relpath(row.example.path, folder)).as_posix(),
-            "text": row.example.caption,
-            "size": row.example.size,
-            "bucket": row.framing.bucket,
-        }
-        for row in rows
-    )
-    return [*split(rows, resolution, None).notes, *notes], (json.dumps(record) + "\n" for record in records)
+    device = devices.device(arguments.device)
+    dtype = "fp32" if arguments.dtype == "auto" and device.type == "cpu" else arguments.dtype
+    precision = Precision(device, torch.float16) if dtype == "fp16" else choose_precision(device, dtype)
+    dtypes = (arguments.vae_dtype or "auto", arguments.text_encoder_dtype or "auto")
+    with explain_out_of_memory(lambda: "lower --resolution, or use --dtype bf16, --quantize nf4 or a smaller model"):
+        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes), precision

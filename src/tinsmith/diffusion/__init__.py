@@ -1,1 +1,1 @@
-"""Pipelines of diffusers: their files, their components and their adapters."""
+"""Text-to-image pipelines of diffusers. Only `families` knows one kind of pipeline from another."""

@@ -17,24 +17,22 @@ from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.pipeline import LORA_FILE, LYCORIS_FILE
 from tinsmith.models.adapters.injection import ADAPTER_NAME, adapter_tensors, save_adapter
 
-_CLIP_PREFIX = "text_model."  # which later versions of transformers leave out, and diffusers then strips
-
 
 def save_adapters(models: Mapping[str, Any], loader: Loader, folder: Path) -> None:
     """The denoiser's goes into `folder`, and a text encoder's into a folder of its name within that."""
     pipeline, lora = loader.pipeline, dict[str, Tensor]()
     for name, model in models.items():
-        own = folder if name == pipeline.family.denoiser else folder / name
+        own = folder if name == pipeline.denoiser else folder / name
         own.mkdir(exist_ok=True)
         save_adapter(model, own, pipeline.name, loader.scheme_of(name), loader.dtype_of(name))
         config = model.peft_config[ADAPTER_NAME]
         if config.peft_type == "LOKR":
             _save(dict(_for_lycoris(model, config)), own / LYCORIS_FILE)
         else:
-            prefix = "" if own == folder else _CLIP_PREFIX
+            prefix = "" if own == folder else pipeline.encoders[name].lora_prefix
             for key, tensor in _scaled(model, ".lora_B.weight", config.lora_alpha / config.r):
                 # transformers, which loads a text encoder's, finds DoRA's magnitudes only under their whole name.
-                ending = ".weight" if prefix and key.endswith("magnitude_vector") else ""
+                ending = ".weight" if own != folder and key.endswith("magnitude_vector") else ""
                 lora[f"{name}.{prefix}{key.removeprefix(prefix)}{ending}"] = tensor
     if lora:
         _save(lora, folder / LORA_FILE)
@@ -42,14 +40,14 @@ def save_adapters(models: Mapping[str, Any], loader: Loader, folder: Path) -> No
 
 def _for_lycoris(model: Any, config: Any) -> Iterator[tuple[str, Tensor]]:
     for key, tensor in _scaled(model, ".lokr_w1", config.alpha / config.r):
-        path, _, factor = key.rpartition(".")
+        path, _, matrix = key.rpartition(".")
         name, layer = f"lycoris_{path.replace('.', '_')}", model.get_submodule(path)
         sides = zip(layer.lokr_w1[ADAPTER_NAME].shape, layer.get_base_layer().weight.shape, strict=False)
-        # Unlike peft's, LyCORIS's first factor is never the larger. A layer so narrow gets its whole change instead.
+        # Unlike peft's, LyCORIS's lokr_w1 is never the larger. A layer so narrow gets its whole change instead.
         if all(first * first <= whole for first, whole in sides):
-            yield f"{name}.{factor}", tensor
+            yield f"{name}.{matrix}", tensor
             yield f"{name}.alpha", torch.tensor(float(config.r), device="cpu")
-        elif factor == "lokr_w1":
+        elif matrix == "lokr_w1":
             yield f"{name}.diff", layer.get_delta_weight(ADAPTER_NAME).detach().cpu()
 
 

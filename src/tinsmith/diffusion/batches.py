@@ -1,4 +1,4 @@
-"""Turns rows into what a denoiser is shown. The noise is drawn on the host, so it is the same for every device."""
+"""Turns rows into what a denoiser is shown. The noise is sampled on the host, so it is the same for every device."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,73 +6,68 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from tinsmith.diffusion import text
 from tinsmith.diffusion.data.dataset import Row
-from tinsmith.diffusion.data.encodings import Encodings, Job
-from tinsmith.diffusion.model import TOKENS, Inputs, Texts
-from tinsmith.diffusion.objective import Exercise, objective_of
+from tinsmith.diffusion.data.encodings import EncodeRequest, Encodings
+from tinsmith.diffusion.model import Inputs, Texts
+from tinsmith.diffusion.schedules import NoisedLatents
+from tinsmith.diffusion.text import concatenate
 
-# A held-out picture is scored at this many levels of noise, evenly spread over those that training draws.
+# A held-out image is scored at this many levels of noise, evenly spread over those that training samples.
 LEVELS = 8
 
 
 class Batches:
-    def __init__(self, encodings: Encodings, held_encoders: Sequence[str]) -> None:
-        """The `held_encoders` run in each pass, so nothing of theirs is cached."""
-        self._encodings, self._held_encoders = encodings, held_encoders
-        self._objective = objective_of(encodings.loader.pipeline)
+    def __init__(self, encodings: Encodings, trained_encoders: Sequence[str] = ()) -> None:
+        """The `trained_encoders` run in each pass, so nothing of theirs is cached."""
+        self._encodings, self._encoders = encodings, encodings.pipeline.encoders
+        self._frozen = [name for name in self._encoders if name not in trained_encoders]
+        self._add_noise = encodings.pipeline.objective()
 
     def prepare(self, rows: Sequence[Row], prompts: Sequence[str] = ()) -> None:
-        prompted = (job for prompt in prompts for job in self._text_jobs(prompt, "a prompt").values())
-        self._encodings.prepare([*(job for row in rows for job in self._jobs(row)), *prompted])
+        """Fill the cache for the rows, and for the prompts of sample grids."""
+        prompted = (self._encodings.embedding(name, each, "a prompt") for each in prompts for name in self._frozen)
+        self._encodings.prepare([*(request for row in rows for request in self._requests(row)), *prompted])
 
     def fingerprint(self, rows: Sequence[Row]) -> str:
-        """Of the pictures, their captions, and the frozen encoders too."""
-        described = [(row.example.caption, [job.key for job in self._jobs(row)]) for row in rows]
+        """Of the images, their captions and the frozen encoders. Checkpoints keep it, so it must never change."""
+        described = [(row.example.caption, [request.key for request in self._requests(row)]) for row in rows]
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
-    def for_training(self, row: Row, seed: int, step: int, number: int) -> Exercise:
-        generator = np.random.default_rng([seed, step, number])
-        return self._exercise(row, generator, generator.random())
+    def for_training(self, rows: Sequence[tuple[Row, int]], seed: int, step: int) -> list[Inputs]:
+        """One for each size among the rows, which come with their numbers."""
+        return self._inputs([(row, self._noised(row, [seed, step, number])) for row, number in rows])
 
-    def for_scoring(self, row: Row, level: int) -> Exercise:
-        """It depends on the picture alone, so that any two models and runs are scored on the same noise."""
-        generator = np.random.default_rng([int(row.example.digest, 16), level])
-        return self._exercise(row, generator, (level + 0.5) / LEVELS)
+    def for_scoring(self, rows: Sequence[tuple[Row, int]]) -> list[Inputs]:
+        """Likewise, with their levels. The noise follows from the image, so all models and runs are scored alike."""
+        noised = [(row, self._noised(row, [int(row.example.digest, 16), n], (n + 0.5) / LEVELS)) for row, n in rows]
+        return self._inputs(noised)
 
-    def inputs(self, exercises: Sequence[tuple[Row, Exercise]]) -> list[Inputs]:
-        """One for each size among the rows."""
-        by_size: dict[tuple[int, int], list[tuple[Row, Exercise]]] = {}
-        for row, exercise in exercises:
-            by_size.setdefault(row.framing.bucket, []).append((row, exercise))
+    def texts(self, caption: str, owner: object = "a prompt") -> Texts:
+        cached = {name: self._encodings.read(self._encodings.embedding(name, caption, owner)) for name in self._frozen}
+        return {name: cached.get(name) or encoder.tokenize(caption) for name, encoder in self._encoders.items()}
+
+    def _requests(self, row: Row) -> Iterator[EncodeRequest]:
+        yield self._encodings.latents(row)
+        yield from (self._encodings.embedding(name, row.example.caption, row.example.path) for name in self._frozen)
+
+    def _noised(self, row: Row, seeds: list[int], quantile: float | None = None) -> NoisedLatents:
+        entry, generator = self._encodings.read(self._encodings.latents(row)), np.random.default_rng(seeds)
+        quantile = generator.random() if quantile is None else quantile
+        spread, noise = torch.from_numpy(generator.standard_normal((2, *entry["mean"].shape), dtype=np.float32))
+        return self._add_noise(entry["mean"] + entry["deviation"] * spread, noise, quantile)
+
+    def _inputs(self, noised_rows: Sequence[tuple[Row, NoisedLatents]]) -> list[Inputs]:
+        by_size: dict[tuple[int, int], list[tuple[Row, NoisedLatents]]] = {}
+        for row, noised in noised_rows:
+            by_size.setdefault(row.crop.bucket, []).append((row, noised))
         return [self._stacked(*zip(*alike, strict=True)) for alike in by_size.values()]
 
-    def texts(self, caption: str, owner: object) -> Texts:
-        jobs = self._text_jobs(caption, owner)
-        return {
-            name: self._encodings.read(jobs[name]) if name in jobs else {TOKENS: torch.tensor([tokenizer(caption)])}
-            for name, tokenizer in self._encodings.tokenizers.items()
-        }
-
-    def _jobs(self, row: Row) -> Iterator[Job]:
-        yield self._encodings.latents(row.example, row.framing)
-        yield from self._text_jobs(row.example.caption, row.example.path).values()
-
-    def _text_jobs(self, caption: str, owner: object) -> dict[str, Job]:
-        frozen = (name for name in self._encodings.tokenizers if name not in self._held_encoders)
-        return {name: self._encodings.embedding(name, caption, owner) for name in frozen}
-
-    def _exercise(self, row: Row, generator: np.random.Generator, quantile: float) -> Exercise:
-        entry = self._encodings.read(self._encodings.latents(row.example, row.framing))
-        spread, noise = torch.from_numpy(generator.standard_normal((2, *entry["mean"].shape), dtype=np.float32))
-        return self._objective(entry["mean"] + entry["deviation"] * spread, noise, quantile)
-
-    def _stacked(self, rows: Sequence[Row], exercises: Sequence[Exercise]) -> Inputs:
+    def _stacked(self, rows: Sequence[Row], noised: Sequence[NoisedLatents]) -> Inputs:
         texts = [self.texts(row.example.caption, row.example.path) for row in rows]
         return Inputs(
-            noisy=torch.stack([each.noisy for each in exercises]),
-            timesteps=torch.tensor([each.timestep for each in exercises], dtype=torch.float32),
-            frames=torch.tensor([row.framing.frame for row in rows], dtype=torch.float32),
-            texts={name: text.stack([each[name] for each in texts]) for name in texts[0]},
-            targets=torch.stack([each.target for each in exercises]),
+            noisy=torch.stack([each.noisy for each in noised]),
+            timesteps=torch.tensor([each.timestep for each in noised], dtype=torch.float32),
+            crops=torch.tensor([row.crop.conditioning for row in rows], dtype=torch.float32),
+            texts={name: concatenate([each[name] for each in texts]) for name in self._encoders},
+            targets=torch.stack([each.target for each in noised]),
         )

@@ -7,34 +7,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import diffusers
 import torch
 import transformers
 from diffusers.utils import logging
 from torch import nn
 
+from tinsmith.diffusion.families.base import Pipeline
+from tinsmith.diffusion.latents import VAE
 from tinsmith.diffusion.patching import patch_diffusion
-from tinsmith.diffusion.pipeline import VAE, Pipeline
-from tinsmith.errors import UsageError
-from tinsmith.messages import first_line
 from tinsmith.models import opening, streaming
 from tinsmith.models.adapters import folder as adapter_folder
 from tinsmith.models.files.provenance import identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_CLASSES = {
-    VAE: ("AutoencoderKL",),
-    "unet": ("UNet2DConditionModel",),
-    "transformer": ("FluxTransformer2DModel",),
-    "text_encoder": ("CLIPTextModel", "CLIPTextModelWithProjection"),
-    "text_encoder_2": ("CLIPTextModelWithProjection", "T5EncoderModel"),
-}
 
 
 @dataclass(frozen=True)
 class Loader:
-    """A pipeline, and how its components are to be held."""
+    """A pipeline, and how its components are to be loaded."""
 
     pipeline: Pipeline
     device: torch.device
@@ -44,22 +35,21 @@ class Loader:
     text_encoder_dtype: str = "auto"
 
     def dtype_of(self, component: str) -> torch.dtype:
-        """Unless told otherwise, all are as the denoiser is, but for the two that overflow in fp16."""
-        family = self.pipeline.family
-        if component == family.denoiser:
+        """Unless told otherwise, all are as the denoiser is, but for those that overflow in fp16."""
+        if component == self.pipeline.denoiser:
             return self.dtype
         if (asked := self.vae_dtype if component == VAE else self.text_encoder_dtype) != "auto":
             return DTYPES[asked]
-        if self.dtype == torch.float16 and component in family.t5:
-            return torch.bfloat16
-        if self.dtype == torch.float16 and component == VAE and self.pipeline.config(VAE).get("force_upcast", True):
-            return torch.float32
-        return self.dtype
+        if self.dtype != torch.float16:
+            return self.dtype
+        if component == VAE:
+            return torch.float32 if self.pipeline.config(VAE).get("force_upcast", True) else self.dtype
+        return torch.bfloat16 if self.pipeline.encoders[component].overflows_fp16 else self.dtype
 
     def scheme_of(self, component: str) -> str:
-        """The VAE and CLIP are too small to be worth their loss."""
-        family, adapter = self.pipeline.family, self.pipeline.adapter
-        if component not in (family.denoiser, *family.t5):
+        """How it is quantized. A VAE is too small for that to be worth the error."""
+        encoder, adapter = self.pipeline.encoders.get(component), self.pipeline.adapter
+        if component == VAE or (encoder and not encoder.quantizable):
             return "none"
         return self.quantize or (adapter.quantize if adapter else "none")
 
@@ -68,7 +58,7 @@ class Loader:
 
         For the meta device no weights are read.
         """
-        model = empty_component(self.pipeline, component, dtype or self.dtype_of(component))
+        model = self.pipeline.empty_component(component, dtype or self.dtype_of(component))
         scheme, location = self.scheme_of(component), f"the {component} of {self.pipeline.name}"
         adapter = self.pipeline.adapters.get(component)
         if self.device.type == "meta":
@@ -79,7 +69,7 @@ class Loader:
         else:
             # Another dtype would give other codes than the adapter learnt. Further training records its own.
             quantized_from = None if adapter is None or trainable else adapter.dtype
-            _fill(model, open_stored(self.pipeline, component), self.device, scheme, location, quantized_from)
+            self._fill(model, open_stored(self.pipeline, component), scheme, location, quantized_from)
         if self.device.type != "meta" and (trainable or adapter is not None):
             remember(model, known := identify(self.pipeline.name, open_stored(self.pipeline, component)))
             if adapter is not None:
@@ -106,47 +96,44 @@ class Loader:
                 getattr(torch, self.device.type).empty_cache()
 
     def identity(self, component: str) -> str:
-        """Equal for two components only if they compute the same."""
+        """Equal for two components only if they compute the same. Checkpoints' fingerprints derive from it."""
         files = self.pipeline.weight_files(component)
         if (adapter := self.pipeline.adapters.get(component)) is not None:
             files += [adapter.folder / adapter_folder.CONFIG, adapter.folder / adapter_folder.WEIGHTS]
         config = sorted(item for item in self.pipeline.config(component).items() if not item[0].startswith("_"))
         digest = hashlib.sha256(repr((config, self.dtype_of(component), self.scheme_of(component))).encode())
         for path in files:
-            with reading(self.pipeline, component), path.open("rb") as file:
+            with self.pipeline.reading(component), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    def _fill(self, model: Any, stored: StoredWeights, scheme: str, location: str, cast: torch.dtype | None) -> None:
+        """Stream the weights into an empty model of diffusers. Those to be quantized are first `cast`, if given."""
+        keys = {name: key for key, name in locate_weights(model, stored).items()}
+        expected = model.state_dict()
+        misfits = [name for name, key in keys.items() if stored.shapes[key] != expected[name].shape]
+        streaming.check_complete(misfits, expected.keys() - keys.keys(), location)
+        quantizable = streaming.quantizable_weights(model, scheme, location)
+        for name, key in keys.items():
+            dtype = expected[name].dtype
+            read_as = cast if cast and name in quantizable else dtype
+            streaming.assign(model, [name], stored.read(key).to(read_as).to(self.device))
+            if name in quantizable:
+                streaming.quantize_layer(name, quantizable[name], scheme, self.device)
+                nn.Module.to(quantizable[name], dtype)
+
 
 def silence_logging() -> None:
+    """Keep the progress bars and advice of diffusers and transformers out of a command's own output."""
     opening.silence_logging()
     logging.disable_progress_bar()
     if "DIFFUSERS_VERBOSITY" not in os.environ:
         logging.set_verbosity_error()
 
 
-def empty_component(pipeline: Pipeline, component: str, dtype: torch.dtype) -> Any:
-    """On the meta device."""
-    kind, config = component_class(pipeline, component), pipeline.config(component)
-    if config.get("quantization_config"):
-        raise UsageError(f"the {component} of {pipeline.name} is quantized; give --model the 16- or 32-bit original")
-    with reading(pipeline, component):
-        if issubclass(kind, transformers.PreTrainedModel):
-            return streaming.empty_model(kind, kind.config_class.from_dict(config), dtype)
-        with torch.device("meta"):
-            return nn.Module.to(kind.from_config(config), dtype)  # diffusers' own `to` warns of every cast
-
-
-def component_class(pipeline: Pipeline, component: str) -> Any:
-    if (name := pipeline.class_name(component)) not in _CLASSES[component]:
-        wanted = " or ".join(_CLASSES[component])
-        raise UsageError(f"the {component} of {pipeline.name} is a {name}; give --model a pipeline with a {wanted}")
-    return getattr(transformers if component.startswith("text") else diffusers, name)
-
-
 def open_stored(pipeline: Pipeline, component: str) -> StoredWeights:
     files = pipeline.weight_files(component)
-    with reading(pipeline, component):
+    with pipeline.reading(component):
         return StoredWeights(files)
 
 
@@ -157,37 +144,3 @@ def locate_weights(model: Any, stored: StoredWeights) -> dict[str, str]:
     keys, own = {key: key for key in stored.shapes}, model.state_dict()
     model._fix_state_dict_keys_on_load(keys)
     return {key: name for name, key in keys.items() if name in own}
-
-
-@contextmanager
-def reading(pipeline: Pipeline, component: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, UsageError):
-        raise
-    except Exception as error:  # the libraries share no base class
-        raise UsageError(
-            f"cannot load the {component} of {pipeline.name}: {first_line(error)}. Restore its files, or fetch it again"
-        ) from error
-
-
-def _fill(
-    model: Any,
-    stored: StoredWeights,
-    device: torch.device,
-    scheme: str,
-    location: str,
-    quantized_from: torch.dtype | None,
-) -> None:
-    keys = {name: key for key, name in locate_weights(model, stored).items()}
-    expected = model.state_dict()
-    misfits = [name for name, key in keys.items() if stored.shapes[key] != expected[name].shape]
-    streaming.check_complete(misfits, expected.keys() - keys.keys(), location)
-    packable = streaming.quantizable_weights(model, scheme, location)
-    for name, key in keys.items():
-        dtype = expected[name].dtype
-        read_as = quantized_from if quantized_from and name in packable else dtype
-        streaming.assign(model, [name], stored.read(key).to(read_as).to(device))
-        if name in packable:
-            streaming.quantize_layer(name, packable[name], scheme, device)
-            nn.Module.to(packable[name], dtype)

@@ -10,8 +10,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tinsmith.diffusion.components import empty_component, locate_weights, open_stored
-from tinsmith.diffusion.pipeline import CONFIG, INDEX, Pipeline
+from tinsmith.diffusion.components import locate_weights, open_stored
+from tinsmith.diffusion.families.base import Pipeline
+from tinsmith.diffusion.files import CONFIG
+from tinsmith.diffusion.pipeline import INDEX
 from tinsmith.export.destination import writing
 from tinsmith.models.adapters.folder import check_base
 from tinsmith.models.files.provenance import fingerprint
@@ -21,6 +23,7 @@ from tinsmith.models.files.shards import write_shards
 def export_pipeline(
     pipeline: Pipeline, out: Path, dtype: torch.dtype | None, device: torch.device, quantize: str | None = None
 ) -> None:
+    """Write the pipeline into the new folder `out`, as `write_pipeline` does, once it is known to fit the disk."""
     size = sum(_stored_size(pipeline, name) for name in filter(pipeline.has_weights, pipeline.components))
     with writing(out, size, is_folder=True) as folder:
         write_pipeline(pipeline, folder, device, dtype=dtype, quantize=quantize)
@@ -40,7 +43,6 @@ def write_pipeline(
     `dtype` is for the denoiser and the text encoders. Without one, and for the others, weights stay as they are stored.
     `quantize` is how the denoiser's are rounded before its adapter is added; None is as in training.
     """
-    family = pipeline.family
     shutil.copyfile(pipeline.folder / INDEX, folder / INDEX)
     for name in pipeline.components:
         (own := folder / name).mkdir()
@@ -53,8 +55,8 @@ def write_pipeline(
         for path in pipeline.small_files(name):
             shutil.copyfile(path, own / path.name)
         if pipeline.has_weights(name):
-            narrowed = dtype if name in (family.denoiser, *family.text_encoders) else None
-            _write_weights(pipeline, name, own, device, narrowed, quantize if name == family.denoiser else None)
+            narrowed = dtype if name in (pipeline.denoiser, *pipeline.encoders) else None
+            _write_weights(pipeline, name, own, device, narrowed, quantize if name == pipeline.denoiser else None)
 
 
 def _write_weights(
@@ -65,7 +67,7 @@ def _write_weights(
         check_base(adapter, fingerprint(stored.paths))
     files, stem = pipeline.weight_files(name), pipeline.weights_stem(name)
     if adapter is None and dtype is None and len(files) == 1:
-        # Never in shards: diffusers knows the old names in Stable Diffusion's VAE only if they come in one file.
+        # Never in shards: diffusers knows the old names in an early VAE only if they come in one file.
         shutil.copyfile(files[0], folder / f"{stem}.safetensors")
         return
     tensors: Iterator[tuple[str, Tensor]] = ((key, stored.read(key)) for key in stored.shapes)
@@ -73,7 +75,7 @@ def _write_weights(
         from tinsmith.export.merged import MergedWeights  # peft takes seconds to import
 
         dtype = dtype or next(tensor.dtype for _, tensor in tensors if tensor.is_floating_point())
-        empty = empty_component(pipeline, name, torch.float32)
+        empty = pipeline.empty_component(name, torch.float32)
         tensors = MergedWeights(empty, stored, locate_weights(empty, stored), adapter, device, quantize).tensors(dtype)
         config = pipeline.config(name)
         config |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}

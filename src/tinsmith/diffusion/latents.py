@@ -1,4 +1,4 @@
-"""Between pictures and the latents that a denoiser works on."""
+"""Between images and the latents that a denoiser works on."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,13 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from tinsmith.backends import current_backend, use_backend
-from tinsmith.diffusion.components import empty_component
-from tinsmith.diffusion.pipeline import FLUX, FLUX_PATCH, SDXL, VAE, Pipeline
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
+VAE = "vae"
 # At twice the area, the VAE's first activations would reach the 2^32 bytes at which MPS fails.
 MOST_RESOLUTION = 2048
-_FLUX_LATENT_SIDE = 128
 _TILE_LATENT_SIDE = 96
 _HALF_RANGE = 127.5
 
@@ -27,65 +25,63 @@ class Geometry:
 
     latent_channels: int
     scale: int  # of one latent
-    multiple: int  # of which each side of a picture must be one
+    multiple: int  # of which each side of an image must be one
     resolution: int  # the model's own
 
-    def latent_shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
-        """`size` is the width and the height."""
-        return self.latent_channels, size[1] // self.scale, size[0] // self.scale
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        return self.latent_channels, height // self.scale, width // self.scale
 
-    def check(self, size: tuple[int, int]) -> None:
+    def checked(self, width: int | None, height: int | None = None) -> tuple[int, int]:
+        """The width and the height, if the model can take them. The defaults are the model's own, and a square."""
+        width = self.resolution if width is None else width
+        size = (width, width if height is None else height)
         if any(side % self.multiple or side < self.multiple for side in size):
-            near = [max(1, round(side / self.multiple)) * self.multiple for side in dict.fromkeys(size)]
-            raise UsageError(
-                f"this model needs sides that are multiples of {self.multiple} pixels; "
-                f"give --resolution {'x'.join(map(str, near))}"
-            )
+            near = (str(max(1, round(side / self.multiple)) * self.multiple) for side in dict.fromkeys(size))
+            remedy = Phrase("give {}", Setting("resolution", "x".join(near)))
+            raise UsageError(f"this model needs sides that are multiples of {self.multiple} pixels", remedy)
         if size[0] * size[1] > MOST_RESOLUTION**2:
-            raise UsageError(f"--resolution is above the limit of {MOST_RESOLUTION} x {MOST_RESOLUTION}; lower it")
+            raise UsageError(Phrase("{resolution} is above the limit of {} x {}", *[MOST_RESOLUTION] * 2), "lower it")
+        return size
 
 
-def geometry_of(pipeline: Pipeline) -> Geometry:
-    vae = empty_component(pipeline, VAE, torch.float32).config
-    scale, denoiser = 2 ** (len(vae.block_out_channels) - 1), pipeline.config(pipeline.family.denoiser)
-    channels = vae.latent_channels * (FLUX_PATCH**2 if pipeline.family is FLUX else 1)
-    if denoiser.get("in_channels", channels) != channels or denoiser.get("time_cond_proj_dim"):
-        raise UsageError(
-            f"the {pipeline.family.denoiser} of {pipeline.name} takes more than a text and a noisy picture, as those "
-            "for inpainting or few-step guidance do; give --model a plain text-to-image pipeline"
-        )
-    if pipeline.family is SDXL and vae.latents_mean is not None and vae.latents_std is not None:
-        raise UsageError(
-            f"{pipeline.name} scales each channel of its latents by itself, as models trained with EDM do; "
-            "give --model a pipeline with SDXL's own kind of VAE"
-        )
-    if pipeline.family is FLUX:
-        return Geometry(vae.latent_channels, scale, scale * FLUX_PATCH, scale * _FLUX_LATENT_SIDE)
-    side = denoiser.get("sample_size") or vae.sample_size // scale
-    return Geometry(vae.latent_channels, scale, scale, scale * (side if isinstance(side, int) else min(side)))
+class Autoencoder:
+    """How a family uses its VAE. It holds no weights. This one is for a single scale and shift of all the latents."""
 
+    classes: tuple[str, ...] = ("AutoencoderKL",)  # in diffusers
 
-def encode(vae: Any, picture: Image.Image) -> dict[str, Tensor]:
-    """The mean and the deviation of the picture's latents, as the denoiser sees them, in fp32 on the host."""
-    pixels = np.asarray(picture, dtype=np.float32).transpose(2, 0, 1) / _HALF_RANGE - 1
-    with _wide_heads():
-        latents = vae.encode(torch.from_numpy(pixels)[None].contiguous().to(vae.device).to(vae.dtype)).latent_dist
-    mean, log_variance = latents.mean[0].float().cpu(), latents.logvar[0].float().cpu()
-    factor, shift = vae.config.scaling_factor, vae.config.shift_factor or 0.0
-    return {"mean": (mean - shift) * factor, "deviation": (log_variance / 2).exp() * factor}
+    def latent_size(self, config: Any) -> tuple[int, int]:
+        """The channels of a latent, and the side of its square of pixels."""
+        return config.latent_channels, 2 ** (len(config.block_out_channels) - 1)
 
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From [1, 3, height, width] in [-1, 1] to the scaled latents' mean and deviation, in fp32 on the host."""
+        latents = vae.encode(pixels).latent_dist
+        mean, log_variance = latents.mean.float().cpu(), latents.logvar.float().cpu()
+        factor, shift = vae.config.scaling_factor, vae.config.shift_factor or 0.0
+        return (mean - shift) * factor, (log_variance / 2).exp() * factor
 
-def decode(vae: Any, latents: Tensor) -> Image.Image | None:
-    """One picture, made in overlapping tiles so that its size does not set the memory. None if it is not finite."""
-    vae.enable_tiling()
-    vae.tile_latent_min_size = _TILE_LATENT_SIDE
-    vae.tile_sample_min_size = _TILE_LATENT_SIDE * 2 ** (len(vae.config.block_out_channels) - 1)
-    latents = latents / vae.config.scaling_factor + (vae.config.shift_factor or 0.0)
-    with _wide_heads():
-        pixels = vae.decode(latents.to(vae.device).to(vae.dtype)).sample[0].float().cpu()
-    if not pixels.isfinite().all():
-        return None
-    return Image.fromarray(((pixels.clamp(-1, 1) + 1) * _HALF_RANGE).round().byte().permute(1, 2, 0).numpy())
+    def decode(self, vae: Any, latents: Tensor) -> Any:
+        """The inverse of `encode`, in overlapping tiles so that the image's size does not set the memory."""
+        vae.enable_tiling()
+        vae.tile_latent_min_size = _TILE_LATENT_SIDE
+        vae.tile_sample_min_size = _TILE_LATENT_SIDE * self.latent_size(vae.config)[1]
+        latents = latents / vae.config.scaling_factor + (vae.config.shift_factor or 0.0)
+        return vae.decode(latents.to(vae.device).to(vae.dtype)).sample
+
+    def encode_image(self, vae: Any, image: Image.Image) -> dict[str, Tensor]:
+        """The "mean" and the "deviation" of the image's latents, each [channels, height, width]."""
+        pixels = torch.from_numpy(np.asarray(image, dtype=np.float32).transpose(2, 0, 1) / _HALF_RANGE - 1)
+        with _wide_heads():
+            mean, deviation = self.encode(vae, pixels[None].contiguous().to(vae.device).to(vae.dtype))
+        return {"mean": mean[0], "deviation": deviation[0]}
+
+    def decode_image(self, vae: Any, latents: Tensor) -> Image.Image | None:
+        """The image of [1, channels, height, width] latents. None if it is not finite."""
+        with _wide_heads():
+            pixels = self.decode(vae, latents)[0].float().cpu()
+        if not pixels.isfinite().all():
+            return None
+        return Image.fromarray(((pixels.clamp(-1, 1) + 1) * _HALF_RANGE).round().byte().permute(1, 2, 0).numpy())
 
 
 def _wide_heads() -> AbstractContextManager[None]:

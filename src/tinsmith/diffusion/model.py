@@ -1,4 +1,4 @@
-"""The components of a pipeline that a run holds and trains, and their loss on a batch."""
+"""The components of a pipeline that are in memory together: their prediction, their loss, and their set-up to train."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,98 +7,98 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tinsmith.diffusion import text
-from tinsmith.diffusion.components import Loader, component_class
-from tinsmith.diffusion.denoiser import Denoiser
+from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import write_pipeline
+from tinsmith.diffusion.families.base import Conditioning, Pipeline
 from tinsmith.diffusion.patching import patch_diffusion
-from tinsmith.diffusion.pipeline import FLUX, Pipeline
-from tinsmith.diffusion.text import Embedding
+from tinsmith.diffusion.text import Tensors, moved
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
 from tinsmith.runs.settings import Settings
 
-# For each text encoder, its embedding; or, if the run holds that encoder, its input under this name.
-Texts = dict[str, Embedding]
-TOKENS = "tokens"
-
-# A distilled Flux that is told of no guidance is asked for the plain prediction, which is what the target is.
-_TRAINING_GUIDANCE = 1.0
-_UNET_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2")
-_FLUX_LAYERS = (*_UNET_LAYERS, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "proj_mlp", "proj_out")
-_CLIP_LAYERS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
+# For each text encoder, its embeddings; or its tokens, if that encoder is loaded and runs in each pass.
+Texts = dict[str, Tensors]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Rows of one size."""
+    """A batch of images of one size."""
 
-    noisy: Tensor
-    timesteps: Tensor
-    frames: Tensor
+    noisy: Tensor  # [batch, channels, height, width], as the targets are
+    timesteps: Tensor  # [batch]
+    crops: Tensor  # [batch, 6], as in `Conditioning`
     texts: Texts
     targets: Tensor
 
 
-class Held:
+class LoadedModels:
     """The denoiser, and any text encoders that stay in memory with it."""
 
     def __init__(self, loader: Loader, models: dict[str, Any]) -> None:
-        self.loader, self.models, self._family = loader, nn.ModuleDict(models), loader.pipeline.family
-        self.denoiser = Denoiser(models[self._family.denoiser], self._family, loader.device, loader.dtype)
+        self.loader, self.pipeline, self.models = loader, loader.pipeline, nn.ModuleDict(models)
+        self.denoiser = models[self.pipeline.denoiser]
 
-    def embedding(self, texts: Texts) -> Embedding:
-        parts = (
-            text.embed(self._family, name, self.models[name], part[TOKENS].to(self.loader.device))
-            if name in self.models
-            else part
-            for name, part in texts.items()
-        )
-        return text.join(parts, self.loader.device, self.loader.dtype)
+    def embed(self, texts: Texts) -> Tensors:
+        """The text as the denoiser takes it."""
+        parts = []
+        for name, part in texts.items():
+            part = moved(part, self.loader.device)
+            if name in self.models:
+                part = self.pipeline.encoders[name].embed(self.models[name], part)
+            parts.append({key: x.to(self.loader.dtype) if x.is_floating_point() else x for key, x in part.items()})
+        return self.pipeline.join(parts)
+
+    def predict(self, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
+        """The family's prediction, in fp32 on the device, for latents and timesteps from anywhere."""
+        latents, timesteps = latents.to(self.loader.device).to(self.loader.dtype), timesteps.to(self.loader.device)
+        return self.pipeline.predict(self.denoiser, latents, timesteps, given).float()
 
     def summed_loss(self, inputs: Inputs) -> Tensor:
-        """Of each row's mean squared error, so that a row weighs the same whatever its size."""
-        embedding = self.embedding(inputs.texts)
-        prediction = self.denoiser(inputs.noisy, inputs.timesteps, embedding, inputs.frames, _TRAINING_GUIDANCE)
+        """The sum of each row's mean squared error, so that a row weighs the same whatever its size."""
+        given = Conditioning(self.embed(inputs.texts), inputs.crops)
+        prediction: Tensor = self.predict(inputs.noisy, inputs.timesteps, given)
         return (prediction - inputs.targets.to(self.loader.device)).square().flatten(1).mean(1).sum()
 
     def save(self, folder: Path) -> None:
-        loader, trained = self.loader, dict(self.models.items())
-        if not hasattr(self.denoiser.model, "peft_config"):
-            return write_pipeline(loader.pipeline, folder, loader.device, trained=trained)
+        """Write the adapters, or without any the whole pipeline."""
+        trained = dict(self.models.items())
+        if not hasattr(self.denoiser, "peft_config"):
+            return write_pipeline(self.pipeline, folder, self.loader.device, trained=trained)
         from tinsmith.diffusion.adapter_files import save_adapters
 
-        return save_adapters(trained, loader, folder)
+        return save_adapters(trained, self.loader, folder)
 
     def checkpoint_activations(self) -> None:
-        self.denoiser.model.enable_gradient_checkpointing()
-        for name in self.models.keys() - {self._family.denoiser}:
+        self.denoiser.enable_gradient_checkpointing()
+        for name in self.models.keys() - {self.pipeline.denoiser}:
             checkpoint_activations(self.models[name])
 
 
 def loader_for(settings: Settings, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> Loader:
+    """The loader with a run's dtypes and quantization."""
     return Loader(pipeline, device, dtype, settings.quantize, settings.vae_dtype, settings.text_encoder_dtype)
 
 
-def trained_encoders(settings: Settings, pipeline: Pipeline) -> tuple[str, ...]:
+def trained_encoders(settings: Settings, pipeline: Pipeline) -> list[str]:
     """An adapter that is trained further is trained whole."""
     continued = () if settings.method == "full" else pipeline.adapters
-    return tuple(name for name in pipeline.family.clips if settings.train_text_encoder or name in continued)
+    trainable = (name for name, encoder in pipeline.encoders.items() if encoder.target_layers)
+    return [name for name in trainable if settings.train_text_encoder or name in continued]
 
 
-def hold_for_training(settings: Settings, loader: Loader) -> Held:
-    """On the meta device it has the same layers and sizes, and no weights are read."""
-    names = (loader.pipeline.family.denoiser, *trained_encoders(settings, loader.pipeline))
-    return Held(loader, {name: _trainable(settings, loader, name) for name in names})
+def load_for_training(settings: Settings, loader: Loader) -> LoadedModels:
+    """Load the models that a run trains, as they are before its first step. For the meta device no weights are read."""
+    names = (loader.pipeline.denoiser, *trained_encoders(settings, loader.pipeline))
+    return LoadedModels(loader, {name: _trainable(settings, loader, name) for name in names})
 
 
 def _trainable(settings: Settings, loader: Loader, name: str) -> Any:
     pipeline = loader.pipeline
-    is_denoiser = name == pipeline.family.denoiser
+    is_denoiser = name == pipeline.denoiser
     if settings.from_scratch and is_denoiser and loader.device.type != "meta":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            model = component_class(pipeline, name).from_config(pipeline.config(name))
+            model = pipeline.component_class(name).from_config(pipeline.config(name))
         model = nn.Module.to(model, loader.device, loader.dtype)
     else:
         model = loader.load(name, trainable=True)
@@ -110,9 +110,9 @@ def _trainable(settings: Settings, loader: Loader, name: str) -> Any:
     elif settings.method != "full" and name not in pipeline.adapters:
         from tinsmith.models.adapters.injection import add_adapter
 
-        usual = _FLUX_LAYERS if pipeline.family is FLUX else _UNET_LAYERS
-        present = tuple(each for each in usual if any(key.endswith(f".{each}") for key, _ in model.named_modules()))
-        layers = settings.target_layers or present if is_denoiser else _CLIP_LAYERS
+        paths = [path for path, _ in model.named_modules()]
+        present = tuple(each for each in pipeline.target_layers if any(path.endswith(f".{each}") for path in paths))
+        layers = settings.target_layers or present if is_denoiser else pipeline.encoders[name].target_layers
         add_adapter(model, replace(adapter_options(settings), target_layers=layers), settings.seed)
     patch_diffusion(model)
     return model

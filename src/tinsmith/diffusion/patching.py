@@ -1,18 +1,23 @@
-"""`tinsmith.patch` for the models and pipelines of diffusers."""
+"""`tinsmith.patch` for the models and pipelines of diffusers.
 
-from collections.abc import Iterator
+Attention processors stay in place, and run with Tinsmith's ops under the names that they call. So whatever later swaps
+a processor, as `fuse_qkv_projections` and `load_ip_adapter` do, gets those ops too.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
-from diffusers.models.embeddings import get_1d_rotary_pos_embed
+from diffusers.models import attention_dispatch, attention_processor
 from diffusers.models.modeling_utils import ModelMixin
-from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tinsmith import ops
-from tinsmith.diffusion import attention
+from tinsmith.diffusion.families import PATCHES
 from tinsmith.models.patching import checkpointing, patch
 from tinsmith.models.patching.norm import is_norm
 from tinsmith.models.patching.recognition import unknown
@@ -20,9 +25,21 @@ from tinsmith.models.patching.report import Part, PatchReport
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward
 
+_ATTENTIONS: list[Any] = [attention_processor.Attention, *(kind for each in PATCHES for kind in each.attention)]
+_STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.SlicedAttnProcessor)
+_OWN_FUNCTION = "scaled_dot_product_attention"
+_DISPATCHER = "dispatch_attention_fn"
+
+_functional = ModuleType("functional")
+vars(_functional).update(vars(functional) | {_OWN_FUNCTION: ops.scaled_dot_product_attention})
+
+_Call = tuple[Callable[..., Any], frozenset[str]]  # a processor's function, and the keywords that it takes
+# By the class of a processor. A dict, because torch.compile would trace through functools' cache.
+_calls: dict[type, _Call | None] = {}
+
 
 def patch_diffusion(model: Any) -> PatchReport:
-    """`model` is a pipeline, one of its models, or any module that holds some."""
+    """Patch a pipeline of diffusers, one of its models, or any module that holds some."""
     if not isinstance(model, nn.Module):
         model = nn.ModuleDict({name: each for name, each in model.components.items() if isinstance(each, nn.Module)})
     parts = list(_fuse(model, ""))
@@ -36,15 +53,16 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
         return
     if isinstance(module, ModelMixin):
         checkpointing.patch_checkpointing(module)
-    if attention.is_attention(module):
-        reason = attention.fuse_attention(module) or ""
+    if hasattr(type(module), "set_processor"):
+        reason = _fuse_attention(module) or ""
         yield Part("attention", name, reason)
-        if attention.is_flux_attention(module):
+        if any(each.rope and isinstance(module, each.attention) for each in PATCHES):
             yield Part("rope", name, reason)
     if is_norm(module):
         yield Part("rms_norm", name, _fuse_norm(module) or "")
-    if type(module).forward is FluxPosEmbed.forward:
-        override_methods(module, _narrow_angles)
+    for kind, change in (item for patches in PATCHES for item in patches.changes):
+        if type(module).forward is kind.forward:
+            override_methods(module, change)
     if adapter_layers.patch_adapter(module):
         yield Part("adapter", name)
     for child_name, child in module.named_children():
@@ -73,15 +91,80 @@ def _normalising(base: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def _narrow_angles(_: type) -> dict[str, Any]:
-    """diffusers takes float64 wherever there is one. fp32 is within 1e-4 radians of that, and the same everywhere."""
+def _fuse_attention(module: Any) -> str | None:
+    """Returns why not, if the module is left as it was."""
+    known = has_overrides(module, _attending) or any(type(module).forward is each.forward for each in _ATTENTIONS)
+    if not (known and runs_its_class_forward(module)):
+        return unknown(module)
+    if _call_for(module) is None:
+        return f"its processor, {type(module.processor).__name__}, is not known to do the same maths"
+    if not _is_native(*(getattr(module.processor, name, None) for name in ("_attention_backend", "_parallel_config"))):
+        return "it is set to another of diffusers' attention back ends"
+    override_methods(module, _attending)
+    return None
 
-    def forward(self: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
-        columns: Any = ids.float().unbind(1)  # diffusers takes tensors, though its annotation leaves them out
-        axes = [
-            get_1d_rotary_pos_embed(width, positions, self.theta, use_real=True, freqs_dtype=torch.float32)
-            for width, positions in zip(self.axes_dim, columns, strict=False)
-        ]
-        return torch.cat([cos for cos, _ in axes], -1), torch.cat([sin for _, sin in axes], -1)
+
+def _attending(base: Any) -> dict[str, Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (call := _call_for(self)) is None:
+            return base.forward(self, *args, **kwargs)
+        function, keywords = call
+        # As in diffusers, a block hands every processor the keywords that any of them may want.
+        return function(self.processor, self, *args, **{n: v for n, v in kwargs.items() if n in keywords})
 
     return {"forward": forward}
+
+
+def _call_for(module: Any) -> _Call | None:
+    kind = type(module.processor)
+    # These differ from the plain processor only in taking the module's own scale, and in ignoring its norms.
+    if kind in _STORING_SCORES and module.scale_qk and module.norm_q is None and module.norm_k is None:
+        kind = attention_processor.AttnProcessor2_0
+    if kind not in _calls:
+        _calls[kind] = _rebound(inspect.getattr_static(kind, "__call__", None))
+    return _calls[kind]
+
+
+def _rebound(function: Any) -> _Call | None:
+    """A copy of a processor's `__call__` whose globals have our ops. None for code that is not known."""
+    if not isinstance(function, FunctionType):
+        return None
+    scope, names = function.__globals__, function.__code__.co_names
+    patches = next((each for each in PATCHES if scope is vars(each.source)), None)
+    ours: dict[str, Any]
+    if scope is vars(attention_processor) and _OWN_FUNCTION in names:
+        ours = {"F": _functional}
+    elif patches and _DISPATCHER in names:
+        ours = {_DISPATCHER: _attend} | ({"apply_rotary_emb": patches.rope} if patches.rope else {})
+    else:
+        return None
+    # Given the name of a module, torch.compile would read the globals from there.
+    scope = {name: value for name, value in scope.items() if name != "__name__"} | ours
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy, frozenset(inspect.signature(function).parameters)
+
+
+def _is_native(backend: Any, parallel_config: Any) -> bool:
+    backend = backend or attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    return parallel_config is None and backend == attention_dispatch.AttentionBackendName.NATIVE
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    backend: Any = None,
+    parallel_config: Any = None,
+    **options: Any,
+) -> Tensor:
+    """The dispatcher's layout is [batch, length, heads, width]."""
+    if not _is_native(backend, parallel_config):
+        options |= {"backend": backend, "parallel_config": parallel_config}
+        return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, **options)
+    if attn_mask is not None and attn_mask.shape == key.shape[:2]:
+        attn_mask = attn_mask[:, None, None]
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return ops.scaled_dot_product_attention(query, key, value, attn_mask, **options).transpose(1, 2)

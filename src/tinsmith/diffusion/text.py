@@ -1,95 +1,107 @@
-"""Turns captions and prompts into what a denoiser reads, exactly as each family's pipeline in diffusers does."""
+"""Text encoders: from a caption or a prompt to tokens, and from those to what a denoiser reads."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 import transformers
 from torch import Tensor
 
-from tinsmith.diffusion.components import component_class, reading
-from tinsmith.diffusion.pipeline import FLUX, SD, Family, Pipeline, tokenizer_of
+from tinsmith.diffusion.files import PipelineFiles
 from tinsmith.errors import UsageError
 
-# "states" is [batch, tokens, width], and "pooled" is [batch, width]. An encoder gives either or both.
-Embedding = dict[str, Tensor]
+# Tokens or embeddings by name, each [batch, ...]. The usual embeddings are "states", [batch, length, width], and
+# "pooled", [batch, width]. All texts give the same shapes, so an encoder whose padding must be ignored adds a mask.
+Tensors = dict[str, Tensor]
 
-_T5_LENGTH = 512
 
+class TextEncoder:
+    """How a family uses one of its text encoders. It holds no weights; by default it gives the last hidden states."""
 
-class Tokenizer:
-    """Of one text encoder. It pads or cuts every text to `length` tokens."""
+    classes: ClassVar[tuple[str, ...]]  # in transformers
+    inputs: ClassVar[tuple[str, ...]] = ("input_ids",)  # which of the tokenizer's outputs the model takes
+    target_layers: ClassVar[tuple[str, ...]] = ()  # of an adapter; with none, the encoder is never trained
+    lora_prefix = ""  # of its keys in diffusers' LoRA file
+    quantizable = False  # along with the denoiser
+    overflows_fp16 = False
 
-    def __init__(self, pipeline: Pipeline, encoder: str) -> None:
-        self._name, self._pipeline = tokenizer_of(encoder), pipeline
-        with reading(pipeline, self._name):
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                pipeline.folder / self._name, trust_remote_code=False, local_files_only=True
-            )
-        # Where the files are missing, transformers builds a tokenizer with no words rather than fail.
-        if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder) + 1:
-            raise UsageError(f"the {self._name} of {pipeline.name} has no vocabulary; restore its files")
-        self._vocab_size = pipeline.config(encoder).get("vocab_size", len(self._tokenizer))
-        self.length = text_length(pipeline, encoder, self._tokenizer.model_max_length)
+    def __init__(self, files: PipelineFiles, name: str) -> None:
+        self.files, self.name, self.tokenizer_name = files, name, name.replace("text_encoder", "tokenizer")
 
-    def __call__(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer(text, padding="max_length", max_length=self.length, truncation=True).input_ids
-        if max(ids) >= self._vocab_size:  # MPS does not check an embedding's indices
+    def max_length(self) -> int:
+        """The most tokens that it reads, from the configuration alone."""
+        return 512
+
+    def length(self) -> int:
+        """Every text is padded or cut to so many tokens."""
+        return self.max_length()
+
+    def render(self, text: str) -> str:
+        """What the tokenizer is given. A language model's text goes into its template here."""
+        return text
+
+    def embed(self, model: Any, tokens: Tensors) -> Tensors:
+        """Run the encoder's `model` on the tokens, each [batch, length] on its device."""
+        return {"states": model(**tokens).last_hidden_state}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of `embed`'s tensors without the batch, for the dry run."""
+        return {"states": (self.max_length(), self.config.hidden_size)}
+
+    def tokenize(self, text: str) -> Tensors:
+        """Each of `inputs`, [1, length] on the host."""
+        encoded = self.tokenizer(self.render(text), padding="max_length", max_length=self.length(), truncation=True)
+        if (largest := max(encoded.input_ids)) >= self.config.vocab_size:  # MPS does not check an embedding's indices
             raise UsageError(
-                f"the {self._name} of {self._pipeline.name} gives token {max(ids)}, but its encoder has only "
-                f"{self._vocab_size} embeddings; restore the pipeline's own tokenizer"
+                f"the {self.tokenizer_name} of {self.files.name} gives token {largest}, but its encoder has only "
+                f"{self.config.vocab_size} embeddings",
+                "restore the pipeline's own tokenizer",
             )
-        return ids
+        return {name: torch.tensor([encoded[name]], device="cpu") for name in self.inputs}
 
-    def cuts(self, text: str) -> bool:
-        return len(self._tokenizer(text, verbose=False).input_ids) > self.length
+    @cached_property
+    def config(self) -> Any:
+        with self.files.reading(self.name):
+            kind = getattr(transformers, self.files.class_name(self.name, self.classes))
+            return kind.config_class.from_dict(self.files.config(self.name)).get_text_config()
 
-
-def open_tokenizers(pipeline: Pipeline) -> dict[str, Tokenizer]:
-    return {encoder: Tokenizer(pipeline, encoder) for encoder in pipeline.family.text_encoders}
-
-
-def text_length(pipeline: Pipeline, encoder: str, tokenizer_limit: int = _T5_LENGTH) -> int:
-    if encoder in pipeline.family.t5:
-        return _T5_LENGTH
-    default = transformers.CLIPTextConfig().max_position_embeddings
-    return int(min(tokenizer_limit, pipeline.config(encoder).get("max_position_embeddings", default)))
-
-
-def describe_cuts(tokenizers: Mapping[str, Tokenizer], texts: Iterable[str], kind: str) -> list[str]:
-    """A note, if some of the texts are too long for even the encoder that reads the most."""
-    longest = max(tokenizers.values(), key=lambda tokenizer: tokenizer.length)
-    cut = sum(map(longest.cuts, texts))
-    return [f"{cut:,} of the {kind} are cut to the {longest.length} tokens that the model reads"] if cut else []
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self.files.reading(self.tokenizer_name):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.files.folder / self.tokenizer_name, trust_remote_code=False, local_files_only=True
+            )
+        # Where the files are missing, transformers builds a tokenizer with no vocab rather than fail.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise UsageError(f"the {self.tokenizer_name} of {self.files.name} has no vocabulary", "restore its files")
+        return tokenizer
 
 
-def embed(family: Family, name: str, encoder: Any, tokens: Tensor) -> Embedding:
-    if family is SD or name in family.t5:
-        return {"states": encoder(tokens).last_hidden_state}
-    if family is FLUX:
-        return {"pooled": encoder(tokens).pooler_output}
-    output = encoder(tokens, output_hidden_states=True)
-    pooled = {"pooled": output.text_embeds} if name == family.clips[-1] else {}
-    return {"states": output.hidden_states[-2], **pooled}
+class Clip(TextEncoder):
+    """It is too small for quantizing to be worth the error."""
+
+    classes: ClassVar[tuple[str, ...]] = ("CLIPTextModel", "CLIPTextModelWithProjection")
+    target_layers = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
+    lora_prefix = "text_model."  # which later versions of transformers leave out, and diffusers then strips
+
+    def max_length(self) -> int:
+        return int(self.config.max_position_embeddings)
+
+    def length(self) -> int:
+        return int(min(self.max_length(), self.tokenizer.model_max_length))
 
 
-def join(parts: Iterable[Embedding], device: torch.device, dtype: torch.dtype) -> Embedding:
-    """Those of a family's encoders, in their order, as the denoiser takes them."""
-    columns: dict[str, list[Tensor]] = {}
-    for part in parts:
-        for name, tensor in part.items():
-            columns.setdefault(name, []).append(tensor.to(device).to(dtype))
-    return {name: torch.cat(tensors, -1) for name, tensors in columns.items()}
+class T5(TextEncoder):
+    classes = ("T5EncoderModel",)
+    quantizable = overflows_fp16 = True
 
 
-def stack(rows: list[Embedding]) -> Embedding:
-    return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+def concatenate(parts: Sequence[Tensors], dim: int = 0) -> Tensors:
+    """The tensors of each name, from the parts that have one."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: torch.cat([part[name] for part in parts if name in part], dim) for name in names}
 
 
-def empty_embedding(pipeline: Pipeline, name: str, tokens: Tensor) -> Embedding:
-    """With the shapes that `embed` gives, from the configuration alone."""
-    family, config = pipeline.family, component_class(pipeline, name).config_class.from_dict(pipeline.config(name))
-    shapes = {} if family is FLUX and name in family.clips else {"states": (*tokens.shape, config.hidden_size)}
-    if family is not SD and name == family.clips[-1]:
-        shapes["pooled"] = (len(tokens), config.hidden_size if family is FLUX else config.projection_dim)
-    return {key: torch.empty(shape, device=tokens.device) for key, shape in shapes.items()}
+def moved(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}

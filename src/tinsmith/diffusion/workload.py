@@ -1,51 +1,91 @@
 """A diffusion model's run, as the planner sees it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from tinsmith.diffusion import text
+from tinsmith.diffusion.data.dataset import ImageSet, crop_examples, split
+from tinsmith.diffusion.data.folder import Example
+from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.latents import Geometry
-from tinsmith.diffusion.model import TOKENS, Inputs, Texts, hold_for_training, loader_for
-from tinsmith.diffusion.pipeline import Pipeline
+from tinsmith.diffusion.model import Inputs, LoadedModels, Texts, load_for_training, loader_for, trained_encoders
+from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.planning.planner import Changes, MetaStep
-from tinsmith.runs.settings import Settings
+from tinsmith.runs.adapters import check_continuation
+from tinsmith.runs.settings import NO_FP16, Settings
 
 _SMALLER_RESOLUTIONS = (1024, 768, 512, 384, 256)
-_FRAME_VALUES = 6
+_CROP_VALUES = 6
+_MOST_FACTOR = 32
 
 
 @dataclass(frozen=True)
 class DiffusionWorkload:
     pipeline: Pipeline
     geometry: Geometry
-    resolution: int
+    images: ImageSet
     row_count: int | None = None  # of the fullest bucket
     can_checkpoint = True
     can_shard = splits = False
     length = 0
 
     def meta_step(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> MetaStep:
-        held = hold_for_training(settings, loader_for(settings, self.pipeline, torch.device("meta"), dtype))
-        held.models.train()
+        loaded = load_for_training(settings, loader_for(settings, self.pipeline, torch.device("meta"), dtype))
+        loaded.models.train()
         if checkpoints:
-            held.checkpoint_activations()
-        rows, side = self._shape(settings, rows)
-        latents = torch.empty(rows, *self.geometry.latent_shape((side, side)), device="meta")
+            loaded.checkpoint_activations()
+        inputs = self.empty_inputs(loaded, *self._shape(settings, rows))
+        return MetaStep(loaded.models, lambda: loaded.summed_loss(inputs))
+
+    def empty_inputs(self, loaded: LoadedModels, rows: int, side: int) -> Inputs:
+        """A batch of square images on the models' device, with no values in it."""
+        latents = torch.empty(rows, *self.geometry.latent_shape(side, side), device=loaded.loader.device)
         texts: Texts = {}
-        for name in self.pipeline.family.text_encoders:
-            tokens = latents.new_empty(rows, text.text_length(self.pipeline, name), dtype=torch.int64)
-            texts[name] = {TOKENS: tokens} if name in held.models else text.empty_embedding(self.pipeline, name, tokens)
-        inputs = Inputs(latents, latents.new_empty(rows), latents.new_empty(rows, _FRAME_VALUES), texts, latents)
-        return MetaStep(held.models, lambda: held.summed_loss(inputs))
+        for name, encoder in self.pipeline.encoders.items():
+            if name in loaded.models:
+                texts[name] = {key: latents.new_empty(rows, encoder.max_length()).long() for key in encoder.inputs}
+            else:
+                texts[name] = {key: latents.new_empty(rows, *shape) for key, shape in encoder.shapes().items()}
+        return Inputs(latents, latents.new_empty(rows), latents.new_empty(rows, _CROP_VALUES), texts, latents)
 
     def describe_batch(self, settings: Settings) -> str:
         return "batches of {0:,} at {1} x {1} pixels".format(*self._shape(settings, settings.batch_size))
 
     def smaller_rows(self) -> Iterator[Changes]:
-        return ({"resolution": side} for side in _SMALLER_RESOLUTIONS if side < self.resolution)
+        return ({"resolution": side} for side in _SMALLER_RESOLUTIONS if side < self.images.resolution)
 
     def _shape(self, settings: Settings, rows: int) -> tuple[int, int]:
         """No bucket has more pixels than the square one."""
-        return min(rows, self.row_count or rows), settings.resolution or self.resolution
+        return min(rows, self.row_count or rows), settings.resolution or self.images.resolution
+
+
+def diffusion_workload(settings: Settings, examples: list[Example]) -> DiffusionWorkload:
+    """Describe a run from its pipeline's small files alone. Without examples, every batch is taken to be full."""
+    pipeline = open_pipeline(settings.model)
+    _check_options(settings, pipeline)
+    geometry = pipeline.geometry()
+    resolution, _ = geometry.checked(settings.resolution)
+    rows = crop_examples(examples, resolution, geometry.multiple)
+    images = split(rows, resolution, settings.held_out_images) if rows else ImageSet(resolution, [], [])
+    fullest = max(Counter(row.crop.bucket for row in images.train).values(), default=None)
+    return DiffusionWorkload(pipeline, geometry, images, fullest)
+
+
+def _check_options(settings: Settings, pipeline: Pipeline) -> None:
+    if settings.seq_len is not None:
+        raise UsageError(Phrase("{seq_len} is for language models"), Phrase("the size of an image is {resolution}"))
+    if settings.parallel == "fsdp":
+        raise UsageError(Phrase("{parallel:fsdp} is for language models"), Phrase("give {parallel:ddp}"))
+    if (settings.factor or 0) > _MOST_FACTOR:
+        remedy = Phrase("give {} or less", Setting("factor", _MOST_FACTOR))
+        raise UsageError("LyCORIS would split this model's layers in another way", remedy)
+    if settings.from_scratch and (settings.method != "full" or pipeline.adapter):
+        cause = Phrase("{from_scratch} trains a pipeline's whole denoiser, with no adapter")
+        raise UsageError(cause, Phrase("give {method:full}"))
+    if settings.text_encoder_dtype == "fp16" and trained_encoders(settings, pipeline):
+        raise UsageError(Phrase("{text_encoder_dtype}: {}", NO_FP16))
+    if pipeline.adapter is not None and settings.method != "full":
+        check_continuation(settings, pipeline.adapter)

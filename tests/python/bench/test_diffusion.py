@@ -11,7 +11,7 @@ from support import pipelines
 @pytest.mark.parametrize("name", architectures.PARAMETERS)
 def test_an_architecture_has_its_published_size(tmp_path, name):
     pipeline = open_pipeline(str(architectures.write_configurations(name, tmp_path)))
-    shapes = runs._RandomWeights("meta", pipeline, pipeline.family.denoiser).shapes
+    shapes = runs._RandomWeights("meta", pipeline, pipeline.denoiser).shapes
     assert sum(shape.numel() for shape in shapes.values()) == architectures.PARAMETERS[name]
 
 

@@ -38,9 +38,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """In two buckets."""
-    return pipelines.write_pictures(
-        tmp_path_factory.mktemp("photos"), [(41, 39), (50, 50), (33, 35), (75, 37), (70, 35)]
-    )
+    return pipelines.write_images(tmp_path_factory.mktemp("photos"), [(41, 39), (50, 50), (33, 35), (75, 37), (70, 35)])
 
 
 @dataclass
@@ -78,7 +76,7 @@ def generate(tinsmith_command, tmp_path):
 
 @pytest.fixture
 def finetune(tinsmith_command, photos, monkeypatch):
-    """Later options win. The plan's rehearsal would take longer than the run, and has tests of its own."""
+    """Later options win. The plan's dry run would take longer than the run, and has tests of its own."""
     monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *_: ActivationPeaks(0, 0, 0))
 
     def command(model, out, *options, status=0):

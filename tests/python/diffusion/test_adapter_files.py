@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from tinsmith.cli import main
 from tinsmith.diffusion.adapter_files import save_adapters
 from tinsmith.diffusion.components import Loader
-from tinsmith.diffusion.model import hold_for_training, loader_for
+from tinsmith.diffusion.model import load_for_training, loader_for
 from tinsmith.diffusion.pipeline import open_pipeline
-from tinsmith.diffusion.task import diffusion_workload
+from tinsmith.diffusion.workload import diffusion_workload
 from tinsmith.errors import UsageError
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.runs.settings import Settings
@@ -24,20 +24,20 @@ from tinsmith.runs.settings import Settings
 from support import pipelines
 
 
-def held_for(settings):
+def loaded_for(settings):
     pipeline = open_pipeline(settings.model)
-    return hold_for_training(settings, loader_for(settings, pipeline, torch.device("cpu"), torch.float32))
+    return load_for_training(settings, loader_for(settings, pipeline, torch.device("cpu"), torch.float32))
 
 
 def trained(model, folder, **options):
     """With an adapter that is far from its start, and whose alpha is no simple multiple of its rank."""
-    held = held_for(Settings(str(model), folder, rank=2, alpha=3.0, train_text_encoder=True, **options))
+    loaded = loaded_for(Settings(str(model), folder, rank=2, alpha=3.0, train_text_encoder=True, **options))
     torch.manual_seed(1)
-    for parameter in (each for each in held.models.parameters() if each.requires_grad):
+    for parameter in (each for each in loaded.models.parameters() if each.requires_grad):
         parameter.data += 0.2 * torch.randn_like(parameter)
     folder.mkdir()
-    save_adapters(dict(held.models.items()), held.loader, folder)
-    return held
+    save_adapters(dict(loaded.models.items()), loaded.loader, folder)
+    return loaded
 
 
 @torch.no_grad()
@@ -47,8 +47,8 @@ def output(family, name, model):
     return model.eval()(**pipelines.denoiser_inputs(family)).sample
 
 
-def assert_alike(family, held, model_named):
-    for name, model in held.models.items():
+def assert_alike(family, loaded, model_named):
+    for name, model in loaded.models.items():
         torch.testing.assert_close(
             output(family, name, model_named(name)), output(family, name, model), atol=1e-4, rtol=0
         )
@@ -56,33 +56,33 @@ def assert_alike(family, held, model_named):
 
 @pytest.mark.parametrize(("family", "dora"), [("sd", False), ("sd", True), ("sdxl", False), ("flux", False)])
 def test_diffusers_and_peft_load_a_lora(family, dora, saved, tmp_path):
-    held = trained(saved(family), folder := tmp_path / "final", method="lora", dora=dora)
-    pipeline, name = diffusers.DiffusionPipeline.from_pretrained(saved(family)), next(iter(held.models))
+    loaded = trained(saved(family), folder := tmp_path / "final", method="lora", dora=dora)
+    pipeline, name = diffusers.DiffusionPipeline.from_pretrained(saved(family)), next(iter(loaded.models))
     plain = copy.deepcopy(pipeline.components[name])
-    assert (output(family, name, plain) - output(family, name, held.models[name])).abs().max() > 0.01
+    assert (output(family, name, plain) - output(family, name, loaded.models[name])).abs().max() > 0.01
     pipeline.load_lora_weights(folder)
-    assert_alike(family, held, pipeline.components.get)
+    assert_alike(family, loaded, pipeline.components.get)
     with_peft = peft.PeftModel.from_pretrained(plain, folder)
-    assert_alike(family, held, (pipeline.components | {name: with_peft}).get)
+    assert_alike(family, loaded, (pipeline.components | {name: with_peft}).get)
 
 
 @pytest.mark.parametrize(("family", "factor"), [("sd", 4), ("flux", 8)])
 def test_peft_and_lycoris_load_a_lokr(family, factor, saved, tmp_path):
-    held = trained(saved(family), folder := tmp_path / "final", method="lokr", factor=factor)
+    loaded = trained(saved(family), folder := tmp_path / "final", method="lokr", factor=factor)
     plain = diffusers.DiffusionPipeline.from_pretrained(saved(family)).components
-    folders = {name: folder / name if name.startswith("text") else folder for name in held.models}
-    assert_alike(family, held, lambda name: peft.PeftModel.from_pretrained(copy.deepcopy(plain[name]), folders[name]))
+    folders = {name: folder / name if name.startswith("text") else folder for name in loaded.models}
+    assert_alike(family, loaded, lambda name: peft.PeftModel.from_pretrained(copy.deepcopy(plain[name]), folders[name]))
     for name, own in folders.items():
         network, _ = create_lycoris_from_weights(1.0, str(own / "lycoris.safetensors"), plain[name])
         network.apply_to()
-    assert_alike(family, held, plain.get)
+    assert_alike(family, loaded, plain.get)
 
 
 @pytest.mark.parametrize(("family", "method", "quantize"), [("sdxl", "lora", None), ("flux", "lokr", "nf4")])
 def test_an_export_is_the_model_that_was_trained(family, method, quantize, saved, tinsmith_command, tmp_path):
-    held = trained(saved(family), tmp_path / "final", method=method, quantize=quantize)
+    loaded = trained(saved(family), tmp_path / "final", method=method, quantize=quantize)
     tinsmith_command("export", tmp_path, "--out", tmp_path / "merged", "--device", "cpu")
-    assert_alike(family, held, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").components.get)
+    assert_alike(family, loaded, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "merged").components.get)
 
 
 def test_an_adapter_whose_pipeline_has_changed_is_refused_unless_that_is_named(saved, tmp_path, capsys):
@@ -91,7 +91,7 @@ def test_an_adapter_whose_pipeline_has_changed_is_refused_unless_that_is_named(s
     (path,) = base.glob("unet/*.safetensors")
     save_file({key: 2 * each for key, each in load_file(path).items()}, path)
     with pytest.raises(UsageError, match="no longer has the weights"):
-        held_for(Settings(str(tmp_path), tmp_path, method="lora"))
+        loaded_for(Settings(str(tmp_path), tmp_path, method="lora"))
     export = ["export", str(tmp_path), "--out", str(tmp_path / "merged"), "--device", "cpu"]
     assert (main(export), "no longer has the weights" in capsys.readouterr().err) == (2, True)
     assert main([*export, "--model", str(base)]) == 0
@@ -107,22 +107,22 @@ def test_an_export_can_be_narrowed_but_for_its_vae(saved, tinsmith_command, tmp_
 
 
 def test_a_run_goes_on_from_an_adapter_or_merges_it(saved, tmp_path):
-    held = trained(saved("flux"), tmp_path / "final", method="lora", quantize="int8")
-    assert any(isinstance(module, QuantizedLinear) for module in held.loader.load("text_encoder_2").modules())
+    loaded = trained(saved("flux"), tmp_path / "final", method="lora", quantize="int8")
+    assert any(isinstance(module, QuantizedLinear) for module in loaded.loader.load("text_encoder_2").modules())
     settings = Settings(str(tmp_path), tmp_path, method="lora")
-    further, whole = held_for(settings), held_for(replace(settings, method="full", train_text_encoder=True))
+    further, whole = loaded_for(settings), loaded_for(replace(settings, method="full", train_text_encoder=True))
     for each in (further, whole):
-        assert_alike("flux", held, each.models.__getitem__)
+        assert_alike("flux", loaded, each.models.__getitem__)
     assert all(each.requires_grad == ("lora" in name) for name, each in further.models.named_parameters())
     assert all(each.requires_grad and "lora" not in name for name, each in whole.models.named_parameters())
     with pytest.raises(UsageError, match="was made with another --rank"):
         diffusion_workload(replace(settings, rank=4), [])
 
 
-def test_weights_are_packed_as_in_training_whatever_dtype_they_run_in(saved, tmp_path):
-    held = trained(saved("flux"), tmp_path / "final", method="lora", quantize="nf4")
+def test_weights_are_quantized_as_in_training_whatever_dtype_they_run_in(saved, tmp_path):
+    loaded = trained(saved("flux"), tmp_path / "final", method="lora", quantize="nf4")
     narrow = Loader(open_pipeline(str(tmp_path)), torch.device("cpu"), torch.bfloat16).load("transformer")
     layers = {name: each for name, each in narrow.named_modules() if isinstance(each, QuantizedLinear)}
     assert {layer.weight_dtype for layer in layers.values()} == {torch.bfloat16}
     for name, layer in layers.items():
-        assert torch.equal(layer.quantized, held.denoiser.model.get_submodule(name).quantized)
+        assert torch.equal(layer.quantized, loaded.denoiser.get_submodule(name).quantized)

@@ -1,16 +1,21 @@
 """The Hub's own client, against a repository that is served from a folder."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 from huggingface_hub import constants
 
 from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
 
-from support.loopback_hub import serving
-from support.pipelines import edit_json, pixels
+from support import loopback_hub
+from support.loopback_hub import COMMIT, serving
+from support.pipelines import edit_json, pixels, write_images
 
 NAME = "some/pipeline"
 UNET = "unet/diffusion_pytorch_model"
@@ -36,7 +41,7 @@ def test_each_weight_is_fetched_once_and_only_when_needed(hub, tinsmith_command,
     tinsmith_command("data", photos, "--model", NAME)
     assert not weights_among(hub.fetched)
     pipeline = open_pipeline(NAME)
-    for name in pipeline.family.models:
+    for name in pipeline.models:
         pipeline.weight_files(name)
     wanted = ["text_encoder/model", UNET, "vae/diffusion_pytorch_model"]
     assert weights_among(hub.fetched) == [f"{each}.safetensors" for each in wanted]
@@ -73,6 +78,15 @@ def test_a_whole_pipeline_keeps_its_safety_checker(hub, finetune, tmp_path):
         assert (tmp_path / "run" / "final" / name).read_bytes() == hub.files[name]
 
 
+def test_telling_a_pipeline_imports_no_torch(hub, saved):
+    check = "print(*map(is_pipeline, sys.argv[1:]), 'torch' in sys.modules)"
+    script = f"import sys; from tinsmith.diffusion.pipeline import is_pipeline; {check}"
+    open_pipeline(NAME)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    printed = subprocess.check_output([sys.executable, "-c", script, saved("sd"), NAME], env=environment, text=True)
+    assert printed.split() == ["True", "True", "False"]
+
+
 def test_a_busy_hub_does_not_make_a_language_model_of_a_pipeline(hub):
     hub.fault = lambda path: len(hub.requests) <= 2 and 503
     assert is_pipeline(NAME)
@@ -83,3 +97,25 @@ def test_a_gated_or_misspelt_name_is_explained(hub, finetune, generate, tmp_path
     assert "is gated; accept its terms" in finetune(NAME, tmp_path / "run", status=2).err
     assert "check the name and the network" in finetune("some/other", tmp_path / "run", status=2).err
     assert "check the name and the network" in generate("some/other", status=2).err
+
+
+def test_an_adapter_keeps_to_the_revision_of_its_base(hub, finetune, generate, tinsmith_command, tmp_path, monkeypatch):
+    run, photos = tmp_path / "run", write_images(tmp_path / "photos", [(8, 8)])
+    finetune(NAME, run, "--method", "lora", "--steps", 1, "--batch-size", 1, "--keep-checkpoints", 0)
+    score = ("eval", "--model", run, "--data", photos, "--resolution", 8, "--device", "cpu", "--json")
+    image, scores = pixels(generate(run).out), tinsmith_command(*score).json
+
+    monkeypatch.setattr(loopback_hub, "COMMIT", "d" * 40)
+    original = hub.files[f"{UNET}.safetensors"]
+    doubled = {key: 2 * each for key, each in safetensors.torch.load(original).items()}
+    hub.files[f"{UNET}.safetensors"] = safetensors.torch.save(doubled)
+    assert (pixels(generate(run).out) == image).all()
+    assert tinsmith_command(*score).json == scores
+
+    # Where that revision is gone, the latest will do only if it has the same weights.
+    hub.fault = lambda path: COMMIT in path and 404
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert "no longer has the weights" in generate(run, status=2).err
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.files[f"{UNET}.safetensors"] = original
+    assert (pixels(generate(run).out) == image).all()

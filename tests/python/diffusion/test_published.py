@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tinsmith.diffusion.latents import geometry_of
 from tinsmith.diffusion.pipeline import open_pipeline
-from tinsmith.diffusion.text import Tokenizer
 from tinsmith.errors import UsageError
 
 from support import pipelines
-from support.pipelines import drawn_by_diffusers, edit_json, edit_weights, pixels
+from support.pipelines import edit_json, edit_weights, pixels, sampled_by_diffusers
 
 OLD_ATTENTION = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
@@ -55,12 +53,12 @@ def first(saved, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:The configuration file")
-def test_the_first_files_draw_as_in_diffusers_and_so_does_their_export(
+def test_the_first_files_sample_as_in_diffusers_and_so_does_their_export(
     first, generate, tinsmith_command, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tinsmith.models.files.shards._LEAST_SHARD_BYTES", 1)  # a real VAE is larger than a shard
     tinsmith_command("export", first, "--out", tmp_path / "exported", "--device", "cpu")
-    assert np.abs(pixels(generate(first).out) - drawn_by_diffusers(tmp_path / "exported")).max() <= 1
+    assert np.abs(pixels(generate(first).out) - sampled_by_diffusers(tmp_path / "exported")).max() <= 1
     assert (tmp_path / "exported" / "feature_extractor" / "preprocessor_config.json").is_file()
 
 
@@ -68,18 +66,19 @@ def test_the_first_configurations_are_read_as_diffusers_reads_them(first):
     pipeline = open_pipeline(str(first))
     with pytest.warns(FutureWarning):
         theirs = diffusers.DiffusionPipeline.from_pretrained(first)
-    assert geometry_of(pipeline).resolution == theirs.unet.config.sample_size * theirs.vae_scale_factor == 128
-    assert Tokenizer(pipeline, "text_encoder")("a")[-1] == theirs.tokenizer.convert_tokens_to_ids("z")
+    assert pipeline.geometry().resolution == theirs.unet.config.sample_size * theirs.vae_scale_factor == 128
+    tokens = pipeline.encoders["text_encoder"].tokenize("a")["input_ids"]
+    assert tokens[0, -1] == theirs.tokenizer.convert_tokens_to_ids("z")
 
 
-def test_a_flux_without_guidance_in_shards_draws_as_in_diffusers(generate, tmp_path):
+def test_a_flux_without_guidance_in_shards_samples_as_in_diffusers(generate, tmp_path):
     """As FLUX.1-schnell is. Its T5 says that nothing is tied, yet stores its embedding once."""
     made = pipelines.pipeline("flux")
     made.transformer = type(made.transformer).from_config(made.transformer.config, guidance_embeds=False)
     made.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
     made.save_pretrained(folder := tmp_path / "schnell", max_shard_size=30_000)
     edit_json(folder / "text_encoder_2" / "config.json", tie_word_embeddings=False)
-    assert np.abs(pixels(generate(folder, "--guidance", 0).out) - drawn_by_diffusers(folder)).max() <= 1
+    assert np.abs(pixels(generate(folder, "--guidance", 0).out) - sampled_by_diffusers(folder)).max() <= 1
     assert "leave out --guidance" in generate(folder, "--guidance", 3.5, status=2).err
     (shard := max(folder.glob("transformer/*.safetensors"))).unlink()
     assert f"lacks transformer/{shard.name}" in generate(folder, status=2).err
@@ -89,7 +88,7 @@ def test_latents_that_are_scaled_by_the_channel_are_refused(saved, tmp_path):
     folder = shutil.copytree(saved("sdxl"), tmp_path / "copy")
     edit_json(folder / "vae" / "config.json", latents_mean=[1.0] * 4, latents_std=[8.0] * 4)
     with pytest.raises(UsageError, match="scales each channel"):
-        geometry_of(open_pipeline(str(folder)))
+        open_pipeline(str(folder)).geometry()
 
 
 def test_damaged_files_are_explained(saved, generate, tmp_path):

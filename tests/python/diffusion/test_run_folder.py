@@ -17,7 +17,7 @@ def test_resuming_keeps_the_users_files_among_components_and_samples(saved, fine
     assert (run / "samples/step-000002.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_pictures_and_cached_latents_join_the_files_that_are_there(saved, generate, finetune, tmp_path):
+def test_images_and_cached_latents_join_the_files_that_are_there(saved, generate, finetune, tmp_path):
     planted = plant(tmp_path, "out/0001.png", "one.png", "latents/mine.entry", "latents/mine.draft")
     assert generate(saved("sd"), "--steps", 1).out.strip().endswith("0002.png")
     assert "never overwritten" in generate(saved("sd"), "--out", tmp_path / "one.png", status=2).err
@@ -26,7 +26,7 @@ def test_pictures_and_cached_latents_join_the_files_that_are_there(saved, genera
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-def test_a_checkpoint_draws_what_final_does(saved, finetune, generate, tmp_path, method):
+def test_a_checkpoint_samples_what_final_does(saved, finetune, generate, tmp_path, method):
     run = tmp_path / "run"
     finetune(saved("sd"), run, "--steps", 1, "--batch-size", 1, "--method", method)
     models = (run / "checkpoints/step-00000001", run, saved("sd"))

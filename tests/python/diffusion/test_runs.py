@@ -108,7 +108,7 @@ def test_an_epoch_shows_every_row_once_and_no_step_mixes_buckets():
 def test_a_run_is_not_resumed_on_an_edited_image(saved, photos, finetune, tinsmith_command, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "photos")
     finetune(saved("flux"), tmp_path / "run", "--data", folder, "--steps", 1, "--from-scratch")
-    pipelines.picture(99, (50, 50)).save(folder / "1.png")
+    pipelines.image(99, (50, 50)).save(folder / "1.png")
     result = tinsmith_command("finetune", "--resume", "--out", tmp_path / "run", "--steps", 2, status=2)
     assert "does not give the rows" in result.err
 

@@ -1,4 +1,4 @@
-"""Small diffusion pipelines of the real classes, with random weights, and pictures to train them on."""
+"""Small diffusion pipelines of the real classes, with random weights, and images to train them on."""
 
 import json
 import shutil
@@ -11,7 +11,6 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-FAMILIES = ("sd", "sd-v", "sdxl", "flux")
 SIZE = 32  # pixels; the VAEs halve that
 TEXT_WIDTH = 16
 _LETTERS = string.ascii_lowercase
@@ -19,9 +18,9 @@ _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_lin
 
 
 def clip_tokenizer(length=16):
-    words = [*_LETTERS, *(f"{letter}</w>" for letter in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=length)
+    tokens = [*_LETTERS, *(f"{letter}</w>" for letter in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=length)
 
 
 def clip(kind=transformers.CLIPTextModel, width=TEXT_WIDTH, length=16):
@@ -31,13 +30,13 @@ def clip(kind=transformers.CLIPTextModel, width=TEXT_WIDTH, length=16):
     return kind(transformers.CLIPTextConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **tokens))
 
 
-def _t5():
+def t5(number):
     pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((letter, -1.0) for letter in "▁" + _LETTERS)]
     tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=24)
     config = transformers.T5Config(
         vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=2, feed_forward_proj="gated-gelu"
     )
-    return {"tokenizer_2": tokenizer, "text_encoder_2": transformers.T5EncoderModel(config)}
+    return {f"tokenizer_{number}": tokenizer, f"text_encoder_{number}": transformers.T5EncoderModel(config)}
 
 
 def vae(**options):
@@ -66,25 +65,33 @@ def denoiser(family):
     )
 
 
-def pipeline(family):
-    torch.manual_seed(0)
+def build_sd(variant="sd"):
     text = {"tokenizer": clip_tokenizer(), "text_encoder": clip()}
-    if family == "flux":
-        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift=3.0)
-        coder = vae(scaling_factor=0.36, shift_factor=0.12, use_quant_conv=False, use_post_quant_conv=False)
-        made = diffusers.FluxPipeline(scheduler=scheduler, vae=coder, transformer=denoiser(family), **text, **_t5())
-    elif family == "sdxl":
-        text |= {"tokenizer_2": clip_tokenizer(), "text_encoder_2": clip(transformers.CLIPTextModelWithProjection)}
-        scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **_BETAS)
-        made = diffusers.StableDiffusionXLPipeline(vae=vae(), unet=denoiser(family), scheduler=scheduler, **text)
-    else:
-        scheduler = diffusers.PNDMScheduler(skip_prk_steps=True, **_BETAS)
-        if family == "sd-v":
-            scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **_BETAS)
-        extras = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        made = diffusers.StableDiffusionPipeline(
-            vae=vae(), unet=denoiser(family), scheduler=scheduler, **text, **extras
-        )
+    scheduler = diffusers.PNDMScheduler(skip_prk_steps=True, **_BETAS)
+    if variant == "sd-v":
+        scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **_BETAS)
+    extras = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    return diffusers.StableDiffusionPipeline(vae=vae(), unet=denoiser(variant), scheduler=scheduler, **text, **extras)
+
+
+def build_sdxl():
+    text = {"tokenizer": clip_tokenizer(), "text_encoder": clip()}
+    text |= {"tokenizer_2": clip_tokenizer(), "text_encoder_2": clip(transformers.CLIPTextModelWithProjection)}
+    scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **_BETAS)
+    return diffusers.StableDiffusionXLPipeline(vae=vae(), unet=denoiser("sdxl"), scheduler=scheduler, **text)
+
+
+def build_flux():
+    text = {"tokenizer": clip_tokenizer(), "text_encoder": clip()}
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift=3.0)
+    coder = vae(scaling_factor=0.36, shift_factor=0.12, use_quant_conv=False, use_post_quant_conv=False)
+    return diffusers.FluxPipeline(scheduler=scheduler, vae=coder, transformer=denoiser("flux"), **text, **t5(2))
+
+
+def pipeline(family):
+    """Each module NAME in tinsmith.diffusion.families has its `build_NAME` here. "sd-v" is "sd" with v-prediction."""
+    torch.manual_seed(0)
+    made = build_sd(family) if family == "sd-v" else globals()[f"build_{family}"]()
     for model in made.components.values():
         if isinstance(model, torch.nn.Module):
             model.eval()
@@ -125,25 +132,27 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def pixels(picture):
+def pixels(image):
     """Of an image, or of a path as a command prints it."""
-    return np.asarray(picture if isinstance(picture, Image.Image) else Image.open(picture.strip()), dtype=int)
+    return np.asarray(image if isinstance(image, Image.Image) else Image.open(image.strip()), dtype=int)
 
 
-def drawn_by_diffusers(folder, seed=7, **options):
-    made, generator = diffusers.DiffusionPipeline.from_pretrained(folder), torch.Generator().manual_seed(seed)
+def sampled_by_diffusers(model, seed=7, **options):
+    """`model` is a pipeline or its folder."""
+    made = model if callable(model) else diffusers.DiffusionPipeline.from_pretrained(model)
+    generator = torch.Generator().manual_seed(seed)
     return pixels(made("a dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0])
 
 
-def picture(seed, size=(40, 40)):
+def image(seed, size=(40, 40)):
     """Smooth patches of colour."""
     coarse = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
 
 
-def write_pictures(folder, sizes):
+def write_images(folder, sizes):
     folder.mkdir(parents=True, exist_ok=True)
     for index, size in enumerate(sizes):
-        picture(index, size).save(folder / f"{index}.png")
-        (folder / f"{index}.txt").write_text(f"picture {_LETTERS[index]}\n")
+        image(index, size).save(folder / f"{index}.png")
+        (folder / f"{index}.txt").write_text(f"image {_LETTERS[index]}\n")
     return folder

@@ -71,8 +71,8 @@ _PIPELINES: dict[str, tuple[str, dict[str, tuple[str, Any]]]] = {
 def letter_tokenizer() -> transformers.CLIPTokenizer:
     """Its first two tokens begin and end a text."""
     letters = string.ascii_lowercase
-    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
-    return transformers.CLIPTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[], model_max_length=77)
+    tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    return transformers.CLIPTokenizer(vocab={each: n for n, each in enumerate(tokens)}, merges=[], model_max_length=77)
 
 
 def write_configurations(name: str, folder: Path) -> Path:

@@ -29,13 +29,13 @@ SIDE = 32
 CROPS_OF_EACH = 512
 ROWS = 8
 PROMPT = "a photo of a dog"
-DRAWING = {"count": 8, "seed": 0, "guidance": 1, "steps": 16}
+SAMPLING = {"count": 8, "seed": 0, "guidance": 1, "steps": 16}
 PRETRAINING_STEPS = 300
 
 
 def run(request: Request) -> Iterator[Table]:
     if len(request.data) != 2:
-        raise UsageError("diffusion_learning takes --data twice: a folder of any photos, then one of a subject's")
+        raise UsageError("diffusion_learning takes --data twice", "a folder of any photos, then one of a subject's")
     others, _ = ([each.path for each in read_examples(path, PROMPT)[0]] for path in request.data)
     steps = request.steps or 800
     silence_logging()
@@ -52,7 +52,7 @@ def run(request: Request) -> Iterator[Table]:
         records = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
         samples = Path(tempfile.mkdtemp(prefix="tinsmith-samples-", dir=request.scratch))
         for name, model in (("before", base), ("after", out)):
-            request.tinsmith("generate", model=model, prompt=PROMPT, out=samples / name, **DRAWING)
+            request.tinsmith("generate", model=model, prompt=PROMPT, out=samples / name, **SAMPLING)
         print(f"samples from before and after are in {samples}", file=sys.stderr)
     losses = [(summary["held_out_loss_before"], 0), (summary["held_out_loss_after"], steps)]
     check(all(loss for loss, _ in losses), "no photo is held out, or its loss is not finite")

@@ -1,4 +1,4 @@
-"""Peak memory of fine-tuning real diffusion architectures with random weights, and of drawing with one."""
+"""Peak memory of fine-tuning real diffusion architectures with random weights, and of sampling with one."""
 
 import functools
 import json
@@ -17,11 +17,12 @@ from tinsmith.bench.diffusion.architectures import PARAMETERS, write_configurati
 from tinsmith.bench.memory import peaks
 from tinsmith.bench.request import NotMeasuredError, Request, check
 from tinsmith.bench.tables import Row, Table
-from tinsmith.diffusion import components, text
+from tinsmith.diffusion import components
 from tinsmith.diffusion import model as training
-from tinsmith.diffusion.latents import geometry_of
-from tinsmith.diffusion.pipeline import Pipeline, open_pipeline
+from tinsmith.diffusion.families.base import Pipeline
+from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.task import DiffusionTask
+from tinsmith.diffusion.workload import diffusion_workload
 from tinsmith.ops.attention.kernel import as_on_metal
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
@@ -44,9 +45,9 @@ def run(request: Request) -> Iterator[Table]:
         "SDXL: diffusers": ("sdxl", 25, _peer, _XL),
         "Flux, LoKr on int8, 1,024 px: tinsmith": ("flux", 17, _finetune, _LOKR | {"quantize": "int8"}),
         "Flux, LoKr on NF4: tinsmith": ("flux", 10, _finetune, _LOKR | {"quantize": "nf4"}),
-        "Flux, LoKr on bf16: diffusers + peft": ("flux", 36, _peer, _LOKR),  # it cannot train on packed weights
-        "SDXL, drawing 1: tinsmith": ("sdxl", 7, _generate, {"count": 1}),
-        "SDXL, drawing 8: tinsmith": ("sdxl", 7, _generate, {"count": 8}),
+        "Flux, LoKr on bf16: diffusers + peft": ("flux", 36, _peer, _LOKR),  # it cannot train on quantized weights
+        "SDXL, sampling 1: tinsmith": ("sdxl", 7, _generate, {"count": 1}),
+        "SDXL, sampling 8: tinsmith": ("sdxl", 7, _generate, {"count": 8}),
     }
     components.silence_logging()
     yield Table("Diffusion models, bf16, checkpointed", request.rows(functools.partial(_measure, request), cases))
@@ -63,7 +64,7 @@ def _measure(request: Request, case: _Case) -> Row:
     ):
         model = write_configurations(architecture, folder / "model")
         pipeline = open_pipeline(str(model))
-        count = sum(shape.numel() for shape in weights(pipeline, pipeline.family.denoiser).shapes.values())
+        count = sum(shape.numel() for shape in weights(pipeline, pipeline.denoiser).shapes.values())
         check(count == PARAMETERS[architecture], f"{architecture} has {count:,} parameters")
         with use_backend("native"), as_on_metal(), peaks(request.device) as peak:
             figures = work(request, model, options)
@@ -73,11 +74,11 @@ def _measure(request: Request, case: _Case) -> Row:
 class _RandomWeights:
     """Stands in for a component's files."""
 
-    packed: frozenset[str] = frozenset()
+    quantized: frozenset[str] = frozenset()
     paths: tuple[Path, ...] = ()
 
     def __init__(self, device: torch.device, pipeline: Pipeline, component: str) -> None:
-        empty = components.empty_component(pipeline, component, torch.bfloat16)
+        empty = pipeline.empty_component(component, torch.bfloat16)
         self.device, self.shapes = device, {name: parameter.shape for name, parameter in empty.named_parameters()}
 
     def read(self, key: str) -> torch.Tensor:
@@ -91,7 +92,7 @@ class _RandomWeights:
 
 
 def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[str, float]:
-    """From encoding the pictures to the last grid."""
+    """From encoding the images to the last grid."""
     photos, out = model.with_name("photos"), model.with_name("run")
     photos.mkdir()
     for index in range(options["batch_size"]):
@@ -108,28 +109,27 @@ def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[st
 
 
 def _generate(request: Request, model: Path, options: dict[str, Any]) -> dict[str, float]:
-    request.tinsmith("generate", model=model, prompt="a dog", steps=1, out=model.with_name("pictures"), **options)
+    request.tinsmith("generate", model=model, prompt="a dog", steps=1, out=model.with_name("images"), **options)
     return {}
 
 
 def _peer(request: Request, model: Path, options: dict[str, Any]) -> dict[str, float]:
     """With torch's AdamW, and attention that stores its scores, as torch's does on a Mac."""
-    settings, pipeline = Settings(str(model), model, **options), open_pipeline(str(model))
-    with mock.patch.object(components, "patch", id), mock.patch.object(training, "patch", id):
-        held = training.hold_for_training(settings, components.Loader(pipeline, request.device, torch.bfloat16))
-    held.checkpoint_activations()
-    rows = settings.batch_size
-    texts: training.Texts = {}
-    latents = torch.randn(rows, *geometry_of(pipeline).latent_shape((options["resolution"], options["resolution"])))
-    for encoder in pipeline.family.text_encoders:
-        empty = text.empty_embedding(pipeline, encoder, torch.empty(rows, text.text_length(pipeline, encoder)))
-        texts[encoder] = {key: tensor.normal_() for key, tensor in empty.items()}
-    inputs = training.Inputs(latents, torch.full((rows,), 500.0), torch.zeros(rows, 6), texts, latents)
-    trained = [each for each in held.models.train().parameters() if each.requires_grad]
+    settings = Settings(str(model), model, **options)
+    workload, rows = diffusion_workload(settings, []), settings.batch_size
+    loader = components.Loader(workload.pipeline, request.device, torch.bfloat16)
+    with mock.patch.object(components, "patch_diffusion", id), mock.patch.object(training, "patch_diffusion", id):
+        loaded = training.load_for_training(settings, loader)
+    loaded.checkpoint_activations()
+    inputs = workload.empty_inputs(loaded, rows, options["resolution"])
+    for tensor in (inputs.noisy, inputs.crops, *(each for part in inputs.texts.values() for each in part.values())):
+        tensor.normal_()
+    inputs.timesteps.fill_(500)
+    trained = [each for each in loaded.models.train().parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
     with sdpa_kernel(SDPBackend.MATH):
         for _ in range(_STEPS):
-            torch.autograd.backward(loss := held.summed_loss(inputs) / rows)
+            torch.autograd.backward(loss := loaded.summed_loss(inputs) / rows)
             optimizer.step()
             optimizer.zero_grad()
     check(math.isfinite(loss.item()), "its last loss is not finite")

@@ -1,97 +1,147 @@
-"""What the frozen encoders make of pictures and captions. Each is in memory only while it has something to make."""
+"""A cache of what the frozen encoders make of images and captions. Each is loaded only while it has work to do.
+
+An entry is a file, checked when it is written and each time that it is read. It is whole or absent, so any number of
+processes may share the folder.
+"""
 
 import functools
+import hashlib
+import os
+import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 
-from tinsmith.diffusion import latents, text
+from tinsmith.data.rows.cache import cache_folder, remove_unused
 from tinsmith.diffusion.components import Loader
-from tinsmith.diffusion.data.buckets import Framing
-from tinsmith.diffusion.data.entries import BadEntryError, Entry, EntryCache, key_of
-from tinsmith.diffusion.data.folder import Example
-from tinsmith.diffusion.data.images import read_picture
-from tinsmith.diffusion.pipeline import VAE
-from tinsmith.errors import UsageError
+from tinsmith.diffusion.data.dataset import Row
+from tinsmith.diffusion.data.images import read_image
+from tinsmith.diffusion.latents import VAE
+from tinsmith.diffusion.text import Tensors, moved
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.messages import note
+
+# Part of every key, so that no other version of Tinsmith's format is ever opened. Checkpoints' fingerprints
+# derive from the keys, so a new value also stops runs from resuming.
+_FORMAT = 1
+_CHECKSUM = "checksum"
 
 
 @dataclass(frozen=True)
-class Job:
+class EncodeRequest:
     component: str
     key: str
-    subject: str  # for messages
-    make: Callable[[Any], Entry]  # given the component
+    description: str  # for messages
+    make: Callable[[Any], Tensors]  # given the component
 
 
 class Encodings:
-    def __init__(self, loader: Loader, cache: EntryCache, note: Callable[[str], None]) -> None:
-        self.loader, self._cache, self._note = loader, cache, note
-        self.tokenizers = text.open_tokenizers(loader.pipeline)
-        self._identity = functools.cache(loader.identity)
+    def __init__(self, loader: Loader, cache_dir: Path | None) -> None:
+        self.pipeline, self._loader, self._identity = loader.pipeline, loader, functools.cache(loader.identity)
+        self._folder = cache_dir or cache_folder("images")
+        if cache_dir is None:  # the user's own may hold anything
+            remove_unused(self._folder)
 
-    def latents(self, example: Example, framing: Framing) -> Job:
-        def make(vae: Any) -> Entry:
-            return latents.encode(vae, framing.apply(read_picture(example.path, example.digest)))
+    def latents(self, row: Row) -> EncodeRequest:
+        path, digest, encode = row.example.path, row.example.digest, self.pipeline.autoencoder.encode_image
+        key, description = _key(self._identity(VAE), digest, row.crop.bucket), f"the latent of {path}"
+        return EncodeRequest(VAE, key, description, lambda vae: encode(vae, row.crop.apply(read_image(path, digest))))
 
-        key = key_of(self._identity(VAE), example.digest, framing.bucket)
-        return Job(VAE, key, f"the latent of {example.path}", make)
+    def embedding(self, name: str, caption: str, owner: object) -> EncodeRequest:
+        """`name` is the text encoder's, and `owner` is whose caption it is."""
+        encoder, device = self.pipeline.encoders[name], self._loader.device
+        tokens = encoder.tokenize(caption)
+        key = _key(self._identity(name), self.pipeline.title, name, *(each[0].tolist() for each in tokens.values()))
+        description = f"the text embedding for {owner}"
+        return EncodeRequest(name, key, description, lambda model: encoder.embed(model, moved(tokens, device)))
 
-    def embedding(self, encoder: str, caption: str, owner: object) -> Job:
-        """`owner` is whose caption it is."""
-        family, tokens = self.loader.pipeline.family, self.tokenizers[encoder](caption)
-
-        def make(model: Any) -> Entry:
-            return text.embed(family, encoder, model, torch.tensor([tokens], device=self.loader.device))
-
-        key = key_of(self._identity(encoder), family.title, encoder, tokens)
-        return Job(encoder, key, f"the text embedding for {owner}", make)
-
-    def prepare(self, jobs: Iterable[Job]) -> None:
+    def prepare(self, requests: Iterable[EncodeRequest]) -> None:
         """Checks the entries that there are, and makes the others."""
-        undone: dict[str, list[Job]] = {}
-        for job in {job.key: job for job in jobs}.values():
-            if self._cached(job) is None:
-                undone.setdefault(job.component, []).append(job)
+        undone: dict[str, list[EncodeRequest]] = {}
+        for request in {request.key: request for request in requests}.values():
+            if self._cached(request) is None:
+                undone.setdefault(request.component, []).append(request)
         for component, own in undone.items():
-            self._note(f"encoding {len(own):,} {'images' if component == VAE else 'texts'} with the {component}")
+            note(f"encoding {len(own):,} {'images' if component == VAE else 'texts'} with the {component}")
             self._make(component, own)
 
-    def read(self, job: Job) -> Entry:
+    def read(self, request: EncodeRequest) -> Tensors:
         """An entry that has been damaged or deleted in mid-run is made again, which is better than losing the run."""
-        if (entry := self._cached(job)) is None:
-            self._make(job.component, [job])
-        if (entry := entry or self._cached(job)) is None:
-            raise UsageError(f"{self._cache.folder} does not keep what is written to it; change --cache-dir")
+        if (entry := self._cached(request)) is None:
+            self._make(request.component, [request])
+        if (entry := entry or self._cached(request)) is None:
+            raise UsageError(f"{self._folder} does not keep what is written to it", Phrase("change {cache_dir}"))
         return entry
 
-    def _cached(self, job: Job) -> Entry | None:
+    def _cached(self, request: EncodeRequest) -> Tensors | None:
+        """None for an entry that is absent or damaged."""
         try:
-            return self._cache.read(job.key)
-        except FileNotFoundError:
+            entry = load((path := self._folder / f"{request.key}.entry").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        except BadEntryError as error:
-            self._note(f"warning: in the cache, {job.subject} {error}; it is made again")
-            return None
+        except (KeyError, OSError, RuntimeError, SafetensorError, ValueError):
+            fault = "is cut short or cannot be read"
+        else:
+            checksum = entry.pop(_CHECKSUM, torch.empty(0)).tolist()
+            if _is_finite(entry) and checksum == _checksum(request.key, entry).tolist():
+                with suppress(OSError):
+                    os.utime(path)
+                return entry
+            fault = "has changed since it was written" if _is_finite(entry) else "is not finite"
+        note(f"warning: in the cache, {request.description} {fault}; it is made again")
+        return None
 
-    def _make(self, component: str, jobs: list[Job]) -> None:
-        for dtype in dict.fromkeys((self.loader.dtype_of(component), torch.float32)):
-            with self.loader.borrowed(component, dtype) as model:
-                jobs = [job for job in jobs if not self._keep(job, job.make(model))]
-            if not jobs:
+    def _make(self, component: str, requests: list[EncodeRequest]) -> None:
+        for dtype in dict.fromkeys((self._loader.dtype_of(component), torch.float32)):
+            with self._loader.borrowed(component, dtype) as model:
+                requests = [each for each in requests if not self._write(each.key, each.make(model))]
+            if not requests:
                 return
             if dtype != torch.float32:
-                others = f" (nor are {len(jobs) - 1:,} more)" if jobs[1:] else ""
-                self._note(f"warning: {jobs[0].subject} is not finite in 16 bits{others}; trying again in fp32")
+                others = f" (nor are {len(requests) - 1:,} more)" if requests[1:] else ""
+                note(f"warning: {requests[0].description} is not finite in 16 bits{others}; trying again in fp32")
         raise UsageError(
-            f"{jobs[0].subject} is not finite, even in fp32; leave it out, or check that the {component} of "
-            f"{self.loader.pipeline.name} is sound"
+            f"{requests[0].description} is not finite, even in fp32",
+            f"leave it out, or check that the {component} of {self.pipeline.name} is sound",
         )
 
-    def _keep(self, job: Job, entry: Entry) -> bool:
-        try:
-            self._cache.write(job.key, entry)
-        except BadEntryError:
+    def _write(self, key: str, entry: Tensors) -> bool:
+        """Returns False, and writes nothing, if a value is not finite."""
+        entry = {name: tensor.detach().cpu().contiguous() for name, tensor in entry.items()}
+        if not _is_finite(entry):
             return False
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(".draft", dir=self._folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(save(entry | {_CHECKSUM: _checksum(key, entry)}))
+                Path(draft).replace(self._folder / f"{key}.entry")
+            finally:
+                Path(draft).unlink(missing_ok=True)
+        except OSError as error:
+            cause = f"cannot write to {self._folder} ({error.strerror or error})"
+            raise UsageError(cause, Phrase("make room, or change {cache_dir}")) from None
         return True
+
+
+def _key(*ingredients: object) -> str:
+    return hashlib.sha256(repr((_FORMAT, *ingredients)).encode()).hexdigest()
+
+
+def _is_finite(entry: Tensors) -> bool:
+    return all(tensor.isfinite().all() for tensor in entry.values())
+
+
+def _checksum(key: str, entry: Tensors) -> torch.Tensor:
+    digest = hashlib.sha256(key.encode())
+    for name, tensor in sorted(entry.items()):
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return torch.frombuffer(bytearray(digest.digest()), dtype=torch.uint8)

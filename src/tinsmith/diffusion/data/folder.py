@@ -9,7 +9,7 @@ from pathlib import Path
 from tinsmith.data.readers.files import FORMATS, suffix_of
 from tinsmith.data.readers.folders import walk
 from tinsmith.data.readers.small_files import read_text, read_values
-from tinsmith.errors import UsageError, missing_extra
+from tinsmith.errors import Phrase, UsageError, missing_extra
 from tinsmith.messages import some_of
 
 _SUFFIXES = frozenset((".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"))
@@ -30,7 +30,7 @@ class Example:
 
 
 def is_image_folder(path: Path) -> bool:
-    """Whether it has images, and no text but what describes them or a few that are gone."""
+    """Whether a folder has images, and no text but what describes them or a few that are gone."""
     if not os.path.isdir(path):  # noqa: PTH112 (pathlib's raises on a name that is too long)
         return False
     files = list(walk(path))
@@ -44,33 +44,34 @@ def is_image_folder(path: Path) -> bool:
 
 
 def read_examples(folder: Path, caption: str | None, field: str | None = None) -> tuple[list[Example], list[str]]:
-    """In an order that is the same on every system, with notes. `caption` is for the images that have none."""
+    """List the images in the same order on every system, with notes. `caption` is for those that have none."""
     if not os.path.isdir(folder):  # noqa: PTH112
-        raise UsageError(f"{folder} is not a folder; a diffusion model needs --data to be a folder of images")
+        raise UsageError(f"{folder} is not a folder", Phrase("a diffusion model needs {data} to be a folder of images"))
     files = sorted(walk(folder), key=_plain)
     if unreadable := [each.name for each in files if each.suffix.lower() in _UNREADABLE]:
-        raise UsageError(f"{folder} has images that cannot be read ({some_of(unreadable)}); export them as JPEG or PNG")
+        cause = f"{folder} has images that cannot be read ({some_of(unreadable)})"
+        raise UsageError(cause, "export them as JPEG or PNG")
     images = [each for each in files if each.suffix.lower() in _SUFFIXES]
     if not images:
-        raise UsageError(f"{folder} has no images; a diffusion model needs JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF")
+        raise UsageError(f"{folder} has no images", "a diffusion model needs JPEG, PNG, WebP, TIFF, BMP, GIF or AVIF")
     captions = _captions(files, images, field)
     bare = [image.relative_to(folder).as_posix() for image in images if image not in captions]
     if bare and caption is None:
         raise UsageError(
-            f"{len(bare):,} of the images in {folder} have no caption ({some_of(bare)}); put each one's in a .txt "
-            f"file of the same name or in {_METADATA}, or give one for all with --caption"
+            f"{len(bare):,} of the images in {folder} have no caption ({some_of(bare)})",
+            Phrase("put each one's in a .txt file of the same name or in {}, or give one {caption} for all", _METADATA),
         )
     notes = []
     if caption is not None and len(bare) < len(images):
-        notes.append(f"--caption is for {len(bare):,} of the images; the others have their own")
+        notes.append(str(Phrase("{caption} is for {:,} of the images; the others have their own", len(bare))))
     if others := set(files) - set(images) - _describing(files, images):
         names = some_of(each.relative_to(folder).as_posix() for each in others)
         notes.append(f"left out {len(others):,} of the folder's files, as neither images nor their captions: {names}")
     try:
-        from tinsmith.diffusion.data.images import inspect_picture
+        from tinsmith.diffusion.data.images import inspect_image
     except ImportError:
         raise missing_extra("a folder of images", "pillow", "diffusion") from None
-    return [Example(image, captions.get(image, caption or ""), *inspect_picture(image)) for image in images], notes
+    return [Example(image, captions.get(image, caption or ""), *inspect_image(image)) for image in images], notes
 
 
 def _plain(path: Path) -> str:
@@ -115,9 +116,9 @@ def _captions(files: list[Path], images: list[Path], field: str | None) -> dict[
             try:
                 image, text = _entry(record, metadata.parent, by_name, (field,) if field else _CAPTION_FIELDS)
                 if image in listed:
-                    raise UsageError(f"{image.name} is listed again; keep one of its lines")
+                    raise UsageError(f"{image.name} is listed again", "keep one of its lines")
             except UsageError as error:
-                raise UsageError(f"{metadata}, line {line}: {error}") from None
+                raise UsageError(Phrase("{}, line {}: {}", metadata, line, error.cause), error.remedy) from None
             listed.add(image)
             captions[image] = text or captions[image]
     return {image: text for image, text in captions.items() if text}
@@ -127,11 +128,11 @@ def _entry(record: object, folder: Path, images: dict[str, Path], fields: tuple[
     values = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
     name, field = values.get("file_name"), next((each for each in fields if each.lower() in values), None)
     if not isinstance(name, str):
-        raise UsageError('there is no "file_name"; write lines such as {"file_name": "1.jpg", "text": "a dog"}')
+        raise UsageError('there is no "file_name"', 'write lines such as {"file_name": "1.jpg", "text": "a dog"}')
     if (image := images.get(_plain(folder / name.replace("\\", "/")))) is None:
-        raise UsageError(f"the folder has no image {name}; correct the name, or remove the line")
+        raise UsageError(f"the folder has no image {name}", "correct the name, or remove the line")
     if field is None:
-        raise UsageError(f"there is no {' or '.join(fields)}; name the caption's field with --text-field")
+        raise UsageError(f"there is no {' or '.join(fields)}", Phrase("name the caption's field with {text_field}"))
     if not isinstance(text := values[field.lower()], str | None):
-        raise UsageError(f"its {field} is not text; give each image one caption, in quotes")
+        raise UsageError(f"its {field} is not text", "give each image one caption, in quotes")
     return image, (text or "").strip()

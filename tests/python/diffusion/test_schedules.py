@@ -1,4 +1,4 @@
-"""diffusers' schedulers are the oracles: a denoiser that gave the training target must lead them to the picture."""
+"""diffusers' schedulers are the oracles: a denoiser that gave the training target must lead them to the image."""
 
 import shutil
 from statistics import NormalDist
@@ -6,8 +6,6 @@ from statistics import NormalDist
 import pytest
 import torch
 
-from tinsmith.diffusion.denoiser import flow_mu, open_scheduler
-from tinsmith.diffusion.objective import objective_of
 from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.errors import UsageError
 
@@ -36,35 +34,34 @@ def with_scheduler(model, copy, name=None, **changes):
 )
 def test_the_target_takes_the_scheduler_through_the_inputs_of_training(family, changes, saved, tmp_path):
     pipeline = with_scheduler(saved(family), tmp_path / "copy", **changes)
-    objective, scheduler = objective_of(pipeline), open_scheduler(pipeline)
+    objective, scheduler = pipeline.objective(), pipeline.new_scheduler()
     scheduler.set_timesteps(10)
     sample = None
     for timestep in scheduler.timesteps:
-        exercise = objective(CLEAN, NOISE, (float(timestep) + 0.5) / 1000)
-        assert exercise.timestep == timestep
+        noised = objective(CLEAN, NOISE, (float(timestep) + 0.5) / 1000)
+        assert noised.timestep == timestep
         sample = scheduler.add_noise(CLEAN, NOISE, timestep[None]) if sample is None else sample
-        torch.testing.assert_close(scheduler.scale_model_input(sample, timestep), exercise.noisy, atol=1e-4, rtol=1e-4)
-        sample = scheduler.step(exercise.target, timestep, sample).prev_sample
+        torch.testing.assert_close(scheduler.scale_model_input(sample, timestep), noised.noisy, atol=1e-4, rtol=1e-4)
+        sample = scheduler.step(noised.target, timestep, sample).prev_sample
     assert (sample - CLEAN).square().mean() < 2e-3
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_dynamic_shifting": False}, {"time_shift_type": "linear"}])
 def test_the_flow_target_does_so_too_with_the_schedulers_shift(changes, saved, tmp_path):
     pipeline = with_scheduler(saved("flux"), tmp_path / "copy", **changes)
-    objective, scheduler = objective_of(pipeline), open_scheduler(pipeline)
+    objective, scheduler = pipeline.objective(), pipeline.new_scheduler()
     logits = torch.tensor([2.0, 0.5, 0.0, -1.5])
-    scheduler.set_timesteps(sigmas=logits.sigmoid().tolist(), mu=flow_mu(scheduler.config, CLEAN.shape))
+    scheduler.set_timesteps(sigmas=logits.sigmoid().tolist(), mu=pipeline.schedule.mu(scheduler.config, CLEAN.shape))
     sample = scheduler.scale_noise(CLEAN, scheduler.timesteps[:1], NOISE)
     for logit, timestep in zip(logits.tolist(), scheduler.timesteps, strict=True):
-        exercise = objective(CLEAN, NOISE, NormalDist().cdf(logit))
-        assert exercise.timestep == pytest.approx(float(timestep), rel=1e-5)
-        torch.testing.assert_close(sample, exercise.noisy)
-        sample = scheduler.step(exercise.target, timestep, sample).prev_sample
+        noised = objective(CLEAN, NOISE, NormalDist().cdf(logit))
+        assert noised.timestep == pytest.approx(float(timestep), rel=1e-5)
+        torch.testing.assert_close(sample, noised.noisy)
+        sample = scheduler.step(noised.target, timestep, sample).prev_sample
     torch.testing.assert_close(sample, CLEAN)
 
 
 def test_a_scheduler_with_another_kind_of_target_is_refused(saved, tmp_path):
+    pipeline = with_scheduler(saved("sdxl"), tmp_path / "copy", "EDMEulerScheduler", sigma_min=0.002, sigma_max=80)
     with pytest.raises(UsageError, match="EDMEulerScheduler, for which Tinsmith knows no training target"):
-        objective_of(
-            with_scheduler(saved("sdxl"), tmp_path / "copy", "EDMEulerScheduler", sigma_min=0.002, sigma_max=80)
-        )
+        pipeline.objective()

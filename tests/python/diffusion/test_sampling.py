@@ -1,26 +1,21 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 
 from tinsmith.audit import mps_audit
-from tinsmith.diffusion import latents, text
 from tinsmith.diffusion.components import Loader
+from tinsmith.diffusion.latents import Autoencoder
 from tinsmith.diffusion.pipeline import open_pipeline
 
 from support import pipelines
-from support.pipelines import drawn_by_diffusers, pixels, with_weight
+from support.pipelines import pixels, sampled_by_diffusers, with_weight
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("family", "negative"), [("sdxl", None), ("sdxl", "a cat"), ("flux", None)])
-def test_pictures_are_those_of_diffusers(family, negative, saved, generate):
-    options = ("--negative-prompt", negative) if negative else ()
-    _, second = map(json.loads, generate(saved(family), "--count", 2, "--json", *options).out.splitlines())
-    assert second["seed"] == 8
-    assert np.abs(pixels(second["path"]) - drawn_by_diffusers(saved(family), 8, negative_prompt=negative)).max() <= 1
+def test_a_negative_prompt_steers_as_in_diffusers(saved, generate):
+    ours = pixels(generate(saved("sdxl"), "--negative-prompt", "a cat").out)
+    assert np.abs(ours - sampled_by_diffusers(saved("sdxl"), negative_prompt="a cat")).max() <= 1
 
 
 def test_fp16_keeps_wider_what_would_overflow(saved, generate, tmp_path):
@@ -33,24 +28,14 @@ def test_fp16_keeps_wider_what_would_overflow(saved, generate, tmp_path):
     assert np.abs(pixels(path) - pixels(generate(loud, "--steps", 1).out)).mean() < 1
 
 
-def test_a_large_picture_is_decoded_in_tiles_that_join_up():
+def test_a_large_image_is_decoded_in_tiles_that_join_up():
     torch.manual_seed(0)
     vae, sample = pipelines.vae(mid_block_add_attention=False).requires_grad_(False), torch.randn(1, 4, 100, 200)
     whole = (vae.decode(sample / vae.config.scaling_factor).sample[0].clamp(-1, 1).permute(1, 2, 0) + 1) * 127.5
     shapes = []
     vae.decoder.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
-    assert np.abs(pixels(latents.decode(vae, sample)) - whole.numpy()).mean() < 2
+    assert np.abs(pixels(Autoencoder().decode_image(vae, sample)) - whole.numpy()).mean() < 2
     assert max(shapes, key=torch.Size.numel) == (1, 4, 96, 96)
-
-
-@pytest.mark.parametrize("family", ["sd", "sdxl", "flux"])
-def test_the_planner_knows_the_shapes_of_the_embeddings(family, saved):
-    loader = Loader(pipeline := open_pipeline(str(saved(family))), CPU, torch.float32)
-    for name, tokenizer in text.open_tokenizers(pipeline).items():
-        tokens = torch.tensor([tokenizer("a dog")])
-        real = text.embed(pipeline.family, name, loader.load(name), tokens)
-        empty = text.empty_embedding(pipeline, name, tokens)
-        assert {key: each.shape for key, each in empty.items()} == {key: each.shape for key, each in real.items()}
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
-from tinsmith.diffusion.data.buckets import buckets, framing_of
-from tinsmith.diffusion.data.dataset import frame_examples, split
+from tinsmith.diffusion.data.dataset import buckets, crop_examples, crop_of, split
 from tinsmith.diffusion.data.folder import is_image_folder, read_examples
-from tinsmith.diffusion.data.images import inspect_picture, read_picture
+from tinsmith.diffusion.data.images import inspect_image, read_image
 from tinsmith.errors import UsageError
 
 from support import pipelines
 
-UPRIGHT = np.asarray(pipelines.picture(0, (24, 16)))
-# How a camera stores the picture above, for each of EXIF's orientations.
+UPRIGHT = np.asarray(pipelines.image(0, (24, 16)))
+# How a camera stores the image above, for each of EXIF's orientations.
 STORED = {
     1: UPRIGHT,
     2: UPRIGHT[:, ::-1],
@@ -34,9 +33,9 @@ STORED = {
 
 def colour_of(image, path, **options):
     image.save(path, **options)
-    picture = read_picture(path)
-    assert picture.mode == "RGB"
-    return picture.getpixel((0, 0))
+    image = read_image(path)
+    assert image.mode == "RGB"
+    return image.getpixel((0, 0))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
@@ -46,8 +45,8 @@ def test_every_orientation_comes_out_upright(suffix, tmp_path):
         exif, path = Image.Exif(), tmp_path / f"{orientation}.{suffix}"
         exif[ExifTags.Base.Orientation] = orientation
         Image.fromarray(pixels).save(path, exif=exif, **lossless)
-        assert inspect_picture(path)[1] == (24, 16), orientation
-        assert np.abs(np.asarray(read_picture(path), dtype=int) - UPRIGHT).max() <= 4, orientation
+        assert inspect_image(path)[1] == (24, 16), orientation
+        assert np.abs(np.asarray(read_image(path), dtype=int) - UPRIGHT).max() <= 4, orientation
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def png_claiming(side):
 
 
 def test_a_bad_file_is_named(tmp_path):
-    pipelines.picture(0, (64, 64)).save(path := tmp_path / "bad.jpg")
+    pipelines.image(0, (64, 64)).save(path := tmp_path / "bad.jpg")
     faults = [
         (path.read_bytes()[:-200], "is damaged or cut short"),
         (b"", "is no image"),
@@ -96,33 +95,33 @@ def test_a_bad_file_is_named(tmp_path):
     for content, message in faults:
         path.write_bytes(content)
         with pytest.raises(UsageError, match=f"bad.jpg {message}"):
-            read_picture(path)
+            read_image(path)
 
 
 @given(st.integers(16, 9000), st.floats(-math.log(3.9), math.log(3.9)), st.sampled_from([512, 768, 1024, 1040]))
-def test_a_picture_loses_little_to_its_bucket(height, log_ratio, resolution):
+def test_an_image_loses_little_to_its_bucket(height, log_ratio, resolution):
     width = max(1, round(height * math.exp(log_ratio)))
-    framing = framing_of((width, height), resolution, 16)
-    across, down = framing.bucket
+    crop = crop_of((width, height), resolution, 16)
+    across, down = crop.bucket
     assert across % 16 == down % 16 == 0
     assert 0.9 * resolution**2 < across * down <= resolution**2
-    assert across * down / (width * height * framing.scale**2) > 0.85
+    assert across * down / (width * height * crop.scale**2) > 0.85
     assert len(buckets(resolution, 16)) <= 17
 
 
 def test_the_crop_is_the_centre_that_sdxl_is_told_of():
     pixels = np.zeros((64, 72, 3), np.uint8)
     pixels[:, 4:68] = 200
-    framing = framing_of((72, 64), 64, 8)
-    assert framing.frame == (64, 72, 0, 4, 64, 64)
-    assert (np.asarray(framing.apply(Image.fromarray(pixels))) == 200).all()
+    crop = crop_of((72, 64), 64, 8)
+    assert crop.conditioning == (64, 72, 0, 4, 64, 64)
+    assert (np.asarray(crop.apply(Image.fromarray(pixels))) == 200).all()
 
 
 def test_captions_come_from_metadata_then_files_then_the_option(tmp_path, tinsmith_command):
     folder = tmp_path / "photos"
     (folder / "more").mkdir(parents=True)
     for seed, name in enumerate(["a.JPG", "b.png", "c.png", "more/e\u0301.png", "more/f.png"]):
-        pipelines.picture(seed, (80, 40)).save(folder / name)
+        pipelines.image(seed, (80, 40)).save(folder / name)
     for hidden in (".DS_Store", "._a.JPG"):
         (folder / hidden).write_bytes(b"\0\5\26\7")
     (folder / "a.txt").write_text("from a file\r\n", encoding="utf-16")
@@ -153,15 +152,15 @@ def test_captions_come_from_metadata_then_files_then_the_option(tmp_path, tinsmi
     ],
 )
 def test_a_mistake_in_the_metadata_gives_its_line(line, message, tmp_path):
-    pipelines.write_pictures(tmp_path, [(8, 8)] * 2)
+    pipelines.write_images(tmp_path, [(8, 8)] * 2)
     (tmp_path / "metadata.jsonl").write_text(f'{{"file_name": "0.png", "text": "fine"}}\n{line}\n')
     with pytest.raises(UsageError, match=f"metadata.jsonl, line 2: .*{message}"):
         read_examples(tmp_path, None)
 
 
 def test_a_folder_is_of_images_despite_a_run_in_it_and_a_caption_left_behind(tmp_path):
-    (pipelines.write_pictures(tmp_path, [(8, 8)] * 3) / "2.png").unlink()
-    pipelines.write_pictures(tmp_path / "run" / "samples", [(8, 8)])
+    (pipelines.write_images(tmp_path, [(8, 8)] * 3) / "2.png").unlink()
+    pipelines.write_images(tmp_path / "run" / "samples", [(8, 8)])
     for name in ("metrics.jsonl", "settings.toml"):
         (tmp_path / "run" / name).touch()
     assert is_image_folder(tmp_path)
@@ -173,14 +172,14 @@ def test_a_folder_is_of_images_despite_a_run_in_it_and_a_caption_left_behind(tmp
 
 
 def test_a_phones_photos_are_not_left_out_in_silence(tmp_path):
-    (pipelines.write_pictures(tmp_path, [(8, 8)]) / "IMG_1.HEIC").touch()
+    (pipelines.write_images(tmp_path, [(8, 8)]) / "IMG_1.HEIC").touch()
     with pytest.raises(UsageError, match=r"IMG_1\.HEIC.*export them"):
         read_examples(tmp_path, None)
 
 
-def test_a_copy_of_a_held_out_picture_is_held_out_too(tmp_path):
-    for path in list(pipelines.write_pictures(tmp_path, [(8, 8)] * 5).glob("*.png")):
+def test_a_copy_of_a_held_out_image_is_held_out_too(tmp_path):
+    for path in list(pipelines.write_images(tmp_path, [(8, 8)] * 5).glob("*.png")):
         path.with_stem(f"{path.stem} copy").write_bytes(path.read_bytes())
-    images = split(frame_examples(read_examples(tmp_path, "")[0], 8, 8), 8, None)
+    images = split(crop_examples(read_examples(tmp_path, "")[0], 8, 8), 8, None)
     assert len({row.example.digest for row in images.held_out}) == 1
     assert (len(images.train), len(images.held_out)) == (8, 2)

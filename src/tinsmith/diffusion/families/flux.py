@@ -1,0 +1,87 @@
+"""FLUX.1: a flow-matching transformer over patches of latents, which reads T5's states and CLIP's pooled output."""
+
+from typing import Any
+
+import torch
+from diffusers.models.embeddings import get_1d_rotary_pos_embed
+from diffusers.models.transformers import transformer_flux as source
+from torch import Tensor
+from torch.nn import functional
+
+from tinsmith import ops
+from tinsmith.diffusion.families.base import Conditioning, Guidance, Patches, Pipeline
+from tinsmith.diffusion.schedules import FlowMatching
+from tinsmith.diffusion.text import T5, Clip, Tensors
+from tinsmith.errors import Phrase, UsageError
+
+_TIMESTEPS = 1000
+_OWN_LAYERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "proj_mlp", "proj_out")
+
+
+class PooledClip(Clip):
+    classes = ("CLIPTextModel",)
+
+    def embed(self, model: Any, tokens: Tensors) -> Tensors:
+        return {"pooled": model(**tokens).pooler_output}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"pooled": (self.config.hidden_size,)}
+
+
+def _rope(x: Tensor, tables: tuple[Tensor, Tensor], sequence_dim: int) -> Tensor:
+    """The tables give each angle twice, for the two neighbouring channels of its pair."""
+    cos, sin = (table[:, ::2].to(x.device) for table in tables)
+    return ops.rope(x.transpose(sequence_dim, 2), cos, sin, interleaved=True).transpose(sequence_dim, 2)
+
+
+def _fp32_angles(_: type) -> dict[str, Any]:
+    """diffusers takes float64 wherever there is one. fp32 is within 1e-4 radians of that, and the same everywhere."""
+
+    def forward(self: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+        columns: Any = ids.float().unbind(1)  # diffusers takes tensors, though its annotation leaves them out
+        axes = [
+            get_1d_rotary_pos_embed(width, positions, self.theta, use_real=True, freqs_dtype=torch.float32)
+            for width, positions in zip(self.axes_dim, columns, strict=False)
+        ]
+        return torch.cat([cos for cos, _ in axes], -1), torch.cat([sin for _, sin in axes], -1)
+
+    return {"forward": forward}
+
+
+class Flux(Pipeline):
+    title = "Flux"
+    pipeline_classes = ("FluxPipeline",)
+    denoiser, denoiser_class = "transformer", "FluxTransformer2DModel"
+    text_encoders = (PooledClip, T5)
+    patch_size, latent_side = 2, 128
+    schedule = FlowMatching(patch_size)
+    default_guidance = 3.5
+    target_layers = (*Pipeline.target_layers, *_OWN_LAYERS)
+    patches = Patches(source, (source.FluxAttention,), _rope, changes=((source.FluxPosEmbed, _fp32_angles),))
+
+    def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
+        patches = functional.pixel_unshuffle(latents, self.patch_size)
+        rows, columns = (torch.arange(side, device=latents.device).float() for side in patches.shape[2:])
+        prediction = model(
+            hidden_states=patches.flatten(2).transpose(1, 2).contiguous(),
+            encoder_hidden_states=given.text["states"],
+            pooled_projections=given.text["pooled"],
+            timestep=timesteps / _TIMESTEPS,
+            guidance=torch.full_like(timesteps, given.guidance) if model.config.guidance_embeds else None,
+            img_ids=torch.cartesian_prod(rows[:1], rows, columns),
+            txt_ids=rows.new_zeros(given.text["states"].shape[1], 3),
+        ).sample
+        return functional.pixel_shuffle(prediction.transpose(1, 2).reshape(patches.shape), self.patch_size)
+
+    def guidance(self, scale: float | None, negative_prompt: str | None) -> Guidance:
+        """The model is distilled: it reads the scale itself, if it was made to take any."""
+        if negative_prompt is not None:
+            cause = Phrase("{negative_prompt} needs classifier-free guidance, and Flux takes none")
+            raise UsageError(cause, "leave it out")
+        if (scale or 0) > 1 and not self.config(self.denoiser).get("guidance_embeds"):
+            remedy = Phrase("leave out {guidance}")
+            raise UsageError("this Flux, like FLUX.1-schnell, was made to sample without guidance", remedy)
+        return Guidance(self.default_guidance if scale is None else scale, classifier_free=False)
+
+
+FAMILY = Flux
