@@ -77,8 +77,8 @@ def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) 
     pipeline = open_pipeline(settings.model)  # which says so if diffusers is missing
 
     from tinsmith.diffusion.components import silence_logging
-    from tinsmith.diffusion.model import hold_for_training, loader_for
+    from tinsmith.diffusion.model import load_for_training, loader_for
 
     silence_logging()
-    held = hold_for_training(settings, loader_for(settings, pipeline, precision.device, precision.dtype))
-    return held.models, held.save
+    loaded = load_for_training(settings, loader_for(settings, pipeline, precision.device, precision.dtype))
+    return loaded.models, loaded.save

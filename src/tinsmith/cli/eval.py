@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.checkpoint_models import as_model
-from tinsmith.cli import image_eval
 from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.images import refuse_image_options, refuse_images
+from tinsmith.cli.images import EVAL_OPTIONS, add_eval_options, refuse_image_options, refuse_images, score_images
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.options import template_variables
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import read_source
-from tinsmith.diffusion.pipeline import is_pipeline, own_folder
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError, renaming
 from tinsmith.evaluation.table import table
 from tinsmith.messages import printable
+from tinsmith.models.files.folders import local_folder
 from tinsmith.runs.locating import locate_model, start_of_run
 
 if TYPE_CHECKING:
@@ -56,14 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
     option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")
     add_data_options(parser)
-    image_eval.add_options(parser)
+    add_eval_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     if is_pipeline(arguments.model):
-        began_from = start_of_run(own_folder(arguments.model) or Path())
-        results = image_eval.score(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
+        began_from = start_of_run(local_folder(arguments.model) or Path())
+        results = score_images(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
     else:
         results = _score_language(arguments)
     if arguments.json:
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     locate_model(as_model(arguments.model))
-    refuse_image_options(arguments, image_eval.OPTIONS)
+    refuse_image_options(arguments, EVAL_OPTIONS)
     source = None
     if arguments.data is not None:
         refuse_images(arguments.model, arguments.data, data_options(arguments))

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.checkpoint_models import as_model
-from tinsmith.cli import image_generate
+from tinsmith.cli import images
 from tinsmith.cli.data_options import add_template_option
-from tinsmith.cli.images import refuse_image_options, refuse_text_options
 from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
 from tinsmith.cli.parsing import flag
 from tinsmith.cli.run_options import path_argument
@@ -49,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", type=int, metavar="N", help="makes sampling repeatable (default: a new one, which is shown)")
     option("--batch-size", type=at_least(1), metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
-    image_generate.add_options(parser)
+    images.add_generate_options(parser)
 
 
 def run(given: argparse.Namespace) -> int:
@@ -58,10 +57,10 @@ def run(given: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
     prompts = _prompts(arguments)
     if is_pipeline(arguments.model):
-        refuse_text_options(given, _TEXT_OPTIONS)
-        return image_generate.draw(arguments, prompts, sampling.seed)
+        images.refuse_text_options(given, _TEXT_OPTIONS)
+        return images.generate(arguments, prompts, sampling.seed)
     locate_model(as_model(arguments.model))
-    refuse_image_options(arguments, image_generate.OPTIONS)
+    images.refuse_image_options(arguments, images.GENERATE_OPTIONS)
     tools, variables = arguments.tools and _tools(arguments.tools), template_variables(arguments.template_option)
 
     import torch

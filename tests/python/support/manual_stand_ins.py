@@ -39,7 +39,7 @@ def _pipelines():
 
 
 def _photos(path):
-    _pipelines().write_pictures(path, [(40, 40)] * 2)
+    _pipelines().write_images(path, [(40, 40)] * 2)
 
 
 # A folder that has a Hub model's name is taken in its place, so the examples run as they are written.
