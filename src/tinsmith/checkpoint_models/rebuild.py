@@ -74,7 +74,9 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
 
 
 def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) -> Built:
-    pipeline = open_pipeline(settings.model)  # which says so if diffusers is missing
+    pipeline = open_pipeline(
+        settings.model, revision=checkpoint.manifest.revision
+    )  # which says so if diffusers is missing
 
     from tinsmith.diffusion.components import silence_logging
     from tinsmith.diffusion.model import load_for_training, loader_for

@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _loader(opened: Run) -> Callable[[Settings], "Task"]:
     """Checks what can be checked without torch, and returns what loads the rest."""
-    settings = opened.settings
+    settings, resumed = opened.settings, opened.checkpoint.manifest if opened.checkpoint else None
     if is_pipeline(settings.model):
-        return images.task_loader(settings)
+        return images.task_loader(settings, resumed.revision if resumed else None)
     images.refuse_for_language(settings)
     if not settings.from_scratch:
         locate_model(settings.model)
@@ -76,7 +76,6 @@ def _loader(opened: Run) -> Callable[[Settings], "Task"]:
     from tinsmith.models.opening import silence_logging
 
     silence_logging()
-    resumed = opened.checkpoint.manifest if opened.checkpoint else None
     return lambda chosen: load_language_task(chosen, source, resumed=resumed)
 
 

@@ -54,16 +54,18 @@ def add_eval_options(parser: argparse.ArgumentParser) -> None:
     option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
 
 
-def task_loader(settings: Settings) -> Callable[[Settings], "Task"]:
+def task_loader(settings: Settings, revision: str | None) -> Callable[[Settings], "Task"]:
     """For `finetune`: read the images now, and return what loads the task."""
     refuse_text_options(settings, ("eval_data", "held_out"))
+    if settings.is_given("objective"):
+        refuse_text_options(settings, ["objective"])
     _require_text(settings.sample_prompt)
     examples, notes = _examples_in(settings.data, settings.caption, settings.data_options)
     silence_logging()
 
     from tinsmith.diffusion.task import load_diffusion_task
 
-    return lambda chosen: load_diffusion_task(chosen, examples, notes)
+    return lambda chosen: load_diffusion_task(chosen, examples, notes, revision)
 
 
 def workload_of(settings: Settings, has_data: bool) -> "Workload":

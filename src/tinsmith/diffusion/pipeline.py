@@ -41,8 +41,11 @@ def why_no_pipeline(name: str) -> tuple[str, str | Phrase]:
     return f"{name} is no diffusion pipeline", Phrase("give {model} a Hub name or a folder with a {}", INDEX)
 
 
-def open_pipeline(name: str, base: str | None = None) -> "Pipeline":
-    """Read a pipeline's small files. An adapter stands for its base, or for `base`, with the adapter on it."""
+def open_pipeline(name: str, base: str | None = None, revision: str | None = None) -> "Pipeline":
+    """Read a pipeline's small files. An adapter stands for its base, or for `base`, with the adapter on it.
+
+    `revision` is the commit that a run began from.
+    """
     require_libraries()
 
     from tinsmith.diffusion.families import family_of
@@ -54,7 +57,7 @@ def open_pipeline(name: str, base: str | None = None) -> "Pipeline":
         name, own = adapter.base, local_folder(adapter.base)
     elif own is not None and not (own / INDEX).is_file():
         raise UsageError(f"{name} has no {INDEX}, nor an adapter that names its base", whole)
-    folder = own or _fetch_index(name, adapter)
+    folder = own or _fetch_index(name, adapter, revision)
     index = read_json(folder / INDEX, whole)
     pipeline = family_of(name, str(index.get("_class_name")))(str(own or name), folder, index)
     # It may have others, such as a safety checker, which are only ever copied.
@@ -77,15 +80,15 @@ def require_libraries() -> None:
             raise missing_extra("a diffusion model", package, "diffusion")
 
 
-def _fetch_index(name: str, adapter: "SavedAdapter | None") -> Path:
-    """At the revision that the adapter was trained on. All other files then come from the same commit."""
+def _fetch_index(name: str, adapter: "SavedAdapter | None", revision: str | None) -> Path:
+    """At the revision that was trained on. All other files then come from the same commit."""
     from tinsmith.diffusion.files import fetch_snapshot
 
-    if adapter is not None and adapter.revision:
+    if revision := adapter.revision if adapter else revision:
         try:
-            return fetch_snapshot(name, [INDEX], adapter.revision)
+            return fetch_snapshot(name, [INDEX], revision)
         except UsageError:
-            if adapter.fingerprint is None:  # with one, the latest revision will do if it has the same weights
+            if adapter and not adapter.fingerprint:  # with one, the latest revision will do if it has the same weights
                 raise
     return fetch_snapshot(name, [INDEX], None)
 

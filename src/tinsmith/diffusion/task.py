@@ -68,7 +68,7 @@ class DiffusionTask(Task):
     grids: SampleGridWriter | None = None
 
     def __init__(self, loaded: LoadedModels, batches: Batches, images: ImageSet, precision: Precision) -> None:
-        self.model, self.precision, self.notes = loaded.models, precision, images.notes
+        self.model, self.precision, self.notes = loaded.models, precision, []
         self.fingerprint = batches.fingerprint(images.rows)
         sizes = sorted({row.crop.bucket for row in images.train})
         self.row_groups = tuple(sizes.index(row.crop.bucket) for row in images.train)
@@ -97,10 +97,12 @@ class DiffusionTask(Task):
         self._loaded.save(folder)
 
 
-def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequence[str] = ()) -> DiffusionTask:
+def load_diffusion_task(
+    settings: Settings, examples: list[Example], notes: Sequence[str] = (), revision: str | None = None
+) -> DiffusionTask:
     """Plan a run, fill the cache and load what it trains. The frozen encoders come and go before the denoiser does."""
     precision = choose_precision(devices.device(settings.device), settings.dtype)
-    workload = diffusion_workload(settings, examples)
+    workload = diffusion_workload(settings, examples, revision)
     pipeline, images = workload.pipeline, workload.images
     cuts = pipeline.describe_cuts((each.caption for each in examples), "captions")
     loader = loader_for(settings, pipeline, precision.device, precision.dtype)
@@ -119,7 +121,8 @@ def load_diffusion_task(settings: Settings, examples: list[Example], notes: Sequ
         loaded.checkpoint_activations()
     task = DiffusionTask(loaded, batches, images, precision)
     task.plan, task.seed, task.grids = plan, settings.seed, grids
-    task.notes += [*notes, *cuts, f"{pipeline.title}: training the {' and the '.join(loaded.models)}"]
+    task.data_notes = [*images.notes, *notes, *cuts]
+    task.notes += [f"{pipeline.title}: training the {' and the '.join(loaded.models)}"]
     task.notes += str(patch_diffusion(loaded.models)).splitlines()
     task.notes += [*describe_start(settings, pipeline.adapter, loaded.models), plan.verdict, *plan.notes]
     return task

@@ -62,9 +62,9 @@ class DiffusionWorkload:
         return min(rows, self.row_count or rows), settings.resolution or self.images.resolution
 
 
-def diffusion_workload(settings: Settings, examples: list[Example]) -> DiffusionWorkload:
+def diffusion_workload(settings: Settings, examples: list[Example], revision: str | None = None) -> DiffusionWorkload:
     """Describe a run from its pipeline's small files alone. Without examples, every batch is taken to be full."""
-    pipeline = open_pipeline(settings.model)
+    pipeline = open_pipeline(settings.model, revision=revision)
     _check_options(settings, pipeline)
     geometry = pipeline.geometry()
     resolution, _ = geometry.checked(settings.resolution)

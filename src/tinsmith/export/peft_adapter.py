@@ -13,6 +13,7 @@ from tinsmith.models.adapters.folder import (
     WEIGHTS,
     WRAPPER_PREFIX,
     SavedAdapter,
+    check_base,
     quantization_of,
     save_record,
 )

@@ -24,7 +24,7 @@ from tinsmith.runs.settings import Settings
 def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFiles:
     if settings.from_scratch:
         return from_scratch.open_config(None if settings.is_small_llama else settings.model)
-    files = open_model(locate_model(settings.model), revision=resumed.fingerprints.get("revision") if resumed else None)
+    files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None)
     if files.adapter is not None and settings.method != "full":
         check_continuation(settings, files.adapter)
     return files

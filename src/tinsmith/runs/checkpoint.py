@@ -32,6 +32,11 @@ class Manifest:
     state: dict[str, dict[str, int]]  # the numbers in each parameter's optimizer state
     format_version: int = FORMAT_VERSION
 
+    @property
+    def revision(self) -> str | None:
+        """The commit that the run began from, if its model is on the Hub."""
+        return self.fingerprints.get("revision")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
