@@ -42,12 +42,12 @@ def column(model: str) -> list[str]:
     peaks: dict[str, int] = {}
     cells = []
     for mac in MACS:
-        room = SHARE * mac_budget(mac * GIB).size
+        usable = SHARE * mac_budget(mac * GIB).size
         cell = "No room"
         for recipe in RECIPES:
             if recipe not in peaks:
                 peaks[recipe] = planned_peak(model, recipe)
-            if peaks[recipe] <= room:
+            if peaks[recipe] <= usable:
                 cell = f"{recipe}, {peaks[recipe] / GIB:.1f}"
                 break
         cells.append(cell)

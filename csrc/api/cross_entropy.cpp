@@ -1,4 +1,4 @@
-// The loss a chunk of tokens at a time, around the caller's matrix product.
+// The loss a chunk of tokens at a time, around the caller's matmul.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -14,9 +14,9 @@ namespace {
 using std::size_t;
 
 constexpr size_t kChunkTokens = 256;
-constexpr size_t kBlockWords = 512;  // of the weight, which is widened a block at a time
+constexpr size_t kBlockRows = 512;  // of the weight, which is widened a block at a time
 
-void add_plain_product(Product product, const ParallelFor& parallel_for) {
+void add_plain_matmul(Product product, const ParallelFor& parallel_for) {
   // With the right factor upright, the inner loop runs along rows and the compiler can vectorise it.
   std::vector<float> upright;
   if (product.right_transposed) {
@@ -41,17 +41,17 @@ void add_plain_product(Product product, const ParallelFor& parallel_for) {
   });
 }
 
-// A stretch of the input as floats: itself, or a copy in `room`.
-const float* widened(const Input& input, size_t first, size_t count, std::vector<float>& room) {
+// A stretch of the input as floats: itself, or a copy in `buffer`.
+const float* widened(const Input& input, size_t first, size_t count, std::vector<float>& buffer) {
   return std::visit(
       [&]<class Element>(std::span<const Element> values) -> const float* {
         if constexpr (std::is_same_v<Element, float>) {
           return values.data() + first;
         } else {
-          room.resize(count);
-          std::ranges::transform(values.subspan(first, count), room.begin(),
+          buffer.resize(count);
+          std::ranges::transform(values.subspan(first, count), buffer.begin(),
                                  [](Element value) { return to_float(value); });
-          return room.data();
+          return buffer.data();
         }
       },
       input);
@@ -59,16 +59,16 @@ const float* widened(const Input& input, size_t first, size_t count, std::vector
 
 struct Head {
   const Input& weight;
-  size_t words;
+  size_t vocab_size;
   size_t width;
 
-  // Calls `work(first word, words, their weights)`.
+  // Calls `work(first row, rows, their weights)`.
   template <class Work>
   void each_block(const Work& work) const {
-    std::vector<float> room;
-    for (size_t first = 0; first < words; first += kBlockWords) {
-      const size_t count = std::min(kBlockWords, words - first);
-      work(first, count, widened(weight, first * width, count * width, room));
+    std::vector<float> buffer;
+    for (size_t first = 0; first < vocab_size; first += kBlockRows) {
+      const size_t count = std::min(kBlockRows, vocab_size - first);
+      work(first, count, widened(weight, first * width, count * width, buffer));
     }
   }
 };
@@ -77,21 +77,21 @@ void check(const Head& head, std::span<const std::int64_t> targets, const LossOu
            const LossOptions& options) {
   const auto need = [](bool holds, const char* rule) { require(holds, "linear_cross_entropy", rule); };
   const auto fits = [](std::span<const float> values, size_t size) { return values.empty() || values.size() == size; };
-  need(head.words > 0 && head.words <= std::numeric_limits<std::int32_t>::max() &&
-           head.words * head.width == operand_of(head.weight).count,
+  need(head.vocab_size > 0 && head.vocab_size <= std::numeric_limits<std::int32_t>::max() &&
+           head.vocab_size * head.width == operand_of(head.weight).count,
        "the weight must be from 1 to 2^31 - 1 rows as wide as hidden's");
-  need(fits(options.bias, head.words) && fits(outputs.bias_gradient, head.words),
-       "the bias and its gradient need one value for each word");
+  need(fits(options.bias, head.vocab_size) && fits(outputs.bias_gradient, head.vocab_size),
+       "the bias and its gradient need one value for each token of the vocabulary");
   need(fits(options.token_factors, targets.size()) && fits(outputs.token_losses, targets.size()),
        "token_factors and token_losses need one value for each target");
   need(fits(outputs.hidden_gradient, targets.size() * head.width) &&
-           fits(outputs.weight_gradient, head.words * head.width),
+           fits(outputs.weight_gradient, head.vocab_size * head.width),
        "a gradient needs the size of what it belongs to");
   need(std::isfinite(options.logit_scale), "logit_scale must be finite");
   need(!options.softcap || (*options.softcap > 0 && std::isfinite(*options.softcap)),
        "softcap must be positive and finite");
   const auto known = [&](std::int64_t target) {
-    return target == options.ignore_index || static_cast<u64>(target) < head.words;
+    return target == options.ignore_index || static_cast<u64>(target) < head.vocab_size;
   };
   need(std::ranges::all_of(targets, known), "each target must be a row of the weight, or ignore_index");
 }
@@ -111,58 +111,58 @@ double linear_cross_entropy(Input hidden, Input weight, std::span<const std::int
   const size_t width = targets.empty() ? 0 : values / targets.size();
   require(width * targets.size() == values && (width > 0 || targets.empty()), "linear_cross_entropy",
           "hidden needs one row for each target");
-  const size_t words = width == 0 ? 0 : operand_of(weight).count / width;
-  const Head head{weight, words, width};
+  const size_t vocab_size = width == 0 ? 0 : operand_of(weight).count / width;
+  const Head head{weight, vocab_size, width};
   if (!targets.empty()) check(head, targets, outputs, options);
 
-  bool differentiate = false;
+  bool backward = false;
   for (const std::span<float> gradient : {outputs.hidden_gradient, outputs.weight_gradient, outputs.bias_gradient}) {
     std::ranges::fill(gradient, 0.0F);
-    differentiate = differentiate || !gradient.empty();
+    backward = backward || !gradient.empty();
   }
   const auto add = [&](const Product& product) {
-    options.add_product ? options.add_product(product) : add_plain_product(product, parallel_for);
+    options.add_product ? options.add_product(product) : add_plain_matmul(product, parallel_for);
   };
   CrossEntropyCall call{.bias = operand_of(options.bias)};
   call.shared.ignored = static_cast<u64>(options.ignore_index);
-  call.shared.words = static_cast<u32>(words);
+  call.shared.vocab_size = static_cast<u32>(vocab_size);
   call.shared.biased = options.bias.empty() ? 0 : 1;
-  call.shared.differentiate = differentiate ? 1 : 0;
+  call.shared.backward = backward ? 1 : 0;
   set_logit_options(call.shared, options.logit_scale, options.softcap.value_or(0));
 
   const std::vector<float> factors = factors_of(targets, options);
-  std::vector<float> upstream = factors;
-  for (float& factor : upstream) factor *= call.shared.scale;
+  std::vector<float> grad_losses = factors;
+  for (float& factor : grad_losses) factor *= call.shared.scale;
   std::vector<float> losses(targets.size());
   std::vector<float> logits;
-  std::vector<float> room;
+  std::vector<float> buffer;
   for (size_t token = 0; token < targets.size(); token += kChunkTokens) {
     const size_t tokens = std::min(kChunkTokens, targets.size() - token);
-    const float* const inputs = widened(hidden, token * width, tokens * width, room);
-    logits.assign(tokens * words, 0.0F);
-    head.each_block([&](size_t word, size_t count, const float* weights) {
-      add({false, true, tokens, count, width, inputs, width, weights, width, &logits[word], words});
+    const float* const inputs = widened(hidden, token * width, tokens * width, buffer);
+    logits.assign(tokens * vocab_size, 0.0F);
+    head.each_block([&](size_t column, size_t count, const float* weights) {
+      add({false, true, tokens, count, width, inputs, width, weights, width, &logits[column], vocab_size});
     });
-    call.products = operand_of(std::span(logits));
+    call.logits = operand_of(std::span(logits));
     call.targets = const_cast<std::int64_t*>(&targets[token]);  // only read
-    call.upstream = &upstream[token];
+    call.grad_losses = &grad_losses[token];
     call.losses = &losses[token];
     call.rows = tokens;
     cpu::cross_entropy(call, parallel_for);
 
     if (!outputs.hidden_gradient.empty()) {
-      head.each_block([&](size_t word, size_t count, const float* weights) {
-        add({false, false, tokens, width, count, &logits[word], words, weights, width,
+      head.each_block([&](size_t column, size_t count, const float* weights) {
+        add({false, false, tokens, width, count, &logits[column], vocab_size, weights, width,
              &outputs.hidden_gradient[token * width], width});
       });
     }
     if (!outputs.weight_gradient.empty()) {
-      add({true, false, words, width, tokens, logits.data(), words, inputs, width, outputs.weight_gradient.data(),
-           width});
+      add({true, false, vocab_size, width, tokens, logits.data(), vocab_size, inputs, width,
+           outputs.weight_gradient.data(), width});
     }
     for (size_t row = 0; row < tokens; ++row) {
-      for (size_t word = 0; word < outputs.bias_gradient.size(); ++word)
-        outputs.bias_gradient[word] += logits[row * words + word];
+      for (size_t column = 0; column < outputs.bias_gradient.size(); ++column)
+        outputs.bias_gradient[column] += logits[row * vocab_size + column];
     }
   }
 

@@ -25,16 +25,16 @@ static_assert(sizeof(Header) == kCodesOffset && std::endian::native == std::endi
 
 bool is_axis(u64 length) { return length > 0 && length <= kLongestAxis; }
 
-PackedWeight read_weight(std::span<const std::byte> packed, const char* function) {
+QuantizedWeight read_weight(std::span<const std::byte> quantized, const char* function) {
   Header header{};
-  if (packed.size() >= sizeof header) std::memcpy(&header, packed.data(), sizeof header);
-  require(header.magic == kMagic, function, "these bytes are not a packed weight");
-  require(header.version <= kVersion, function, "the weight was packed in a newer format; upgrade Tinsmith");
-  PackedWeight weight = packed_weight(header.bits, header.rows, header.columns);
+  if (quantized.size() >= sizeof header) std::memcpy(&header, quantized.data(), sizeof header);
+  require(header.magic == kMagic, function, "these bytes are not a quantized weight");
+  require(header.version <= kVersion, function, "the weight was quantized in a newer format; upgrade Tinsmith");
+  QuantizedWeight weight = quantized_weight(header.bits, header.rows, header.columns);
   require(header.version > 0 && (header.bits == kNf4Bits || header.bits == kInt8Bits) && is_axis(header.rows) &&
-              is_axis(header.columns) && packed.size() == weight.bytes(),
-          function, "the packed weight is damaged: its header and its size disagree");
-  weight.handle = const_cast<std::byte*>(packed.data());  // which is only read
+              is_axis(header.columns) && quantized.size() == weight.bytes(),
+          function, "the quantized weight is damaged: its header and its size disagree");
+  weight.handle = const_cast<std::byte*>(quantized.data());  // which is only read
   return weight;
 }
 
@@ -43,48 +43,48 @@ PackedWeight read_weight(std::span<const std::byte> packed, const char* function
 std::vector<std::byte> quantize(Input weight, const QuantizedShape& shape, const ParallelFor& parallel_for) {
   require(is_axis(shape.rows) && is_axis(shape.columns), "quantize", "an axis must be from 1 to 2^31 - 1 long");
   const int bits = shape.scheme == Scheme::kInt8 ? kInt8Bits : kNf4Bits;
-  QuantizeCall call{.values = operand_of(weight), .weight = packed_weight(bits, shape.rows, shape.columns)};
+  QuantizeCall call{.values = operand_of(weight), .weight = quantized_weight(bits, shape.rows, shape.columns)};
   require(call.values.count == call.weight.count(), "quantize", "the weight needs rows x columns elements");
 
-  std::vector<std::byte> packed(call.weight.bytes());
+  std::vector<std::byte> quantized(call.weight.bytes());
   const Header header{kMagic, kVersion, static_cast<u16>(bits), static_cast<u32>(shape.rows),
                       static_cast<u32>(shape.columns)};
-  std::memcpy(packed.data(), &header, sizeof header);
-  call.weight.handle = packed.data();
+  std::memcpy(quantized.data(), &header, sizeof header);
+  call.weight.handle = quantized.data();
   cpu::quantize(call, parallel_for);
   for (u64 offset = call.weight.shape.grids_offset; offset < call.weight.shape.scales_offset; offset += sizeof(u32)) {
     u32 grid = 0;
-    std::memcpy(&grid, &packed[offset], sizeof grid);
-    require(grid < kUnpackableBits, "quantize", "a weight is NaN, infinite, or beyond 1e36");
+    std::memcpy(&grid, &quantized[offset], sizeof grid);
+    require(grid < kUnquantizableBits, "quantize", "a weight is NaN, infinite, or beyond 1e36");
   }
-  return packed;
+  return quantized;
 }
 
-QuantizedShape quantized_shape(std::span<const std::byte> packed) {
-  const PackedWeight weight = read_weight(packed, "quantized_shape");
+QuantizedShape quantized_shape(std::span<const std::byte> quantized) {
+  const QuantizedWeight weight = read_weight(quantized, "quantized_shape");
   return {weight.bits == kInt8Bits ? Scheme::kInt8 : Scheme::kNf4, weight.shape.rows, weight.shape.columns};
 }
 
-void dequantize(std::span<const std::byte> packed, Output rows, std::size_t first_row,
+void dequantize(std::span<const std::byte> quantized, Output rows, std::size_t first_row,
                 const ParallelFor& parallel_for) {
-  const PackedWeight weight = read_weight(packed, "dequantize");
+  const QuantizedWeight weight = read_weight(quantized, "dequantize");
   const Operand output = operand_of(rows);
-  const PackedShape& shape = weight.shape;
+  const QuantizedLayout& shape = weight.shape;
   require(output.count % shape.columns == 0 && first_row <= shape.rows &&
               output.count / shape.columns <= shape.rows - first_row,
           "dequantize", "the output must hold whole rows that the weight has");
   cpu::dequantize(dequantize_call(weight, output, first_row, 0, shape.columns), parallel_for);
 }
 
-void quantized_linear(Input x, std::span<const std::byte> packed, Output y, const ParallelFor& parallel_for) {
-  QuantizedProductCall call{
-      .input = operand_of(x), .weight = read_weight(packed, "quantized_linear"), .output = operand_of(y)};
-  const PackedShape& shape = call.weight.shape;
+void quantized_linear(Input x, std::span<const std::byte> quantized, Output y, const ParallelFor& parallel_for) {
+  QuantizedMatmulCall call{
+      .input = operand_of(x), .weight = read_weight(quantized, "quantized_linear"), .output = operand_of(y)};
+  const QuantizedLayout& shape = call.weight.shape;
   call.tokens = call.input.count / shape.columns;
   require(call.input.count % shape.columns == 0, "quantized_linear", "the rows of x must be as long as the weight's");
   require(call.output.type == call.input.type && call.output.count == call.tokens * shape.rows, "quantized_linear",
           "y needs the type of x, and a row for each of its rows");
-  cpu::quantized_product(call, parallel_for);
+  cpu::quantized_matmul(call, parallel_for);
 }
 
 }  // namespace tinsmith

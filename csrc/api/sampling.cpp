@@ -32,7 +32,7 @@ void sample(Input logits, std::span<const std::uint64_t> counters, std::span<std
   if (count == 0 && counters.empty()) return;
   const std::size_t width = counters.empty() ? 0 : count / counters.size();
   require(width > 0 && width * counters.size() == count, "sample", "the logits must have a row for each counter");
-  require(width <= std::numeric_limits<std::uint32_t>::max(), "sample", "a row must have fewer than 2^32 words");
+  require(width <= std::numeric_limits<std::uint32_t>::max(), "sample", "a row must have fewer than 2^32 tokens");
 
   parallel_for(counters.size(), [&](std::size_t begin, std::size_t end) {
     std::vector<float> scratch;

@@ -4,7 +4,7 @@
 //   w = keep w - rate m / (sqrt(v) correction + epsilon)
 #pragma once
 
-#include "core/packing.h"
+#include "core/quantized_state.h"
 #include "core/state_format.h"
 #include "core/update.h"
 
@@ -35,10 +35,10 @@ TS_FUNCTION void step_plain(TS_THREAD Block& block, TS_CONSTANT UpdateShared& sh
   }
 }
 
-// State of 4 or 8 bits: three passes, with a reduction over the team before each grid is known.
+// State of 4 or 8 bits: three passes, with a reduction over the lanes before each grid is known.
 template <int WeightType, int Bits, class Block>
-TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& shared, UpdateItem item,
-                             const TS_THREAD F32* gradients, float scale, U32 counter) {
+TS_FUNCTION void step_quantized(TS_THREAD Block& block, TS_CONSTANT UpdateShared& shared, UpdateItem item,
+                                const TS_THREAD F32* gradients, float scale, U32 counter) {
   const F32 first_gain = splat(shared.first_gain * scale);
   const F32 second_gain = splat(shared.second_gain * scale);
   const F32 decayed_unit = block.header.unit * shared.beta1;
@@ -57,7 +57,7 @@ TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& s
     least = min_signed(least, as_bits(second[k]));
     greatest = max_signed(greatest, as_bits(second[k]));
   }
-  fit_second_grid<Bits, Block::kTeam>(block.header, least, greatest);
+  fit_second_grid<Bits, Block::kLanes>(block.header, least, greatest);
 
   const F32 inverse_gap = quotient(splat(1.0F), to_float(block.header.gap));
   F32 ratios[Block::kCount];
@@ -77,7 +77,7 @@ TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& s
     greatest_ratio = greater_magnitude(greatest_ratio, ratios[k]);
     pending[k] = noise.first + code;
   }
-  fit_ratio_grid<Bits, Block::kTeam>(block.header, greatest_ratio, kLeastRatio);
+  fit_ratio_grid<Bits, Block::kLanes>(block.header, greatest_ratio, kLeastRatio);
 
   const F32 inverse_unit = quotient(splat(1.0F), block.header.unit);
   TS_UNROLL
@@ -90,8 +90,8 @@ TS_FUNCTION void step_packed(TS_THREAD Block& block, TS_CONSTANT UpdateShared& s
 template <int WeightType, int Bits, class Block>
 TS_FUNCTION void apply_rule(StateFormat<Bits, 2> /*format*/, TS_THREAD Block& block, TS_CONSTANT UpdateShared& shared,
                             UpdateItem item, const TS_THREAD F32* gradients, float scale, U32 counter) {
-  if (StateFormat<Bits, 2>::kPacked != 0) {
-    step_packed<WeightType, StateFormat<Bits, 2>::kCodeBits>(block, shared, item, gradients, scale, counter);
+  if (StateFormat<Bits, 2>::kQuantized != 0) {
+    step_quantized<WeightType, StateFormat<Bits, 2>::kCodeBits>(block, shared, item, gradients, scale, counter);
   } else {
     step_plain<WeightType, Bits>(block, shared, item, gradients, scale, counter);
   }

@@ -33,10 +33,10 @@ struct AttentionShared {
   HeadStrides key;
   HeadStrides value;
   HeadStrides output;
-  HeadStrides upstream;
-  HeadStrides to_query;
-  HeadStrides to_key;
-  HeadStrides to_value;
+  HeadStrides grad_output;
+  HeadStrides grad_query;
+  HeadStrides grad_key;
+  HeadStrides grad_value;
   HeadStrides bias;
   u64 bias_column;
 

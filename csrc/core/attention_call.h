@@ -20,11 +20,11 @@ struct AttentionOperands {
 };
 
 struct AttentionGradients {
-  void* upstream = nullptr;
+  void* grad_output = nullptr;
   void* terms = nullptr;  // a GPU's scratch, of four floats for each query
-  void* to_query = nullptr;
-  void* to_key = nullptr;
-  void* to_value = nullptr;
+  void* grad_query = nullptr;
+  void* grad_key = nullptr;
+  void* grad_value = nullptr;
 };
 
 }  // namespace tinsmith

@@ -1,4 +1,4 @@
-// loss = log(sum(exp(z))) - z[target], where z = cap tanh(scale (product + bias) / cap).
+// loss = log(sum(exp(z))) - z[target], where z = cap tanh(scale (raw + bias) / cap).
 //
 // One pass finds the greatest logit and the sum together; a second turns each logit into its gradient.
 #pragma once
@@ -9,7 +9,7 @@
 namespace tinsmith {
 namespace TS_LANES {
 
-// Finite, so that a logit of minus infinity, which bans a word, can be taken from it.
+// Finite, so that a logit of minus infinity, which bans a token, can be taken from it.
 TS_CONSTEXPR float kLeastLogit = -3e38F;
 TS_CONSTEXPR u32 kQuietNanBits = 0x7fc00000U;
 
@@ -19,8 +19,8 @@ struct Logit {
 };
 
 template <bool Capped>
-TS_FUNCTION Logit logit_of(F32 product, F32 bias, TS_CONSTANT CrossEntropyShared& shared) {
-  Logit logit = {(product + bias) * shared.scale, splat(1.0F)};
+TS_FUNCTION Logit logit_of(F32 raw, F32 bias, TS_CONSTANT CrossEntropyShared& shared) {
+  Logit logit = {(raw + bias) * shared.scale, splat(1.0F)};
   if (Capped) {
     const F32 share = hyperbolic_tangent(logit.value * shared.inverse_cap);
     logit.value = share * shared.cap;
@@ -66,11 +66,11 @@ TS_FUNCTION Partition merged(Partition left, Partition right) {
   return partition;
 }
 
-// Every lane gets the team's.
-template <int Team>
-TS_FUNCTION Partition team_partition(Partition partition) {
+// Every lane gets the result.
+template <int Lanes>
+TS_FUNCTION Partition reduce_partition(Partition partition) {
   TS_UNROLL
-  for (int distance = Team / 2; distance > 0; distance /= 2) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
     const Partition other = {as_float(exchange(as_bits(partition.greatest), distance)),
                              as_float(exchange(as_bits(partition.sum), distance))};
     partition = merged(partition, other);
@@ -83,8 +83,8 @@ TS_FUNCTION F32 loss_of(F32 target_logit, Partition partition) {
 }
 
 // `hit` is 1 for the target and otherwise 0.
-TS_FUNCTION F32 logit_gradient(Logit logit, F32 hit, F32 greatest, F32 inverse_sum, F32 upstream) {
-  return fused(exponential(logit.value - greatest), inverse_sum, -hit) * logit.slope * upstream;
+TS_FUNCTION F32 logit_gradient(Logit logit, F32 hit, F32 greatest, F32 inverse_sum, F32 grad_loss) {
+  return fused(exponential(logit.value - greatest), inverse_sum, -hit) * logit.slope * grad_loss;
 }
 
 }  // namespace TS_LANES

@@ -5,12 +5,12 @@
 
 namespace tinsmith {
 
-// Targets are int64, read as unsigned: a negative one is then beyond the words.
+// Targets are int64, read as unsigned: a negative one is then outside the vocabulary.
 struct CrossEntropyShared {
   u64 ignored;
-  u32 words;
+  u32 vocab_size;
   u32 biased;
-  u32 differentiate;
+  u32 backward;
   float scale;
   float cap;  // 0 for none
   float inverse_cap;

@@ -6,13 +6,13 @@
 
 namespace tinsmith {
 
-// All tensors are contiguous. To differentiate is to overwrite each row of products with the gradient of its loss with
-// respect to the scaled logits, times the row's upstream. A target that is neither a word nor ignored has a NaN loss.
+// All tensors are contiguous. `backward` overwrites each row of logits with the gradient of its loss with respect to
+// the scaled logits, times the row's grad_losses. A target outside the vocabulary, unless ignored, has a NaN loss.
 struct CrossEntropyCall {
-  Operand products{};  // [rows, words]
-  Operand bias{};      // fp32 [words]; may be absent
+  Operand logits{};  // [rows, vocab_size]
+  Operand bias{};    // fp32 [vocab_size]; may be absent
   void* targets = nullptr;
-  void* upstream = nullptr;  // fp32, like the losses
+  void* grad_losses = nullptr;  // fp32, like the losses
   void* losses = nullptr;
   u64 rows = 0;
   CrossEntropyShared shared{};

@@ -3,7 +3,7 @@
 //   d = carry m + blend g, or its sign        w = keep w - rate d        m = beta1 m + first_gain g
 #pragma once
 
-#include "core/packing.h"
+#include "core/quantized_state.h"
 #include "core/state_format.h"
 #include "core/update.h"
 
@@ -19,16 +19,16 @@ template <class Format, class Block>
 TS_FUNCTION F32 read_moment(TS_THREAD Block& block, int k) {
   const int words = Block::kCount / Format::kPerWord;
   const U32 word = get(block.first, k % words);
-  if (Format::kPacked == 0) return widen<Format::kType>(word);
+  if (Format::kQuantized == 0) return widen<Format::kType>(word);
   return decode_alone<Format::kCodeBits>(block.header, word >> (k / words * Format::kCodeBits));
 }
 
 template <class Format, class Block>
-TS_FUNCTION void pack_moments(TS_THREAD Block& block, const TS_THREAD F32* moments, U32 counter) {
+TS_FUNCTION void quantize_moments(TS_THREAD Block& block, const TS_THREAD F32* moments, U32 counter) {
   F32 greatest = splat(0.0F);
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) greatest = greater_magnitude(greatest, moments[k]);
-  fit_ratio_grid<Format::kCodeBits, Block::kTeam>(block.header, greatest, kLeastLoneMoment);
+  fit_ratio_grid<Format::kCodeBits, Block::kLanes>(block.header, greatest, kLeastLoneMoment);
 
   const F32 inverse_unit = quotient(splat(1.0F), block.header.unit);
   const int words = Block::kCount / Format::kPerWord;
@@ -38,7 +38,7 @@ TS_FUNCTION void pack_moments(TS_THREAD Block& block, const TS_THREAD F32* momen
     TS_UNROLL
     for (int place = 0; place < Format::kPerWord; ++place) {
       const int k = word + place * words;
-      // The first draw has only 16 bits, too few for a moment far below its block's largest.
+      // The first sample has only 16 bits, too few for a moment far below its block's largest.
       const U32 noise = element_noise<Block>(counter, k).second;
       const U32 code = encode_ratio<Format::kCodeBits>(moments[k], inverse_unit, noise);
       codes |= code << (place * Format::kCodeBits);
@@ -62,11 +62,11 @@ TS_FUNCTION void apply_rule(StateFormat<Bits, 1> /*format*/, TS_THREAD Block& bl
     const F32 direction = fused(gradients[k], blend, moment * shared.carry);
     move_weight<WeightType>(block, k, only_sign ? sign_of(direction) : direction, noise.weight, shared.keep, item.rate);
     moments[k] = fused(gradients[k], gain, moment * shared.beta1);
-    if (Format::kPacked == 0) {
+    if (Format::kQuantized == 0) {
       put(block.first, k % (Block::kCount / Format::kPerWord), narrow<Format::kType>(moments[k], noise.first));
     }
   }
-  if (Format::kPacked != 0) pack_moments<Format>(block, moments, counter);
+  if (Format::kQuantized != 0) quantize_moments<Format>(block, moments, counter);
 }
 
 }  // namespace TS_LANES

@@ -11,9 +11,9 @@ namespace tinsmith {
 namespace TS_LANES {
 
 TS_CONSTEXPR u32 kNoiseMixer = 0x7feb352dU;
-TS_CONSTEXPR u32 kNoiseRedraw = 0x915f77f5U;
+TS_CONSTEXPR u32 kNoiseSecondMixer = 0x915f77f5U;
 
-// Three draws for one element. Each is good in its top 16 bits at least.
+// Three samples for one element. Each is good in its top 16 bits at least.
 struct Noise {
   U32 weight;
   U32 first;
@@ -23,9 +23,9 @@ struct Noise {
 // Counters add: that of index a + b is noise_counter(key, a) + b * kNoiseStride.
 TS_FUNCTION U32 noise_counter(u32 key, U32 index) { return index * kNoiseStride + key; }
 
-TS_FUNCTION Noise draw_noise(U32 counter) {
+TS_FUNCTION Noise sample_noise(U32 counter) {
   const U32 hash = (counter ^ counter >> 16) * kNoiseMixer;
-  const Noise noise = {hash, hash << 16, hash * kNoiseRedraw};
+  const Noise noise = {hash, hash << 16, hash * kNoiseSecondMixer};
   return noise;
 }
 

@@ -55,20 +55,20 @@ TS_FUNCTION F32 block_factor(U32 grid, U32 scale) {
 
 TS_FUNCTION F32 int8_level(U32 code) { return to_float(code - 128U); }
 
-// The pattern of the block's greatest magnitude, rounded up. Values that cannot be packed become zero.
+// The pattern of the block's greatest magnitude, rounded up. Values that cannot be quantized become zero.
 TS_FUNCTION U32 block_peak(TS_THREAD F32* values) {
   U32 greatest = splat(0U);
   TS_ROLLED
   for (u32 k = 0; k < kWeightBlock; ++k) {
     const U32 size = as_bits(values[k]) & kMagnitudeMask;
     greatest = max_signed(greatest, size);
-    values[k] = size < kUnpackableBits ? values[k] : splat(0.0F);
+    values[k] = size < kUnquantizableBits ? values[k] : splat(0.0F);
   }
-  return (min_signed(greatest, splat(kUnpackableBits)) + kGapMask) >> kGapBits;
+  return (min_signed(greatest, splat(kUnquantizableBits)) + kGapMask) >> kGapBits;
 }
 
 // A block of zeros needs no scale, and must not stretch the grid.
-TS_FUNCTION U32 peak_unless_zero(U32 peak) { return peak == 0U ? splat(kUnpackableBits >> kGapBits) : peak; }
+TS_FUNCTION U32 peak_unless_zero(U32 peak) { return peak == 0U ? splat(kUnquantizableBits >> kGapBits) : peak; }
 
 TS_FUNCTION U32 grid_between(U32 least_peak, U32 greatest_peak) {
   const U32 top = max_signed(greatest_peak, splat(kLeastPattern));

@@ -1,4 +1,4 @@
-// The scalars of the kernels on packed weights. docs/quantization.md describes the format.
+// The scalars of the kernels on quantized weights. docs/quantization.md describes the format.
 #pragma once
 
 #include "core/rows.h"
@@ -11,13 +11,13 @@ TS_CONSTEXPR u32 kCodesOffset = 16;  // the header's bytes
 TS_CONSTEXPR int kNf4Bits = 4;
 TS_CONSTEXPR int kInt8Bits = 8;
 // 2^120. A weight that is not smaller, or no number, makes its group's grid at least this, which marks it as unusable.
-TS_CONSTEXPR u32 kUnpackableBits = 0x7b800000U;
+TS_CONSTEXPR u32 kUnquantizableBits = 0x7b800000U;
 
 TS_CONSTEXPR u32 kDequantizeRuns = 4;  // that a GPU thread does
-TS_CONSTEXPR u32 kProductRows = 2;     // that a SIMD group multiplies together
-TS_CONSTEXPR u32 kProductSpan = 32;    // neighbours in a row that a thread multiplies at once
+TS_CONSTEXPR u32 kMatmulRows = 2;      // that a SIMD group multiplies together
+TS_CONSTEXPR u32 kMatmulSpan = 32;     // neighbours in a row that a thread multiplies at once
 
-struct PackedShape {
+struct QuantizedLayout {
   u64 rows;
   u64 columns;
   u64 grids_offset;  // both in bytes
@@ -25,7 +25,7 @@ struct PackedShape {
 };
 
 struct QuantizeShared {
-  PackedShape shape;
+  QuantizedLayout shape;
   u64 first_block;  // that the values begin with; it begins a group
   u64 count;        // of the values
   u64 bits;
@@ -33,7 +33,7 @@ struct QuantizeShared {
 
 // A rectangle of the flattened weight, whose rows lie shape.columns apart. The output is contiguous.
 struct DequantizeShared {
-  PackedShape shape;
+  QuantizedLayout shape;
   u64 first;
   u64 width;
   u64 in_step;  // whether every run of the output begins at a multiple of its length in the weight
@@ -46,8 +46,8 @@ struct DequantizeItem {
   u32 runs;  // in each of its rows
 };
 
-struct QuantizedProductShared {
-  PackedShape shape;
+struct QuantizedMatmulShared {
+  QuantizedLayout shape;
   u32 tokens;
   u32 biased;
 };

@@ -1,4 +1,4 @@
-// The calls of the kernels on packed weights. Host only.
+// The calls of the kernels on quantized weights. Host only.
 #pragma once
 
 #include "core/operand.h"
@@ -6,17 +6,17 @@
 
 namespace tinsmith {
 
-struct PackedWeight {
+struct QuantizedWeight {
   void* handle = nullptr;
   int bits = 0;
-  PackedShape shape{};
+  QuantizedLayout shape{};
 
   [[nodiscard]] u64 count() const { return shape.rows * shape.columns; }
   [[nodiscard]] u64 bytes() const { return shape.scales_offset + divide_up(count(), kWeightBlock); }
 };
 
 // Without its handle.
-inline PackedWeight packed_weight(int bits, u64 rows, u64 columns) {
+inline QuantizedWeight quantized_weight(int bits, u64 rows, u64 columns) {
   const u64 blocks = divide_up(rows * columns, kWeightBlock);
   const u64 grids = kCodesOffset + blocks * (kWeightBlock / 8) * static_cast<u64>(bits);
   return {.bits = bits, .shape = {rows, columns, grids, grids + divide_up(blocks, kGroupBlocks) * sizeof(u32)}};
@@ -25,13 +25,13 @@ inline PackedWeight packed_weight(int bits, u64 rows, u64 columns) {
 // The values are a stretch of the flattened weight. They end with a group, or with the weight.
 struct QuantizeCall {
   Operand values{};
-  PackedWeight weight{};
+  QuantizedWeight weight{};
   u64 first_group = 0;
 };
 
 // The output gets `rows` stretches of `width` weights, which begin at `first` and then a row of the weight apart.
 struct DequantizeCall {
-  PackedWeight weight{};
+  QuantizedWeight weight{};
   Operand output{};
   u64 first = 0;
   u64 rows = 0;
@@ -39,7 +39,7 @@ struct DequantizeCall {
 };
 
 // Whole rows become one long one, so that any width gets whole vectors.
-inline DequantizeCall dequantize_call(const PackedWeight& weight, const Operand& output, u64 row, u64 column,
+inline DequantizeCall dequantize_call(const QuantizedWeight& weight, const Operand& output, u64 row, u64 column,
                                       u64 width) {
   const u64 first = row * weight.shape.columns + column;
   if (width == weight.shape.columns || width == 0) return {weight, output, first, 1, output.count};
@@ -47,9 +47,9 @@ inline DequantizeCall dequantize_call(const PackedWeight& weight, const Operand&
 }
 
 // output = input weight^T + bias, for contiguous rows of one type. The bias may be empty.
-struct QuantizedProductCall {
+struct QuantizedMatmulCall {
   Operand input{};
-  PackedWeight weight{};
+  QuantizedWeight weight{};
   Operand bias{};
   Operand output{};
   u64 tokens = 0;

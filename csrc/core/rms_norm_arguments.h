@@ -21,10 +21,10 @@ struct RmsNormShared {
   u32 padding;
 };
 
-// On a GPU a group does a band, and a team of its threads a row. A row too wide for its registers is cut into tiles.
+// On a GPU a group does a band, and some of its threads a row. A row too wide for its registers is cut into tiles.
 struct RmsNormItem {
   RowSlice bands;
-  u32 team;  // a power of two
+  u32 row_threads;  // a power of two
   u32 tiles;
 };
 

@@ -5,7 +5,7 @@
 
 namespace tinsmith {
 
-// State is up to two arrays. At 16 and 32 bits they are the moments: Adam's two, or the one of Lion and SGD. Packed,
+// State is up to two arrays. At 16 and 32 bits they are the moments: Adam's two, or the one of Lion and SGD. Quantized,
 // the first holds the codes, padded to whole blocks, and the second holds the blocks' headers.
 //
 // A word of codes is one element's, with the first moment's in the upper half. But one moment at 4 bits has two
@@ -13,7 +13,7 @@ namespace tinsmith {
 template <int Bits, int Moments>
 struct StateFormat {
   enum : int {
-    kPacked = Bits <= 8 ? 1 : 0,
+    kQuantized = Bits <= 8 ? 1 : 0,
     kBlock = Bits == 4 ? 128 : 256,
     kType = Bits == 16 ? kBFloat16 : kFloat32,
     kCodeBits = Bits == 4 ? 4 : 8,  // valid at every width, since MSL compiles both sides of a constant branch

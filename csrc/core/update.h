@@ -2,8 +2,8 @@
 // non-finite guard, and moving a weight with stochastic rounding.
 //
 // A `Block` is a back end's view of the elements. Its fields `weights`, `gradients`, `first` and `second` answer to
-// get(field, k) and put(field, k, bits) for k below Block::kCount, and `header` holds the packed state's header.
-// Block::kTeam lanes share the block, in runs of Block::kRun neighbouring elements.
+// get(field, k) and put(field, k, bits) for k below Block::kCount, and `header` holds the quantized state's header.
+// Block::kLanes lanes share the block, in runs of Block::kRun neighbouring elements.
 //
 // A rule is an overload of apply_rule for its state's format: see core/adam.h and core/momentum.h.
 #pragma once
@@ -47,7 +47,7 @@ TS_FUNCTION float read_gradients(TS_THREAD Block& block, TS_CONSTANT UpdateShare
 
 template <class Block>
 TS_FUNCTION Noise element_noise(U32 counter, int k) {
-  return draw_noise(counter + u32(k / Block::kRun * Block::kTeam * Block::kRun + k % Block::kRun) * kNoiseStride);
+  return sample_noise(counter + u32(k / Block::kRun * Block::kLanes * Block::kRun + k % Block::kRun) * kNoiseStride);
 }
 
 template <int WeightType, class Block>

@@ -17,8 +17,8 @@ struct AttentionWork {
   AttentionOperands call;
   AttentionGradients gradients;  // only for the backward pass, as the rest is
   int parts = 1;
-  // Each item sums dK and dV apart: `sum_keys` rows, in which dV starts at `value_column`. The room past the last key
-  // and the last channel lets a product write whole blocks.
+  // Each item sums dK and dV apart: `sum_keys` rows, in which dV starts at `value_column`. The space past the last key
+  // and the last channel lets a matmul write whole blocks.
   float* sums = nullptr;
   u64 sum_keys = 0;
   u64 sum_width = 0;
@@ -31,10 +31,10 @@ struct alignas(64) AttentionScratch {
   using Keys = float[kTileKeys * kMostWidth];
   using Scores = float[kTileKeys * kMostTileRows];
 
-  Rows query, upstream;                       // [row][channel]
-  Rows query_across, upstream_across, total;  // [channel][row]; the total is the output, or dQ
-  Keys key, value;                            // [key][channel]
-  Scores scores, slopes;                      // [key][row]
+  Rows query, grad_output;                       // [row][channel]
+  Rows query_across, grad_output_across, total;  // [channel][row]; the total is the output, or dQ
+  Keys key, value;                               // [key][channel]
+  Scores scores, slopes;                         // [key][row]
 };
 
 }  // namespace tinsmith::cpu

@@ -40,7 +40,7 @@ struct KernelTable {
   // Likewise: of groups, of the output's elements, and of the weight's rows.
   void (*quantize)(const QuantizeCall& call, u64 begin, u64 end);
   void (*dequantize)(const DequantizeCall& call, u64 begin, u64 end);
-  void (*quantized_product)(const QuantizedProductCall& call, u64 begin, u64 end);
+  void (*quantized_matmul)(const QuantizedMatmulCall& call, u64 begin, u64 end);
   void (*attention_forward)(const AttentionWork& work, u64 item, AttentionScratch& scratch);
   void (*attention_backward)(const AttentionWork& work, u64 item, AttentionScratch& scratch);
   // Adds up one key head's parts, and writes its dK and dV.

@@ -39,7 +39,7 @@ void glu(const GluCall& call, const ParallelFor& parallel_for) {
 }
 
 void cross_entropy(const CrossEntropyCall& call, const ParallelFor& parallel_for) {
-  share("cross_entropy", kernels().cross_entropy, call, call.rows, call.shared.words, parallel_for);
+  share("cross_entropy", kernels().cross_entropy, call, call.rows, call.shared.vocab_size, parallel_for);
 }
 
 void column_sum(const ColumnSumCall& call, const ParallelFor& parallel_for) {
@@ -55,8 +55,8 @@ void dequantize(const DequantizeCall& call, const ParallelFor& parallel_for) {
   share("dequantize", kernels().dequantize, call, call.output.count, 1, parallel_for);
 }
 
-void quantized_product(const QuantizedProductCall& call, const ParallelFor& parallel_for) {
-  share("quantized_product", kernels().quantized_product, call, call.weight.shape.rows, call.input.count, parallel_for);
+void quantized_matmul(const QuantizedMatmulCall& call, const ParallelFor& parallel_for) {
+  share("quantized_matmul", kernels().quantized_matmul, call, call.weight.shape.rows, call.input.count, parallel_for);
 }
 
 }  // namespace tinsmith::cpu

@@ -18,6 +18,6 @@ void cross_entropy(const CrossEntropyCall& call, const ParallelFor& parallel_for
 void column_sum(const ColumnSumCall& call, const ParallelFor& parallel_for);
 void quantize(const QuantizeCall& call, const ParallelFor& parallel_for);
 void dequantize(const DequantizeCall& call, const ParallelFor& parallel_for);
-void quantized_product(const QuantizedProductCall& call, const ParallelFor& parallel_for);
+void quantized_matmul(const QuantizedMatmulCall& call, const ParallelFor& parallel_for);
 
 }  // namespace tinsmith::cpu

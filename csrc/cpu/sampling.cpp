@@ -14,17 +14,17 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr std::uint64_t kGoldenStride = 0x9e3779b97f4a7c15U;
 
-struct Word {
+struct Candidate {
   float logit;
   std::uint32_t index;
 };
 
 // A strict order, so that what is kept does not depend on the standard library's way to select.
-constexpr auto kLikelier = [](const Word& left, const Word& right) {
+constexpr auto kLikelier = [](const Candidate& left, const Candidate& right) {
   return left.logit > right.logit || (left.logit == right.logit && left.index < right.index);
 };
 
-// A word's log-probability, less that of the likeliest.
+// A token's log-probability, less that of the likeliest.
 class Scores {
  public:
   Scores(float greatest, double temperature)
@@ -39,26 +39,26 @@ class Scores {
   double scale_;
 };
 
-// Gumbel's trick: add noise -log(-log u) to each score, and the greatest sum is a draw from their softmax.
-class Race {
+// Gumbel's trick: add noise -log(-log u) to each score, and the greatest sum is a sample from their softmax.
+class GumbelMax {
  public:
-  // The favourite runs first, so that nearly every other word is seen to lose without a logarithm.
-  Race(std::uint64_t seed, std::uint64_t counter, std::uint32_t favourite)
+  // The likeliest comes first, so that nearly every other token is ruled out without a logarithm.
+  GumbelMax(std::uint64_t seed, std::uint64_t counter, std::uint32_t likeliest)
       : key_(scramble(scramble(seed + kGoldenStride) + counter * kGoldenStride)) {
-    enter(favourite, 0);
+    add(likeliest, 0);
   }
 
-  void enter(std::uint32_t index, double score) {
+  void add(std::uint32_t index, double score) {
     const std::uint64_t bits = scramble(key_ + index * kGoldenStride) >> 11 | 1U;
     // With v = 1 - u, the noise is at most -log v, which v's leading zeros bound in turn.
-    if (score + (std::countl_zero(bits) - 10) * std::numbers::ln2 <= record_) return;
+    if (score + (std::countl_zero(bits) - 10) * std::numbers::ln2 <= greatest_) return;
     const double sum = score - std::log(-std::log1p(static_cast<double>(bits) * -0x1p-53));
-    if (sum <= record_) return;
-    record_ = sum;
-    winner_ = index;
+    if (sum <= greatest_) return;
+    greatest_ = sum;
+    index_ = index;
   }
 
-  [[nodiscard]] std::uint32_t winner() const { return winner_; }
+  [[nodiscard]] std::uint32_t index() const { return index_; }
 
  private:
   // MurmurHash3's finaliser.
@@ -69,8 +69,8 @@ class Race {
   }
 
   std::uint64_t key_;
-  double record_ = -std::numeric_limits<double>::infinity();
-  std::uint32_t winner_ = 0;
+  double greatest_ = -std::numeric_limits<double>::infinity();
+  std::uint32_t index_ = 0;
 };
 
 // NaN loses every comparison. Several maxima run side by side, because one would wait for itself.
@@ -85,35 +85,35 @@ float greatest_of(std::span<const float> logits) {
 }
 
 // Gathers twice as many as are wanted, keeps the better half, and from then on admits only what beats those.
-std::vector<Word> top_k(std::span<const float> logits, std::size_t count) {
-  std::vector<Word> words;
-  float bar = -kInfinity;
+std::vector<Candidate> top_k(std::span<const float> logits, std::size_t count) {
+  std::vector<Candidate> tokens;
+  float threshold = -kInfinity;
   const auto trim = [&] {
-    if (words.size() <= count) return;
-    std::ranges::nth_element(words, words.begin() + static_cast<std::ptrdiff_t>(count) - 1, kLikelier);
-    words.resize(count);
-    bar = words.back().logit;
+    if (tokens.size() <= count) return;
+    std::ranges::nth_element(tokens, tokens.begin() + static_cast<std::ptrdiff_t>(count) - 1, kLikelier);
+    tokens.resize(count);
+    threshold = tokens.back().logit;
   };
   for (std::uint32_t index = 0; index < logits.size(); ++index) {
-    if (logits[index] > bar) {
-      words.push_back({logits[index], index});
-      if (words.size() == 2 * count) trim();
+    if (logits[index] > threshold) {
+      tokens.push_back({logits[index], index});
+      if (tokens.size() == 2 * count) trim();
     }
   }
   trim();
-  return words;
+  return tokens;
 }
 
-double mass_of(std::span<const Word> words, const Scores& scores) {
+double mass_of(std::span<const Candidate> tokens, const Scores& scores) {
   double mass = 0;
-  for (const Word& word : words) mass += scores.weight(word.logit);
+  for (const Candidate& token : tokens) mass += scores.weight(token.logit);
   return mass;
 }
 
-// Keeps the fewest of the likeliest words that weigh `wanted`, by halving the range in which the last of them lies.
-void keep_mass(std::vector<Word>& words, double wanted, const Scores& scores) {
-  auto first = words.begin();
-  auto last = words.end();
+// Keeps the fewest of the likeliest tokens that weigh `wanted`, by halving the range in which the last of them lies.
+void keep_mass(std::vector<Candidate>& tokens, double wanted, const Scores& scores) {
+  auto first = tokens.begin();
+  auto last = tokens.end();
   while (last - first > 1) {
     const auto middle = first + (last - first) / 2;
     std::nth_element(first, middle, last, kLikelier);
@@ -125,20 +125,20 @@ void keep_mass(std::vector<Word>& words, double wanted, const Scores& scores) {
       first = middle;
     }
   }
-  words.erase(last, words.end());
+  tokens.erase(last, tokens.end());
 }
 
-std::vector<Word> top_p(std::span<const float> logits, double share, const Scores& scores) {
+std::vector<Candidate> top_p(std::span<const float> logits, double share, const Scores& scores) {
   double total = 0;
   for (const float logit : logits) total += logit > -kInfinity ? scores.weight(logit) : 0;
-  // The words below this bar cannot together weigh what is cut, so none of them is kept. Most words are.
-  const double bar = std::min(std::log((1 - share) * total / static_cast<double>(logits.size())), 0.0);
-  std::vector<Word> words;
+  // The tokens below this threshold cannot together weigh what is cut, so none of them is kept. Most tokens are.
+  const double threshold = std::min(std::log((1 - share) * total / static_cast<double>(logits.size())), 0.0);
+  std::vector<Candidate> tokens;
   for (std::uint32_t index = 0; index < logits.size(); ++index) {
-    if (scores.of(logits[index]) >= bar) words.push_back({logits[index], index});
+    if (scores.of(logits[index]) >= threshold) tokens.push_back({logits[index], index});
   }
-  keep_mass(words, share * total, scores);
-  return words;
+  keep_mass(tokens, share * total, scores);
+  return tokens;
 }
 
 }  // namespace
@@ -146,12 +146,12 @@ std::vector<Word> top_p(std::span<const float> logits, double share, const Score
 std::int64_t sample(std::span<const float> logits, std::uint64_t counter, const SamplingOptions& options) {
   const float greatest = greatest_of(logits);
   if (greatest == -kInfinity) return kNoToken;
-  const auto favourite = static_cast<std::uint32_t>(std::ranges::find(logits, greatest) - logits.begin());
-  if (options.temperature == 0) return favourite;
+  const auto likeliest = static_cast<std::uint32_t>(std::ranges::find(logits, greatest) - logits.begin());
+  if (options.temperature == 0) return likeliest;
 
   const Scores scores(greatest, options.temperature);
-  Race race(options.seed, counter, favourite);
-  std::vector<Word> kept;
+  GumbelMax argmax(options.seed, counter, likeliest);
+  std::vector<Candidate> kept;
   if (options.top_k != 0 && options.top_k < logits.size()) {
     kept = top_k(logits, options.top_k);
     if (options.top_p < 1) keep_mass(kept, options.top_p * mass_of(kept, scores), scores);
@@ -159,11 +159,11 @@ std::int64_t sample(std::span<const float> logits, std::uint64_t counter, const 
     kept = top_p(logits, options.top_p, scores);
   } else {
     for (std::uint32_t index = 0; index < logits.size(); ++index) {
-      if (logits[index] > -kInfinity) race.enter(index, scores.of(logits[index]));
+      if (logits[index] > -kInfinity) argmax.add(index, scores.of(logits[index]));
     }
   }
-  for (const Word& word : kept) race.enter(word.index, scores.of(word.logit));
-  return race.winner();
+  for (const Candidate& token : kept) argmax.add(token.index, scores.of(token.logit));
+  return argmax.index();
 }
 
 }  // namespace tinsmith::cpu

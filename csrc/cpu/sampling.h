@@ -1,4 +1,4 @@
-// One draw from one row of logits, in time linear in the vocabulary: nothing is sorted.
+// One sample from one row of logits, in time linear in the vocabulary: nothing is sorted.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace tinsmith::cpu {
 
-// The options are valid, and the row has fewer than 2^32 words.
+// The options are valid, and the row has fewer than 2^32 tokens.
 std::int64_t sample(std::span<const float> logits, std::uint64_t counter, const SamplingOptions& options);
 
 }  // namespace tinsmith::cpu

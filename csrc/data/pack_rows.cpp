@@ -14,8 +14,8 @@ RowPlan first_fit(std::span<const Sample> samples, std::span<const std::size_t> 
   std::vector<std::size_t> used;
   for (const std::size_t index : order) {
     const std::size_t length = samples[index].length();
-    const auto roomy = std::ranges::find_if(used, [&](std::size_t taken) { return taken + length <= width; });
-    const auto row = static_cast<std::size_t>(roomy - used.begin());
+    const auto fitting = std::ranges::find_if(used, [&](std::size_t taken) { return taken + length <= width; });
+    const auto row = static_cast<std::size_t>(fitting - used.begin());
     if (row == used.size()) used.push_back(0);
     plan.starts[index] = row * width + used[row];
     used[row] += length;

@@ -13,8 +13,8 @@ using Group = std::span<const StoredRow>;
 using Copies = std::unordered_map<std::uint64_t, std::uint64_t>;  // by digest
 
 constexpr std::size_t kRowsBetweenReleases = std::size_t{1} << 16U;
-// Drawn beyond what the quota could take, to stand in for those that have too many copies.
-constexpr std::uint64_t kSpareDraws = 1024;
+// Sampled beyond what the limit could take, to stand in for those that have too many copies.
+constexpr std::uint64_t kSpareSamples = 1024;
 
 Group group_of(const Store& store, std::uint64_t number) {
   return std::ranges::equal_range(store.rows(), number, {}, &StoredRow::group);
@@ -47,23 +47,23 @@ void for_each_group(const Store& store, std::size_t rows, Visit visit) {
 }
 
 // Different groups among the `count` from `first` on, in an order that looks random.
-std::vector<Group> draw(const Store& store, std::uint64_t first, std::uint64_t count, Quota quota) {
-  const std::uint64_t wanted = std::min({quota.groups, quota.tokens, count});
+std::vector<Group> sample_groups(const Store& store, std::uint64_t first, std::uint64_t count, HeldOutLimit limit) {
+  const std::uint64_t wanted = std::min({limit.groups, limit.tokens, count});
   std::unordered_set<std::uint64_t> numbers;
-  std::vector<Group> drawn;
-  for (std::uint64_t attempt = 0; drawn.size() < std::min(wanted + kSpareDraws, count); ++attempt) {
+  std::vector<Group> sampled;
+  for (std::uint64_t attempt = 0; sampled.size() < std::min(wanted + kSpareSamples, count); ++attempt) {
     const std::uint64_t number = first + scramble(attempt) % count;
     if (!numbers.insert(number).second) continue;
-    drawn.push_back(group_of(store, number));
+    sampled.push_back(group_of(store, number));
     store.release_pages();
   }
-  return drawn;
+  return sampled;
 }
 
-// How often each of `drawn` stands in the store's first `rows`.
-Copies copies_of(const Store& store, std::span<const Group> drawn, std::size_t rows) {
+// How often each of `sampled` stands in the store's first `rows`.
+Copies copies_of(const Store& store, std::span<const Group> sampled, std::size_t rows) {
   Copies copies;
-  for (const Group group : drawn) {
+  for (const Group group : sampled) {
     copies.emplace(digest_of(group), 0);
     store.release_pages();
   }
@@ -75,12 +75,12 @@ Copies copies_of(const Store& store, std::span<const Group> drawn, std::size_t r
 
 }  // namespace
 
-Split::Split(const Store& store, Quota quota) : fingerprint_(store.header().content) {
+Split::Split(const Store& store, HeldOutLimit limit) : fingerprint_(store.header().content) {
   const std::uint64_t groups = store.header().groups - store.header().evaluation_groups;
   const auto end = std::ranges::lower_bound(store.rows(), groups, {}, &StoredRow::group);
   training_rows_ = static_cast<std::size_t>(end - store.rows().begin());
-  if (quota.groups > 0 && quota.tokens > 0 && groups > 0) {
-    store.header().evaluation_groups > 0 ? draw_from_evaluation(store, quota) : draw_from_training(store, quota);
+  if (limit.groups > 0 && limit.tokens > 0 && groups > 0) {
+    store.header().evaluation_groups > 0 ? sample_from_evaluation(store, limit) : sample_from_training(store, limit);
   }
   std::ranges::sort(held_out_);
   for (const std::size_t row : held_out_) {
@@ -93,23 +93,23 @@ Split::Split(const Store& store, Quota quota) : fingerprint_(store.header().cont
   store.release_pages();
 }
 
-void Split::draw_from_training(const Store& store, Quota quota) {
+void Split::sample_from_training(const Store& store, HeldOutLimit limit) {
   const std::uint64_t all = store.header().groups;
-  const std::vector<Group> drawn = draw(store, 0, all, quota);
-  const Copies copies = copies_of(store, drawn, training_rows_);
+  const std::vector<Group> sampled = sample_groups(store, 0, all, limit);
+  const Copies copies = copies_of(store, sampled, training_rows_);
   std::unordered_set<std::uint64_t> chosen;
   std::uint64_t groups = 0;
   std::uint64_t tokens = 0;
-  for (const Group group : drawn) {
-    if (groups >= quota.groups || tokens >= quota.tokens) break;
+  for (const Group group : sampled) {
+    if (groups >= limit.groups || tokens >= limit.tokens) break;
     const std::uint64_t digest = digest_of(group);
     const std::uint64_t count = copies.at(digest);
-    if (groups + count > std::min(quota.groups, all - 1) || !chosen.insert(digest).second) continue;
+    if (groups + count > std::min(limit.groups, all - 1) || !chosen.insert(digest).second) continue;
     groups += count;
     tokens += count * tokens_in(store, group);
     store.release_pages();
   }
-  if (chosen.empty()) {  // each has more copies than the quota allows
+  if (chosen.empty()) {  // each has more copies than the limit allows
     const auto rarest =
         std::ranges::min_element(copies, {}, [](auto each) { return std::pair(each.second, each.first); });
     if (rarest->second < all) chosen.insert(rarest->first);
@@ -119,13 +119,13 @@ void Split::draw_from_training(const Store& store, Quota quota) {
   });
 }
 
-void Split::draw_from_evaluation(const Store& store, Quota quota) {
+void Split::sample_from_evaluation(const Store& store, HeldOutLimit limit) {
   const std::uint64_t count = store.header().evaluation_groups;
-  const std::vector<Group> drawn = draw(store, store.header().groups - count, count, quota);
-  const Copies copies = copies_of(store, drawn, training_rows_);
+  const std::vector<Group> sampled = sample_groups(store, store.header().groups - count, count, limit);
+  const Copies copies = copies_of(store, sampled, training_rows_);
   std::uint64_t tokens = 0;
-  for (const Group group : drawn) {
-    if (held_out_groups_ >= quota.groups || tokens >= quota.tokens) break;
+  for (const Group group : sampled) {
+    if (held_out_groups_ >= limit.groups || tokens >= limit.tokens) break;
     if (copies.at(digest_of(group)) > 0) {
       ++repeated_groups_;
       continue;

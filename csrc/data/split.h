@@ -14,7 +14,7 @@ namespace tinsmith::data {
 enum class Part : std::int32_t { kTrain, kHeldOut };
 
 // How many groups to hold out; fewer, once they reach so many tokens.
-struct Quota {
+struct HeldOutLimit {
   std::uint64_t groups = 0;
   std::uint64_t tokens = 0;
 };
@@ -22,8 +22,9 @@ struct Quota {
 class Split {
  public:
   // Holds out whole groups: of those given for evaluation if there are any, and else of the whole store. Groups with
-  // equal tokens fall on one side. No seed enters the draw, so that runs on the same rows are scored on the same rows.
-  Split(const Store& store, Quota quota);
+  // equal tokens fall on one side. No seed enters the choice, so that runs on the same rows are scored on the same
+  // rows.
+  Split(const Store& store, HeldOutLimit limit);
 
   [[nodiscard]] std::size_t size(Part part) const;
   // The store's row. Throws std::out_of_range.
@@ -37,8 +38,8 @@ class Split {
   [[nodiscard]] Digest fingerprint() const { return fingerprint_; }
 
  private:
-  void draw_from_training(const Store& store, Quota quota);
-  void draw_from_evaluation(const Store& store, Quota quota);
+  void sample_from_training(const Store& store, HeldOutLimit limit);
+  void sample_from_evaluation(const Store& store, HeldOutLimit limit);
   void hold_out(const Store& store, std::span<const StoredRow> group);
   void measure(const Store& store);
 

@@ -140,8 +140,8 @@ void File::write_zeros(std::uint64_t offset, std::uint64_t bytes) {
   const std::size_t at_once = std::min(bytes, kZerosAtOnce);
   std::vector<std::byte> memory(at_once + alignment());
   void* zeros = memory.data();
-  std::size_t room = memory.size();
-  std::align(alignment(), at_once, zeros, room);
+  std::size_t space = memory.size();
+  std::align(alignment(), at_once, zeros, space);
   for (std::uint64_t done = 0; done < bytes; done += at_once) {
     write(offset + done, {static_cast<const std::byte*>(zeros), std::min<std::size_t>(at_once, bytes - done)});
   }

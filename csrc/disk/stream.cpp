@@ -18,13 +18,13 @@ std::size_t bytes_of(const Piece& piece) {
 
 Stream::Stream(File& file, std::span<std::byte> buffer, const StreamShape& shape) : file_(file), shape_(shape) {
   void* start = buffer.data();
-  std::size_t room = buffer.size();
+  std::size_t space = buffer.size();
   if (shape.slots < 2 || shape.threads == 0 || shape.request_bytes == 0 ||
-      std::align(alignment(), shape.slots * alignment(), start, room) == nullptr) {
+      std::align(alignment(), shape.slots * alignment(), start, space) == nullptr) {
     throw std::invalid_argument("tinsmith: a stream needs a thread, and two or more slots of at least a page");
   }
   shape_.request_bytes = aligned(shape.request_bytes);
-  piece_bytes_ = room / shape.slots / alignment() * alignment();
+  piece_bytes_ = space / shape.slots / alignment() * alignment();
   for (std::size_t i = 0; i < shape.slots; ++i) {
     slots_.push_back({static_cast<std::byte*>(start) + i * piece_bytes_, Use::kFree, {}, 0});
   }
@@ -61,7 +61,7 @@ void Stream::begin(std::vector<Piece> expected, Order order) {
   for (const Piece& piece : expected) check(piece);
   end();
   const Lock lock(mutex_);
-  itinerary_.begin(std::move(expected), order);
+  access_order_.begin(std::move(expected), order);
   read_ahead();
 }
 
@@ -69,9 +69,9 @@ std::span<std::byte> Stream::acquire(const Piece& piece) {
   check(piece);
   Lock lock(mutex_);
   if (slot_in(Use::kHeld) != nullptr) throw std::logic_error("tinsmith: a stream lends one piece at a time");
-  const std::vector<const Piece*> expected = itinerary_.upcoming(1);
+  const std::vector<const Piece*> expected = access_order_.upcoming(1);
   if (slot_with(piece) == nullptr && (expected.empty() || *expected.front() != piece)) ++traffic_.surprises;
-  itinerary_.visit(piece);
+  access_order_.visit(piece);
 
   // A piece that is used twice in a pass is found being written, and is read again after that.
   awaited_ = &piece;
@@ -112,7 +112,7 @@ Traffic Stream::traffic() const {
 }
 
 void Stream::drain(Lock& lock) {
-  itinerary_.end();
+  access_order_.end();
   finished_.wait(lock, [this] { return slot_in(Use::kReading) == nullptr && slot_in(Use::kWriting) == nullptr; });
   for (Slot& slot : slots_) slot.use = Use::kFree;
 }
@@ -134,7 +134,7 @@ Stream::Slot* Stream::spare_slot() {
   if (spare != nullptr || slot_in(Use::kWriting) != nullptr) return spare;
   for (Slot& slot : slots_) {
     if (slot.use != Use::kReady) continue;
-    if (spare == nullptr || itinerary_.distance(slot.piece) > itinerary_.distance(spare->piece)) spare = &slot;
+    if (spare == nullptr || access_order_.distance(slot.piece) > access_order_.distance(spare->piece)) spare = &slot;
   }
   return spare;
 }
@@ -155,12 +155,12 @@ void Stream::start(Slot& slot, Use use) {
 
 void Stream::read_ahead() {
   if (error_ || (awaited_ != nullptr && slot_with(*awaited_) == nullptr)) return;
-  const std::vector<const Piece*> upcoming = itinerary_.upcoming(slots_.size() / 2);
+  const std::vector<const Piece*> upcoming = access_order_.upcoming(slots_.size() / 2);
   // A piece that was read and then passed by may still come, but it must not keep its slot for the whole pass.
   for (Slot& slot : slots_) {
     const auto is_it = [&](const Piece* piece) { return piece != nullptr && *piece == slot.piece; };
     if (slot.use == Use::kReady && !is_it(awaited_) && std::ranges::none_of(upcoming, is_it) &&
-        itinerary_.distance(slot.piece) > slots_.size()) {
+        access_order_.distance(slot.piece) > slots_.size()) {
       slot.use = Use::kFree;
     }
   }

@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "disk/access_order.h"
 #include "disk/file.h"
-#include "disk/itinerary.h"
 
 namespace tinsmith::disk {
 
@@ -90,7 +90,7 @@ class Stream {
   std::condition_variable requested_;
   std::condition_variable finished_;
   std::deque<Request> requests_;
-  Itinerary itinerary_;
+  AccessOrder access_order_;
   const Piece* awaited_ = nullptr;  // by a caller who has no slot yet, and who comes before reading ahead
   Traffic traffic_;
   std::exception_ptr error_;

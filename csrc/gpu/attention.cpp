@@ -36,7 +36,7 @@ Kernel merge_kernel(int type) {
 }
 
 std::string shape_type(AttentionPass pass, int type, const AttentionSizes& sizes) {
-  std::string text = "AttentionShape<" + std::to_string(type) + (pass == kToKeys ? ", true" : ", false");
+  std::string text = "AttentionShape<" + std::to_string(type) + (pass == kBackwardKeys ? ", true" : ", false");
   for (const int size : {sizes.width, sizes.simd_groups, sizes.tile, sizes.step, sizes.stages, sizes.part}) {
     text.append(", ").append(std::to_string(size));
   }
@@ -44,7 +44,7 @@ std::string shape_type(AttentionPass pass, int type, const AttentionSizes& sizes
 }
 
 Kernel pass_kernel(AttentionPass pass, int type, const AttentionSizes& sizes, bool borrowed_sizes) {
-  static constexpr std::array kNames = {"forward", "decoding", "to_queries", "to_keys"};
+  static constexpr std::array kNames = {"forward", "decoding", "backward_queries", "backward_keys"};
   const std::string stem = kNames.at(static_cast<std::size_t>(pass));
   const std::string name =
       stem + "_" + type_name(type) + "_" + std::to_string(sizes.width) + (borrowed_sizes ? "_as_on_metal" : "");
@@ -60,8 +60,8 @@ Kernel pass_kernel(AttentionPass pass, int type, const AttentionSizes& sizes, bo
     kernel =
         described(name, "forward", "forward<tinsmith::lanes::" + shape + ", " + std::to_string(output) + ">", slots);
   } else {
-    if (pass == kToQueries) slots.insert(slots.end(), {read, read, {"float", false}, {"float", true}, written});
-    if (pass == kToKeys) slots.insert(slots.end(), {read, {"float", false}, written, written});
+    if (pass == kBackwardQueries) slots.insert(slots.end(), {read, read, {"float", false}, {"float", true}, written});
+    if (pass == kBackwardKeys) slots.insert(slots.end(), {read, {"float", false}, written, written});
     kernel = described(name, "backward", stem + "<tinsmith::lanes::" + shape + ">", slots);
   }
   kernel.scratch = "AttentionScratch<" + shape + ">";
@@ -120,13 +120,13 @@ u64 attention_forward(Device& device, const AttentionCall& call, const Attention
 
 u64 attention_backward(Device& device, const AttentionCall& call, const AttentionGradients& gradients, u64 progress) {
   if (progress < kSecondPass) {
-    const u32 next = launch_slice(device, call, kToQueries, static_cast<u32>(progress), gradients.upstream, call.output,
-                                  call.statistics, gradients.terms, gradients.to_query);
+    const u32 next = launch_slice(device, call, kBackwardQueries, static_cast<u32>(progress), gradients.grad_output,
+                                  call.output, call.statistics, gradients.terms, gradients.grad_query);
     if (next != 0) return next;
     if (progress != 0) return kSecondPass;  // a call that is small enough for one slice goes on without a pause
   }
-  const u32 next = launch_slice(device, call, kToKeys, static_cast<u32>(progress), gradients.upstream, gradients.terms,
-                                gradients.to_key, gradients.to_value);
+  const u32 next = launch_slice(device, call, kBackwardKeys, static_cast<u32>(progress), gradients.grad_output,
+                                gradients.terms, gradients.grad_key, gradients.grad_value);
   return next == 0 ? 0 : kSecondPass + next;
 }
 
@@ -135,7 +135,7 @@ std::vector<Kernel> attention_kernels(Dialect dialect) {
   for (const int type : {kFloat32, kBFloat16, kFloat16}) {
     kernels.push_back(merge_kernel(type));
     for (const int width : {64, 128, kWidestHead}) {
-      for (const AttentionPass pass : {kForward, kDecoding, kToQueries, kToKeys}) {
+      for (const AttentionPass pass : {kForward, kDecoding, kBackwardQueries, kBackwardKeys}) {
         kernels.push_back(pass_kernel(pass, type, attention_sizes(pass, type, width, dialect), false));
       }
     }

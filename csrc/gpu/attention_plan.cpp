@@ -55,7 +55,7 @@ int first_seen_key(const AttentionShared& shared) {
 
 // Padding and segments, which the host does not read, can only lessen it.
 u64 group_operations(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, int rank) {
-  const bool owns_keys = pass == AttentionPass::kToKeys;
+  const bool owns_keys = pass == AttentionPass::kBackwardKeys;
   const int heads = owns_keys ? 1 : shared.group_heads;
   const int first_row = (owns_keys ? rank : shared.tiles - 1 - rank) * sizes.rows();
   const int offset = owns_keys ? -shared.diagonal : shared.diagonal - shared.window + 1;
@@ -64,8 +64,8 @@ u64 group_operations(const AttentionShared& shared, AttentionPass pass, const At
                             owns_keys ? shared.queries : shared.keys);
   const auto streamed = static_cast<u64>(std::max((stop - first) / shared.splits, sizes.tile)) *
                         static_cast<u64>(owns_keys ? shared.group_heads : 1);
-  const int kinds_of_products = owns_keys || pass == AttentionPass::kToQueries ? 2 : 1;
-  const int columns = kinds_of_products * sizes.width + (owns_keys ? 2 : 1) * sizes.part;
+  const int score_matmuls = owns_keys || pass == AttentionPass::kBackwardQueries ? 2 : 1;
+  const int columns = score_matmuls * sizes.width + (owns_keys ? 2 : 1) * sizes.part;
   return 2 * streamed * static_cast<u64>(sizes.rows()) * static_cast<u64>(columns);
 }
 
@@ -93,10 +93,10 @@ int attention_splits(const AttentionShared& shared) {
 
 u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, Dialect tuning) {
   const int heads = shared.batch * shared.key_heads;
-  const int rows = pass == AttentionPass::kToKeys ? shared.keys : shared.queries * shared.group_heads;
-  const int summed = pass == AttentionPass::kToQueries ? shared.width
-                     : pass == AttentionPass::kToKeys  ? std::max(shared.width, shared.value_width)
-                                                       : shared.value_width;
+  const int rows = pass == AttentionPass::kBackwardKeys ? shared.keys : shared.queries * shared.group_heads;
+  const int summed = pass == AttentionPass::kBackwardQueries ? shared.width
+                     : pass == AttentionPass::kBackwardKeys  ? std::max(shared.width, shared.value_width)
+                                                             : shared.value_width;
   // In one bundle, neighbouring groups cost the same, so that a slice ends on all cores at once.
   shared.bundle = tuning == Dialect::kMetal ? heads : std::min(heads, kCachedHeads);
   shared.tiles = rounded_up_quotient(rows, sizes.rows());

@@ -6,7 +6,7 @@
 
 namespace tinsmith::gpu {
 
-enum class AttentionPass { kForward, kDecoding, kToQueries, kToKeys };
+enum class AttentionPass { kForward, kDecoding, kBackwardQueries, kBackwardKeys };
 
 inline constexpr int kWidestHead = 256;
 

@@ -29,15 +29,15 @@ Kernel cross_entropy_kernel(int type) {
 }  // namespace
 
 void cross_entropy(Device& device, const CrossEntropyCall& call) {
-  const u64 words = call.shared.words;
+  const u64 vocab_size = call.shared.vocab_size;
   // Metal wants every slot bound, though this one is then never touched.
-  void* const bias = call.shared.biased != 0 ? call.bias.handle : call.upstream;
+  void* const bias = call.shared.biased != 0 ? call.bias.handle : call.grad_losses;
   Batch batch(call.shared);
-  const bool wide = aligned(call.products, {words}) && aligned(call.bias);
-  slice_rows(call.rows, std::max<u64>(words, kRowThreads), wide, [&](const RowSlice& rows) {
-    batch.add({call.products.handle, bias, call.targets, call.upstream, call.losses}, rows, rows.count);
+  const bool wide = aligned(call.logits, {vocab_size}) && aligned(call.bias);
+  slice_rows(call.rows, std::max<u64>(vocab_size, kRowThreads), wide, [&](const RowSlice& rows) {
+    batch.add({call.logits.handle, bias, call.targets, call.grad_losses, call.losses}, rows, rows.count);
   });
-  device.launch(cross_entropy_kernel(call.products.type), batch);
+  device.launch(cross_entropy_kernel(call.logits.type), batch);
 }
 
 std::vector<Kernel> cross_entropy_kernels() {

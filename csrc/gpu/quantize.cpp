@@ -7,9 +7,9 @@
 namespace tinsmith::gpu {
 namespace {
 
-constexpr u64 kSearchCost = 4;  // of packing a weight, in elements copied
+constexpr u64 kSearchCost = 4;  // of quantizing a weight, in elements copied
 constexpr u64 kSlowPathCost = 4;
-constexpr u64 kTeamsInGroup = kRowThreads / 32;
+constexpr u64 kSimdGroups = kRowThreads / 32;
 
 Kernel quantize_kernel(int type) {
   return {
@@ -25,7 +25,7 @@ Kernel quantize_kernel(int type) {
   };
 }
 
-// What the two kernels that read a packed weight have in common.
+// What the two kernels that read a quantized weight have in common.
 Kernel reading_kernel(const std::string& op, int type, int bits) {
   Kernel kernel;
   kernel.op = op;
@@ -46,10 +46,10 @@ Kernel dequantize_kernel(int type, int bits) {
   return kernel;
 }
 
-Kernel product_kernel(int type, int bits) {
-  Kernel kernel = reading_kernel("quantized_product", type, bits);
+Kernel matmul_kernel(int type, int bits) {
+  Kernel kernel = reading_kernel("quantized_matmul", type, bits);
   kernel.slots = {{stored_type(type), false}, {"u32", false}, {stored_type(type), false}, {stored_type(type), true}};
-  kernel.shared = {"QuantizedProductShared", sizeof(QuantizedProductShared)};
+  kernel.shared = {"QuantizedMatmulShared", sizeof(QuantizedMatmulShared)};
   kernel.item = {"RowSlice", sizeof(RowSlice)};
   return kernel;
 }
@@ -59,7 +59,7 @@ Kernel product_kernel(int type, int bits) {
 void quantize(Device& device, const QuantizeCall& call) {
   constexpr u64 kBlockCost = kWeightBlock * kSearchCost;
   static_assert(kSliceElements / kBlockCost % kGroupBlocks == 0, "no slice may divide a group");
-  const PackedWeight& weight = call.weight;
+  const QuantizedWeight& weight = call.weight;
   Batch batch(
       QuantizeShared{weight.shape, call.first_group * kGroupBlocks, call.values.count, static_cast<u64>(weight.bits)});
   slice_rows(divide_up(call.values.count, kWeightBlock), kBlockCost, aligned(call.values), [&](const RowSlice& blocks) {
@@ -69,7 +69,7 @@ void quantize(Device& device, const QuantizeCall& call) {
 }
 
 void dequantize(Device& device, const DequantizeCall& call) {
-  const PackedWeight& weight = call.weight;
+  const QuantizedWeight& weight = call.weight;
   const bool in_step = call.first % kRowRun == 0 && (call.rows == 1 || weight.shape.columns % kRowRun == 0);
   const bool wide = aligned(call.output, {call.rows > 1 ? call.width : 0});
   const u64 cost = in_step ? 1 : kSlowPathCost;
@@ -86,18 +86,18 @@ void dequantize(Device& device, const DequantizeCall& call) {
   device.launch(dequantize_kernel(call.output.type, weight.bits), batch);
 }
 
-void quantized_product(Device& device, const QuantizedProductCall& call) {
-  const PackedWeight& weight = call.weight;
+void quantized_matmul(Device& device, const QuantizedMatmulCall& call) {
+  const QuantizedWeight& weight = call.weight;
   const bool biased = call.bias.count != 0;
-  const bool wide = weight.shape.columns % kProductSpan == 0 && aligned(call.input);
+  const bool wide = weight.shape.columns % kMatmulSpan == 0 && aligned(call.input);
   // However short a row is, it takes a SIMD group a turn.
-  const u64 row_cost = call.tokens * std::max<u64>(weight.shape.columns, u64{32} * kProductSpan);
-  Batch batch(QuantizedProductShared{weight.shape, static_cast<u32>(call.tokens), biased ? 1U : 0U});
+  const u64 row_cost = call.tokens * std::max<u64>(weight.shape.columns, u64{32} * kMatmulSpan);
+  Batch batch(QuantizedMatmulShared{weight.shape, static_cast<u32>(call.tokens), biased ? 1U : 0U});
   slice_rows(weight.shape.rows, row_cost * (wide ? 1 : kSlowPathCost), wide, [&](const RowSlice& rows) {
     batch.add({call.input.handle, weight.handle, biased ? call.bias.handle : call.input.handle, call.output.handle},
-              rows, divide_up(divide_up(rows.count, kProductRows) * call.tokens, kTeamsInGroup));
+              rows, divide_up(divide_up(rows.count, kMatmulRows) * call.tokens, kSimdGroups));
   });
-  device.launch(product_kernel(call.input.type, weight.bits), batch);
+  device.launch(matmul_kernel(call.input.type, weight.bits), batch);
 }
 
 std::vector<Kernel> quantize_kernels() {
@@ -105,7 +105,7 @@ std::vector<Kernel> quantize_kernels() {
   for (const int type : kTypes) {
     kernels.push_back(quantize_kernel(type));
     for (const int bits : {kInt8Bits, kNf4Bits}) {
-      kernels.insert(kernels.end(), {dequantize_kernel(type, bits), product_kernel(type, bits)});
+      kernels.insert(kernels.end(), {dequantize_kernel(type, bits), matmul_kernel(type, bits)});
     }
   }
   return kernels;

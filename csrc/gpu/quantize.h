@@ -7,10 +7,10 @@
 
 namespace tinsmith::gpu {
 
-// The packed weight is aligned for wide access.
+// The quantized weight is aligned for wide access.
 void quantize(Device& device, const QuantizeCall& call);
 void dequantize(Device& device, const DequantizeCall& call);
-void quantized_product(Device& device, const QuantizedProductCall& call);
+void quantized_matmul(Device& device, const QuantizedMatmulCall& call);
 
 std::vector<Kernel> quantize_kernels();
 

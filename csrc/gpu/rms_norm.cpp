@@ -39,15 +39,15 @@ void rms_norm(Device& device, const RmsNormCall& call) {
   const bool backward = call.gradient.count != 0;
   const bool wide = aligned(call.input, {shared.input_stride}) && aligned(call.gradient, {shared.gradient_stride}) &&
                     aligned(call.output, {shared.width}) && aligned(call.weight);
-  const u64 team = std::min<u64>(kRowThreads, std::bit_ceil(divide_up(shared.width, kPerThread)));
-  const u64 tiles = divide_up(shared.width, team * kPerThread);
+  const u64 row_threads = std::min<u64>(kRowThreads, std::bit_ceil(divide_up(shared.width, kPerThread)));
+  const u64 tiles = divide_up(shared.width, row_threads * kPerThread);
   // Metal wants every slot bound, though this one is then never touched.
   void* const sums = shared.sums_wanted != 0 ? call.sums.handle : call.output.handle;
-  if (shared.sums_wanted == 0) shared.band_rows = static_cast<u32>(kRowThreads / team);  // a row for each team
+  if (shared.sums_wanted == 0) shared.band_rows = static_cast<u32>(kRowThreads / row_threads);  // one turn of the group
   const u64 count = shared.sums_wanted != 0 ? call.bands : divide_up(shared.rows, shared.band_rows);
   Batch batch(shared);
   slice_rows(count, tiles * shared.band_rows * shared.width, wide, [&](const RowSlice& bands) {
-    const RmsNormItem item{bands, static_cast<u32>(team), static_cast<u32>(tiles)};
+    const RmsNormItem item{bands, static_cast<u32>(row_threads), static_cast<u32>(tiles)};
     const u64 groups = bands.count * tiles;
     if (backward) {
       batch.add({call.input.handle, call.weight.handle, call.gradient.handle, call.output.handle, sums}, item, groups);

@@ -27,7 +27,7 @@ Kernel update_kernel(int weight_type, int gradient_type, int bits, int moments) 
       .item = {"UpdateItem", sizeof(UpdateItem)},
       .scratch = "",
       .threads = kUpdateThreads,
-      // Packed state needs many warps to hide its arithmetic; the other variants hold too much for so few registers.
+      // Quantized state needs many warps to hide its arithmetic; the other variants hold too much for so few registers.
       .resident_groups = bits <= 8 && gradient_type != kFloat32 ? 7U : 4U,
   };
 }

@@ -136,12 +136,13 @@ int64_t attention_splits(const Tensor& query, const Tensor& key, const Tensor& v
 }
 
 // The forward pass writes `output` and `statistics`; its `others` are none, or the splits' outputs and statistics.
-// With `upstream` it is the backward pass, which reads those two; its `others` are the terms and the three gradients.
-// `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations, or Metal's own if zero.
+// With `grad_output` it is the backward pass, which reads those two; its `others` are the terms and the three
+// gradients. `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations, or Metal's own if
+// zero.
 int64_t attention_slice(const Tensor& query, const Tensor& key, const Tensor& value, const optional<Tensor>& bias,
                         const optional<Tensor>& key_mask, const optional<Tensor>& segments, double scale,
                         optional<double> softcap, optional<int64_t> diagonal, optional<int64_t> window,
-                        const optional<Tensor>& upstream, const Tensor& output, const Tensor& statistics,
+                        const optional<Tensor>& grad_output, const Tensor& output, const Tensor& statistics,
                         const std::vector<Tensor>& others, optional<int64_t> metal_slice, bool emulate,
                         int64_t progress) {
   const Checker checker(query, key, value, emulate);
@@ -169,14 +170,17 @@ int64_t attention_slice(const Tensor& query, const Tensor& key, const Tensor& va
   shared.cap_factor = static_cast<float>(softcap.value_or(0) * std::numbers::log2e);
 
   const int64_t splits = splits_on(target, shared);
-  target.require(others.size() == (upstream ? 4 : splits > 0 ? 2 : 0), "the other tensors", "are too few or too many");
-  if (upstream) {
+  target.require(others.size() == (grad_output  ? 4
+                                   : splits > 0 ? 2
+                                                : 0),
+                 "the other tensors", "are too few or too many");
+  if (grad_output) {
     const AttentionGradients gradients{
-        .upstream = checker.heads(*upstream, checker.output(), shared.upstream, "the incoming gradient"),
+        .grad_output = checker.heads(*grad_output, checker.output(), shared.grad_output, "the output's gradient"),
         .terms = checker.floats(others[0], 4, "the terms"),
-        .to_query = checker.heads(others[1], checker.query(), shared.to_query, "the gradient of q"),
-        .to_key = checker.heads(others[2], checker.key(), shared.to_key, "the gradient of k"),
-        .to_value = checker.heads(others[3], checker.value(), shared.to_value, "the gradient of v"),
+        .grad_query = checker.heads(others[1], checker.query(), shared.grad_query, "the gradient of q"),
+        .grad_key = checker.heads(others[2], checker.key(), shared.grad_key, "the gradient of k"),
+        .grad_value = checker.heads(others[3], checker.value(), shared.grad_value, "the gradient of v"),
     };
     if (target.gpu() == nullptr) {
       cpu::attention_backward(call, gradients, torch_threads);
@@ -203,7 +207,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
       "_attention_splits(Tensor query, Tensor key, Tensor value, int? diagonal, int? window, bool emulate) -> int");
   library.def(
       "_attention_slice(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? key_mask, Tensor? segments, "
-      "float scale, float? softcap, int? diagonal, int? window, Tensor? upstream, Tensor(a!) output, "
+      "float scale, float? softcap, int? diagonal, int? window, Tensor? grad_output, Tensor(a!) output, "
       "Tensor(b!) statistics, Tensor(c!)[] others, int? metal_slice, bool emulate, int progress) -> int");
 }
 

@@ -10,8 +10,8 @@
 
 #include "disk/claim.h"
 #include "disk/heap.h"
+#include "disk/page_unmapper.h"
 #include "disk/stream.h"
-#include "disk/sweeper.h"
 #include "torch/handles.h"
 #include "torch/target.h"
 
@@ -32,7 +32,7 @@ struct Store {
 
   disk::Claim claim;
   std::shared_ptr<disk::Heap> heap;
-  std::optional<disk::Sweeper> sweeper;  // while the mapping is lent out
+  std::optional<disk::PageUnmapper> unmapper;  // while the mapping is lent out
   Tensor buffer;
   std::unique_ptr<disk::Stream> stream;
 };
@@ -61,7 +61,7 @@ bool holds(Handle handle, const Tensor& tensor) {
 
 void lend(Handle handle) {
   const auto store = store_of(handle);
-  if (!store->sweeper) store->sweeper.emplace(*store->heap);
+  if (!store->unmapper) store->unmapper.emplace(*store->heap);
 }
 
 // Returns the most bytes that a piece may have.
@@ -89,8 +89,8 @@ disk::Piece piece_of(const Store& store, std::span<const Tensor> parts) {
 // Each piece takes as many of the parts as its count says.
 void begin(Handle handle, const Tensors& parts, const Integers& counts, bool guessed) {
   const auto store = store_of(handle);
-  if (store->sweeper) {
-    store->sweeper.reset();
+  if (store->unmapper) {
+    store->unmapper.reset();
     store->heap->settle();
   }
   std::vector<disk::Piece> pieces;

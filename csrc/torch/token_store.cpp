@@ -114,8 +114,8 @@ Integers contents(Handle handle) {
 // Returns the rows and the most inputs of each part, the groups held out and those left out, and the fingerprint.
 Integers split(Handle handle, std::int64_t groups, std::int64_t tokens) {
   const auto rows = Handles<Rows>::find(handle);
-  const data::Quota quota{static_cast<std::uint64_t>(groups), static_cast<std::uint64_t>(tokens)};
-  const data::Split& parts = rows->split = data::Split(rows->store, quota);
+  const data::HeldOutLimit limit{static_cast<std::uint64_t>(groups), static_cast<std::uint64_t>(tokens)};
+  const data::Split& parts = rows->split = data::Split(rows->store, limit);
   using enum data::Part;
   return integers(parts.size(kTrain), parts.size(kHeldOut), parts.longest(kTrain), parts.longest(kHeldOut),
                   parts.held_out_groups(), parts.repeated_groups(), parts.fingerprint().halves[0],

@@ -73,7 +73,7 @@ struct Product {
 
 // NOLINTBEGIN(readability-redundant-member-init): without these, GCC warns of each field that a caller leaves out
 struct LossOptions {
-  std::span<const float> bias = {};  // one for each word, or empty
+  std::span<const float> bias = {};  // one for each row of the weight, or empty
   // The loss is the sum of each token's loss times its factor. If empty, it is the mean over the targets not ignored.
   std::span<const float> token_factors = {};
   std::int64_t ignore_index = -100;
@@ -93,7 +93,7 @@ struct LossOutputs {
 // NOLINTEND(readability-redundant-member-init)
 
 // The cross-entropy of the logits (hidden weight^T + bias) logit_scale, of which it holds 256 tokens' at a time.
-// `hidden` has a row for each target, and `weight` a row of that width for each word. With no target, the loss is 0.
+// `hidden` has a row for each target, and `weight` is [vocab_size, width]. With no target, the loss is 0.
 double linear_cross_entropy(Input hidden, Input weight, std::span<const std::int64_t> targets,
                             const LossOutputs& outputs = {}, const LossOptions& options = {},
                             const ParallelFor& parallel_for = threads());

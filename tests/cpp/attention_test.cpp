@@ -53,7 +53,7 @@ struct Case {
   [[nodiscard]] AttentionShared shared() const {
     AttentionShared shared{};
     shared.query = shared.key = shared.value = shared.output = {0, length * width, width};
-    shared.upstream = shared.to_query = shared.to_key = shared.to_value = shared.query;
+    shared.grad_output = shared.grad_query = shared.grad_key = shared.grad_value = shared.query;
     shared.batch = shared.key_heads = shared.has_key_mask = shared.has_segments = 1;
     shared.group_heads = kHeads;
     shared.queries = shared.keys = static_cast<int>(length);
@@ -80,7 +80,7 @@ void check(const Case& test) {
   std::vector<std::vector<float>> inputs = {normal(Case::kHeads * per_head, 1), normal(per_head, 2),
                                             normal(per_head, 3)};
   std::vector<std::vector<float>> gradients = inputs;
-  std::vector<float> upstream = normal(Case::kHeads * per_head, 4), output(upstream.size());
+  std::vector<float> grad_output = normal(Case::kHeads * per_head, 4), output(grad_output.size());
   std::vector<float> statistics(2 * Case::kHeads * test.length);
   std::vector<u8> present;
   std::vector<int> segments;
@@ -92,7 +92,7 @@ void check(const Case& test) {
                                nullptr,       present.data(), segments.data(),  output.data(),    statistics.data()};
   cpu::attention_forward(call, threads(2));
   cpu::attention_backward(
-      call, {upstream.data(), nullptr, gradients[0].data(), gradients[1].data(), gradients[2].data()}, threads(2));
+      call, {grad_output.data(), nullptr, gradients[0].data(), gradients[1].data(), gradients[2].data()}, threads(2));
 
   const std::vector<std::vector<double>> exact = {doubles(inputs[0]), doubles(inputs[1]), doubles(inputs[2])};
   expect_rounded_once(output, test.output(exact));
@@ -101,7 +101,7 @@ void check(const Case& test) {
     const auto moved = [&](double distance) {
       std::vector<std::vector<double>> there = exact;
       for (size_t i = 0; i < direction.size(); ++i) there[which][i] += distance * direction[i];
-      return dot(test.output(there), doubles(upstream));
+      return dot(test.output(there), doubles(grad_output));
     };
     EXPECT_NEAR(dot(doubles(gradients[which]), direction), slope_of(moved, 0), 1e-3) << "input " << which;
   }

@@ -25,34 +25,34 @@ struct Exact {
 
 Exact exact_of(const std::vector<double>& hidden, const std::vector<double>& weight,
                const std::vector<std::int64_t>& targets, const LossOptions& options) {
-  const size_t words = weight.size() / kWidth;
+  const size_t vocab_size = weight.size() / kWidth;
   const auto counted = static_cast<double>(targets.size() - std::ranges::count(targets, options.ignore_index));
   const auto logit = [&](double product) {
     return options.softcap ? *options.softcap * std::tanh(product * options.logit_scale / *options.softcap)
                            : product * options.logit_scale;
   };
   Exact exact{0, std::vector<double>(targets.size()), std::vector<double>(hidden.size()),
-              std::vector<double>(weight.size()), std::vector<double>(words)};
+              std::vector<double>(weight.size()), std::vector<double>(vocab_size)};
   for (size_t token = 0; token < targets.size(); ++token) {
     if (targets[token] == options.ignore_index) continue;
     const auto target = static_cast<size_t>(targets[token]);
     const double factor = options.token_factors.empty() ? 1 / counted : options.token_factors[token];
     std::vector<double> products(options.bias.begin(), options.bias.end());
-    products.resize(words);
+    products.resize(vocab_size);
     double sum = 0;
-    for (size_t word = 0; word < words; ++word) {
-      for (size_t k = 0; k < kWidth; ++k) products[word] += hidden[token * kWidth + k] * weight[word * kWidth + k];
-      sum += std::exp(logit(products[word]));
+    for (size_t column = 0; column < vocab_size; ++column) {
+      for (size_t k = 0; k < kWidth; ++k) products[column] += hidden[token * kWidth + k] * weight[column * kWidth + k];
+      sum += std::exp(logit(products[column]));
     }
     exact.losses[token] = std::log(sum) - logit(products[target]);
     exact.loss += factor * exact.losses[token];
-    for (size_t word = 0; word < words; ++word) {
-      const double slope =
-          factor * (std::exp(logit(products[word])) / sum - (word == target ? 1 : 0)) * slope_of(logit, products[word]);
-      exact.bias[word] += slope;
+    for (size_t column = 0; column < vocab_size; ++column) {
+      const double slope = factor * (std::exp(logit(products[column])) / sum - (column == target ? 1 : 0)) *
+                           slope_of(logit, products[column]);
+      exact.bias[column] += slope;
       for (size_t k = 0; k < kWidth; ++k) {
-        exact.hidden[token * kWidth + k] += slope * weight[word * kWidth + k];
-        exact.weight[word * kWidth + k] += slope * hidden[token * kWidth + k];
+        exact.hidden[token * kWidth + k] += slope * weight[column * kWidth + k];
+        exact.weight[column * kWidth + k] += slope * hidden[token * kWidth + k];
       }
     }
   }
@@ -60,16 +60,16 @@ Exact exact_of(const std::vector<double>& hidden, const std::vector<double>& wei
 }
 
 template <class Element>
-void check(size_t tokens, size_t words, const LossOptions& options) {
+void check(size_t tokens, size_t vocab_size, const LossOptions& options) {
   const auto hidden = normal_in<Element>(tokens * kWidth, 1);
-  const auto weight = normal_in<Element>(words * kWidth, 2);
+  const auto weight = normal_in<Element>(vocab_size * kWidth, 2);
   std::vector<std::int64_t> targets(tokens);
   for (size_t token = 0; token < tokens; ++token) {
     targets[token] =
-        token % 5 == 2 ? options.ignore_index : static_cast<std::int64_t>((words - 1 + token * 37) % words);
+        token % 5 == 2 ? options.ignore_index : static_cast<std::int64_t>((vocab_size - 1 + token * 37) % vocab_size);
   }
   std::vector<float> losses(tokens, NAN), for_hidden(hidden.size(), NAN), for_weight(weight.size(), NAN),
-      for_bias(words, NAN);
+      for_bias(vocab_size, NAN);
   const double loss =
       linear_cross_entropy(hidden, weight, targets, {losses, for_hidden, for_weight, for_bias}, options, threads(2));
   const Exact exact = exact_of(doubles(hidden), doubles(weight), targets, options);
@@ -83,7 +83,7 @@ void check(size_t tokens, size_t words, const LossOptions& options) {
 
 TEST_P(CrossEntropy, MatchesDoubles) {
   in_each_type([]<class Element>(Element) {
-    for (const size_t words : {1, 17, 128, 531}) check<Element>(7, words, {});
+    for (const size_t vocab_size : {1, 17, 128, 531}) check<Element>(7, vocab_size, {});
     const std::vector<float> bias = normal(33, 3), factors = normal(260, 4);
     check<Element>(260, 33,
                    {.bias = bias, .token_factors = factors, .ignore_index = 4, .logit_scale = 0.5, .softcap = 2});

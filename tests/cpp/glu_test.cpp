@@ -25,13 +25,13 @@ template <class Element>
 void check(size_t count, Activation activation) {
   const auto gate = normal_in<Element>(count, 1, 3);
   const auto up = normal_in<Element>(count, 2);
-  const auto incoming = normal_in<Element>(count, 3);
+  const auto grad_output = normal_in<Element>(count, 3);
   std::vector<Element> y(count), for_gate(count), for_up(count);
   glu(gate, up, y, activation, threads(3));
-  glu_backward(incoming, gate, up, for_gate, for_up, activation, threads(3));
+  glu_backward(grad_output, gate, up, for_gate, for_up, activation, threads(3));
 
   const std::vector<double> gates = doubles(gate);
-  std::vector<double> products = doubles(up), gate_slopes = doubles(incoming), up_slopes = doubles(incoming);
+  std::vector<double> products = doubles(up), gate_slopes = doubles(grad_output), up_slopes = doubles(grad_output);
   for (size_t i = 0; i < count; ++i) {
     gate_slopes[i] *= products[i] * slope_of([&](double x) { return activated(x, activation); }, gates[i]);
     up_slopes[i] *= activated(gates[i], activation);

@@ -11,7 +11,7 @@
 
 #include "disk/claim.h"
 #include "disk/heap.h"
-#include "disk/sweeper.h"
+#include "disk/page_unmapper.h"
 #include "scratch_folder.h"
 
 namespace tinsmith::disk {
@@ -116,11 +116,11 @@ TEST_F(Heaps, ReuseAFreedStretchAsZeros) {
   EXPECT_EQ(pages_in_file(), before);
 }
 
-TEST_F(Heaps, KeepTheirBytesThroughSweepsAndPastTheirOwner) {
+TEST_F(Heaps, KeepTheirBytesThroughUnmappingAndPastTheirOwner) {
   const std::size_t bytes = 64 * page_;
   const auto memory = heap_->allocate(bytes);
   {
-    const Sweeper sweeper(*heap_);
+    const PageUnmapper unmapper(*heap_);
     std::fill_n(memory.get(), bytes / 2, std::byte{5});
     heap_->unmap_pages();
     std::fill_n(memory.get() + bytes / 2, bytes / 2, std::byte{5});

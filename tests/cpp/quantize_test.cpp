@@ -19,19 +19,19 @@ TINSMITH_ON_EACH_ISA(Quantize);
 
 constexpr Scheme kSchemes[] = {Scheme::kInt8, Scheme::kNf4};
 
-std::vector<double> unpacked(std::span<const std::byte> packed) {
-  const QuantizedShape shape = quantized_shape(packed);
+std::vector<double> dequantized(std::span<const std::byte> quantized) {
+  const QuantizedShape shape = quantized_shape(quantized);
   std::vector<float> values(shape.rows * shape.columns);
-  dequantize(packed, values, 0, threads(3));
+  dequantize(quantized, values, 0, threads(3));
   return doubles(values);
 }
 
 template <class Element>
 void check_round_trip(const QuantizedShape& shape) {
   const auto weight = normal_in<Element>(shape.rows * shape.columns, 1);
-  const std::vector<std::byte> packed = quantize(weight, shape, threads(3));
-  EXPECT_EQ(packed, quantize(weight, shape, threads(1)));
-  const std::vector<double> exact = doubles(weight), got = unpacked(packed);
+  const std::vector<std::byte> quantized = quantize(weight, shape, threads(3));
+  EXPECT_EQ(quantized, quantize(weight, shape, threads(1)));
+  const std::vector<double> exact = doubles(weight), got = dequantized(quantized);
   const double half_widest_gap = shape.scheme == Scheme::kInt8 ? 0.5 / 127 : 0.152;
   for (size_t start = 0; start < exact.size(); start += 64) {
     const size_t end = std::min(start + 64, exact.size());
@@ -41,7 +41,7 @@ void check_round_trip(const QuantizedShape& shape) {
   }
   const size_t skipped = shape.rows / 2;
   std::vector<Element> last_rows(exact.size() - skipped * shape.columns);
-  dequantize(packed, last_rows, skipped);
+  dequantize(quantized, last_rows, skipped);
   expect_rounded_once(last_rows, {got.end() - std::ssize(last_rows), got.end()});
 }
 
@@ -73,12 +73,12 @@ void check_product(const QuantizedShape& shape, size_t tokens) {
   // One byte in, since a weight that is read from a file may lie anywhere.
   std::vector<std::byte> bytes = quantize(normal(shape.rows * shape.columns, 1, 0.1F), shape);
   bytes.insert(bytes.begin(), std::byte{});
-  const auto packed = std::span(bytes).subspan(1);
+  const auto quantized = std::span(bytes).subspan(1);
   const auto x = normal_in<Element>(tokens * shape.columns, 2);
   std::vector<Element> y(tokens * shape.rows);
-  quantized_linear(x, packed, y, threads(3));
+  quantized_linear(x, quantized, y, threads(3));
 
-  const std::vector<double> weight = unpacked(packed), inputs = doubles(x);
+  const std::vector<double> weight = dequantized(quantized), inputs = doubles(x);
   std::vector<double> exact(y.size());
   for (size_t i = 0; i < exact.size(); ++i) {
     for (size_t k = 0; k < shape.columns; ++k) {
@@ -88,7 +88,7 @@ void check_product(const QuantizedShape& shape, size_t tokens) {
   expect_rounded_once(y, exact);
 }
 
-TEST_P(Quantize, MultipliesAsTheUnpackedWeightDoes) {
+TEST_P(Quantize, MultipliesAsTheDequantizedWeightDoes) {
   in_each_type([]<class Element>(Element) {
     for (const Scheme scheme : kSchemes) {
       for (const size_t tokens : {0, 1, 9}) {
@@ -109,22 +109,22 @@ TEST_P(Quantize, RefusesWhatIsNoNumber) {
 TEST(QuantizeArguments, MustAgree) {
   std::vector<float> six(6), three(3), two(2);
   std::vector<BFloat16> narrow(2);
-  const auto packed = quantize(six, {Scheme::kNf4, 2, 3});
+  const auto quantized = quantize(six, {Scheme::kNf4, 2, 3});
   EXPECT_THROW(quantize(six, {Scheme::kNf4, 2, 4}), std::invalid_argument);
   EXPECT_THROW(quantize(std::vector<float>{}, {Scheme::kNf4, 0, 4}), std::invalid_argument);
-  EXPECT_THROW(dequantize(packed, two), std::invalid_argument);
-  EXPECT_THROW(dequantize(packed, six, 1), std::invalid_argument);
-  EXPECT_THROW(quantized_linear(two, packed, two), std::invalid_argument);
-  EXPECT_THROW(quantized_linear(three, packed, three), std::invalid_argument);
-  EXPECT_THROW(quantized_linear(three, packed, narrow), std::invalid_argument);
+  EXPECT_THROW(dequantize(quantized, two), std::invalid_argument);
+  EXPECT_THROW(dequantize(quantized, six, 1), std::invalid_argument);
+  EXPECT_THROW(quantized_linear(two, quantized, two), std::invalid_argument);
+  EXPECT_THROW(quantized_linear(three, quantized, three), std::invalid_argument);
+  EXPECT_THROW(quantized_linear(three, quantized, narrow), std::invalid_argument);
 }
 
 TEST(QuantizeArguments, MustBeWholeAndOfAKnownFormat) {
-  const auto packed = quantize(std::vector<float>(6), {Scheme::kInt8, 2, 3});
+  const auto quantized = quantize(std::vector<float>(6), {Scheme::kInt8, 2, 3});
   EXPECT_THROW(quantized_shape({}), std::invalid_argument);
-  EXPECT_THROW(quantized_shape(std::span(packed).first(packed.size() - 1)), std::invalid_argument);
+  EXPECT_THROW(quantized_shape(std::span(quantized).first(quantized.size() - 1)), std::invalid_argument);
   for (const size_t field : {0, 4, 6, 8, 12}) {
-    auto damaged = packed;
+    auto damaged = quantized;
     damaged[field] = std::byte{200};
     EXPECT_THROW(quantized_shape(damaged), std::invalid_argument) << field;
   }
@@ -152,7 +152,7 @@ class SliceCounter final : public gpu::Device {
 
 TEST(QuantizePlan, SlicesCoverAHugeWeightOnce) {
   const u64 rows = 300001, columns = 16384;
-  const PackedWeight weight = packed_weight(kNf4Bits, rows, columns);
+  const QuantizedWeight weight = quantized_weight(kNf4Bits, rows, columns);
   SliceCounter device;
   const auto expect_sliced = [&](u64 count, u64 size) {
     EXPECT_EQ(device.rows, count);
@@ -162,7 +162,7 @@ TEST(QuantizePlan, SlicesCoverAHugeWeightOnce) {
   expect_sliced(weight.count() / kWeightBlock, kWeightBlock);
   gpu::dequantize(device, dequantize_call(weight, {.count = rows * 4096}, 0, 128, 4096));
   expect_sliced(rows, 4096);
-  gpu::quantized_product(device, {.input = {.count = 3 * columns}, .weight = weight, .tokens = 3});
+  gpu::quantized_matmul(device, {.input = {.count = 3 * columns}, .weight = weight, .tokens = 3});
   expect_sliced(rows, 3 * columns);
 }
 

@@ -20,15 +20,15 @@ constexpr RmsNormOptions kOptions = {.eps = 0.25, .offset = 1};
 template <class Element, class Weight>
 void check(size_t rows, size_t width) {
   const auto x = normal_in<Element>(rows * width, 1, 2);
-  const auto incoming = normal_in<Element>(x.size(), 2);
+  const auto grad_output = normal_in<Element>(x.size(), 2);
   const auto weight = normal_in<Weight>(width, 3);
-  std::vector<Element> y(x.size()), for_x(x.size()), frozen = incoming;
+  std::vector<Element> y(x.size()), for_x(x.size()), frozen = grad_output;
   std::vector<float> for_weight(width, NAN);
   rms_norm(x, weight, y, kOptions, threads(3));
-  rms_norm_backward(incoming, x, weight, for_x, for_weight, kOptions, threads(3));
+  rms_norm_backward(grad_output, x, weight, for_x, for_weight, kOptions, threads(3));
   rms_norm_backward(frozen, x, weight, frozen, {}, kOptions);
 
-  const std::vector<double> xs = doubles(x), gradients = doubles(incoming), weights = doubles(weight);
+  const std::vector<double> xs = doubles(x), gradients = doubles(grad_output), weights = doubles(weight);
   std::vector<double> ys(x.size()), x_slopes(x.size()), weight_slopes(width);
   const auto root = [&](double squares) { return std::sqrt(squares / static_cast<double>(width) + kOptions.eps); };
   for (size_t first = 0; first < x.size(); first += width) {

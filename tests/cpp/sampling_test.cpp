@@ -28,34 +28,32 @@ Shares exact_shares(const std::vector<float>& logits, const SamplingOptions& opt
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](auto token) { return std::pair(-logits[token], token); });
   if (options.top_k != 0) order.resize(std::min(order.size(), options.top_k));
-  const auto weight = [&](std::int64_t word) {
-    return std::exp((logits[word] - logits[order[0]]) / options.temperature);
-  };
+  const auto weight = [&](std::int64_t id) { return std::exp((logits[id] - logits[order[0]]) / options.temperature); };
   double total = 0;
-  for (const std::int64_t word : order) total += weight(word);
+  for (const std::int64_t id : order) total += weight(id);
   Shares shares;
   double kept = 0;
-  for (const std::int64_t word : order) {
-    kept += shares[word] = weight(word);
+  for (const std::int64_t id : order) {
+    kept += shares[id] = weight(id);
     if (kept >= options.top_p * total) break;
   }
-  for (auto& [word, share] : shares) share /= kept;
+  for (auto& [id, share] : shares) share /= kept;
   return shares;
 }
 
 void expect_drawn_as(const Shares& shares, const std::vector<float>& logits, const SamplingOptions& options,
-                     std::uint64_t draws) {
+                     std::uint64_t samples) {
   std::map<std::int64_t, double> counts;
-  for (std::uint64_t counter = 0; counter < draws; ++counter) ++counts[sample(logits, counter, options)];
-  for (const auto& [word, count] : counts) EXPECT_TRUE(shares.contains(word)) << word << " was drawn";
-  for (const auto& [word, share] : shares) {
-    const double mean = share * static_cast<double>(draws);
+  for (std::uint64_t counter = 0; counter < samples; ++counter) ++counts[sample(logits, counter, options)];
+  for (const auto& [id, count] : counts) EXPECT_TRUE(shares.contains(id)) << id << " was sampled";
+  for (const auto& [id, share] : shares) {
+    const double mean = share * static_cast<double>(samples);
     // Five deviations of a binomial count, and a little for those too rare to be normal.
-    EXPECT_NEAR(counts[word], mean, 5 * std::sqrt(mean * (1 - share)) + 2) << word;
+    EXPECT_NEAR(counts[id], mean, 5 * std::sqrt(mean * (1 - share)) + 2) << id;
   }
 }
 
-TEST(Sampling, DrawsFollowTheSoftmaxOfTheKeptWords) {
+TEST(Sampling, SamplesFollowTheSoftmaxOfTheKeptTokens) {
   std::mt19937 random(1);
   for (unsigned trial = 0; trial < 24; ++trial) {
     std::vector<float> logits = normal(1 + random() % 40, trial, 1.5F);
@@ -69,10 +67,10 @@ TEST(Sampling, DrawsFollowTheSoftmaxOfTheKeptWords) {
   }
 }
 
-TEST(Sampling, OnlyKeptWordsAreDrawnFromALargeVocabulary) {
+TEST(Sampling, OnlyKeptTokensAreSampledFromALargeVocabulary) {
   std::vector<float> logits = normal(kLargeVocabulary, 2, 1);
-  // They hold a little over half of the probability, so a draw that ignores the cut soon shows.
-  for (const std::size_t word : {std::size_t{0}, std::size_t{65'536}, kLargeVocabulary - 1}) logits[word] = 11.5F;
+  // They hold a little over half of the probability, so a sample that ignores the cut soon shows.
+  for (const std::size_t id : {std::size_t{0}, std::size_t{65'536}, kLargeVocabulary - 1}) logits[id] = 11.5F;
   for (const SamplingOptions options : {SamplingOptions{.top_k = 3}, {.top_p = 0.5}, {.top_k = 900, .top_p = 0.9}}) {
     const Shares shares = exact_shares(logits, options);
     ASSERT_EQ(shares.size(), 3U);
@@ -80,7 +78,7 @@ TEST(Sampling, OnlyKeptWordsAreDrawnFromALargeVocabulary) {
   }
 }
 
-TEST(Sampling, TheFirstOfEqualWordsIsTheLikelier) {
+TEST(Sampling, TheFirstOfEqualTokensIsTheLikelier) {
   const std::vector<float> logits{0, 2, 2, 2, 2, 1};
   expect_drawn_as({{1, 1.0}}, logits, {.temperature = 0}, 10);
   expect_drawn_as({{1, 1.0}}, logits, {.top_k = 1}, 50);
@@ -100,7 +98,7 @@ TEST(Sampling, NonFiniteLogitsAndExtremeTemperaturesAreSafe) {
   expect_drawn_as({{2, 1.0}}, {kNan, 1, 2, kNan}, {.temperature = 0}, 10);
 }
 
-TEST(Sampling, ARowDrawsTheSameAloneAndInAnyBatchInEachType) {
+TEST(Sampling, ARowSamplesTheSameAloneAndInAnyBatchInEachType) {
   in_each_type([]<class Element>(Element) {
     constexpr std::size_t width = 333;
     const std::vector<std::uint64_t> counters{7, 0, ~std::uint64_t{0}, 7, 1U << 31};
@@ -116,7 +114,7 @@ TEST(Sampling, ARowDrawsTheSameAloneAndInAnyBatchInEachType) {
   });
 }
 
-TEST(Sampling, RoundingInTheLogitsDoesNotChangeTheDraw) {
+TEST(Sampling, RoundingInTheLogitsDoesNotChangeTheSample) {
   const std::vector<float> logits = normal(20'000, 4, 1);
   std::vector<float> nudged = normal(logits.size(), 5, 1e-4F);
   std::ranges::transform(nudged, logits, nudged.begin(), std::plus());

@@ -1,9 +1,9 @@
-// Attention with an online softmax, in fp32. With P the softmax's weights and dO the incoming gradient:
+// Attention with an online softmax, in fp32. With P the softmax's weights and dO the output's gradient:
 //
 //   O = P V      dS = P (dO V^T - rowsum(dO O)) slope      dQ = scale dS K      dK = scale dS^T Q      dV = P^T dO
 #include "cpu/kernels/attention_walk.h"
 
-#include "core/team.h"
+#include "core/reduce.h"
 #include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
@@ -47,10 +47,10 @@ void weigh(const Walk& walk, AttentionScratch& scratch, int first, u64 count, So
 }
 
 // Reads the statistics and dO, and returns rowsum(dO O) in `expected`. A row that sees no key becomes zeros.
-Softmax read_upstream(const Walk& walk, const AttentionWork& work, AttentionScratch& scratch, float* expected) {
+Softmax read_grad_output(const Walk& walk, const AttentionWork& work, AttentionScratch& scratch, float* expected) {
   const AttentionShared& shared = work.call.shared;
   Softmax softmax{};
-  clear(scratch.upstream, kTileRows * walk.value_stride());
+  clear(scratch.grad_output, kTileRows * walk.value_stride());
   for (u64 row = 0; row < kTileRows; ++row) {
     softmax.peaks[row] = walk.statistics(row)[0];
     softmax.totals[row] = row < walk.rows() ? walk.statistics(row)[1] : kNoKeys;
@@ -61,22 +61,22 @@ Softmax read_upstream(const Walk& walk, const AttentionWork& work, AttentionScra
       continue;
     }
     float output[cpu::kMostWidth];
-    float* const upstream = scratch.upstream + row * walk.value_stride();
+    float* const grad_output = scratch.grad_output + row * walk.value_stride();
     read_row(output, work.call.output, work.call.type, walk.place(row).offset(shared.output), walk.value_width());
-    read_row(upstream, work.gradients.upstream, work.call.type, walk.place(row).offset(shared.upstream),
+    read_row(grad_output, work.gradients.grad_output, work.call.type, walk.place(row).offset(shared.grad_output),
              walk.value_width());
     F32 sum{};
     for (u64 at = 0; at < walk.value_width(); at += kWidth)
-      sum = fused(read<F32>(output + at), read<F32>(upstream + at), sum);
-    expected[row] = team_sum<kWidth>(sum)[0];
+      sum = fused(read<F32>(output + at), read<F32>(grad_output + at), sum);
+    expected[row] = reduce_sum<kWidth>(sum)[0];
   }
-  transpose(scratch.upstream_across, scratch.upstream, walk.value_stride(), walk.value_width());
+  transpose(scratch.grad_output_across, scratch.grad_output, walk.value_stride(), walk.value_width());
   return softmax;
 }
 
 // Turns the scratch's scores from products into P, and its slopes from dO V^T into dS.
-void differentiate(const Walk& walk, AttentionScratch& scratch, int first, u64 count, const Softmax& softmax,
-                   const float* expected) {
+void softmax_backward(const Walk& walk, AttentionScratch& scratch, int first, u64 count, const Softmax& softmax,
+                      const float* expected) {
   for (u64 row = 0; row < kTileRows; row += kWidth) {
     const F32 peak = read<F32>(softmax.peaks + row);
     const F32 log_total = read<F32>(softmax.totals + row);
@@ -126,23 +126,23 @@ void attention_backward(const AttentionWork& work, u64 item, AttentionScratch& s
   Walk walk(work, item, scratch);
   walk.each_tile([&] {
     float expected[kTileRows];
-    const Softmax softmax = read_upstream(walk, work, scratch, expected);
+    const Softmax softmax = read_grad_output(walk, work, scratch, expected);
     clear(scratch.total, walk.width() * kTileRows);
     // The keys that fill a stretch's last block are zeros, so their P and dS are too, unless a row holds a NaN.
     walk.each_stretch_of_keys([&](int first, u64 count) {
-      multiply<false>(scratch.slopes, kTileRows, {scratch.value, walk.value_stride(), 1}, scratch.upstream_across,
+      multiply<false>(scratch.slopes, kTileRows, {scratch.value, walk.value_stride(), 1}, scratch.grad_output_across,
                       kTileRows, count, walk.value_width());
-      differentiate(walk, scratch, first, count, softmax, expected);
+      softmax_backward(walk, scratch, first, count, softmax, expected);
       multiply<true>(scratch.total, kTileRows, {scratch.key, 1, walk.stride()}, scratch.slopes, kTileRows, walk.width(),
                      count);
       float* const own = sums + static_cast<u64>(first) * work.sum_width;
       add_to_keys(own, work.sum_width, scratch.slopes, scratch.query, walk.stride(), count);
-      add_to_keys(own + work.value_column, work.sum_width, scratch.scores, scratch.upstream, walk.value_stride(),
+      add_to_keys(own + work.value_column, work.sum_width, scratch.scores, scratch.grad_output, walk.value_stride(),
                   count);
     });
     for (u64 row = 0; row < walk.rows(); ++row) {
       const float factor = softmax.totals[row] >= kNoKeys ? 0 : work.call.shared.scale;
-      walk.write_total(work.gradients.to_query, work.call.shared.to_query, row, walk.width(), factor);
+      walk.write_total(work.gradients.grad_query, work.call.shared.grad_query, row, walk.width(), factor);
     }
   });
 }
@@ -160,8 +160,9 @@ void attention_sums(const AttentionWork& work, u64 head) {
       write(row + at, at < work.value_column ? sum * shared.scale : sum);
     }
     const HeadRow place = {head / key_heads, head % key_heads, key};
-    write_row(work.gradients.to_key, work.call.type, place.offset(shared.to_key), row, static_cast<u64>(shared.width));
-    write_row(work.gradients.to_value, work.call.type, place.offset(shared.to_value), row + work.value_column,
+    write_row(work.gradients.grad_key, work.call.type, place.offset(shared.grad_key), row,
+              static_cast<u64>(shared.width));
+    write_row(work.gradients.grad_value, work.call.type, place.offset(shared.grad_value), row + work.value_column,
               static_cast<u64>(shared.value_width));
   }
 }

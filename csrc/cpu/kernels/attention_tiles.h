@@ -1,4 +1,4 @@
-// The tiles of attention, and their one matrix product.
+// The tiles of attention, and their one matmul.
 //
 // A tile's rows (cpu/attention_work.h) lie across the lanes. A softmax then needs no sum across lanes, and keys and
 // values are read as they are stored, an element at a time.
@@ -13,7 +13,7 @@ namespace tinsmith::TS_LANES {
 inline constexpr u64 kTileVectors = 2;
 inline constexpr u64 kTileRows = kTileVectors * kWidth;
 inline constexpr u64 kTileKeys = cpu::kTileKeys;
-inline constexpr u64 kProductRows = kWidth == 8 ? 4 : 8;  // AVX2 has half the registers of AVX-512 and NEON
+inline constexpr u64 kMatmulRows = kWidth == 8 ? 4 : 8;  // AVX2 has half the registers of AVX-512 and NEON
 static_assert(cpu::kMostTileRows % kTileRows == 0);
 
 struct Factor {
@@ -22,17 +22,17 @@ struct Factor {
   u64 depth_stride;
 };
 
-// target[row] (+)= the sum over k of left[row][k] right[k], for kTileRows columns and whole blocks of kProductRows
+// target[row] (+)= the sum over k of left[row][k] right[k], for kTileRows columns and whole blocks of kMatmulRows
 // rows.
 template <bool Adds>
 void multiply(float* target, u64 target_stride, Factor left, const float* right, u64 right_stride, u64 rows,
               u64 depth) {
-  for (u64 first = 0; first < rows; first += kProductRows) {
-    F32 sums[kProductRows][kTileVectors] = {};
+  for (u64 first = 0; first < rows; first += kMatmulRows) {
+    F32 sums[kMatmulRows][kTileVectors] = {};
     for (u64 k = 0; k < depth; ++k) {
       const float* const column = left.elements + first * left.row_stride + k * left.depth_stride;
       TS_UNROLL
-      for (u64 row = 0; row < kProductRows; ++row) {
+      for (u64 row = 0; row < kMatmulRows; ++row) {
         const F32 element = splat(column[row * left.row_stride]);
         TS_UNROLL
         for (u64 vector = 0; vector < kTileVectors; ++vector) {
@@ -41,7 +41,7 @@ void multiply(float* target, u64 target_stride, Factor left, const float* right,
       }
     }
     TS_UNROLL
-    for (u64 row = 0; row < kProductRows; ++row) {
+    for (u64 row = 0; row < kMatmulRows; ++row) {
       TS_UNROLL
       for (u64 vector = 0; vector < kTileVectors; ++vector) {
         float* const place = target + (first + row) * target_stride + vector * kWidth;

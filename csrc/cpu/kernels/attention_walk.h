@@ -128,7 +128,7 @@ class Walk {
 
   // Padding is read as zeros, since a weight of zero would not stop a NaN. So are the keys that fill the last block.
   void read_keys(int first, u64 count) {
-    for (u64 index = 0; index < (count + kProductRows - 1) / kProductRows * kProductRows; ++index) {
+    for (u64 index = 0; index < (count + kMatmulRows - 1) / kMatmulRows * kMatmulRows; ++index) {
       float* const key = scratch_.key + index * stride();
       float* const value = scratch_.value + index * value_stride();
       if (index < count && is_present(first + static_cast<int>(index))) {

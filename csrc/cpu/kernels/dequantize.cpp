@@ -1,4 +1,4 @@
-// Unpacks a range of the output's elements.
+// Dequantizes a range of the output's elements.
 #include "cpu/kernels/quantized_blocks.h"
 
 #include "cpu/kernels/entries.h"
@@ -7,8 +7,8 @@ namespace tinsmith::TS_LANES {
 namespace {
 
 template <int Type, int Bits>
-void dequantize_stretch(const PackedWeight& weight, u64 first, u64 count, Stored<Type>* outputs) {
-  const PackedBlocks<Bits> blocks(weight);
+void dequantize_stretch(const QuantizedWeight& weight, u64 first, u64 count, Stored<Type>* outputs) {
+  const QuantizedBlocks<Bits> blocks(weight);
   each_block(first, count, [&](u64 block, u64 skipped, u64 length, u64 done) TS_INLINED {
     Stored<Type> staged[kWeightBlock];
     Stored<Type>* const target = length == kWeightBlock ? outputs + done : staged;

@@ -14,7 +14,7 @@ void cross_entropy(const CrossEntropyCall& call, u64 begin, u64 end);
 void column_sum(const ColumnSumCall& call, u64 begin, u64 end);
 void quantize(const QuantizeCall& call, u64 begin, u64 end);
 void dequantize(const DequantizeCall& call, u64 begin, u64 end);
-void quantized_product(const QuantizedProductCall& call, u64 begin, u64 end);
+void quantized_matmul(const QuantizedMatmulCall& call, u64 begin, u64 end);
 void attention_forward(const cpu::AttentionWork& work, u64 item, cpu::AttentionScratch& scratch);
 void attention_backward(const cpu::AttentionWork& work, u64 item, cpu::AttentionScratch& scratch);
 void attention_sums(const cpu::AttentionWork& work, u64 head);

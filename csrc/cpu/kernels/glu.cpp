@@ -23,11 +23,11 @@ void glu_stretch(const GluCall& call, u64 row, u64 column, u64 width) {
     });
     return;
   }
-  const auto* const incoming = elements_of<Type>(call.gradient) + row * shared.gradient_stride + column;
+  const auto* const grad_output = elements_of<Type>(call.gradient) + row * shared.gradient_stride + column;
   auto* const up_outputs = elements_of<Type>(call.up_gradient) + row * shared.width + column;
   each_stretch(width, [&](u64 at, u64 count) TS_INLINED {
     const GluGradients gradients =
-        glu_gradients(read_values<Type>(incoming + at, count), read_values<Type>(gates + at, count),
+        glu_gradients(read_values<Type>(grad_output + at, count), read_values<Type>(gates + at, count),
                       read_values<Type>(ups + at, count), linear, cubic);
     write_values<Type>(outputs + at, count, gradients.gate);
     write_values<Type>(up_outputs + at, count, gradients.up);

@@ -1,8 +1,8 @@
-// Packs a range of groups. A group is transposed first, so that each lane holds a block.
+// Quantizes a range of groups. A group is transposed first, so that each lane holds a block.
 #include "cpu/kernels/rows.h"
 
 #include "core/quantize.h"
-#include "core/team.h"
+#include "core/reduce.h"
 #include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
@@ -26,7 +26,7 @@ void transpose(Blocks& blocks, const Stored<Type>* source, u64 first, u64 count)
 }
 
 // Writes the first `lanes` of the blocks.
-void encode(const PackedWeight& weight, u64 first_block, u64 lanes, const Blocks& blocks, U32 peaks, U32 grid) {
+void encode(const QuantizedWeight& weight, u64 first_block, u64 lanes, const Blocks& blocks, U32 peaks, U32 grid) {
   auto* const bytes = static_cast<u8*>(weight.handle);
   const auto bits = static_cast<u32>(weight.bits);
   const u64 words = kWeightBlock * bits / 32;
@@ -58,7 +58,7 @@ void quantize_group(const QuantizeCall& call, u64 index) {
     least = min_signed(least, peak_unless_zero(peaks[part]));
     greatest = max_signed(greatest, peaks[part]);
   }
-  const U32 grid = grid_between(team_min_signed<kWidth>(least), team_max_signed<kWidth>(greatest));
+  const U32 grid = grid_between(reduce_min_signed<kWidth>(least), reduce_max_signed<kWidth>(greatest));
   write<u32>(static_cast<u8*>(call.weight.handle) + call.weight.shape.grids_offset + group * sizeof(u32), grid[0]);
   const u64 block_count = (count + kWeightBlock - 1) / kWeightBlock;
   for (u64 part = 0; part < kGroupVectors && part * kWidth < block_count; ++part) {

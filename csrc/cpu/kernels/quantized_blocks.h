@@ -1,4 +1,4 @@
-// Reads a packed weight, a block at a time.
+// Reads a quantized weight, a block at a time.
 #pragma once
 
 #include "cpu/kernels/rows.h"
@@ -18,9 +18,9 @@ TS_FUNCTION U32 load_nibbles(const u8* source) {
 }
 
 template <int Bits>
-class PackedBlocks {
+class QuantizedBlocks {
  public:
-  explicit PackedBlocks(const PackedWeight& weight)
+  explicit QuantizedBlocks(const QuantizedWeight& weight)
       : codes_(static_cast<const u8*>(weight.handle) + kCodesOffset),
         grids_(static_cast<const u8*>(weight.handle) + weight.shape.grids_offset),
         scales_(static_cast<const u8*>(weight.handle) + weight.shape.scales_offset) {}

@@ -1,8 +1,8 @@
 // A root-mean-square normalisation over a range of bands. A row's second pass finds it in the cache.
 #include "cpu/kernels/rows.h"
 
+#include "core/reduce.h"
 #include "core/rms_norm.h"
-#include "core/team.h"
 #include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
@@ -15,7 +15,7 @@ template <int Type, int WeightType, bool Backward>
 void normalise_row(const RmsNormCall& call, u64 row, u32* weight_sums) {
   const RmsNormShared shared = call.shared;  // a copy, which the stores cannot alias
   const auto* const inputs = elements_of<Type>(call.input) + row * shared.input_stride;
-  const auto* const incoming = Backward ? elements_of<Type>(call.gradient) + row * shared.gradient_stride : inputs;
+  const auto* const grad_output = Backward ? elements_of<Type>(call.gradient) + row * shared.gradient_stride : inputs;
   const auto* const weights = elements_of<WeightType>(call.weight);
   auto* const outputs = elements_of<Type>(call.output) + row * shared.width;
   const auto gain_at = [&](u64 at, u64 count)
@@ -28,13 +28,13 @@ void normalise_row(const RmsNormCall& call, u64 row, u32* weight_sums) {
       if (chain * kWidth >= count) break;
       const u64 at = start + chain * kWidth;
       const u64 left = count - chain * kWidth;
-      const F32 pulled = Backward ? read_values<Type>(incoming + at, left) * gain_at(at, left) : F32{};
+      const F32 pulled = Backward ? read_values<Type>(grad_output + at, left) * gain_at(at, left) : F32{};
       chains[chain] = with_element(chains[chain], read_values<Type>(inputs + at, left), pulled);
     }
   });
   NormSums sums = {};
   for (const NormSums& chain : chains) sums = {sums.squares + chain.squares, sums.products + chain.products};
-  const NormScales scales = norm_scales({team_sum<kWidth>(sums.squares), team_sum<kWidth>(sums.products)}, shared);
+  const NormScales scales = norm_scales({reduce_sum<kWidth>(sums.squares), reduce_sum<kWidth>(sums.products)}, shared);
 
   each_stretch(shared.width, [&](u64 at, u64 count) TS_INLINED {
     const F32 unit = read_values<Type>(inputs + at, count) * scales.inverse;
@@ -42,7 +42,7 @@ void normalise_row(const RmsNormCall& call, u64 row, u32* weight_sums) {
       write_values<Type>(outputs + at, count, unit * gain_at(at, count));
       return;
     }
-    const F32 gradient = read_values<Type>(incoming + at, count);
+    const F32 gradient = read_values<Type>(grad_output + at, count);
     write_values<Type>(outputs + at, count, norm_gradient(unit, gradient * gain_at(at, count), scales));
     if (weight_sums != nullptr) {
       write_values<kFloat32>(weight_sums + at, count,

@@ -2,7 +2,7 @@
 #include "cpu/kernels/lanes.h"
 
 #include "core/formats.h"
-#include "core/team.h"
+#include "core/reduce.h"
 #include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
@@ -32,7 +32,7 @@ float square_sum_of(const void* tensor, u64 start, u64 end, const SquareSumShare
   }
   F32 total = splat(0.0F);
   for (const F32 sum : sums) total += sum;
-  return team_sum<kWidth>(total)[0];
+  return reduce_sum<kWidth>(total)[0];
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct Block {
   template <class Element>
   using Field = std::conditional_t<kPaired, Pairs<Element>, Element*>;
 
-  static constexpr int kTeam = kWidth;
+  static constexpr int kLanes = kWidth;
   static constexpr int kRun = kPaired ? 2 : 1;
   static constexpr int kCount = Format::kBlock / kWidth;
 
@@ -31,7 +31,7 @@ struct Block {
 };
 
 // A whole block's worth of an operand that is strided or ends early. Past its end, the last element repeats: the
-// padding of packed state then follows that element, and never stretches the block's grids.
+// padding of quantized state then follows that element, and never stretches the block's grids.
 template <class Element, int Size>
 struct Staged {
   Element elements[Size];
@@ -82,7 +82,7 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
     const u64 count = slice.end - start < size ? slice.end - start : size;
     const bool stage_weights = count < size || shared.weights.rank != 0;
     const bool stage_gradients = count < size || shared.gradients.rank != 0;
-    const bool stage_state = count < size && !Format::kPacked && !stateless;
+    const bool stage_state = count < size && !Format::kQuantized && !stateless;
     auto* const own_weights =
         stage_weights ? staged_weights.fill(weights, shared.weights, start, count) : weights + start;
     const auto* const own_gradients =
@@ -92,7 +92,7 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
       own_first = stage_state ? staged_first.fill(first, contiguous, start, count) : first + start / Format::kPerWord;
     }
     Block<WeightType, GradientType, Format> block{own_weights, own_gradients, own_first, nullptr, {}};
-    if constexpr (Format::kPacked) {
+    if constexpr (Format::kQuantized) {
       block.second = second + start / size * Format::kHeaderWords;
       block.header = read_header<Moments>(block.second);
     } else if constexpr (Moments == 2) {
@@ -102,7 +102,7 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
     const U32 indices = lane_indices() * u32{block.kRun} + static_cast<u32>(start);
     update_block<WeightType, GradientType, Format>(block, shared, slice.item, indices, non_finite);
 
-    if constexpr (Format::kPacked) write_header<Moments>(block.second, block.header);
+    if constexpr (Format::kQuantized) write_header<Moments>(block.second, block.header);
     if (stage_weights) scatter(weights, shared.weights, start, own_weights, count);
     if (stage_state) {
       scatter(first, contiguous, start, own_first, count);

@@ -36,17 +36,17 @@ TS_FUNCTION Terms terms_of(const TS_THREAD StepTerms<Shape>& all, int element) {
 
 // Turns the step's two kinds of products into P and dS.
 template <class Shape>
-TS_FUNCTION void differentiate(TS_THREAD Sums<Shape::kStep>& weights, TS_THREAD Sums<Shape::kStep>& to_scores,
-                               const TS_THREAD StepTerms<Shape>& all, Masks masks, int head, int start,
-                               const TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared) {
+TS_FUNCTION void softmax_backward(TS_THREAD Sums<Shape::kStep>& weights, TS_THREAD Sums<Shape::kStep>& grad_scores,
+                                  const TS_THREAD StepTerms<Shape>& all, Masks masks, int head, int start,
+                                  const TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared) {
   TS_UNROLL
-  for (int element = 0; element < Shape::kStep / 2; ++element) at(to_scores, element) -= terms_of(all, element).mean;
-  make_scores<Shape>(weights, to_scores, masks, head, start, walk, shared);
+  for (int element = 0; element < Shape::kStep / 2; ++element) at(grad_scores, element) -= terms_of(all, element).mean;
+  make_scores<Shape>(weights, grad_scores, masks, head, start, walk, shared);
   TS_UNROLL
   for (int element = 0; element < Shape::kStep / 2; ++element) {
     const Terms terms = terms_of(all, element);
     at(weights, element) = power_of_two(at(weights, element) - terms.peak - terms.log_total);
-    at(to_scores, element) *= at(weights, element);
+    at(grad_scores, element) *= at(weights, element);
   }
 }
 
@@ -63,27 +63,27 @@ TS_FUNCTION float row_product(const TS_DEVICE Stored<Type>* left, const TS_DEVIC
 }
 
 template <class Shape>
-TS_FUNCTION void attention_to_queries(
+TS_FUNCTION void attention_backward_queries(
     const TS_DEVICE typename Shape::Element* query, const TS_DEVICE typename Shape::Element* key,
     const TS_DEVICE typename Shape::Element* value, const TS_DEVICE u8* bias, const TS_DEVICE u8* key_mask,
-    const TS_DEVICE int* segments, const TS_DEVICE typename Shape::Element* upstream,
+    const TS_DEVICE int* segments, const TS_DEVICE typename Shape::Element* grad_output,
     const TS_DEVICE typename Shape::Element* output, const TS_DEVICE float* statistics, TS_DEVICE float* terms,
-    TS_DEVICE typename Shape::Element* to_query, TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
+    TS_DEVICE typename Shape::Element* grad_query, TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
     TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{key, value}, statistics, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
   Cursor cursor = first_tile(stream, walk, shared, scratch);
   Own<Shape> queries;
-  Own<Shape> incoming;
+  Own<Shape> own_grad_output;
   take_own(queries, query, shared.query, shared.width, walk);
-  take_own(incoming, upstream, shared.upstream, shared.value_width, walk);
+  take_own(own_grad_output, grad_output, shared.grad_output, shared.value_width, walk);
 
   StepTerms<Shape> all = {};
   TS_UNROLL
   for (int row = 0; row < 2; ++row) {
     const u64 index = query_index(shared, walk.batch, walk.head[row], walk.position[row]);
-    const float mean = row_product<Shape::kType>(upstream + own_offset(walk, shared.upstream, row),
+    const float mean = row_product<Shape::kType>(grad_output + own_offset(walk, shared.grad_output, row),
                                                  output + own_offset(walk, shared.output, row), shared.value_width);
     const Terms own = {statistics[2 * index], statistics[2 * index + 1], mean};
     all.own[row] = own;
@@ -100,26 +100,26 @@ TS_FUNCTION void attention_to_queries(
     for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
       if (!sees_step<Shape>(walk, cursor.start + step)) continue;
       Sums<Shape::kStep> weights = products(queries, tile_row(scratch, cursor, 0, step), walk.lane);
-      Sums<Shape::kStep> to_scores = products(incoming, tile_row(scratch, cursor, 1, step), walk.lane);
-      differentiate(weights, to_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
-      add_weighted<Shape>(sums, to_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
+      Sums<Shape::kStep> grad_scores = products(own_grad_output, tile_row(scratch, cursor, 1, step), walk.lane);
+      softmax_backward(weights, grad_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
+      add_weighted<Shape>(sums, grad_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
     }
   }
-  store_own<Shape>(to_query, shared.to_query, shared.width, sums, shared.scale, walk);
+  store_own<Shape>(grad_query, shared.grad_query, shared.width, sums, shared.scale, walk);
 }
 
 template <class Shape>
-TS_FUNCTION void attention_to_keys(const TS_DEVICE typename Shape::Element* query,
-                                   const TS_DEVICE typename Shape::Element* key,
-                                   const TS_DEVICE typename Shape::Element* value, const TS_DEVICE u8* bias,
-                                   const TS_DEVICE u8* key_mask, const TS_DEVICE int* segments,
-                                   const TS_DEVICE typename Shape::Element* upstream, const TS_DEVICE float* terms,
-                                   TS_DEVICE typename Shape::Element* to_key,
-                                   TS_DEVICE typename Shape::Element* to_value, TS_CONSTANT AttentionShared& shared,
-                                   TS_CONSTANT AttentionItem& item, TS_GROUP AttentionScratch<Shape>& scratch,
-                                   u32 group, u32 thread_index) {
+TS_FUNCTION void attention_backward_keys(const TS_DEVICE typename Shape::Element* query,
+                                         const TS_DEVICE typename Shape::Element* key,
+                                         const TS_DEVICE typename Shape::Element* value, const TS_DEVICE u8* bias,
+                                         const TS_DEVICE u8* key_mask, const TS_DEVICE int* segments,
+                                         const TS_DEVICE typename Shape::Element* grad_output,
+                                         const TS_DEVICE float* terms, TS_DEVICE typename Shape::Element* grad_key,
+                                         TS_DEVICE typename Shape::Element* grad_value,
+                                         TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
+                                         TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
-  const Stream<Shape> stream = {{query, upstream}, terms, masks};
+  const Stream<Shape> stream = {{query, grad_output}, terms, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
   Cursor cursor = first_tile(stream, walk, shared, scratch);
   Own<Shape> keys;
@@ -135,15 +135,15 @@ TS_FUNCTION void attention_to_keys(const TS_DEVICE typename Shape::Element* quer
     for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
       if (!sees_step<Shape>(walk, cursor.start + step)) continue;
       Sums<Shape::kStep> weights = products(keys, tile_row(scratch, cursor, 0, step), walk.lane);
-      Sums<Shape::kStep> to_scores = products(values, tile_row(scratch, cursor, 1, step), walk.lane);
+      Sums<Shape::kStep> grad_scores = products(values, tile_row(scratch, cursor, 1, step), walk.lane);
       const StepTerms<Shape> all = {{}, &scratch.terms[cursor.stage][step + lane_column(walk.lane)]};
-      differentiate(weights, to_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
+      softmax_backward(weights, grad_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
       add_weighted<Shape>(value_sums, weights, tile_row(scratch, cursor, 1, step) + walk.first_column, walk.lane);
-      add_weighted<Shape>(key_sums, to_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
+      add_weighted<Shape>(key_sums, grad_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
     }
   }
-  store_own<Shape>(to_key, shared.to_key, shared.width, key_sums, shared.scale, walk);
-  store_own<Shape>(to_value, shared.to_value, shared.value_width, value_sums, 1.0F, walk);
+  store_own<Shape>(grad_key, shared.grad_key, shared.width, key_sums, shared.scale, walk);
+  store_own<Shape>(grad_value, shared.grad_value, shared.value_width, value_sums, 1.0F, walk);
 }
 
 }  // namespace TS_LANES

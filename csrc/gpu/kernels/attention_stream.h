@@ -1,4 +1,4 @@
-// Brings the streamed rows into group memory: keys and values, or queries and their incoming gradients.
+// Brings the streamed rows into group memory: keys and values, or queries and their outputs' gradients.
 //
 // A row that takes no part arrives as zeros, since a weight of zero would not stop a NaN in it.
 #pragma once
@@ -56,7 +56,7 @@ TS_FUNCTION void fetch(const TS_THREAD Stream<Shape>& stream, Cursor cursor, con
   const int rows = lesser(walk.streamed.stop - cursor.start, Shape::kTile);
   const bool has_holes = walk.irregular || (Shape::kOwnsKeys != 0 && shared.bias_type != kNoBias);
   TS_CONSTANT HeadStrides& first_strides = Shape::kOwnsKeys != 0 ? shared.query : shared.key;
-  TS_CONSTANT HeadStrides& second_strides = Shape::kOwnsKeys != 0 ? shared.upstream : shared.value;
+  TS_CONSTANT HeadStrides& second_strides = Shape::kOwnsKeys != 0 ? shared.grad_output : shared.value;
   const TS_DEVICE uint4* first = reinterpret_cast<const TS_DEVICE uint4*>(
       stream.tensors[0] + row_offset(first_strides, walk.batch, cursor.head, cursor.start));
   const TS_DEVICE uint4* second = reinterpret_cast<const TS_DEVICE uint4*>(

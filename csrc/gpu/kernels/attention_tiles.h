@@ -117,7 +117,7 @@ TS_FUNCTION void add_weighted(TS_THREAD Sums<Shape::kPart>& sums, TS_THREAD Sums
   }
 }
 
-// `target` is at the lane's first column, and has room for `columns` of them.
+// `target` is at the lane's first column, and has space for `columns` of them.
 template <int Type, int Columns>
 TS_FUNCTION void store_row(TS_DEVICE Stored<Type>* target, TS_THREAD Sums<Columns>& sums, int row, float factor,
                            int columns) {

@@ -5,7 +5,7 @@
 
 #include "gpu/kernels/attention_tiles.h"
 // This is written over the lanes above.
-#include "core/team.h"
+#include "core/reduce.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -14,8 +14,8 @@ TS_CONSTEXPR int kLargestInt = 0x7fffffff;
 
 TS_FUNCTION int lesser(int left, int right) { return left < right ? left : right; }
 TS_FUNCTION int greater(int left, int right) { return left > right ? left : right; }
-TS_FUNCTION int simd_least(int value) { return int(team_min_signed<kSimdWidth>(u32(value))); }
-TS_FUNCTION int simd_greatest(int value) { return int(team_max_signed<kSimdWidth>(u32(value))); }
+TS_FUNCTION int simd_least(int value) { return int(reduce_min_signed<kSimdWidth>(u32(value))); }
+TS_FUNCTION int simd_greatest(int value) { return int(reduce_max_signed<kSimdWidth>(u32(value))); }
 
 // An absent one points at anything.
 struct Masks {

@@ -4,7 +4,7 @@
 #include "gpu/kernels/runs.h"
 // These are written over the lanes above.
 #include "core/column_sum_arguments.h"
-#include "core/team.h"
+#include "core/reduce.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -29,7 +29,7 @@ TS_FUNCTION void column_sum(const TS_DEVICE Stored<kFloat32>* inputs, const TS_D
   }
   TS_UNROLL
   for (int k = 0; k < kRun; ++k) {
-    if (shared.rows > 1U) sums[k] = team_sum<kSimdWidth>(sums[k]);
+    if (shared.rows > 1U) sums[k] = reduce_sum<kSimdWidth>(sums[k]);
     sums[k] *= factor;
   }
   if (lane == 0U) write_run<Type>(outputs + column, count, item.wide, run_of<Type>(sums));

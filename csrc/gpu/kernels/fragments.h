@@ -1,4 +1,4 @@
-// The types that both dialects of the matrix product are written over.
+// The types that both dialects of the matmul are written over.
 #pragma once
 
 #include "gpu/kernels/lanes.h"

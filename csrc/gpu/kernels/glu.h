@@ -61,7 +61,7 @@ TS_FUNCTION void glu(const TS_DEVICE Stored<Type>* gates, const TS_DEVICE Stored
 
 template <int Type>
 TS_FUNCTION void glu_backward(const TS_DEVICE Stored<Type>* gates, const TS_DEVICE Stored<Type>* ups,
-                              const TS_DEVICE Stored<Type>* incoming, TS_DEVICE Stored<Type>* gate_gradients,
+                              const TS_DEVICE Stored<Type>* grad_output, TS_DEVICE Stored<Type>* gate_gradients,
                               TS_DEVICE Stored<Type>* up_gradients, TS_CONSTANT GluShared& shared,
                               TS_CONSTANT GluItem& item, u32 group, u32 thread_index) {
   GluPlace places[kGluRuns];
@@ -73,7 +73,7 @@ TS_FUNCTION void glu_backward(const TS_DEVICE Stored<Type>* gates, const TS_DEVI
     places[turn] = glu_place(item, group, thread_index, turn);
     gate[turn] = read_at<Type>(gates, shared.gate_stride, places[turn], item.rows.wide);
     up[turn] = read_at<Type>(ups, shared.up_stride, places[turn], item.rows.wide);
-    gradient[turn] = read_at<Type>(incoming, shared.gradient_stride, places[turn], item.rows.wide);
+    gradient[turn] = read_at<Type>(grad_output, shared.gradient_stride, places[turn], item.rows.wide);
   }
   TS_UNROLL
   for (u32 turn = 0; turn < kGluRuns; ++turn) {

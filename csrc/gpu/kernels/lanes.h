@@ -1,4 +1,4 @@
-// On a GPU a lane is a thread, so the lane types of core/team.h are scalars.
+// On a GPU a lane is a thread, so the lane types of core/reduce.h are scalars.
 #pragma once
 
 #include "core/dialect.h"

@@ -1,4 +1,4 @@
-// Stands for matrix_dialect_metal.h or matrix_dialect_cuda.h, which give a SIMD group's matrix product these words:
+// Stands for matrix_dialect_metal.h or matrix_dialect_cuda.h, which give a SIMD group's matmul these words:
 //
 //   lane_row, lane_column   Of each 8 x 8 fragment a lane holds two neighbours, at this row and from this column.
 //   kRowPartner             The lanes of a row differ in bit 0 and in this bit.

@@ -11,7 +11,7 @@ TS_FUNCTION int lane_row(int lane) { return (lane >> 2 & 4) + (lane >> 1 & 3); }
 TS_FUNCTION int lane_column(int lane) { return (lane >> 1 & 4) + 2 * (lane & 1); }
 TS_CONSTEXPR int kRowPartner = 8;
 
-// As value_of, but with the hardware's conversion of fp16: every operand of every product passes through here.
+// As value_of, but with the hardware's conversion of fp16: every operand of every matmul passes through here.
 template <int Type>
 TS_FUNCTION float operand_value(u32 bits) {
   return Type == kFloat16 ? float(as_type<half>(u16(bits))) : value_of<Type>(bits);

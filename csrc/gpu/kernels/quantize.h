@@ -1,10 +1,10 @@
-// Packs a weight. A thread does a block, and so a SIMD group does a group of blocks.
+// Quantizes a weight. A thread does a block, and so a SIMD group does a group of blocks.
 #pragma once
 
 #include "gpu/kernels/runs.h"
 // These are written over the lanes above.
 #include "core/quantize.h"
-#include "core/team.h"
+#include "core/reduce.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -13,7 +13,7 @@ static_assert(kGroupBlocks == u32(kSimdWidth), "a SIMD group finds the grid");
 
 // The item's rows are blocks of the values.
 template <int Type>
-TS_FUNCTION void quantize(const TS_DEVICE Stored<Type>* source, TS_DEVICE u32* packed,
+TS_FUNCTION void quantize(const TS_DEVICE Stored<Type>* source, TS_DEVICE u32* quantized,
                           TS_CONSTANT QuantizeShared& shared, TS_CONSTANT RowSlice& item, u32 group, u32 thread_index) {
   const u32 index = group * kRowThreads + thread_index;
   const u64 first = (item.first + index) * kWeightBlock;
@@ -27,8 +27,8 @@ TS_FUNCTION void quantize(const TS_DEVICE Stored<Type>* source, TS_DEVICE u32* p
     for (int k = 0; k < kRun; ++k) values[start + u32(k)] = value_at<Type>(run, k);
   }
   const u32 peak = block_peak(values);
-  const u32 least = team_min_signed<kSimdWidth>(peak_unless_zero(peak));
-  const u32 grid = grid_between(least, team_max_signed<kSimdWidth>(peak));
+  const u32 least = reduce_min_signed<kSimdWidth>(peak_unless_zero(peak));
+  const u32 grid = grid_between(least, reduce_max_signed<kSimdWidth>(peak));
   if (count != 0U) {
     const u64 block = shared.first_block + item.first + index;
     const u32 bits = u32(shared.bits);
@@ -37,10 +37,10 @@ TS_FUNCTION void quantize(const TS_DEVICE Stored<Type>* source, TS_DEVICE u32* p
     const u32 words = kWeightBlock * bits / 32U;
     TS_ROLLED
     for (u32 word = 0; word < words; ++word) {
-      packed[kCodesOffset / 4U + block * words + word] = word_of_codes(values, word, inverse, bits);
+      quantized[kCodesOffset / 4U + block * words + word] = word_of_codes(values, word, inverse, bits);
     }
-    reinterpret_cast<TS_DEVICE u8*>(packed)[shared.shape.scales_offset + block] = u8(scale);
-    if (index % kGroupBlocks == 0U) packed[shared.shape.grids_offset / 4U + block / kGroupBlocks] = grid;
+    reinterpret_cast<TS_DEVICE u8*>(quantized)[shared.shape.scales_offset + block] = u8(scale);
+    if (index % kGroupBlocks == 0U) quantized[shared.shape.grids_offset / 4U + block / kGroupBlocks] = grid;
   }
 }
 

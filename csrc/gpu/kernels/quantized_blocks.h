@@ -1,4 +1,4 @@
-// Reads a packed weight.
+// Reads a quantized weight.
 #pragma once
 
 #include "gpu/kernels/runs.h"
@@ -31,23 +31,23 @@ TS_FUNCTION float level_in(u32 word, u32 k, TS_GROUP LevelTable& table) {
 
 // Weights are counted through the flattened matrix.
 template <int Bits>
-TS_FUNCTION const TS_DEVICE u32* codes_at(const TS_DEVICE u32* packed, u64 weight) {
-  return packed + kCodesOffset / 4U + weight / u32(32 / Bits);
+TS_FUNCTION const TS_DEVICE u32* codes_at(const TS_DEVICE u32* quantized, u64 weight) {
+  return quantized + kCodesOffset / 4U + weight / u32(32 / Bits);
 }
 
 template <int Bits>
-TS_FUNCTION float factor_at(const TS_DEVICE u32* packed, TS_CONSTANT PackedShape& shape, u64 weight) {
+TS_FUNCTION float factor_at(const TS_DEVICE u32* quantized, TS_CONSTANT QuantizedLayout& shape, u64 weight) {
   const u64 block = weight / kWeightBlock;
-  return block_factor<Bits>(packed[shape.grids_offset / 4U + block / kGroupBlocks],
-                            u32(reinterpret_cast<const TS_DEVICE u8*>(packed)[shape.scales_offset + block]));
+  return block_factor<Bits>(quantized[shape.grids_offset / 4U + block / kGroupBlocks],
+                            u32(reinterpret_cast<const TS_DEVICE u8*>(quantized)[shape.scales_offset + block]));
 }
 
 // The slow way, for widths that leave runs out of step with the words of codes.
 template <int Bits>
-TS_FUNCTION float weight_at(const TS_DEVICE u32* packed, TS_CONSTANT PackedShape& shape, u64 weight,
+TS_FUNCTION float weight_at(const TS_DEVICE u32* quantized, TS_CONSTANT QuantizedLayout& shape, u64 weight,
                             TS_GROUP LevelTable& table) {
-  const float level = level_in<Bits>(*codes_at<Bits>(packed, weight), u32(weight) % u32(32 / Bits), table);
-  return level * factor_at<Bits>(packed, shape, weight);
+  const float level = level_in<Bits>(*codes_at<Bits>(quantized, weight), u32(weight) % u32(32 / Bits), table);
+  return level * factor_at<Bits>(quantized, shape, weight);
 }
 
 }  // namespace TS_LANES

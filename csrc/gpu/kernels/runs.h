@@ -1,7 +1,7 @@
 // One run of neighbours in a row, as a thread reads and writes it. At the row's end a run is short, or empty.
 #pragma once
 
-#include "gpu/kernels/held.h"
+#include "gpu/kernels/registers.h"
 // These are written over the lanes above.
 #include "core/nearest.h"
 #include "core/rows.h"
@@ -12,7 +12,7 @@ namespace TS_LANES {
 static_assert(kRowRun == u32(kRun), "the host plans with the same runs");
 
 template <int Type>
-using Run = Held<Stored<Type>, kRun>;
+using Run = Registers<Stored<Type>, kRun>;
 
 TS_FUNCTION u32 run_length(u32 column, u32 width) {
   const u32 left = column < width ? width - column : 0U;
@@ -26,7 +26,8 @@ TS_FUNCTION Run<Type> empty_run() {
   return run;
 }
 
-// Elements from `count` on are zero. They stay packed, so that a thread can start several reads before it waits.
+// Elements from `count` on are zero. They are not widened yet, so that a thread can start several reads before it
+// waits.
 template <int Type>
 TS_FUNCTION Run<Type> read_run(const TS_DEVICE Stored<Type>* source, u32 count, u32 wide) {
   Run<Type> run = empty_run<Type>();

@@ -1,11 +1,11 @@
 // The sum of (scale x)^2 over one piece of a tensor, by one group, in an order that the strides do not change.
 #pragma once
 
-#include "gpu/kernels/held.h"
+#include "gpu/kernels/registers.h"
 // These are written over the lanes above.
 #include "core/formats.h"
+#include "core/reduce.h"
 #include "core/square_sum_arguments.h"
-#include "core/team.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -26,11 +26,11 @@ TS_FUNCTION void square_sum(const TS_DEVICE Stored<Type>* tensor, TS_DEVICE floa
   for (u64 start = piece; start < piece + kSquareSumPiece && start < item.count; start += tile) {
     const Share share = {start + thread_index * u32(kRun), item.count, kSquareSumThreads * u32(kRun)};
     if (item.wide != 0U && start + tile <= item.count) {
-      Held<Stored<Type>, kSquareSumPerThread> held;
-      load_runs(held, tensor + share.first, share.stride);
+      Registers<Stored<Type>, kSquareSumPerThread> registers;
+      load_runs(registers, tensor + share.first, share.stride);
       TS_UNROLL
       for (int k = 0; k < kSquareSumPerThread; ++k) {
-        const float value = widen<Type>(get(held, k)) * shared.scale;
+        const float value = widen<Type>(get(registers, k)) * shared.scale;
         sum = fused(value, value, sum);
       }
     } else {
@@ -42,7 +42,7 @@ TS_FUNCTION void square_sum(const TS_DEVICE Stored<Type>* tensor, TS_DEVICE floa
     }
   }
 
-  sum = team_sum<kSimdWidth>(sum);
+  sum = reduce_sum<kSimdWidth>(sum);
   if (thread_index % u32(kSimdWidth) == 0U) scratch.sums[thread_index / u32(kSimdWidth)] = sum;
   group_barrier();
   if (thread_index == 0U) {

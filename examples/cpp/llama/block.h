@@ -13,7 +13,7 @@
 namespace llama {
 
 struct Shape {
-  std::size_t words;
+  std::size_t vocab_size;
   std::size_t width;
   std::size_t heads;
   std::size_t layers;

@@ -32,7 +32,7 @@ double relative_error(llama::Model& model, const llama::Batch& batch, llama::Wei
 
 int main() {
   std::mt19937 random(0);
-  llama::Model model({.words = 5, .width = 8, .heads = 2, .layers = 2}, random);
+  llama::Model model({.vocab_size = 5, .width = 8, .heads = 2, .layers = 2}, random);
   const llama::Batch batch{.inputs = {0, 1, 2, 1, 4, 3}, .targets = {1, 2, 0, 4, 3, 3}, .length = 3};
   model.loss_and_gradients(batch);
   model.loss_and_gradients(batch);  // which must not add to the first

@@ -1,4 +1,4 @@
-// Trains a small Llama on the letters of a text file, quantises it, and has it write more of that text.
+// Trains a small Llama on the letters of a text file, quantizes it, and has it write more of that text.
 //
 // The sample goes to stdout, and the losses to stderr.
 #include <tinsmith/optim.h>
@@ -40,7 +40,7 @@ void train(Model& model, TokenSpan tokens, const Options& options, std::mt19937&
     parameters.push_back({weight->values, weight->gradient, &states.back()});
   }
   for (std::size_t step = 1; step <= options.steps; ++step) {
-    const double loss = model.loss_and_gradients(draw_batch(tokens, options.rows, options.length, random));
+    const double loss = model.loss_and_gradients(sample_batch(tokens, options.rows, options.length, random));
     tinsmith::adam_step(parameters, {.lr = rate_at(step, options), .beta2 = 0.95, .max_grad_norm = 1.0});
     if (step == 1 || step % 100 == 0 || step == options.steps)
       std::cerr << "step " << step << ": loss " << loss << '\n';
@@ -50,7 +50,7 @@ void train(Model& model, TokenSpan tokens, const Options& options, std::mt19937&
 void quantize(Model& model) {
   for (Weight* weight : model.weights()) {
     if (weight->rows == 1) continue;  // a norm's gains
-    weight->packed = tinsmith::quantize(weight->values, {tinsmith::Scheme::kInt8, weight->rows, weight->columns});
+    weight->quantized = tinsmith::quantize(weight->values, {tinsmith::Scheme::kInt8, weight->rows, weight->columns});
   }
 }
 
@@ -73,7 +73,7 @@ void run(const Options& options) {
 
   std::mt19937 random(0);
   Model model({text.alphabet.size(), options.width, options.width / kHeadWidth, options.layers}, random);
-  const Batch unseen = draw_batch(TokenSpan(text.tokens).last(held_out), 4 * options.rows, options.length, random);
+  const Batch unseen = sample_batch(TokenSpan(text.tokens).last(held_out), 4 * options.rows, options.length, random);
   std::cerr << std::fixed << std::setprecision(3) << "held-out loss before: " << model.loss(unseen) << '\n';
   train(model, TokenSpan(text.tokens).first(text.tokens.size() - held_out), options, random);
   std::cerr << "held-out loss after: " << model.loss(unseen) << '\n';
@@ -85,9 +85,9 @@ void run(const Options& options) {
 }  // namespace
 }  // namespace llama
 
-int main(int count, char** words) {
+int main(int count, char** arguments) {
   try {
-    llama::run(llama::Options(std::span(words, count).subspan(1)));
+    llama::run(llama::Options(std::span(arguments, count).subspan(1)));
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 2;

@@ -71,10 +71,10 @@ Floats linear(std::span<const float> x, const Weight& weight) {
   const std::size_t out = weight.rows;
   const std::size_t tokens = x.size() / in;
   Floats y(tokens * out);
-  if (weight.packed.empty()) {
+  if (weight.quantized.empty()) {
     add_product({false, true, tokens, out, in, x.data(), in, weight.values.data(), in, y.data(), out});
   } else {
-    tinsmith::quantized_linear(x, weight.packed, y);
+    tinsmith::quantized_linear(x, weight.quantized, y);
   }
   return y;
 }

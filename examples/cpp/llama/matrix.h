@@ -1,4 +1,4 @@
-// Matrix products, the one thing that Tinsmith leaves to a BLAS, and the linear layer that is made of them.
+// Matmuls, the one thing that Tinsmith leaves to a BLAS, and the linear layer that is made of them.
 #pragma once
 
 #include <tinsmith/ops.h>
@@ -27,7 +27,7 @@ struct Weight {
   std::size_t columns;
   Floats values;
   Floats gradient;
-  std::vector<std::byte> packed;  // once quantised; linear() then reads these instead of the values
+  std::vector<std::byte> quantized;  // once quantized; linear() then reads these instead of the values
 };
 
 // x weight^T

@@ -5,7 +5,7 @@
 namespace llama {
 
 Model::Model(const Shape& shape, std::mt19937& random)
-    : embedding_(shape.words, shape.width, random), norm_(shape.width) {
+    : embedding_(shape.vocab_size, shape.width, random), norm_(shape.width) {
   while (blocks_.size() < shape.layers) blocks_.emplace_back(shape, random);
 }
 

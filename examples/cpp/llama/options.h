@@ -14,19 +14,19 @@ namespace llama {
 constexpr std::size_t kHeadWidth = 16;
 
 struct Options {
-  explicit Options(std::span<char* const> words) {
+  explicit Options(std::span<char* const> arguments) {
     const std::map<std::string, std::variant<std::size_t*, double*>> named{
         {"--steps", &steps},   {"--rows", &rows}, {"--length", &length},           {"--width", &width},
         {"--layers", &layers}, {"--lr", &lr},     {"--temperature", &temperature}, {"--letters", &letters}};
     std::string usage = "usage: llama TEXT_FILE";
     for (const auto& option : named) usage += " [" + option.first + " N]";
-    if (words.size() % 2 == 0) throw std::invalid_argument(usage);
+    if (arguments.size() % 2 == 0) throw std::invalid_argument(usage);
 
-    path = words[0];
-    for (std::size_t i = 1; i < words.size(); i += 2) {
-      const auto found = named.find(words[i]);
+    path = arguments[0];
+    for (std::size_t i = 1; i < arguments.size(); i += 2) {
+      const auto found = named.find(arguments[i]);
       if (found == named.end()) throw std::invalid_argument(usage);
-      std::istringstream value(words[i + 1]);
+      std::istringstream value(arguments[i + 1]);
       std::visit([&](auto* field) { value >> *field; }, found->second);
       if (value.fail() || !value.eof() || value.str().starts_with('-')) {
         throw std::invalid_argument(found->first + " needs a number that is not negative");

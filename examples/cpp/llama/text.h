@@ -29,8 +29,8 @@ struct Text {
 };
 
 // From anywhere in `tokens`, which must be longer than a row.
-inline Batch draw_batch(std::span<const std::int64_t> tokens, std::size_t rows, std::size_t length,
-                        std::mt19937& random) {
+inline Batch sample_batch(std::span<const std::int64_t> tokens, std::size_t rows, std::size_t length,
+                          std::mt19937& random) {
   Batch batch{.inputs = {}, .targets = {}, .length = length};
   for (std::size_t row = 0; row < rows; ++row) {
     const std::span window = tokens.subspan(random() % (tokens.size() - length), length + 1);

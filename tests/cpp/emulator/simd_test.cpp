@@ -145,7 +145,7 @@ TEST_F(Matrices, HaveApplesLayoutAndNotCudas) {
   Kernel cuda = by_lane("uint row = local / 4, column = local % 4 * 2;");
   EXPECT_EQ(run(apple), product_plus_identity(false));
   EXPECT_NE(run(cuda), product_plus_identity(false));
-  EXPECT_REFUSED(run(apple, 31), "a matrix product needs 32 lanes, and has 31");
+  EXPECT_REFUSED(run(apple, 31), "a matmul needs 32 lanes, and has 31");
 }
 
 TEST_F(Matrices, LoadAndStoreWithStrideOriginAndTranspose) {

@@ -130,8 +130,8 @@ FAULTS = {
     "lane columns": ("forward_bf16_64", r"(int lane_column\(int lane\) \{ return )(.*);", r"\1(\2) ^ 2;", "layout"),
     "no fading": ("forward_bf16_64", r"softmax.total\[row\] \*= fade\[row\];", "", "differ|layout"),
     "split weights": ("merge_bf16", r"below_peak \+ log_total", "below_peak", "outputs"),
-    "no slope of the cap": ("to_queries_bf16_64", r"fused\(-capped, capped, 1.0F\)", "1.0F", "dQ"),
-    "one head of the group": ("to_keys_bf16_64", r"\+\+cursor.head;", "cursor.head += 2;", "dK"),
+    "no slope of the cap": ("backward_queries_bf16_64", r"fused\(-capped, capped, 1.0F\)", "1.0F", "dQ"),
+    "one head of the group": ("backward_keys_bf16_64", r"\+\+cursor.head;", "cursor.head += 2;", "dK"),
     "padding is read": ("forward_bf16_64", r"holes \|= 1U << round", "holes = 0U", "outputs"),
 }
 

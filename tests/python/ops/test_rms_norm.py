@@ -38,7 +38,7 @@ def test_it_matches_float64(every_runner, dtype):
 
 
 @pytest.mark.parametrize("width", [32, 33, 1025, 4096, 8191, 8192, 8193, 16392])
-def test_widths_either_side_of_each_team_and_tile(runner, width):
+def test_widths_either_side_of_each_thread_count_and_tile(runner, width):
     check(runner, random(5, width, dtype=BF16), random(width, dtype=BF16, seed=1))
 
 

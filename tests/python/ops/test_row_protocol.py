@@ -150,8 +150,8 @@ def test_every_variant_passes_its_self_test(gpu_runner, op):
 
 FAULTS = {
     "rope": ("bf16_fp32", "? -shared.direction : shared.direction", "? -1.0F : 1.0F"),
-    "rms_norm": ("bf16_bf16", "other < first + team / u32(kSimdWidth)", "other < first + 1U"),
-    "rms_norm_backward": ("bf16_bf16", "turn * teams < shared.band_rows", "turn < 1U"),
+    "rms_norm": ("bf16_bf16", "other < first + row_threads / u32(kSimdWidth)", "other < first + 1U"),
+    "rms_norm_backward": ("bf16_bf16", "turn * rows_at_once < shared.band_rows", "turn < 1U"),
     "glu": ("bf16", "ups, shared.up_stride", "ups, shared.gate_stride"),
     "glu_backward": ("bf16", "3.0F * cubic", "cubic"),
     "cross_entropy": ("bf16", " * logit.slope", ""),

@@ -135,7 +135,7 @@ def test_a_few_tokens_take_the_fused_kernel(every_runner, scheme, dtype):
         packed, packing = packed_on(every_runner, rows, columns, scheme)
         x = random(tokens * columns + offset, dtype=dtype, seed=1).to(packed.device)[offset:].view(1, tokens, columns)
         bias = random(rows, dtype=dtype, seed=2).to(packed.device) if tokens > 1 else None
-        with every_runner.running("quantized_product"):
+        with every_runner.running("quantized_matmul"):
             got = quantized_linear(x, packed, packing, bias).cpu()
         exact = F.linear(x.cpu().double(), read(packed), None if bias is None else bias.cpu().double())
         if every_runner.counted_as:
@@ -211,7 +211,7 @@ def test_the_kernels_refuse_what_would_leave_their_buffers():
         lambda: kernels.dequantize_kernel(packed[:-1], torch.empty(4, 24), *packing, 0, 0, False),
         lambda: kernels.quantize_kernel(torch.empty(241), packed, *packing, 0, False),
         lambda: kernels.quantize_kernel(torch.empty(240), packed, *packing, -1, False),
-        lambda: kernels.quantized_product_kernel(torch.empty(2, 24), packed, None, torch.empty(10), *packing, False),
+        lambda: kernels.quantized_matmul_kernel(torch.empty(2, 24), packed, None, torch.empty(10), *packing, False),
     ]
     for call in calls:
         with pytest.raises((RuntimeError, ValueError), match=r"must|wrong size"):

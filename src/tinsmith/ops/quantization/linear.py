@@ -10,7 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.native import library
 from tinsmith.native.routing import Route
 from tinsmith.ops.quantization.format import Packing
-from tinsmith.ops.quantization.self_test import QUANTIZED_PRODUCT
+from tinsmith.ops.quantization.self_test import QUANTIZED_MATMUL
 from tinsmith.ops.quantization.weights import unpack_into
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import as_rows, check_floats, route_rows
@@ -58,10 +58,10 @@ def multiply(
     if output.numel() == 0:
         return output
     if not transposed and add_to is None and x.numel() <= _MOST_FUSED_TOKENS * depth:
-        way = route_rows(QUANTIZED_PRODUCT, (x.dtype, packing.bits), x, backend)
+        way = route_rows(QUANTIZED_MATMUL, (x.dtype, packing.bits), x, backend)
         if way is not Route.PORTABLE:
             tensors = x.contiguous(), packed, None if bias is None else bias.contiguous(), output
-            library.ops().quantized_product_kernel.default(*tensors, *packing, way is Route.EMULATED)
+            library.ops().quantized_matmul_kernel.default(*tensors, *packing, way is Route.EMULATED)
             return output
     inputs, outputs = as_rows(x), as_rows(output)
     step = _tile_width(len(inputs), depth, width, x.element_size())

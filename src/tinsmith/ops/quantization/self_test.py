@@ -59,13 +59,13 @@ def _product(place: Place, variant: _Variant) -> None:
             x = _random(dtype, tokens, columns).flip(1).to(each.device)
             bias = _random(dtype, packing.rows).to(each.device) if tokens > 1 else None
             output = _random(dtype, tokens, packing.rows).to(each.device)
-            library.ops().quantized_product_kernel(x, packed.to(each.device), bias, output, *packing, each.emulate)
+            library.ops().quantized_matmul_kernel(x, packed.to(each.device), bias, output, *packing, each.emulate)
             results.append(output.cpu().float())
         _check(torch.allclose(results[0], results[1], rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-3), variant)
 
 
 QUANTIZE = Op("quantize", KERNEL_DTYPES, _quantize)
 DEQUANTIZE = Op("dequantize", _VARIANTS, _dequantize)
-QUANTIZED_PRODUCT = Op("quantized_product", _VARIANTS, _product)
+QUANTIZED_MATMUL = Op("quantized_matmul", _VARIANTS, _product)
 
-QUANTIZATION_OPS = (QUANTIZE, DEQUANTIZE, QUANTIZED_PRODUCT)
+QUANTIZATION_OPS = (QUANTIZE, DEQUANTIZE, QUANTIZED_MATMUL)

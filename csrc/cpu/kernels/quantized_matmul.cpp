@@ -1,7 +1,7 @@
-// The products of a few tokens with a range of a packed weight's rows, which are unpacked in registers.
+// The matmul of a few tokens with a range of a quantized weight's rows, which are dequantized in registers.
 #include "cpu/kernels/quantized_blocks.h"
 
-#include "core/team.h"
+#include "core/reduce.h"
 #include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
@@ -10,9 +10,9 @@ namespace {
 constexpr u64 kTokensTogether = 4;
 
 template <int Type, int Bits, u64 Tokens>
-void multiply_row(const QuantizedProductCall& call, u64 row, u64 first_token) {
-  const PackedShape& shape = call.weight.shape;
-  const PackedBlocks<Bits> blocks(call.weight);
+void multiply_row(const QuantizedMatmulCall& call, u64 row, u64 first_token) {
+  const QuantizedLayout& shape = call.weight.shape;
+  const QuantizedBlocks<Bits> blocks(call.weight);
   const Stored<Type>* const inputs = elements_of<Type>(call.input) + first_token * shape.columns;
   F32 sums[Tokens] = {};
   const auto add_block = [&](u64 block, const Stored<Type>* source, u64 stride) TS_INLINED {
@@ -43,13 +43,13 @@ void multiply_row(const QuantizedProductCall& call, u64 row, u64 first_token) {
   const F32 bias = call.bias.count == 0 ? splat(0.0F) : read_values<Type>(elements_of<Type>(call.bias) + row, 1);
   for (u64 token = 0; token < Tokens; ++token) {
     write_values<Type>(elements_of<Type>(call.output) + (first_token + token) * shape.rows + row, 1,
-                       team_sum<kWidth>(sums[token]) + bias);
+                       reduce_sum<kWidth>(sums[token]) + bias);
   }
 }
 
 }  // namespace
 
-void quantized_product(const QuantizedProductCall& call, u64 begin, u64 end) {
+void quantized_matmul(const QuantizedMatmulCall& call, u64 begin, u64 end) {
   with_type_and_bits(call.input.type, call.weight.bits, [&]<int Type, int Bits>() {
     for (u64 row = begin; row < end; ++row) {
       u64 token = 0;

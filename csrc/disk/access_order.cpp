@@ -1,4 +1,4 @@
-#include "disk/itinerary.h"
+#include "disk/access_order.h"
 
 #include <algorithm>
 #include <limits>
@@ -14,7 +14,7 @@ std::uint64_t name_of(const Piece& piece) { return piece.front().offset; }
 
 }  // namespace
 
-void Itinerary::begin(std::vector<Piece> pieces, Order order) {
+void AccessOrder::begin(std::vector<Piece> pieces, Order order) {
   end();
   pieces_ = std::move(pieces);
   order_ = order;
@@ -30,7 +30,7 @@ void Itinerary::begin(std::vector<Piece> pieces, Order order) {
   for (std::size_t place = 0; place < pieces_.size(); ++place) expected_.emplace(name_of(pieces_[place]), place);
 }
 
-void Itinerary::end() {
+void AccessOrder::end() {
   if (order_ == Order::kGuessed && !visited_.empty()) learned_.swap(visited_);
   pieces_.clear();
   expected_.clear();
@@ -38,12 +38,12 @@ void Itinerary::end() {
   next_ = 0;
 }
 
-void Itinerary::visit(const Piece& piece) {
+void AccessOrder::visit(const Piece& piece) {
   visited_.emplace(name_of(piece), visited_.size());
   if (const auto found = expected_.find(name_of(piece)); found != expected_.end()) next_ = found->second + 1;
 }
 
-std::vector<const Piece*> Itinerary::upcoming(std::size_t count) const {
+std::vector<const Piece*> AccessOrder::upcoming(std::size_t count) const {
   std::vector<const Piece*> found;
   for (std::size_t place = next_; place < pieces_.size() && found.size() < count; ++place) {
     if (!visited_.contains(name_of(pieces_[place]))) found.push_back(&pieces_[place]);
@@ -51,7 +51,7 @@ std::vector<const Piece*> Itinerary::upcoming(std::size_t count) const {
   return found;
 }
 
-std::size_t Itinerary::distance(const Piece& piece) const {
+std::size_t AccessOrder::distance(const Piece& piece) const {
   const auto found = expected_.find(name_of(piece));
   return found == expected_.end() ? kNowhere : std::max(found->second, next_) - std::min(found->second, next_);
 }

@@ -18,7 +18,7 @@ enum class Order {
   kGuessed,  // as of a backward pass: the order that the last such pass really took overrules it
 };
 
-class Itinerary {
+class AccessOrder {
  public:
   void begin(std::vector<Piece> pieces, Order order);
   void end();

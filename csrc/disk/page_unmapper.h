@@ -10,16 +10,16 @@
 
 namespace tinsmith::disk {
 
-class Sweeper {
+class PageUnmapper {
  public:
-  explicit Sweeper(const Heap& heap)
+  explicit PageUnmapper(const Heap& heap)
       : thread_([&heap, stopped = stop_.get_future()] {
           while (stopped.wait_for(kInterval) == std::future_status::timeout) heap.unmap_pages();
         }) {}
-  Sweeper(const Sweeper&) = delete;
-  Sweeper& operator=(const Sweeper&) = delete;
+  PageUnmapper(const PageUnmapper&) = delete;
+  PageUnmapper& operator=(const PageUnmapper&) = delete;
 
-  ~Sweeper() {
+  ~PageUnmapper() {
     stop_.set_value();
     thread_.join();
   }

@@ -1,4 +1,4 @@
-// The two grids that packed moments lie on, and stochastic rounding onto them.
+// The two grids that quantized moments lie on, and stochastic rounding onto them.
 //
 // The second moment v lies on an even grid over its fp32 bit pattern, which is a logarithm at no cost. The first
 // moment is stored as m / sqrt(stored v), whose range is narrow, on an even grid that is symmetric around zero.
@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/formats.h"
-#include "core/team.h"
+#include "core/reduce.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -17,7 +17,7 @@ TS_CONSTEXPR float kLeastRatio = 9.3132257e-10F;       // 2^-30: an idle block c
 TS_CONSTEXPR float kLeastLoneMoment = 7.8886091e-31F;  // 2^-100, likewise
 TS_CONSTEXPR float kGridMargin = 1.0000019073486F;     // 1 + 2^-19: no rounding error can push a value off its grid
 
-// One block's header, in every lane of its team.
+// One block's header, in every lane that works on the block.
 struct Header {
   F32 unit;
   U32 origin;
@@ -31,10 +31,10 @@ TS_FUNCTION U32 round_to_code(F32 position, U32 noise) {
   return (as_bits(position) + (noise >> (32 - kMantissaBits + Bits))) >> (kMantissaBits - Bits) & ((1U << Bits) - 1);
 }
 
-template <int Bits, int Team>
+template <int Bits, int Lanes>
 TS_FUNCTION void fit_second_grid(TS_THREAD Header& header, U32 least, U32 greatest) {
-  const U32 top = max_signed(team_max_signed<Team>(greatest), splat(kLeastSecondMoment));
-  header.origin = max_signed(max_signed(team_min_signed<Team>(least), top - kWidestSpan), splat(kLeastSecondMoment));
+  const U32 top = max_signed(reduce_max_signed<Lanes>(greatest), splat(kLeastSecondMoment));
+  header.origin = max_signed(max_signed(reduce_min_signed<Lanes>(least), top - kWidestSpan), splat(kLeastSecondMoment));
   header.gap = to_integer(to_float(top - header.origin) * (kGridMargin / float((1 << Bits) - 1))) + 1U;
 }
 
@@ -66,9 +66,9 @@ TS_FUNCTION F32 picked(F32 results, U32 code) {
 }
 
 // `greatest` is each lane's largest |ratio|.
-template <int Bits, int Team>
+template <int Bits, int Lanes>
 TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest, float least_top) {
-  const U32 top = team_max_signed<Team>(as_bits(maximum(greatest, splat(least_top))));
+  const U32 top = reduce_max_signed<Lanes>(as_bits(maximum(greatest, splat(least_top))));
   header.unit = as_float(top) * (kGridMargin / float((1 << (Bits - 1)) - 1));
 }
 
