@@ -1,5 +1,5 @@
-# Three layers, each a target that links only the one before it: tinsmith (core, cpu, api), tinsmith_gpu, tinsmith_torch.
-# tinsmith_data stands apart, and only the last links it.
+# Four layers, each a target that links only the one before it: tinsmith (core, cpu, api), tinsmith_gpu, tinsmith_ops
+# (dispatch, ops) and tinsmith_torch. tinsmith_data stands apart, and only the last links it.
 
 function(tinsmith_sources variable)
   file(GLOB found CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
@@ -50,7 +50,7 @@ install(EXPORT tinsmith-targets NAMESPACE tinsmith:: DESTINATION "${package_dir}
 install(FILES "${PROJECT_SOURCE_DIR}/cmake/tinsmith-config.cmake"
               "${CMAKE_CURRENT_BINARY_DIR}/tinsmith-config-version.cmake" DESTINATION "${package_dir}" COMPONENT cpp)
 
-# Launch plans, the CUDA device, and the device sources as text.
+# The GPU's interface, the CUDA device, and the device sources as text.
 tinsmith_sources(device_sources core/*.h gpu/kernels/*.h)
 add_custom_command(
   OUTPUT embedded.cpp
@@ -64,6 +64,17 @@ add_library(tinsmith_gpu STATIC EXCLUDE_FROM_ALL ${gpu_sources} "${CMAKE_CURRENT
 target_include_directories(tinsmith_gpu PUBLIC .)
 target_link_libraries(tinsmith_gpu PUBLIC tinsmith ${CMAKE_DL_LIBS})
 
+# Each ops/NAME.cpp defines register_NAME. A generated function calls them all, since a linker would drop the files of a
+# static library that only register themselves.
+tinsmith_sources(op_sources ops/*.cpp)
+list(TRANSFORM op_sources REPLACE "^ops/(.*)\\.cpp$" "X(\\1)" OUTPUT_VARIABLE each_op)
+list(JOIN each_op " " each_op)
+configure_file(dispatch/all_ops.cpp.in all_ops.cpp @ONLY)
+tinsmith_sources(dispatch_sources dispatch/*.cpp ops/*/*.cpp)
+add_library(tinsmith_ops STATIC EXCLUDE_FROM_ALL ${op_sources} ${dispatch_sources}
+            "${CMAKE_CURRENT_BINARY_DIR}/all_ops.cpp")
+target_link_libraries(tinsmith_ops PUBLIC tinsmith_gpu)
+
 # The token store, and the packing of its rows.
 tinsmith_sources(data_sources data/*.cpp)
 add_library(tinsmith_data STATIC EXCLUDE_FROM_ALL ${data_sources})
@@ -76,8 +87,8 @@ if(TINSMITH_TORCH)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
                              $<$<PLATFORM_ID:Darwin>:USE_MPS>)
-  target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/target.h>")
-  target_link_libraries(tinsmith_torch PRIVATE tinsmith_gpu tinsmith_data tinsmith_libtorch)
+  target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/tensor.h>")
+  target_link_libraries(tinsmith_torch PRIVATE tinsmith_ops tinsmith_data tinsmith_libtorch)
   # Python has loaded torch by the time it loads this, which is how libtorch is found wherever it lives. The path is
   # for the dynamic loader of macOS, which may want one all the same.
   if(APPLE)

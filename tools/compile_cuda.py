@@ -20,13 +20,15 @@ def compiles(name: str, capability: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capability", type=int, default=90, help="90 is an H100 (default)")
-    capability = parser.parse_args().capability
+    parser.add_argument("only", nargs="?", default="", help="compile only the kernels whose name begins with this")
+    arguments = parser.parse_args()
+    capability = arguments.capability
     library.load_nvrtc()
-    names = library.ops()._kernel_names("cuda").split()
+    names = [name for name in library.ops()._kernel_names("cuda").split() if name.startswith(arguments.only)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         good = sum(pool.map(lambda name: compiles(name, capability), names))
     print(f"{good} of {len(names)} kernels compile for compute capability {capability}")
-    return 0 if good == len(names) else 1
+    return 0 if names and good == len(names) else 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "api/spans.h"
-#include "cpu/rows.h"
+#include "core/cross_entropy.h"
+#include "cpu/run.h"
 #include "tinsmith/ops.h"
 
 namespace tinsmith {
@@ -148,7 +149,7 @@ double linear_cross_entropy(Input hidden, Input weight, std::span<const std::int
     call.grad_losses = &grad_losses[token];
     call.losses = &losses[token];
     call.rows = tokens;
-    cpu::cross_entropy(call, parallel_for);
+    cpu::run(call, parallel_for);
 
     if (!outputs.hidden_gradient.empty()) {
       head.each_block([&](size_t column, size_t count, const float* weights) {

@@ -1,5 +1,6 @@
+#include "core/glu.h"
 #include "api/spans.h"
-#include "cpu/rows.h"
+#include "cpu/run.h"
 #include "tinsmith/ops.h"
 
 namespace tinsmith {
@@ -16,7 +17,7 @@ GluCall describe(const Input& gate, const Input& up, const Output& output, Activ
 }  // namespace
 
 void glu(Input gate, Input up, Output y, Activation activation, const ParallelFor& parallel_for) {
-  cpu::glu(describe(gate, up, y, activation), parallel_for);
+  cpu::run(describe(gate, up, y, activation), parallel_for);
 }
 
 void glu_backward(Input y_gradient, Input gate, Input up, Output gate_gradient, Output up_gradient,
@@ -26,7 +27,7 @@ void glu_backward(Input y_gradient, Input gate, Input up, Output gate_gradient, 
   call.up_gradient = operand_of(up_gradient);
   require(alike(call.gradient, call.gate) && alike(call.up_gradient, call.gate), "glu",
           "all spans need one type and size");
-  cpu::glu(call, parallel_for);
+  cpu::run(call, parallel_for);
 }
 
 }  // namespace tinsmith

@@ -9,8 +9,8 @@
 #include <unordered_set>
 
 #include "api/spans.h"
-#include "core/square_sum_call.h"
-#include "core/update_call.h"
+#include "core/square_sum.h"
+#include "core/update.h"
 #include "cpu/square_sum.h"
 #include "cpu/update.h"
 

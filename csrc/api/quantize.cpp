@@ -5,7 +5,8 @@
 #include <cstring>
 
 #include "api/spans.h"
-#include "cpu/rows.h"
+#include "core/quantize.h"
+#include "cpu/run.h"
 
 namespace tinsmith {
 namespace {
@@ -51,7 +52,7 @@ std::vector<std::byte> quantize(Input weight, const QuantizedShape& shape, const
                       static_cast<u32>(shape.columns)};
   std::memcpy(quantized.data(), &header, sizeof header);
   call.weight.handle = quantized.data();
-  cpu::quantize(call, parallel_for);
+  cpu::run(call, parallel_for);
   for (u64 offset = call.weight.shape.grids_offset; offset < call.weight.shape.scales_offset; offset += sizeof(u32)) {
     u32 grid = 0;
     std::memcpy(&grid, &quantized[offset], sizeof grid);
@@ -73,7 +74,7 @@ void dequantize(std::span<const std::byte> quantized, Output rows, std::size_t f
   require(output.count % shape.columns == 0 && first_row <= shape.rows &&
               output.count / shape.columns <= shape.rows - first_row,
           "dequantize", "the output must hold whole rows that the weight has");
-  cpu::dequantize(dequantize_call(weight, output, first_row, 0, shape.columns), parallel_for);
+  cpu::run(dequantize_call(weight, output, first_row, 0, shape.columns), parallel_for);
 }
 
 void quantized_linear(Input x, std::span<const std::byte> quantized, Output y, const ParallelFor& parallel_for) {
@@ -84,7 +85,7 @@ void quantized_linear(Input x, std::span<const std::byte> quantized, Output y, c
   require(call.input.count % shape.columns == 0, "quantized_linear", "the rows of x must be as long as the weight's");
   require(call.output.type == call.input.type && call.output.count == call.tokens * shape.rows, "quantized_linear",
           "y needs the type of x, and a row for each of its rows");
-  cpu::quantized_matmul(call, parallel_for);
+  cpu::run(call, parallel_for);
 }
 
 }  // namespace tinsmith

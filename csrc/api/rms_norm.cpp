@@ -3,7 +3,9 @@
 #include <vector>
 
 #include "api/spans.h"
-#include "cpu/rows.h"
+#include "core/column_sum.h"
+#include "core/rms_norm.h"
+#include "cpu/run.h"
 #include "tinsmith/ops.h"
 
 namespace tinsmith {
@@ -34,7 +36,7 @@ RmsNormCall describe(const Input& x, const Input& weight, const Output& output, 
 void rms_norm(Input x, Input weight, Output y, const RmsNormOptions& options, const ParallelFor& parallel_for) {
   RmsNormCall call = describe(x, weight, y, options);
   cut_into_bands(call);
-  cpu::rms_norm(call, parallel_for);
+  cpu::run(call, parallel_for);
 }
 
 void rms_norm_backward(Input y_gradient, Input x, Input weight, Output x_gradient, std::span<float> weight_gradient,
@@ -47,12 +49,12 @@ void rms_norm_backward(Input y_gradient, Input x, Input weight, Output x_gradien
   std::vector<float> sums(std::min(kMostBands, call.shared.rows) * weight_gradient.size());
   call.sums = operand_of(std::span(sums));
   cut_into_bands(call);
-  cpu::rms_norm(call, parallel_for);
+  cpu::run(call, parallel_for);
   if (sums.empty()) {
     std::ranges::fill(weight_gradient, 0.0F);
   } else {
     const ColumnSumShared shape = {.width = weight_gradient.size(), .rows = static_cast<u32>(call.bands), .scaled = 0};
-    cpu::column_sum({.input = call.sums, .output = operand_of(weight_gradient), .shared = shape}, parallel_for);
+    cpu::run(ColumnSumCall{.input = call.sums, .output = operand_of(weight_gradient), .shared = shape}, parallel_for);
   }
 }
 

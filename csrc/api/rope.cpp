@@ -2,7 +2,8 @@
 #include <limits>
 
 #include "api/spans.h"
-#include "cpu/rows.h"
+#include "core/rope.h"
+#include "cpu/run.h"
 #include "tinsmith/ops.h"
 
 namespace tinsmith {
@@ -42,12 +43,12 @@ RopeCall describe(const Input& input, std::span<const float> cos, std::span<cons
 
 void rope(Input x, std::span<const float> cos, std::span<const float> sin, Output y, const RopeOptions& options,
           const ParallelFor& parallel_for) {
-  cpu::rope(describe(x, cos, sin, y, options, 1), parallel_for);
+  cpu::run(describe(x, cos, sin, y, options, 1), parallel_for);
 }
 
 void rope_backward(Input y_gradient, std::span<const float> cos, std::span<const float> sin, Output x_gradient,
                    const RopeOptions& options, const ParallelFor& parallel_for) {
-  cpu::rope(describe(y_gradient, cos, sin, x_gradient, options, -1), parallel_for);
+  cpu::run(describe(y_gradient, cos, sin, x_gradient, options, -1), parallel_for);
 }
 
 }  // namespace tinsmith

@@ -3,7 +3,24 @@
 // One pass finds the greatest logit and the sum together; a second turns each logit into its gradient.
 #pragma once
 
-#include "core/cross_entropy_arguments.h"
+#include "core/rows.h"
+
+namespace tinsmith {
+
+// Targets are int64, read as unsigned: a negative one is then outside the vocabulary.
+struct CrossEntropyShared {
+  u64 ignored;
+  u32 vocab_size;
+  u32 biased;
+  u32 backward;
+  float scale;
+  float cap;  // 0 for none
+  float inverse_cap;
+};
+
+}  // namespace tinsmith
+
+#ifdef TS_LANES
 #include "core/exponential.h"
 
 namespace tinsmith {
@@ -89,3 +106,33 @@ TS_FUNCTION F32 logit_gradient(Logit logit, F32 hit, F32 greatest, F32 inverse_s
 
 }  // namespace TS_LANES
 }  // namespace tinsmith
+#endif  // TS_LANES
+
+#ifdef TS_HOST
+#include "core/operand.h"
+
+namespace tinsmith {
+
+// All tensors are contiguous. `backward` overwrites each row of logits with the gradient of its loss with respect to
+// the scaled logits, times the row's grad_losses. A target outside the vocabulary, unless ignored, has a NaN loss.
+struct CrossEntropyCall {
+  Operand logits{};  // [rows, vocab_size]
+  Operand bias{};    // fp32 [vocab_size]; may be absent
+  void* targets = nullptr;
+  void* grad_losses = nullptr;  // fp32, like the losses
+  void* losses = nullptr;
+  u64 rows = 0;
+  CrossEntropyShared shared{};
+
+  // An item is a row.
+  [[nodiscard]] Work work() const { return {"cross_entropy", rows, shared.vocab_size}; }
+};
+
+inline void set_logit_options(CrossEntropyShared& shared, double scale, double cap) {
+  shared.scale = static_cast<float>(scale);
+  shared.cap = static_cast<float>(cap);
+  shared.inverse_cap = cap > 0 ? static_cast<float>(1 / cap) : 0.0F;
+}
+
+}  // namespace tinsmith
+#endif  // TS_HOST

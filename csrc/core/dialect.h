@@ -2,10 +2,16 @@
 //
 // Shared code keeps to the subset of C++14 that is also MSL and CUDA (docs/msl-checker.md). When a kernel's text is
 // assembled, gpu/kernels/dialect_metal.h or dialect_cuda.h takes this file's place.
+//
+// An op's header here has up to three sections:
+//   - The scalars of its kernels, which all code sees.
+//   - Under TS_LANES, its maths, which the CPU's kernels and the GPU's see. core/reduce.h explains lanes.
+//   - Under TS_HOST, the description of a call. It is left out of a GPU's text, and holds no other #if.
 #pragma once
 
 #include <cstdint>
 
+#define TS_HOST
 #define TS_FUNCTION inline __attribute__((always_inline))
 #define TS_COLD_FUNCTION inline
 #define TS_CONSTEXPR inline constexpr

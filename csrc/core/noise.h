@@ -1,13 +1,18 @@
 // The noise of stochastic rounding: a hash of a key and the element's index, never a generator with state.
 //
-// The host derives the key from seed, step and parameter with a strong hash (update_call.cpp). Everything here is a
+// The host derives the key from seed, step and parameter with a strong hash (update.cpp). Everything here is a
 // bijection of it, so an element's noise is uniform and independent from step to step however cheap this mixing is;
 // it only has to keep neighbours from rounding together.
 #pragma once
 
-#include "core/update_arguments.h"
+#include "core/dialect.h"
 
 namespace tinsmith {
+
+// From one element's noise counter to the next one's: 2^32 over the golden ratio, made odd.
+TS_CONSTEXPR u32 kNoiseStride = 0x9e3779b1U;
+
+#ifdef TS_LANES
 namespace TS_LANES {
 
 TS_CONSTEXPR u32 kNoiseMixer = 0x7feb352dU;
@@ -30,4 +35,6 @@ TS_FUNCTION Noise sample_noise(U32 counter) {
 }
 
 }  // namespace TS_LANES
+#endif  // TS_LANES
+
 }  // namespace tinsmith

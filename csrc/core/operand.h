@@ -22,6 +22,13 @@ struct Operand {
   [[nodiscard]] bool wide() const { return !strided() && address % kWideBytes == 0; }
 };
 
+// What a call's `work()` tells cpu::run, which shares the items among threads.
+struct Work {
+  const char* op;  // what the launch is counted under
+  u64 items;
+  u64 item_size;  // in elements
+};
+
 constexpr u64 divide_up(u64 count, u64 size) { return (count + size - 1) / size; }
 
 constexpr int element_bytes(int type) { return type == kFloat32 ? 4 : 2; }

@@ -1,10 +1,64 @@
-// Blockwise int8 and NF4. In choosing scales and codes, each lane works on a block of its own.
+// Blockwise int8 and NF4, in the format that docs/quantization.md describes.
 //
+// In choosing scales and codes, each lane works on a block of its own.
 // Every choice is made on integers, or on single products of floats, so that all back ends give the same bytes.
 #pragma once
 
+#include "core/rows.h"
+
+namespace tinsmith {
+
+TS_CONSTEXPR u32 kWeightBlock = 64;  // weights that share a scale
+TS_CONSTEXPR u32 kGroupBlocks = 32;  // blocks whose scales share a grid
+TS_CONSTEXPR u32 kCodesOffset = 16;  // the header's bytes
+TS_CONSTEXPR int kNf4Bits = 4;
+TS_CONSTEXPR int kInt8Bits = 8;
+// 2^120. A weight that is not smaller, or no number, makes its group's grid at least this, which marks it as unusable.
+TS_CONSTEXPR u32 kUnquantizableBits = 0x7b800000U;
+
+TS_CONSTEXPR u32 kDequantizeRuns = 4;  // that a GPU thread does
+TS_CONSTEXPR u32 kMatmulRows = 2;      // that a SIMD group multiplies together
+TS_CONSTEXPR u32 kMatmulSpan = 32;     // neighbours in a row that a thread multiplies at once
+
+struct QuantizedLayout {
+  u64 rows;
+  u64 columns;
+  u64 grids_offset;  // both in bytes
+  u64 scales_offset;
+};
+
+struct QuantizeShared {
+  QuantizedLayout shape;
+  u64 first_block;  // that the values begin with; it begins a group
+  u64 count;        // of the values
+  u64 bits;
+};
+
+// A rectangle of the flattened weight, whose rows lie shape.columns apart. The output is contiguous.
+struct DequantizeShared {
+  QuantizedLayout shape;
+  u64 first;
+  u64 width;
+  u64 in_step;  // whether every run of the output begins at a multiple of its length in the weight
+};
+
+struct DequantizeItem {
+  RowSlice rows;
+  u64 first_column;
+  u32 columns;
+  u32 runs;  // in each of its rows
+};
+
+struct QuantizedMatmulShared {
+  QuantizedLayout shape;
+  u32 tokens;
+  u32 biased;
+};
+
+}  // namespace tinsmith
+
+#ifdef TS_LANES
 #include "core/formats.h"
-#include "core/quantize_arguments.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -153,3 +207,72 @@ TS_FUNCTION U32 word_of_codes(const TS_THREAD F32* values, u32 word, F32 inverse
 
 }  // namespace TS_LANES
 }  // namespace tinsmith
+#endif  // TS_LANES
+
+#ifdef TS_HOST
+#include "core/operand.h"
+
+namespace tinsmith {
+
+inline constexpr u64 kGroupWeights = u64{kGroupBlocks} * kWeightBlock;
+
+struct QuantizedWeight {
+  void* handle = nullptr;
+  int bits = 0;
+  QuantizedLayout shape{};
+
+  [[nodiscard]] u64 count() const { return shape.rows * shape.columns; }
+  [[nodiscard]] u64 bytes() const { return shape.scales_offset + divide_up(count(), kWeightBlock); }
+};
+
+// Without its handle.
+inline QuantizedWeight quantized_weight(int bits, u64 rows, u64 columns) {
+  const u64 blocks = divide_up(rows * columns, kWeightBlock);
+  const u64 grids = kCodesOffset + blocks * (kWeightBlock / 8) * static_cast<u64>(bits);
+  return {.bits = bits, .shape = {rows, columns, grids, grids + divide_up(blocks, kGroupBlocks) * sizeof(u32)}};
+}
+
+// The values are a stretch of the flattened weight. They end with a group, or with the weight.
+struct QuantizeCall {
+  Operand values{};
+  QuantizedWeight weight{};
+  u64 first_group = 0;
+
+  // An item is a group.
+  [[nodiscard]] Work work() const { return {"quantize", divide_up(values.count, kGroupWeights), kGroupWeights}; }
+};
+
+// The output gets `rows` stretches of `width` weights, which begin at `first` and then a row of the weight apart.
+struct DequantizeCall {
+  QuantizedWeight weight{};
+  Operand output{};
+  u64 first = 0;
+  u64 rows = 0;
+  u64 width = 0;
+
+  // An item is an element of the output.
+  [[nodiscard]] Work work() const { return {"dequantize", output.count, 1}; }
+};
+
+// Whole rows become one long one, so that any width gets whole vectors.
+inline DequantizeCall dequantize_call(const QuantizedWeight& weight, const Operand& output, u64 row, u64 column,
+                                      u64 width) {
+  const u64 first = row * weight.shape.columns + column;
+  if (width == weight.shape.columns || width == 0) return {weight, output, first, 1, output.count};
+  return {weight, output, first, output.count / width, width};
+}
+
+// output = input weight^T + bias, for contiguous rows of one type. The bias may be empty.
+struct QuantizedMatmulCall {
+  Operand input{};
+  QuantizedWeight weight{};
+  Operand bias{};
+  Operand output{};
+  u64 tokens = 0;
+
+  // An item is a row of the weight.
+  [[nodiscard]] Work work() const { return {"quantized_matmul", weight.shape.rows, input.count}; }
+};
+
+}  // namespace tinsmith
+#endif  // TS_HOST

@@ -1,5 +1,5 @@
-// What every update rule does to one block, for a GPU thread and a CPU vector alike: scaling the gradient, the
-// non-finite guard, and moving a weight with stochastic rounding.
+// An optimizer's step, and what every rule does to one block, for a GPU thread and a CPU vector alike: scaling the
+// gradient, the non-finite guard, and moving a weight with stochastic rounding.
 //
 // A `Block` is a back end's view of the elements. Its fields `weights`, `gradients`, `first` and `second` answer to
 // get(field, k) and put(field, k, bits) for k below Block::kCount, and `header` holds the quantized state's header.
@@ -8,9 +8,52 @@
 // A rule is an overload of apply_rule for its state's format: see core/adam.h and core/momentum.h.
 #pragma once
 
-#include "core/formats.h"
 #include "core/noise.h"
-#include "core/update_arguments.h"
+#include "core/types.h"
+
+namespace tinsmith {
+
+// What the tensors of one batch have in common.
+struct UpdateShared {
+  float beta1;           // what the first moment keeps of itself
+  float first_gain;      // and what it takes of the gradient
+  float keep;            // 1 - lr * decoupled weight decay
+  float coupled_decay;   // the L2 term
+  float gradient_scale;  // clipping, loss scale and the sign of `maximize`
+  // Adam's:
+  float beta2;
+  float second_gain;  // sqrt(1 - beta2)
+  float epsilon;
+  float ratio_limit;  // exact Adam keeps |m| <= ratio_limit * sqrt(v)
+  // Lion's and SGD's:
+  float carry;  // the moment's share of the direction
+  float blend;  // the gradient's
+  u32 flags;
+  Layout weights;
+  Layout gradients;
+  Layout state;  // always contiguous
+};
+
+TS_CONSTEXPR u32 kSignedDirection = 1;
+TS_CONSTEXPR u32 kStateless = 2;  // SGD without momentum, which takes the 32-bit kernel and touches no state
+
+// One tensor, or a slice of one.
+struct UpdateItem {
+  u64 start;  // the slice's first element
+  u64 count;  // the whole tensor's elements
+  u32 noise_key;
+  float rate;        // lr; for Adam, over 1 - beta1^step
+  float correction;  // for Adam, 1 / sqrt(1 - beta2^step); otherwise what dampening leaves of the gradient
+  u32 wide;          // which operands are contiguous and aligned for 16-byte access
+};
+
+TS_CONSTEXPR u32 kWideWeights = 1;
+TS_CONSTEXPR u32 kWideGradients = 2;
+
+}  // namespace tinsmith
+
+#ifdef TS_LANES
+#include "core/formats.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -58,3 +101,68 @@ TS_FUNCTION void move_weight(TS_THREAD Block& block, int k, F32 direction, U32 n
 
 }  // namespace TS_LANES
 }  // namespace tinsmith
+#endif  // TS_LANES
+
+#ifdef TS_HOST
+#include <variant>
+#include <vector>
+
+#include "core/operand.h"
+#include "tinsmith/optim.h"
+
+namespace tinsmith {
+
+// Lion or SGD, in the terms of core/momentum.h.
+struct MomentumOptions {
+  double lr = 0;
+  double decay = 0;
+  double gain = 0;
+  double carry = 0;
+  double blend = 0;
+  double dampening = 0;  // the share of the gradient that is dropped, from the second step on
+  double weight_decay = 0;
+  bool only_sign = false;  // Lion, whose weight decay is also decoupled
+  u64 seed = 0;
+};
+
+struct UpdateTensor {
+  Operand weights;
+  Operand gradients;  // of the weights' type, or fp32
+  void* first = nullptr;
+  void* second = nullptr;  // both as Operand::handle, and aligned to kWideBytes; null where the state has no such array
+  int bits = 32;           // 0 for no state
+  u64 step = 1;            // this step's number, from 1
+  u64 index = 0;           // the parameter's place in its optimizer
+  u64 offset = 0;          // of the first element in the whole parameter, where this is a part of it
+
+  [[nodiscard]] int kernel_bits() const { return bits == 0 ? 32 : bits; }
+};
+
+struct UpdateCall {
+  std::variant<AdamOptions, MomentumOptions> options;
+  double gradient_scale = 1;
+  std::vector<UpdateTensor> tensors;
+
+  [[nodiscard]] int moments() const { return std::holds_alternative<AdamOptions>(options) ? 2 : 1; }
+};
+
+// What kernels are named and counted by.
+constexpr const char* update_op(int moments) { return moments == 2 ? "adam" : "momentum"; }
+
+struct StateBytes {
+  u64 first;
+  u64 second;
+};
+
+StateBytes state_bytes(u64 count, int bits, int moments);
+
+// Each throws std::invalid_argument, naming the option.
+void check_options(const AdamOptions& options);
+MomentumOptions checked(const LionOptions& options);
+MomentumOptions checked(const SgdOptions& options);
+
+UpdateShared update_shared(const UpdateCall& call, const UpdateTensor& tensor);
+UpdateItem update_item(const UpdateCall& call, const UpdateTensor& tensor);
+
+}  // namespace tinsmith
+#endif  // TS_HOST

@@ -5,10 +5,13 @@
 
 #include "core/launch_counts.h"
 #include "core/operand.h"
-#include "cpu/kernel_table.h"
+#include "cpu/attention_work.h"
+#include "cpu/kernel.h"
 
 namespace tinsmith::cpu {
 namespace {
+
+using Pass = AttentionTask::Pass;
 
 constexpr u64 kWantedItems = 32;          // enough for the cores of most machines
 constexpr u64 kLeastPartRows = 512;       // a part's sums must be cleared and added up, whatever its size
@@ -26,11 +29,11 @@ int parts_for(const AttentionShared& shared, u64 most) {
 
 u64 whole_tiles(int width) { return divide_up(static_cast<u64>(width), kMostTileRows) * kMostTileRows; }
 
-void each_item(decltype(KernelTable::attention_forward) kernel, const AttentionWork& work,
-               const ParallelFor& parallel_for) {
+void each_item(Pass pass, const AttentionWork& work, const ParallelFor& parallel_for) {
+  const auto kernel = kernel_for<AttentionTask>();
   parallel_for(key_heads_of(work.call.shared) * static_cast<u64>(work.parts), [&](u64 begin, u64 end) {
     const std::unique_ptr<AttentionScratch> scratch(new AttentionScratch);  // make_unique would clear it
-    for (u64 item = begin; item < end; ++item) kernel(work, item, *scratch);
+    kernel({pass, &work, scratch.get()}, begin, end);
   });
   count_launch("attention", "cpu");
 }
@@ -39,7 +42,7 @@ void each_item(decltype(KernelTable::attention_forward) kernel, const AttentionW
 
 void attention_forward(const AttentionOperands& call, const ParallelFor& parallel_for) {
   const AttentionWork work{.call = call, .gradients = {}, .parts = parts_for(call.shared, kWantedItems)};
-  each_item(kernels().attention_forward, work, parallel_for);
+  each_item(Pass::kForward, work, parallel_for);
 }
 
 void attention_backward(const AttentionOperands& call, const AttentionGradients& gradients,
@@ -54,11 +57,9 @@ void attention_backward(const AttentionOperands& call, const AttentionGradients&
   const std::unique_ptr<float[]> sums(new float[floats * static_cast<u64>(work.parts)]);  // each item clears its own
   work.sums = sums.get();
 
-  const KernelTable& table = kernels();
-  each_item(table.attention_backward, work, parallel_for);
-  parallel_for(key_heads_of(shared), [&](u64 begin, u64 end) {
-    for (u64 head = begin; head < end; ++head) table.attention_sums(work, head);
-  });
+  each_item(Pass::kBackward, work, parallel_for);
+  const auto kernel = kernel_for<AttentionTask>();
+  parallel_for(key_heads_of(shared), [&](u64 begin, u64 end) { kernel({Pass::kSums, &work, nullptr}, begin, end); });
 }
 
 }  // namespace tinsmith::cpu

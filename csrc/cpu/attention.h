@@ -1,7 +1,7 @@
 // Attention on the CPU's threads. Results do not depend on their number.
 #pragma once
 
-#include "core/attention_call.h"
+#include "core/attention.h"
 #include "tinsmith/runtime.h"
 
 namespace tinsmith::cpu {

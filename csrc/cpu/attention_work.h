@@ -5,7 +5,7 @@
 // one part of one key head.
 #pragma once
 
-#include "core/attention_call.h"
+#include "core/attention.h"
 
 namespace tinsmith::cpu {
 
@@ -35,6 +35,13 @@ struct alignas(64) AttentionScratch {
   Rows query_across, grad_output_across, total;  // [channel][row]; the total is the output, or dQ
   Keys key, value;                               // [key][channel]
   Scores scores, slopes;                         // [key][row]
+};
+
+// What the kernel takes. The last pass adds up the parts and writes dK and dV; its items are the key heads.
+struct AttentionTask {
+  enum class Pass { kForward, kBackward, kSums } pass;
+  const AttentionWork* work;
+  AttentionScratch* scratch;  // null in the last pass
 };
 
 }  // namespace tinsmith::cpu

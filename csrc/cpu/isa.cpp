@@ -4,59 +4,45 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernel_table.h"
+#include "cpu/kernel.h"
 #include "tinsmith/runtime.h"
 
 namespace tinsmith {
-
-namespace generic {
-extern const cpu::KernelTable kKernels;
-}
-namespace avx2 {
-extern const cpu::KernelTable kKernels;
-}
-namespace avx512 {
-extern const cpu::KernelTable kKernels;
-}
-namespace neon {
-extern const cpu::KernelTable kKernels;
-}
-
 namespace {
 
-struct Isa {
+struct NamedIsa {
   std::string_view name;
-  const cpu::KernelTable* kernels;
+  cpu::Isa isa;
 };
 
-std::vector<Isa> detect() {
-  std::vector<Isa> found;
+std::vector<NamedIsa> detect() {
+  std::vector<NamedIsa> found;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
-      found.push_back({"avx512", &avx512::kKernels});
+      found.push_back({"avx512", cpu::Isa::kAvx512});
     }
-    found.push_back({"avx2", &avx2::kKernels});
+    found.push_back({"avx2", cpu::Isa::kAvx2});
   }
 #elif defined(__aarch64__)
-  found.push_back({"neon", &neon::kKernels});
+  found.push_back({"neon", cpu::Isa::kNeon});
 #endif
-  found.push_back({"generic", &generic::kKernels});
+  found.push_back({"generic", cpu::Isa::kGeneric});
   return found;
 }
 
-const std::vector<Isa>& available() {
-  static const std::vector<Isa> isas = detect();
+const std::vector<NamedIsa>& available() {
+  static const std::vector<NamedIsa> isas = detect();
   return isas;
 }
 
 // The variable is read at every call, so that one process can compare instruction sets.
-const Isa& chosen() {
+const NamedIsa& chosen() {
   const char* const forced = std::getenv("TINSMITH_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): only read
   if (forced == nullptr || *forced == '\0') return available().front();
   std::string names;
-  for (const Isa& isa : available()) {
+  for (const NamedIsa& isa : available()) {
     if (isa.name == forced) return isa;
     names += (names.empty() ? "" : ", ") + std::string(isa.name);
   }
@@ -70,10 +56,10 @@ std::string_view cpu_isa() { return chosen().name; }
 
 std::vector<std::string_view> available_cpu_isas() {
   std::vector<std::string_view> names;
-  for (const Isa& isa : available()) names.push_back(isa.name);
+  for (const NamedIsa& isa : available()) names.push_back(isa.name);
   return names;
 }
 
-const cpu::KernelTable& cpu::kernels() { return *chosen().kernels; }
+cpu::Isa cpu::chosen_isa() { return chosen().isa; }
 
 }  // namespace tinsmith

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "core/launch_counts.h"
-#include "cpu/kernel_table.h"
+#include "cpu/kernel.h"
 #include "cpu/pieces.h"
 
 namespace tinsmith::cpu {
@@ -14,14 +14,15 @@ constexpr u64 kPiece = 16384;  // a multiple of every block size, and worth waki
 }  // namespace
 
 bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
-  const auto kernel = kernels().update;
+  const auto kernel = kernel_for<UpdateSlice>();
   Pieces pieces(kPiece);
   for (const UpdateTensor& tensor : call.tensors) pieces.add_tensor(tensor.weights.count);
 
   std::atomic<bool> non_finite = false;
   pieces.run(parallel_for, [&](std::size_t index, u64 start, u64 end) {
     const UpdateTensor& tensor = call.tensors[index];
-    UpdateSlice slice{
+    bool found = false;
+    const UpdateSlice slice{
         .weights = tensor.weights.handle,
         .gradients = tensor.gradients.handle,
         .first = tensor.first,
@@ -31,10 +32,11 @@ bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
         .bits = tensor.kernel_bits(),
         .moments = call.moments(),
         .item = update_item(call, tensor),
-        .end = end,
+        .shared = update_shared(call, tensor),
+        .non_finite = &found,
     };
-    slice.item.start = start;
-    if (kernel(slice, update_shared(call, tensor))) non_finite = true;
+    kernel(slice, start, end);
+    if (found) non_finite = true;
   });
   count_launch(update_op(call.moments()), "cpu");
   return non_finite;

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <initializer_list>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "core/dialect.h"
+#include "core/operand.h"
 
 namespace tinsmith::gpu {
 
@@ -20,6 +22,8 @@ struct Struct {
   std::string name;
   std::size_t bytes = 0;  // a multiple of 8; the entry point asserts that the device agrees
 };
+
+#define TS_STRUCT(type) (::tinsmith::gpu::Struct{#type, sizeof(type)})
 
 // The entry point calls body(slot..., shared, item, [scratch,] group, thread_index) on a one-dimensional grid.
 struct Kernel {
@@ -38,5 +42,25 @@ struct Kernel {
 
 // Device code's name for an element type of core/types.h, as it is stored.
 inline std::string stored_type(int type) { return "Stored<" + std::to_string(type) + ">"; }
+
+// Slots for tensors of such a type.
+inline Slot reads(int type) { return {stored_type(type), false}; }
+inline Slot writes(int type) { return {stored_type(type), true}; }
+
+// Begins the description of `op<types...>` in gpu/kernels/`stem`.h. The variant is named like rope_bf16_fp32.
+inline Kernel typed_kernel(const std::string& stem, const std::string& op, std::initializer_list<int> types,
+                           u32 threads) {
+  Kernel kernel;
+  kernel.op = kernel.name = kernel.body = op;
+  kernel.file = "gpu/kernels/" + stem + ".h";
+  const char* separator = "<";
+  for (const int type : types) {
+    kernel.name.append("_").append(type_name(type));
+    kernel.body.append(std::exchange(separator, ", ")).append(std::to_string(type));
+  }
+  kernel.body += ">";
+  kernel.threads = threads;
+  return kernel;
+}
 
 }  // namespace tinsmith::gpu

@@ -15,6 +15,7 @@ namespace tinsmith::gpu {
 namespace {
 
 constexpr std::string_view kInclude = "#include \"";
+constexpr std::string_view kHostSection = "#ifdef TS_HOST";
 
 struct Replacements {
   std::mutex mutex;
@@ -43,14 +44,18 @@ std::string_view text_of(const std::string& path) {
   return found->text;
 }
 
-// Metal's compiler can include nothing of ours, so each header is pasted in where it is first included.
+// Metal's compiler can include nothing of ours, so each header is pasted in where it is first included, without
+// its section for the host.
 void paste(std::string& source, std::string_view wanted, Dialect dialect, std::set<std::string>& pasted) {
   const std::string path = in_dialect(wanted, dialect);
   if (!pasted.insert(path).second) return;
+  bool for_host = false;
   for (std::string_view rest = text_of(path); !rest.empty();) {
     const std::string_view line = rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1);
     rest.remove_prefix(line.size());
-    if (line.starts_with(kInclude)) {
+    if (for_host || line.starts_with(kHostSection)) {
+      for_host = !line.starts_with("#endif");
+    } else if (line.starts_with(kInclude)) {
       paste(source, line.substr(kInclude.size(), line.rfind('"') - kInclude.size()), dialect, pasted);
     } else if (!line.starts_with("#pragma once")) {
       source += line;

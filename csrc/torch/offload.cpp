@@ -1,9 +1,8 @@
 // Optimizer state on disk.
-#include <torch/csrc/stable/ops.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -13,7 +12,7 @@
 #include "disk/page_unmapper.h"
 #include "disk/stream.h"
 #include "torch/handles.h"
-#include "torch/target.h"
+#include "torch/tensor.h"
 
 namespace tinsmith::binding {
 namespace {
@@ -66,9 +65,9 @@ void lend(Handle handle) {
 
 // Returns the most bytes that a piece may have.
 std::int64_t attach(Handle handle, const Tensor& buffer) {
-  const Target target("offload_attach", buffer, false);
-  target.require(buffer.is_cpu() && buffer.is_contiguous() && buffer.scalar_type() == ScalarType::Byte, "the buffer",
-                 "must be contiguous bytes on the CPU");
+  if (!buffer.is_cpu() || !buffer.is_contiguous() || buffer.scalar_type() != ScalarType::Byte) {
+    throw std::invalid_argument("tinsmith offload_attach: the buffer must be contiguous bytes on the CPU");
+  }
   const auto store = store_of(handle);
   if (store->stream) store->stream->end();
   const std::span bytes(static_cast<std::byte*>(buffer.data_ptr()), buffer.numel());

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "core/launch_counts.h"
-#include "gpu/catalog.h"
+#include "dispatch/registry.h"
 #include "gpu/cuda/nvrtc.h"
 #include "gpu/source.h"
 #include "torch/shims.h"
@@ -25,7 +25,7 @@ gpu::Dialect dialect_named(const string& name) {
 
 string isa_in_use() { return string(cpu_isa()); }
 
-// Lists are words with spaces between them.
+// Lists are names with spaces between them.
 string isas() {
   string names;
   for (const std::string_view name : available_cpu_isas()) names.append(name).append(" ");
@@ -34,12 +34,13 @@ string isas() {
 
 string kernel_names(const string& dialect) {
   string names;
-  for (const gpu::Kernel& kernel : gpu::all_kernels(dialect_named(dialect))) names.append(kernel.name).append(" ");
+  for (const gpu::Kernel& kernel : ops::registry().kernels(dialect_named(dialect)))
+    names.append(kernel.name).append(" ");
   return names;
 }
 
 string source_of(const string& name, const string& dialect) {
-  return gpu::kernel_source(gpu::find_kernel(name, dialect_named(dialect)), dialect_named(dialect));
+  return gpu::kernel_source(ops::registry().kernel(name, dialect_named(dialect)), dialect_named(dialect));
 }
 
 // Returns the size of the compiled code.

@@ -1,6 +1,4 @@
 // Writing a token store, and reading its rows and batches. src/tinsmith/data/rows/store.py is the other half.
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <memory>
@@ -14,7 +12,7 @@
 #include "data/split.h"
 #include "data/store_writer.h"
 #include "torch/handles.h"
-#include "torch/target.h"
+#include "torch/tensor.h"
 
 namespace tinsmith::binding {
 namespace {

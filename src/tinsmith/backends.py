@@ -12,6 +12,7 @@ _chosen: str | None = None
 
 
 def current_backend() -> str:
+    """The name of the back end in force: that of `use_backend`, or else `TINSMITH_BACKEND`, or else "auto"."""
     if _chosen is not None:
         return _chosen
     return _checked(os.environ.get("TINSMITH_BACKEND") or "auto", "TINSMITH_BACKEND")
@@ -25,6 +26,9 @@ def use_backend(name: str) -> Iterator[None]:
     - `native`: Tinsmith's kernel, or an error.
     - `torch`: the portable path, in plain torch ops.
     - `emulator`: CPU tensors through the Metal launch code and source. Developer builds only.
+
+    Raises:
+        UsageError: `name` is none of these.
     """
     global _chosen
     before, _chosen = _chosen, _checked(name, "the back end")

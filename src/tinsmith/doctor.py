@@ -1,28 +1,34 @@
 """Private: what `tinsmith doctor` finds out, as plain data."""
 
 import os
+import pkgutil
 import platform
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
 
 import tinsmith
-from tinsmith import devices
+from tinsmith import devices, ops, optim
 from tinsmith.backends import current_backend
 from tinsmith.native import library, routing
-from tinsmith.ops.attention.self_test import ATTENTION
-from tinsmith.ops.quantization.self_test import QUANTIZATION_OPS
-from tinsmith.ops.row_self_tests import ROW_OPS
-from tinsmith.optim.self_test import ADAM, MOMENTUM, SQUARE_SUM
-
-OPS = (ADAM, MOMENTUM, SQUARE_SUM, ATTENTION, *ROW_OPS, *QUANTIZATION_OPS)
 
 _PACKAGES = ("torch", "transformers", "accelerate", "numpy")
 _SETTINGS = ("TINSMITH_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")
 
 
+def _find_ops() -> list[routing.Op]:
+    """Each that a module of `tinsmith.optim` or `tinsmith.ops` holds."""
+    found = [each for root in (optim, ops) for each in pkgutil.walk_packages(root.__path__, f"{root.__name__}.")]
+    values = (value for module in found for value in vars(import_module(module.name)).values())
+    return sorted({value for value in values if isinstance(value, routing.Op)}, key=lambda op: op.name)
+
+
+OPS = _find_ops()
+
+
 def examine() -> dict[str, Any]:
+    """The versions, settings and devices, with the result of every kernel's self-test on each."""
     backend = current_backend()
     return {
         "versions": {

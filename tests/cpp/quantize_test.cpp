@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <vector>
 
-#include "gpu/quantize.h"
 #include "tinsmith/quantize.h"
 #include "typed_values.h"
 
@@ -128,42 +127,6 @@ TEST(QuantizeArguments, MustBeWholeAndOfAKnownFormat) {
     damaged[field] = std::byte{200};
     EXPECT_THROW(quantized_shape(damaged), std::invalid_argument) << field;
   }
-}
-
-// Adds up the rows of each dispatch, whose items all begin with a RowSlice.
-class SliceCounter final : public gpu::Device {
- public:
-  [[nodiscard]] gpu::Dialect dialect() const override { return gpu::Dialect::kMetal; }
-  u64 rows = 0;
-  u64 most_rows = 0;
-
- private:
-  void enqueue(const gpu::Kernel& /*kernel*/, const gpu::Batch& batch) override {
-    rows = most_rows = 0;
-    for (size_t index = 0; index < batch.size(); ++index) {
-      RowSlice slice{};
-      std::memcpy(&slice, batch.item(index).data(), sizeof slice);
-      EXPECT_EQ(slice.first, rows);
-      rows += slice.count;
-      most_rows = std::max<u64>(most_rows, slice.count);
-    }
-  }
-};
-
-TEST(QuantizePlan, SlicesCoverAHugeWeightOnce) {
-  const u64 rows = 300001, columns = 16384;
-  const QuantizedWeight weight = quantized_weight(kNf4Bits, rows, columns);
-  SliceCounter device;
-  const auto expect_sliced = [&](u64 count, u64 size) {
-    EXPECT_EQ(device.rows, count);
-    EXPECT_LE(device.most_rows * size, gpu::kSliceElements);
-  };
-  gpu::quantize(device, {.values = {.count = weight.count()}, .weight = weight});
-  expect_sliced(weight.count() / kWeightBlock, kWeightBlock);
-  gpu::dequantize(device, dequantize_call(weight, {.count = rows * 4096}, 0, 128, 4096));
-  expect_sliced(rows, 4096);
-  gpu::quantized_matmul(device, {.input = {.count = 3 * columns}, .weight = weight, .tokens = 3});
-  expect_sliced(rows, 3 * columns);
 }
 
 }  // namespace

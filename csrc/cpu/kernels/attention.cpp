@@ -4,7 +4,6 @@
 #include "cpu/kernels/attention_walk.h"
 
 #include "core/reduce.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -98,8 +97,6 @@ void add_to_keys(float* sums, u64 sum_width, const float* weights, const float* 
   }
 }
 
-}  // namespace
-
 void attention_forward(const AttentionWork& work, u64 item, AttentionScratch& scratch) {
   Walk walk(work, item, scratch);
   walk.each_tile([&] {
@@ -164,6 +161,18 @@ void attention_sums(const AttentionWork& work, u64 head) {
               static_cast<u64>(shared.width));
     write_row(work.gradients.grad_value, work.call.type, place.offset(shared.grad_value), row + work.value_column,
               static_cast<u64>(shared.value_width));
+  }
+}
+
+}  // namespace
+
+template <>
+void cpu_kernel(const cpu::AttentionTask& call, u64 begin, u64 end) {
+  using Pass = cpu::AttentionTask::Pass;
+  for (u64 item = begin; item < end; ++item) {
+    if (call.pass == Pass::kForward) attention_forward(*call.work, item, *call.scratch);
+    if (call.pass == Pass::kBackward) attention_backward(*call.work, item, *call.scratch);
+    if (call.pass == Pass::kSums) attention_sums(*call.work, item);
   }
 }
 

@@ -1,11 +1,12 @@
 // The scaled sums of a range of columns.
 #include "cpu/kernels/rows.h"
 
-#include "cpu/kernels/entries.h"
+#include "core/column_sum.h"
 
 namespace tinsmith::TS_LANES {
 
-void column_sum(const ColumnSumCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const ColumnSumCall& call, u64 begin, u64 end) {
   const ColumnSumShared shared = call.shared;  // a copy, which the stores cannot alias
   const u32* const inputs = elements_of<kFloat32>(call.input) + begin;
   const float factor = shared.scaled != 0 ? read<float>(call.factor.handle) : 1.0F;

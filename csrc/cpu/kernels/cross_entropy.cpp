@@ -2,7 +2,6 @@
 #include "cpu/kernels/rows.h"
 
 #include "core/cross_entropy.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -54,7 +53,8 @@ float score_row(const CrossEntropyCall& call, u64 row) {
 
 }  // namespace
 
-void cross_entropy(const CrossEntropyCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const CrossEntropyCall& call, u64 begin, u64 end) {
   with_type(call.logits.type, [&]<int Type>() {
     for (u64 row = begin; row < end; ++row) {
       static_cast<float*>(call.losses)[row] =

@@ -1,8 +1,6 @@
 // Dequantizes a range of the output's elements.
 #include "cpu/kernels/quantized_blocks.h"
 
-#include "cpu/kernels/entries.h"
-
 namespace tinsmith::TS_LANES {
 namespace {
 
@@ -22,7 +20,8 @@ void dequantize_stretch(const QuantizedWeight& weight, u64 first, u64 count, Sto
 
 }  // namespace
 
-void dequantize(const DequantizeCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const DequantizeCall& call, u64 begin, u64 end) {
   while (begin < end) {
     const u64 column = begin % call.width;
     const u64 count = call.width - column < end - begin ? call.width - column : end - begin;

@@ -2,7 +2,6 @@
 #include "cpu/kernels/rows.h"
 
 #include "core/glu.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -36,7 +35,8 @@ void glu_stretch(const GluCall& call, u64 row, u64 column, u64 width) {
 
 }  // namespace
 
-void glu(const GluCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const GluCall& call, u64 begin, u64 end) {
   const u64 width = call.shared.width;
   while (begin < end) {
     const u64 column = begin % width;

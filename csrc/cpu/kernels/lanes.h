@@ -8,6 +8,7 @@
 #include TS_LANES_HEADER
 
 #include "core/layout.h"
+#include "cpu/kernel.h"
 
 namespace tinsmith::TS_LANES {
 

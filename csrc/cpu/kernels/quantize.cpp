@@ -3,13 +3,11 @@
 
 #include "core/quantize.h"
 #include "core/reduce.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
 
 constexpr u64 kGroupVectors = kGroupBlocks / kWidth;
-constexpr u64 kGroupWeights = u64{kGroupBlocks} * kWeightBlock;
 
 using Blocks = F32[kWeightBlock];
 
@@ -70,7 +68,8 @@ void quantize_group(const QuantizeCall& call, u64 index) {
 
 }  // namespace
 
-void quantize(const QuantizeCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const QuantizeCall& call, u64 begin, u64 end) {
   with_type(call.values.type, [&]<int Type>() {
     for (u64 group = begin; group < end; ++group) quantize_group<Type>(call, group);
   });

@@ -4,7 +4,6 @@
 #include "cpu/kernels/rows.h"
 
 #include "core/quantize.h"
-#include "core/quantize_call.h"
 
 namespace tinsmith::TS_LANES {
 

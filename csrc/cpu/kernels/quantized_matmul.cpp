@@ -2,7 +2,6 @@
 #include "cpu/kernels/quantized_blocks.h"
 
 #include "core/reduce.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -49,7 +48,8 @@ void multiply_row(const QuantizedMatmulCall& call, u64 row, u64 first_token) {
 
 }  // namespace
 
-void quantized_matmul(const QuantizedMatmulCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const QuantizedMatmulCall& call, u64 begin, u64 end) {
   with_type_and_bits(call.input.type, call.weight.bits, [&]<int Type, int Bits>() {
     for (u64 row = begin; row < end; ++row) {
       u64 token = 0;

@@ -3,7 +3,6 @@
 
 #include "core/reduce.h"
 #include "core/rms_norm.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -53,7 +52,8 @@ void normalise_row(const RmsNormCall& call, u64 row, u32* weight_sums) {
 
 }  // namespace
 
-void rms_norm(const RmsNormCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const RmsNormCall& call, u64 begin, u64 end) {
   const RmsNormShared& shared = call.shared;
   with_types(call.input.type, call.weight.type, [&]<int Type, int WeightType>() {
     for (u64 band = begin; band < end; ++band) {

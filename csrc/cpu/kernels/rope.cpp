@@ -4,7 +4,6 @@
 #include "cpu/kernels/rows.h"
 
 #include "core/rope.h"
-#include "cpu/kernels/entries.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -72,7 +71,8 @@ void turn_rows(const RopeCall& call, u64 begin, u64 end) {
 
 }  // namespace
 
-void rope(const RopeCall& call, u64 begin, u64 end) {
+template <>
+void cpu_kernel(const RopeCall& call, u64 begin, u64 end) {
   with_types(call.input.type, call.cos.type, [&]<int Type, int TableType>() {
     if (call.shared.interleaved != 0) {
       turn_rows<Type, TableType, true>(call, begin, end);

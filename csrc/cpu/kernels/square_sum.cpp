@@ -1,9 +1,9 @@
 // The sum of (scale x)^2 over a piece of a tensor, in row-major order whatever the strides.
-#include "cpu/kernels/lanes.h"
+#include "cpu/kernels/rows.h"
 
 #include "core/formats.h"
 #include "core/reduce.h"
-#include "cpu/kernels/entries.h"
+#include "cpu/square_sum.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -37,10 +37,9 @@ float square_sum_of(const void* tensor, u64 start, u64 end, const SquareSumShare
 
 }  // namespace
 
-float square_sum(const void* tensor, int type, u64 start, u64 end, const SquareSumShared& shared) {
-  if (type == kBFloat16) return square_sum_of<kBFloat16>(tensor, start, end, shared);
-  if (type == kFloat16) return square_sum_of<kFloat16>(tensor, start, end, shared);
-  return square_sum_of<kFloat32>(tensor, start, end, shared);
+template <>
+void cpu_kernel(const cpu::SquareSumPiece& call, u64 begin, u64 end) {
+  with_type(call.type, [&]<int Type>() { *call.sum = square_sum_of<Type>(call.tensor, begin, end, call.shared); });
 }
 
 }  // namespace tinsmith::TS_LANES

@@ -1,11 +1,11 @@
 // Walks a slice of a tensor through core/rules.h, block by block.
-#include "cpu/kernels/lanes.h"
+#include "cpu/kernels/rows.h"
 
 #include <type_traits>
 
 #include "core/rules.h"
-#include "cpu/kernels/entries.h"
 #include "cpu/kernels/pairs.h"
+#include "cpu/update.h"
 
 namespace tinsmith::TS_LANES {
 namespace {
@@ -59,10 +59,10 @@ TS_FUNCTION void write_header(u32* words, const Header& header) {
 }
 
 template <int WeightType, int GradientType, int Bits, int Moments>
-bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given_shared) {
+bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   // For all that the compiler knows, each store could change the originals, and it would load them again.
-  const cpu::UpdateSlice slice = given_slice;
-  const UpdateShared shared = given_shared;
+  const UpdateItem item = slice.item;
+  const UpdateShared shared = slice.shared;
   using Format = StateFormat<Bits, Moments>;
   constexpr u64 size = Format::kBlock;
   constexpr Layout contiguous{};
@@ -78,8 +78,8 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
   if (stateless) staged_first = {};
 
   bool non_finite = false;
-  for (u64 start = slice.item.start; start < slice.end; start += size) {
-    const u64 count = slice.end - start < size ? slice.end - start : size;
+  for (u64 start = begin; start < end; start += size) {
+    const u64 count = end - start < size ? end - start : size;
     const bool stage_weights = count < size || shared.weights.rank != 0;
     const bool stage_gradients = count < size || shared.gradients.rank != 0;
     const bool stage_state = count < size && !Format::kQuantized && !stateless;
@@ -100,7 +100,7 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
     }
 
     const U32 indices = lane_indices() * u32{block.kRun} + static_cast<u32>(start);
-    update_block<WeightType, GradientType, Format>(block, shared, slice.item, indices, non_finite);
+    update_block<WeightType, GradientType, Format>(block, shared, item, indices, non_finite);
 
     if constexpr (Format::kQuantized) write_header<Moments>(block.second, block.header);
     if (stage_weights) scatter(weights, shared.weights, start, own_weights, count);
@@ -113,37 +113,27 @@ bool update_slice(const cpu::UpdateSlice& given_slice, const UpdateShared& given
 }
 
 template <int WeightType, int GradientType, int Moments>
-bool update_at_width(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
+bool update_at_width(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   switch (slice.bits) {
     case 4:
-      return update_slice<WeightType, GradientType, 4, Moments>(slice, shared);
+      return update_slice<WeightType, GradientType, 4, Moments>(slice, begin, end);
     case 8:
-      return update_slice<WeightType, GradientType, 8, Moments>(slice, shared);
+      return update_slice<WeightType, GradientType, 8, Moments>(slice, begin, end);
     case 16:
-      return update_slice<WeightType, GradientType, 16, Moments>(slice, shared);
+      return update_slice<WeightType, GradientType, 16, Moments>(slice, begin, end);
     default:
-      return update_slice<WeightType, GradientType, 32, Moments>(slice, shared);
+      return update_slice<WeightType, GradientType, 32, Moments>(slice, begin, end);
   }
-}
-
-template <int WeightType, int GradientType>
-bool update_by_rule(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
-  return slice.moments == 2 ? update_at_width<WeightType, GradientType, 2>(slice, shared)
-                            : update_at_width<WeightType, GradientType, 1>(slice, shared);
-}
-
-template <int WeightType>
-bool update_for_weights(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
-  return slice.gradient_type == kFloat32 ? update_by_rule<WeightType, kFloat32>(slice, shared)
-                                         : update_by_rule<WeightType, WeightType>(slice, shared);
 }
 
 }  // namespace
 
-bool update(const cpu::UpdateSlice& slice, const UpdateShared& shared) {
-  if (slice.weight_type == kBFloat16) return update_for_weights<kBFloat16>(slice, shared);
-  if (slice.weight_type == kFloat16) return update_for_weights<kFloat16>(slice, shared);
-  return update_by_rule<kFloat32, kFloat32>(slice, shared);
+template <>
+void cpu_kernel(const cpu::UpdateSlice& call, u64 begin, u64 end) {
+  with_types(call.weight_type, call.gradient_type, [&]<int WeightType, int GradientType>() {
+    *call.non_finite = call.moments == 2 ? update_at_width<WeightType, GradientType, 2>(call, begin, end)
+                                         : update_at_width<WeightType, GradientType, 1>(call, begin, end);
+  });
 }
 
 }  // namespace tinsmith::TS_LANES

@@ -5,7 +5,7 @@
 // time: own rows times streamed rows. They then weigh streamed rows into sums for the own rows.
 #pragma once
 
-#include "core/attention_arguments.h"
+#include "core/attention.h"
 #include "gpu/kernels/matrix_dialect.h"
 
 namespace tinsmith {

@@ -121,7 +121,7 @@ TS_FUNCTION void survey(TS_THREAD Walk& walk, Interval owned, Masks masks, TS_CO
   walk.irregular = absent != 0 || least != most || total != found.stop - found.first;
 }
 
-// Finds the group's place in the grid of core/attention_arguments.h. Returns its tile.
+// Finds the group's place in the grid of core/attention.h. Returns its tile.
 template <class Shape>
 TS_FUNCTION int locate(TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared, int group) {
   walk.first_column = int(Shape::kPart) == int(Shape::kWidth) ? 0 : group % shared.parts * Shape::kPart;

@@ -3,7 +3,7 @@
 
 #include "gpu/kernels/runs.h"
 // These are written over the lanes above.
-#include "core/column_sum_arguments.h"
+#include "core/column_sum.h"
 #include "core/reduce.h"
 
 namespace tinsmith {

@@ -4,7 +4,6 @@
 #include "gpu/kernels/runs.h"
 // These are written over the lanes above.
 #include "core/glu.h"
-#include "core/glu_arguments.h"
 
 namespace tinsmith {
 namespace TS_LANES {

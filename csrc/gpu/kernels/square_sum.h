@@ -5,7 +5,7 @@
 // These are written over the lanes above.
 #include "core/formats.h"
 #include "core/reduce.h"
-#include "core/square_sum_arguments.h"
+#include "core/square_sum.h"
 
 namespace tinsmith {
 namespace TS_LANES {

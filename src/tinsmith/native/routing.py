@@ -34,7 +34,7 @@ class Place(NamedTuple):
 CPU = Place(torch.device("cpu"))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Op:
     """`self_test(place, variant)` runs one kernel variant on a small awkward case, and raises if it is wrong."""
 
@@ -66,8 +66,7 @@ def route(op: Op, variant: Hashable, device: torch.device, backend: str | None =
     if key in _failures or (*key, variant) not in _passed:
         if place.emulate:
             library.load_emulator()
-        failure = _verdict(op, variant, place)
-        if failure is not None:
+        if (failure := _verdict(op, variant, place)) is not None:
             _report(op, place, failure, fatal=backend == "native")
             return Route.PORTABLE
     return Route.EMULATED if place.emulate else Route.NATIVE

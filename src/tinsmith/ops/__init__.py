@@ -1,9 +1,10 @@
 """Fused training ops, each with its backward pass."""
 
-from tinsmith.ops.attention import attention, scaled_dot_product_attention
-from tinsmith.ops.cross_entropy import linear_cross_entropy
-from tinsmith.ops.glu import glu
-from tinsmith.ops.rms_norm import rms_norm
-from tinsmith.ops.rope import rope
+from tinsmith.ops.attention import attention as attention
+from tinsmith.ops.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from tinsmith.ops.cross_entropy import linear_cross_entropy as linear_cross_entropy
+from tinsmith.ops.glu import glu as glu
+from tinsmith.ops.rms_norm import rms_norm as rms_norm
+from tinsmith.ops.rope import rope as rope
 
-__all__ = ["attention", "glu", "linear_cross_entropy", "rms_norm", "rope", "scaled_dot_product_attention"]
+__all__ = [name for name, value in globals().items() if callable(value)]

@@ -1,12 +1,14 @@
 """Private: the last step of a gradient that was gathered in fp32."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tinsmith.native import library
-from tinsmith.native.routing import Route
-from tinsmith.ops.row_self_tests import COLUMN_SUM
-from tinsmith.ops.rows import blocks, route_rows
+from tinsmith.native.dtypes import KERNEL_DTYPES
+from tinsmith.ops.kernel import Kernel, Random
+from tinsmith.ops.rows import blocks
 
 
 def column_sum(parts: Tensor, factor: Tensor | None, dtype: torch.dtype, backend: str) -> Tensor:
@@ -14,11 +16,21 @@ def column_sum(parts: Tensor, factor: Tensor | None, dtype: torch.dtype, backend
     output = parts.new_empty(parts.shape[1:], dtype=dtype)
     if parts.numel() == 0:
         return output.zero_()
-    way = route_rows(COLUMN_SUM, dtype, output if dtype == torch.float64 else parts, backend)
-    if way is not Route.PORTABLE:
-        library.ops().column_sum_kernel.default(parts, factor, output, way is Route.EMULATED)
-        return output
+    variant = dtype if parts.dtype == torch.float32 else torch.float64
+    COLUMN_SUM.select(variant, parts.device, backend)(parts, factor, output)
+    return output
+
+
+def _portable(parts: Tensor, factor: Tensor | None, output: Tensor) -> None:
     for rows in blocks(len(output), len(parts) * output.shape[1:].numel()):
         total = parts[:, rows].sum(0)
         output[rows] = total if factor is None else total * factor
-    return output
+
+
+def _cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for rows, width, scaled in ((1, 2301, True), (70, 75, False), (3, 72, True)):
+        factor, output = random(torch.float32, 1) if scaled else None, random(dtype, width)
+        yield random(torch.float32, rows, width), factor, output
+
+
+COLUMN_SUM = Kernel("column_sum", KERNEL_DTYPES, _portable, _cases)

@@ -1,6 +1,8 @@
 """The gated linear unit of a transformer's MLP."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,25 +10,30 @@ from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
-from tinsmith.native import library
-from tinsmith.native.routing import Route
+from tinsmith.native.dtypes import KERNEL_DTYPES
+from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.registration import register
-from tinsmith.ops.row_self_tests import GLU, GLU_BACKWARD
-from tinsmith.ops.rows import as_rows, blocks, check_floats, for_kernel, route_rows, wide_dtype
+from tinsmith.ops.rows import check_floats, empty_like, for_kernel, row_blocks, wide_dtype
 
-# Each activation is x sigmoid(x (linear + cubic x^2)), since (1 + tanh y) / 2 = sigmoid 2y.
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
 _SATURATED = 1e4  # the sigmoid is exactly 0 or 1 long before, and the cube is still finite
 
 
 def glu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     """`activation(gate) * up`, computed in fp32 and rounded once. Only the inputs are saved for the backward pass.
 
-    `activation` is "silu" or "gelu_tanh". The inputs have one shape, and may be the halves of one projection.
+    Args:
+        gate, up: Of one shape. They may be the halves of one projection, which costs no copy.
+        activation: "silu" or "gelu_tanh".
+
+    Returns:
+        A contiguous tensor of that shape, in the wider of the two dtypes.
+
+    Raises:
+        UsageError: The shapes or devices differ, an input is not floating-point, or the activation is unknown.
     """
     check_floats("glu", gate=gate, up=up)
-    if activation not in _COEFFICIENTS:
+    if activation not in ("silu", "gelu_tanh"):
         raise UsageError(f"glu: activation must be 'silu' or 'gelu_tanh'; got {activation!r}")
     if gate.shape != up.shape:
         raise UsageError(f"glu: gate and up must have one shape; got {tuple(gate.shape)} and {tuple(up.shape)}")
@@ -37,63 +44,49 @@ def glu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
 
 
 def _forward(gate: Tensor, up: Tensor, activation: str, backend: str) -> Tensor:
-    way = route_rows(GLU, gate.dtype, gate, backend)
-    output = _like(gate)
-    if way is Route.PORTABLE:
-        _portable_forward(as_rows(gate), as_rows(up), as_rows(output), activation)
-    else:
-        tensors = for_kernel(gate), for_kernel(up), None, output, None
-        library.ops().glu_kernel.default(*tensors, activation == "gelu_tanh", way is Route.EMULATED)
+    kernel, output = GLU.select(gate.dtype, gate.device, backend), empty_like(gate)
+    kernel(for_kernel(gate), for_kernel(up), None, output, None, activation == "gelu_tanh")
     return output
 
 
-def _backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: str, backend: str) -> tuple[Tensor, Tensor]:
-    way = route_rows(GLU_BACKWARD, gate.dtype, gate, backend)
-    outputs = _like(gate), _like(gate)
-    if way is Route.PORTABLE:
-        _portable_backward(*map(as_rows, (gate, up, gradient, *outputs)), activation=activation)
-    else:
-        tensors = for_kernel(gate), for_kernel(up), for_kernel(gradient), *outputs
-        library.ops().glu_kernel.default(*tensors, activation == "gelu_tanh", way is Route.EMULATED)
-    return outputs
+def _backward(grad_output: Tensor, gate: Tensor, up: Tensor, activation: str, backend: str) -> tuple[Tensor, Tensor]:
+    kernel, grads = GLU_BACKWARD.select(gate.dtype, gate.device, backend), (empty_like(gate), empty_like(gate))
+    kernel(for_kernel(gate), for_kernel(up), for_kernel(grad_output), *grads, activation == "gelu_tanh")
+    return grads
 
 
-def _like(tensor: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-
-
-def _portable_forward(gate: Tensor, up: Tensor, output: Tensor, activation: str) -> None:
-    linear, cubic = _COEFFICIENTS[activation]
-    wide = wide_dtype(gate.dtype)
-    for rows in blocks(*gate.shape):
-        x = gate[rows].to(wide)
-        bounded = x.clamp(-_SATURATED, _SATURATED)
-        output[rows] = x * torch.sigmoid(bounded * (linear + cubic * bounded * bounded)) * up[rows].to(wide)
-
-
-def _portable_backward(gate: Tensor, up: Tensor, gradient: Tensor, *outputs: Tensor, activation: str) -> None:
-    linear, cubic = _COEFFICIENTS[activation]
-    wide = wide_dtype(gate.dtype)
-    for rows in blocks(*gate.shape):
-        x, incoming = gate[rows].to(wide), gradient[rows].to(wide)
+def _portable(gates: Tensor, *others: Any) -> None:
+    """With `grad_output`, this is the backward pass, and `output` is the gate's gradient."""
+    *tensors, gelu = others
+    # Each activation is x sigmoid(x (linear + cubic x^2)), since (1 + tanh y) / 2 = sigmoid 2y.
+    linear, cubic = (_GELU_SLOPE, 0.044715 * _GELU_SLOPE) if gelu else (1.0, 0.0)
+    for gate, up, grad_output, output, grad_up in row_blocks(gates, *tensors):
+        x = gate.to(wide_dtype(gate.dtype))
         bounded = x.clamp(-_SATURATED, _SATURATED)
         square = bounded * bounded
         argument = bounded * (linear + cubic * square)
-        opening = torch.sigmoid(argument)
-        slope = opening * (1 + torch.sigmoid(-argument) * bounded * (linear + 3 * cubic * square))
-        outputs[0][rows] = incoming * up[rows].to(wide) * slope
-        outputs[1][rows] = incoming * (x * opening)
+        sigmoid = torch.sigmoid(argument)
+        if grad_output is None:
+            output.copy_(x * sigmoid * up.to(x.dtype))
+        else:
+            slope = sigmoid * (1 + torch.sigmoid(-argument) * bounded * (linear + 3 * cubic * square))
+            grad_output = grad_output.to(x.dtype)
+            output.copy_(grad_output * up.to(x.dtype) * slope)
+            grad_up.copy_(grad_output * (x * sigmoid))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
+def _cases(random: Random, dtype: torch.dtype, *, backward: bool = False) -> Iterator[tuple[Any, ...]]:
+    for gelu, width in ((False, 520), (True, 203)):
+        gate, up, output = random.rows(dtype, 5, width, 8), random.rows(dtype, 5, width, 16), random(dtype, 5, width)
+        grad_output, grad_up = (random.rows(dtype, 5, width, 24), random(dtype, 5, width)) if backward else (None, None)
+        yield gate, up, grad_output, output, grad_up, gelu
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *glu_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None
-
+GLU = Kernel("glu", KERNEL_DTYPES, _portable, _cases)
+GLU_BACKWARD = Kernel("glu_backward", KERNEL_DTYPES, _portable, functools.partial(_cases, backward=True))
 
 # For callers that recompute the output instead of saving it. All tensors have one shape and dtype.
-glu_forward = register("glu", _forward, _like, _save, _differentiate)
-glu_backward = register("glu_backward", _backward, lambda _, gate, *rest: (_like(gate), _like(gate)))
+glu_backward = register("glu_backward", _backward, lambda _, gate, *rest: (empty_like(gate), empty_like(gate)))
+glu_forward = register(
+    "glu", _forward, empty_like, lambda ctx, grad: glu_backward(grad, *ctx.saved_tensors, *ctx.options), slice(0, 2)
+)

@@ -21,32 +21,48 @@ def register(
     name: str,
     function: Function,
     fake: Callable[..., Any],
-    save: Callable[..., None] | None = None,
-    differentiate: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    save: slice | Callable[..., None] = slice(0, 1),
     schema: str | None = None,
 ) -> Function:
     """Define `torch.ops.tinsmith.<name>`. The result takes positional arguments, of which the first is a tensor.
 
-    `save` and `differentiate` are autograd's `setup_context` and `backward`.
+    Args:
+        function: Annotated, unless there is a `schema`. It writes to none of its arguments.
+        fake: Takes the same arguments, and returns empty tensors like the results.
+        backward: Autograd's. It returns the gradients of the first inputs, and the others get None.
+        save: Which inputs become `ctx.saved_tensors`; those after them become `ctx.options`. Or a `setup_context`.
     """
     op = torch.library.custom_op(f"tinsmith::{name}", function, mutates_args=(), schema=schema)
     op.register_fake(fake)
     eager: Callable[..., Any] = function
-    if save is not None and differentiate is not None:
-        op.register_autograd(differentiate, setup_context=save)
+    if backward is not None:
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if isinstance(save, slice):
+                ctx.save_for_backward(*inputs[save])
+                ctx.options = inputs[save.stop :]
+            else:
+                save(ctx, inputs, output)
+
+        def all_grads(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+            grads = backward(ctx, *grad_outputs)
+            grads = grads if isinstance(grads, (tuple, list)) else (grads,)
+            return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
+
+        def eager_forward(ctx: Any, *inputs: Any) -> Any:
             output = function(*inputs)
-            save(ctx, inputs, output)
+            setup_context(ctx, inputs, output)
             return output
 
-        def backward(ctx: Any, *gradients: Any) -> Any:
+        def eager_backward(ctx: Any, *grad_outputs: Any) -> Any:
             # torch's once_differentiable would let a second derivative drop this op's term without a word.
             if torch.is_grad_enabled():
                 raise RuntimeError(f"Tinsmith's {name} cannot be differentiated twice; leave out create_graph=True")
-            return differentiate(ctx, *gradients)
+            return all_grads(ctx, *grad_outputs)
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        op.register_autograd(all_grads, setup_context=setup_context)
+        methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
         eager = cast(Any, type(name.title().replace("_", ""), (torch.autograd.Function,), methods)).apply
 
     def call(*inputs: Any) -> Any:

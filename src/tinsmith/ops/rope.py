@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, overload
 
 import torch
@@ -8,11 +9,10 @@ from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
-from tinsmith.native import library
-from tinsmith.native.routing import Route
+from tinsmith.native.dtypes import DTYPE_PAIRS
+from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.registration import register
-from tinsmith.ops.row_self_tests import ROPE
-from tinsmith.ops.rows import blocks, check_floats, route_rows, wide_dtype
+from tinsmith.ops.rows import blocks, check_floats, empty_heads, wide_dtype
 
 Pair = tuple[Tensor, Tensor]
 
@@ -24,9 +24,16 @@ def rope(x: Pair, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Pai
 def rope(x: Tensor | Pair, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor | Pair:
     """Rotate the first r channels of `x` in pairs, in fp32 with one rounding, and pass the others through.
 
-    `x` is [batch, heads, length, width]; `cos` and `sin` are [length, r/2] or [batch, length, r/2], best in fp32.
-    Channel i pairs with i + r/2, or, if `interleaved`, 2i with 2i + 1. The result has the dtype and axis order of `x`.
-    Given a tuple of queries and keys, it rotates both in one launch.
+    Args:
+        x: `[batch, heads, length, width]`; or a tuple of queries and keys, which are rotated in one launch.
+        cos, sin: `[length, r/2]` or `[batch, length, r/2]`, best in fp32.
+        interleaved: Channel 2i pairs with 2i + 1, instead of i with i + r/2.
+
+    Returns:
+        A tensor with the shape and dtype of `x`, and its order of axes in memory; or a tuple of two.
+
+    Raises:
+        UsageError: The tables do not fit `x`, the devices differ, or an input is not floating-point.
     """
     if isinstance(x, tuple) and len(x) == 2:
         return _rope_both(*x, cos, sin, bool(interleaved))
@@ -37,7 +44,7 @@ def rope(x: Tensor | Pair, cos: Tensor, sin: Tensor, *, interleaved: bool = Fals
         cos, sin = cos.to(wide), sin.to(wide)
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
         return _rotated(x, cos, sin, interleaved).to(x.dtype)  # learned angles are left to autograd
-    return rope_forward(x, cos, sin, bool(interleaved), False, current_backend())
+    return _op(x, cos, sin, bool(interleaved), False, current_backend())
 
 
 def _rope_both(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Pair:
@@ -49,7 +56,7 @@ def _rope_both(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, interlea
         return rope(queries, cos, sin, interleaved=interleaved), rope(keys, cos, sin, interleaved=interleaved)
     _check_shapes(queries, cos, sin)
     _check_shapes(keys, cos, sin)
-    return _both_forward(queries, keys, cos, sin, interleaved, False, current_backend())
+    return _both_op(queries, keys, cos, sin, interleaved, False, current_backend())
 
 
 def _check_shapes(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -69,45 +76,34 @@ def _check_shapes(x: Tensor, cos: Tensor, sin: Tensor) -> None:
         )
 
 
-def _rotate_all(
-    inputs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str
-) -> list[Tensor]:
-    way = route_rows(ROPE, (inputs[0].dtype, cos.dtype), inputs[0], backend)
-    outputs = [_like(x) for x in inputs]
-    if cos.size(-1) == 0:
-        return [output.copy_(x) for x, output in zip(inputs, outputs, strict=True)]
-    if way is Route.PORTABLE:
-        for x, output in zip(inputs, outputs, strict=True):
-            batch, heads, length, width = x.shape
-            for part in blocks(length, batch * heads * width):
-                sines = -sin[..., part, :] if inverse else sin[..., part, :]
-                output[:, :, part] = _rotated(x[:, :, part], cos[..., part, :], sines, interleaved)
-        return outputs
-    readable = [x if x.stride(3) == 1 else x.contiguous() for x in inputs]
+def _forward(*arguments: Any) -> Any:
+    """Takes one input or two, and returns as many."""
+    *inputs, cos, sin, interleaved, inverse, backend = arguments
+    kernel = ROPE.select((inputs[0].dtype, cos.dtype), cos.device, backend)
+    outputs = [empty_heads(x, x.size(3)) for x in inputs]
     strides = cos.stride()
     if strides != sin.stride() or strides[-1] != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
-    library.ops().rope_kernel.default(readable, cos, sin, outputs, interleaved, inverse, way is Route.EMULATED)
-    return outputs
+    if cos.size(-1) == 0:
+        outputs = [output.copy_(x) for x, output in zip(inputs, outputs, strict=True)]
+    else:
+        kernel([x if x.stride(3) == 1 else x.contiguous() for x in inputs], cos, sin, outputs, interleaved, inverse)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _forward(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str) -> Tensor:
-    return _rotate_all((x,), cos, sin, interleaved, inverse, backend)[0]
+def _fake(*arguments: Any) -> Any:
+    outputs = tuple(empty_heads(x, x.size(3)) for x in arguments[:-5])
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _forward_both(
-    queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str
-) -> tuple[Tensor, Tensor]:
-    turned_queries, turned_keys = _rotate_all((queries, keys), cos, sin, interleaved, inverse, backend)
-    return turned_queries, turned_keys
-
-
-def _like(x: Tensor, *_: object) -> Tensor:
-    """Heads stay inside positions where they were, as a projection leaves them, so that no transpose needs a copy."""
-    batch, heads, length, width = x.shape
-    if x.stride(1) < x.stride(2):
-        return x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1))
-    return x.new_empty(batch, heads, length, width)
+def _portable(
+    inputs: list[Tensor], cos: Tensor, sin: Tensor, outputs: list[Tensor], interleaved: bool, inverse: bool
+) -> None:
+    for x, output in zip(inputs, outputs, strict=True):
+        batch, heads, length, width = x.shape
+        for part in blocks(length, batch * heads * width):
+            sines = -sin[..., part, :] if inverse else sin[..., part, :]
+            output[:, :, part] = _rotated(x[:, :, part], cos[..., part, :], sines, interleaved)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -119,24 +115,24 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.save_for_backward(*inputs[-5:-3])
-    ctx.options = inputs[-3:]
+def _cases(random: Random, dtypes: tuple[torch.dtype, ...]) -> Iterator[tuple[Any, ...]]:
+    for interleaved, (width, pairs) in itertools.product((False, True), ((40, 16), (29, 11))):
+        x = random(dtypes[0], 2, 9, 5, width).transpose(1, 2)
+        cos, sin = (random(dtypes[1], 2, 9, pairs) for _ in range(2))
+        output = random(dtypes[0], *x.shape) if interleaved else random(dtypes[0], 2, 9, 5, width).transpose(1, 2)
+        yield [x, x[:, 1:3]], cos, sin, [output, random(dtypes[0], 2, 2, 9, width)], interleaved, width == 40
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _autograd(ctx: Any, *grads: Tensor) -> Any:
+    """The backward pass rotates by the opposite angles."""
     interleaved, inverse, backend = ctx.options
-    return rope_forward(gradient, *ctx.saved_tensors, interleaved, not inverse, backend), None, None, None, None, None
+    return (_op if len(grads) == 1 else _both_op)(*grads, *ctx.saved_tensors, interleaved, not inverse, backend)
 
 
-def _differentiate_both(ctx: Any, for_queries: Tensor, for_keys: Tensor) -> tuple[Tensor | None, ...]:
-    interleaved, inverse, backend = ctx.options
-    return *_both_forward(for_queries, for_keys, *ctx.saved_tensors, interleaved, not inverse, backend), *[None] * 5
+ROPE = Kernel("rope", DTYPE_PAIRS, _portable, _cases)
 
-
-def _like_both(queries: Tensor, keys: Tensor, *_: object) -> Pair:
-    return _like(queries), _like(keys)
-
-
-_both_forward: Callable[..., Pair] = register("rope_both", _forward_both, _like_both, _save, _differentiate_both)
-rope_forward: Callable[..., Tensor] = register("rope", _forward, _like, _save, _differentiate)
+_REST = "Tensor cos, Tensor sin, bool interleaved, bool inverse, str backend"
+_op: Callable[..., Tensor] = register("rope", _forward, _fake, _autograd, slice(1, 3), f"(Tensor x, {_REST}) -> Tensor")
+_both_op: Callable[..., Pair] = register(
+    "rope_both", _forward, _fake, _autograd, slice(2, 4), f"(Tensor queries, Tensor keys, {_REST}) -> (Tensor, Tensor)"
+)

@@ -1,14 +1,14 @@
 """Private: what the ops that work row by row have in common."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tinsmith.errors import KernelUnavailableError, UsageError
+from tinsmith.errors import UsageError
 from tinsmith.native.dtypes import FLOAT_DTYPES
-from tinsmith.native.routing import Op, Route, route
 
 # The portable paths hold a few fp32 temporaries of this many elements.
 _BLOCK_ELEMENTS = 1 << 22
@@ -27,13 +27,24 @@ def check_floats(op: str, **tensors: Tensor) -> None:
             raise UsageError(f"{op}: {name} is on {tensor.device}; move it to {device}, where the first tensor is")
 
 
-def route_rows(op: Op, variant: Hashable, tensor: Tensor, backend: str) -> Route:
-    """Where the op runs on this tensor. The kernels compute in fp32, which would not honour float64."""
-    if tensor.dtype != torch.float64:
-        return route(op, variant, tensor.device, backend)
-    if backend == "native":
-        raise KernelUnavailableError(f"Tinsmith has no {op.name} kernel for float64; use the back end 'auto'")
-    return Route.PORTABLE
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What a matmul of that dtype would run in."""
+    kind = device.type
+    is_cast = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else dtype
+
+
+def empty_like(tensor: Tensor, *_: object) -> Tensor:
+    """Contiguous. It is also the fake of any op whose result is like its first argument."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def empty_heads(like: Tensor, width: int) -> Tensor:
+    """`[batch, heads, length, width]`. Heads stay inside tokens if they are in `like`, so the next reshape is free."""
+    batch, heads, length, _ = like.shape
+    if like.stride(1) < like.stride(2):
+        return like.new_empty_strided((batch, heads, length, width), (length * heads * width, width, heads * width, 1))
+    return like.new_empty(batch, heads, length, width)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -54,5 +65,12 @@ def for_kernel(tensor: Tensor) -> Tensor:
 
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
+    """Cuts so many rows of that width into ranges whose fp32 temporaries are small."""
     step = max(1, _BLOCK_ELEMENTS // max(1, width))
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def row_blocks(first: Tensor, *others: Tensor | None) -> Iterator[list[Any]]:
+    """The same few rows of each tensor, block by block. They are views, where a tensor's rows are contiguous."""
+    matrix, matrices = as_rows(first), [tensor if tensor is None else as_rows(tensor) for tensor in others]
+    return ([each if each is None else each[rows] for each in (matrix, *matrices)] for rows in blocks(*matrix.shape))

@@ -66,7 +66,7 @@ def test_autocast_narrows_the_inputs_and_nothing_else(path):
     assert all(torch.equal(one.bfloat16(), other) for one, other in zip(got, narrow, strict=True))
 
 
-def test_inputs_and_incoming_gradients_are_never_written(path):
+def test_inputs_and_output_gradients_are_never_written(path):
     originals = [*heads(32), random(2, 2, 32, 16), random(2, 2, 32, 32)]
     q, k, v, upstream, bias = tensors = [tensor.to(path.device, copy=True) for tensor in originals]
     output = attention(q.requires_grad_(), k, v, bias=bias, causal=True)

@@ -17,14 +17,14 @@ class Watcher(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.largest = 0
-        self.products = []
+        self.matmuls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         sizes = [each.untyped_storage().nbytes() for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
         self.largest = max([self.largest, *sizes])
         if func is torch.ops.aten.bmm.default:
-            self.products.append((args[0].shape, args[1].shape))
+            self.matmuls.append((args[0].shape, args[1].shape))
         return result
 
 
@@ -73,7 +73,7 @@ def test_many_lengths_make_few_shapes():
     with tinsmith.use_backend("torch"), Watcher() as watcher:
         for length in range(1, 520, 3):
             attention(*heads(length, batch=1, count=1), causal=True)
-    assert 0 < len(set(watcher.products)) <= 50
+    assert 0 < len(set(watcher.matmuls)) <= 50
 
 
 def dropped_weights(device, count, share):

@@ -106,7 +106,7 @@ def test_more_heads_than_one_bundle_or_chunk(path):
     ],
     ids=["tokens outside heads", "columns", "misaligned", "odd pitch", "expanded", "every other token"],
 )
-def test_strided_inputs_and_incoming_gradients(path, view):
+def test_strided_inputs_and_output_gradients(path, view):
     def viewed(function):
         return lambda *tensors: view(function(*map(view, tensors), causal=True))
 

@@ -14,14 +14,14 @@ from support.rows import BF16, F16, F32, each_dtype, in_float64, loss_oracle, ra
 ONE = torch.ones(())
 
 
-def case(tokens=(2, 11), words=301, width=16, dtype=F32, biased=True):
+def case(tokens=(2, 11), vocab_size=301, width=16, dtype=F32, biased=True):
     """Small whole numbers over a power of two, so that the logits are exact in every dtype."""
     hidden = random(*tokens, width, deviation=1.5).round().clamp(-3, 3).to(dtype)
-    weight = (random(words, width, seed=1, deviation=1.5).round().clamp(-3, 3) / 4).to(dtype)
-    target = torch.randint(words, tokens, generator=torch.Generator().manual_seed(2))
+    weight = (random(vocab_size, width, seed=1, deviation=1.5).round().clamp(-3, 3) / 4).to(dtype)
+    target = torch.randint(vocab_size, tokens, generator=torch.Generator().manual_seed(2))
     target.view(-1)[2::5] = -100
-    target.view(-1)[:1] = words - 1
-    return [hidden, weight, *([random(words, dtype=dtype, seed=3)] if biased else [])], target
+    target.view(-1)[:1] = vocab_size - 1
+    return [hidden, weight, *([random(vocab_size, dtype=dtype, seed=3)] if biased else [])], target
 
 
 def results(runner, inputs, target, upstream=ONE, **options):
@@ -38,7 +38,7 @@ def check(runner, inputs, target, upstream=ONE, rounded_to=None, **options):
     torch.testing.assert_close(loss.double(), exact[0], rtol=2e-6, atol=2e-6)
     for gradient, expected, tensor in zip(gradients, exact[1:], inputs, strict=True):
         assert (gradient.dtype, gradient.shape) == (tensor.dtype, tensor.shape)
-        # At most three roundings of half a unit, which are independent: the logits' gradient, a product, the result.
+        # At most three roundings of half a unit, which are independent: the logits' gradient, a matmul, the result.
         bound = max(torch.finfo(rounded_to or tensor.dtype).eps, 3e-6)
         assert (gradient.double() - expected).norm() <= bound * expected.norm() + 1e-7
 
@@ -52,13 +52,13 @@ def short_chunks(monkeypatch):
 @pytest.mark.usefixtures("short_chunks")
 def test_it_matches_float64(every_runner, dtype):
     with every_runner.running("cross_entropy"):
-        check(every_runner, *case(words=2312, dtype=dtype, biased=False))
+        check(every_runner, *case(vocab_size=2312, dtype=dtype, biased=False))
         check(every_runner, *case(dtype=dtype), softcap=4.0, logit_scale=1.5, reduction="sum")
 
 
 @given(st.integers(1, 20), st.integers(1, 300), st.booleans(), st.sampled_from([None, 2.0, 1e4]))
-def test_any_size(runner, tokens, words, biased, softcap):
-    check(runner, *case((tokens,), words, biased=biased), softcap=softcap)
+def test_any_size(runner, tokens, vocab_size, biased, softcap):
+    check(runner, *case((tokens,), vocab_size, biased=biased), softcap=softcap)
 
 
 @each_dtype
@@ -113,7 +113,7 @@ def test_a_single_chunks_gradient_is_not_widened_on_a_cpu_and_loses_nothing_by_t
 def test_the_heads_gradient_is_summed_in_fp32_over_256_chunks(runner):
     if runner.backend == "emulator":
         pytest.skip("the sum is torch's, and 4,096 groups take the emulator long")
-    (hidden, weight, bias), target = case((16,), words=24, dtype=BF16)
+    (hidden, weight, bias), target = case((16,), vocab_size=24, dtype=BF16)
     check(runner, [hidden.repeat(256, 1), weight, bias], target.repeat(256))
 
 
@@ -123,7 +123,7 @@ def test_fp16_neither_overflows_nor_underflows_under_a_gradient_scaler(runner):
     check(runner, *case((64,), dtype=F16), torch.tensor(2.0**14))
 
 
-def test_large_logits_and_banned_words(every_runner):
+def test_large_logits_and_banned_tokens(every_runner):
     (hidden, weight, bias), target = case((6,))
     check(every_runner, [hidden * 256, weight], target, reduction="sum")
     bias[:200] = -torch.inf
@@ -139,7 +139,7 @@ def test_a_nan_logit_is_not_hidden(every_runner, softcap):
     assert for_weight.isnan().all()
 
 
-def test_shifted_views_int32_targets_and_an_ignored_word(runner):
+def test_shifted_views_int32_targets_and_an_ignored_token(runner):
     (hidden, weight), target = case(biased=False)
     check(runner, [hidden[:, :-1], weight.t().contiguous().t()], target[:, 1:].int())
     check(runner, [hidden[0, :-1], weight], target.clamp(min=0)[0, 1:], ignore_index=0)
@@ -151,27 +151,27 @@ def test_mixed_dtypes_are_promoted_and_autocast_is_followed(runner):
     check(runner, [hidden.to(BF16), weight.to(BF16), bias], target, rounded_to=BF16)
     with torch.autocast(runner.device.type, BF16), Recorder() as recorder:
         check(runner, [hidden, weight, bias], target, rounded_to=BF16)
-    assert {dtype for dtype, *_ in recorder.products} == {BF16, torch.float64}  # ours, and the oracle's
+    assert {dtype for dtype, *_ in recorder.matmuls} == {BF16, torch.float64}  # ours, and the oracle's
 
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.products, self.largest = [], 0
+        self.matmuls, self.largest = [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             left, right = [each for each in args if isinstance(each, torch.Tensor)][-2:]
-            self.products.append((left.dtype, left.shape, right.shape))
+            self.matmuls.append((left.dtype, left.shape, right.shape))
         self.largest = max(
             [self.largest, *(each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor))]
         )
         return result
 
 
-@pytest.mark.parametrize(("trains", "products"), [((), 1), ((0,), 2), ((1,), 2), ((0, 1), 3)])
-def test_only_the_needed_products_are_made(runner, trains, products):
+@pytest.mark.parametrize(("trains", "matmuls"), [((), 1), ((0,), 2), ((1,), 2), ((0, 1), 3)])
+def test_only_the_needed_matmuls_are_made(runner, trains, matmuls):
     inputs, target = case(biased=False)
     inputs = [tensor.to(runner.device).requires_grad_(index in trains) for index, tensor in enumerate(inputs)]
     with Recorder() as training:
@@ -180,41 +180,43 @@ def test_only_the_needed_products_are_made(runner, trains, products):
             loss.backward()
     with Recorder() as evaluation, torch.no_grad():
         assert linear_cross_entropy(*inputs, target.to(runner.device)) == loss
-    assert (len(training.products), len(evaluation.products)) == (products, 1)
+    assert (len(training.matmuls), len(evaluation.matmuls)) == (matmuls, 1)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_the_logits_are_never_whole(monkeypatch, backend):
     monkeypatch.setattr(cross_entropy_chunks, "_OTHER_LOGIT_BYTES", 70 * 1000 * 4)
-    inputs, target = case((1000,), words=1000, biased=False)
+    inputs, target = case((1000,), vocab_size=1000, biased=False)
     with Recorder() as recorder, tinsmith.use_backend(backend):
         linear_cross_entropy(*(tensor.requires_grad_() for tensor in inputs), target).backward()
     assert recorder.largest == 64 * 1000
 
 
 def test_hundreds_of_lengths_make_few_shapes_off_the_cpu():
-    (hidden, weight), target = case((5000,), words=8, width=4, biased=False)
+    (hidden, weight), target = case((5000,), vocab_size=8, width=4, biased=False)
     hidden, weight, target = (each.to("meta") for each in (hidden, weight, target))
-    options = cross_entropy_chunks.Sweep(F32, -100, 0.0, 1.0, "torch")
+    options = cross_entropy_chunks.Options(F32, -100, 0.0, 1.0, "torch")
     with Recorder() as recorder:
         for tokens in range(1, 5000, 23):
-            cross_entropy_chunks.sweep(hidden[:tokens], weight, None, target[:tokens], None, [False] * 3, options)
-    assert 1 < len(set(recorder.products)) <= 19
+            cross_entropy_chunks.chunked_loss(
+                hidden[:tokens], weight, None, target[:tokens], None, [False] * 3, options
+            )
+    assert 1 < len(set(recorder.matmuls)) <= 19
 
 
 def test_a_cpu_pads_little():
-    (hidden, weight), target = case((90,), words=8, width=4, biased=False)
+    (hidden, weight), target = case((90,), vocab_size=8, width=4, biased=False)
     with Recorder() as recorder:
         linear_cross_entropy(hidden, weight, target)
-    assert recorder.products == [(F32, (96, 4), (4, 8))]
+    assert recorder.matmuls == [(F32, (96, 4), (4, 8))]
 
 
-def test_a_target_that_is_no_word_is_an_error_or_else_nan(runner):
+def test_a_target_that_is_outside_the_vocabulary_is_an_error_or_else_nan(runner):
     inputs, target = case((4,))
     for stray in (301, -1, 2**32):
         target[1] = stray
         if runner.device.type == "cpu":
-            with pytest.raises(UsageError, match=f"holds {stray}, but the head has 301 words"):
+            with pytest.raises(UsageError, match=f"holds {stray}, but the head has 301 tokens"):
                 results(runner, inputs, target)
         else:
             assert results(runner, inputs, target)[0].isnan()
@@ -223,10 +225,10 @@ def test_a_target_that_is_no_word_is_an_error_or_else_nan(runner):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"weight": torch.ones(8, 5)}, r"weight \[words, width\]"),
+        ({"weight": torch.ones(8, 5)}, r"weight \[vocab_size, width\]"),
         ({"target": torch.zeros(4, dtype=torch.int64)}, "like hidden"),
-        ({"target": torch.zeros(3)}, "word indices"),
-        ({"bias": torch.ones(8)}, "each of 5 words"),
+        ({"target": torch.zeros(3)}, "token ids"),
+        ({"bias": torch.ones(8)}, "each of 5 tokens"),
         ({"reduction": "avg"}, "'mean', 'sum' or 'none'"),
         ({"softcap": 0.0}, "softcap"),
         ({"logit_scale": torch.nan}, "logit_scale"),
@@ -238,9 +240,9 @@ def test_mistakes_are_explained(change, message):
         linear_cross_entropy(**arguments | change)
 
 
-def test_rare_words_keep_their_gradient_in_float16(runner):
+def test_rare_tokens_keep_their_gradient_in_float16(runner):
     hidden, weight = torch.ones(1, 8, dtype=torch.float16), torch.zeros(64, 8, dtype=torch.float16)
-    weight[0] = 2.25  # every other word then has a probability of e^-18, which is zero in float16
+    weight[0] = 2.25  # every other token then has a probability of e^-18, which is zero in float16
     weight = weight.to(runner.device).requires_grad_()
     loss = linear_cross_entropy(
         hidden.to(runner.device), weight, torch.zeros(1, dtype=torch.long, device=runner.device)

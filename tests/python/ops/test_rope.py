@@ -66,8 +66,8 @@ def test_queries_and_keys_together_match_float64(runner, key_dtype, interleaved)
     with runner.running("rope"):
         outputs = rope(leaves, angles.cos().to(runner.device), angles.sin().to(runner.device), interleaved=interleaved)
         gradients = torch.autograd.grad(outputs, leaves, [each.to(runner.device) for each in upstream])
-    for x, incoming, *got in zip(inputs, upstream, outputs, gradients, strict=True):
-        exact = in_float64(functools.partial(rope_oracle, **tables), [x], incoming)
+    for x, grad_output, *got in zip(inputs, upstream, outputs, gradients, strict=True):
+        exact = in_float64(functools.partial(rope_oracle, **tables), [x], grad_output)
         for result, expected in zip(got, exact, strict=True):
             assert_rounded_once(result.detach().cpu(), expected, x.dtype)
 

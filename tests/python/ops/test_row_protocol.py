@@ -7,17 +7,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tinsmith
-from tinsmith import ops
+from tinsmith import doctor, ops
 from tinsmith.audit import mps_audit
 from tinsmith.errors import KernelFallbackWarning, KernelUnavailableError
 from tinsmith.native import library, routing
 from tinsmith.ops import rows
-from tinsmith.ops.row_self_tests import ROW_OPS
+from tinsmith.ops.kernel import Kernel
 
 from support.rows import BF16, F32, each_dtype, random
 from support.runners import CPU, PORTABLE, REAL_GPUS, name_of
 
-KERNELS = [op.name for op in ROW_OPS]
+KERNELS = ["rope", "rms_norm", "rms_norm_backward", "glu", "glu_backward", "cross_entropy", "column_sum"]  # of `block`
 without_emulator = pytest.mark.parametrize("runner", [CPU, PORTABLE, *REAL_GPUS], ids=name_of, indirect=True)
 
 
@@ -139,13 +139,21 @@ def test_a_second_derivative_is_refused():
         torch.func.grad(lambda each: ops.glu(each, each).sum())(x.detach())
 
 
-@pytest.mark.parametrize("op", ROW_OPS, ids=KERNELS)
+@pytest.mark.parametrize("op", [op for op in doctor.OPS if isinstance(op, Kernel)], ids=lambda op: op.name)
 def test_every_variant_passes_its_self_test(gpu_runner, op):
     place = routing.Place(gpu_runner.device, emulate=gpu_runner.backend == "emulator")
     if place.emulate:
         library.load_emulator()
     with gpu_runner.running(op.name):
         assert [routing.try_variant(op, variant, place) for variant in op.variants] == [None] * len(op.variants)
+
+
+@pytest.mark.parametrize("dialect", ["metal", "cuda"])
+def test_the_doctor_finds_a_self_test_for_every_kernel(dialect):
+    names = sorted((op.name for op in doctor.OPS), key=len, reverse=True)
+    kernels = library.ops()._kernel_names(dialect).split()
+    owners = {next((name for name in names if kernel.startswith(f"{name}_")), kernel) for kernel in kernels}
+    assert sorted(owners) == sorted(names)
 
 
 FAULTS = {

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from tinsmith.ops.rows import empty_heads, wide_dtype
 
 
 class Call(NamedTuple):
@@ -23,26 +24,11 @@ class Call(NamedTuple):
     dropout: float
 
 
-TENSOR_FIELDS = 7
-
-
-def empty_heads(like: Tensor, width: int) -> Tensor:
-    """Keeps the heads inside the tokens if `like` does, so that the model's next reshape is free."""
-    batch, heads, length, _ = like.shape
-    if like.stride(1) < like.stride(2):
-        return like.new_empty(batch, length, heads, width).transpose(1, 2)
-    return like.new_empty(batch, heads, length, width)
-
-
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:
-    """The output, and what the backward pass needs of each query's softmax (csrc/core/attention_arguments.h)."""
-    statistics = call.query.new_empty((*call.query.shape[:3], 2), dtype=working_dtype(call))
+    """The output, and what the backward pass needs of each query's softmax (csrc/core/attention.h)."""
+    statistics = call.query.new_empty((*call.query.shape[:3], 2), dtype=wide_dtype(call.query.dtype))
     return empty_heads(call.query, call.value.shape[3]), statistics
 
 
 def empty_gradients(call: Call) -> list[Tensor]:
     return [empty_heads(tensor, tensor.shape[3]) for tensor in (call.query, call.key, call.value)]
-
-
-def working_dtype(call: Call) -> torch.dtype:
-    return torch.float64 if call.query.dtype == torch.float64 else torch.float32

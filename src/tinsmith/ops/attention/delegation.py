@@ -9,7 +9,7 @@ from tinsmith.ops.attention.call import Call
 
 # By this name it stays torch's under `replace_sdpa`.
 torch_attention = torch._C._nn.scaled_dot_product_attention
-# Up to here torch's CPU kernel spends most of its time on starting small products. Beyond, it may have matrix units.
+# Up to here torch's CPU kernel spends most of its time on starting small matmuls. Beyond, it may have matrix units.
 _MOST_SHORT_KEYS = 256
 
 
@@ -55,7 +55,7 @@ def _prefers_our_cpu_kernel(call: Call, backend: str) -> bool:
     if torch.compiler.is_compiling() or type(call.query) is not Tensor or torch._C._are_functorch_transforms_active():
         return False
     is_short = call.query.shape[2] > 1 and call.key.shape[2] <= _MOST_SHORT_KEYS and call.bias is None
-    return (is_short or backend == "native") and kernel.obstacle(call, to_bias=False) is None
+    return (is_short or backend == "native") and kernel.unsupported(call, bias_trains=False) is None
 
 
 def _suits_cpu(call: Call) -> bool:

@@ -10,6 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.native.dtypes import FLOAT_DTYPES
 from tinsmith.ops.attention import delegation, op
 from tinsmith.ops.attention.call import Call
+from tinsmith.ops.rows import autocast_dtype
 
 
 def attention(
@@ -28,8 +29,6 @@ def attention(
 ) -> Tensor:
     """softmax(cap(q k^T scale) + bias) v over the keys that each query sees, without storing the scores.
 
-    A query that sees no key gives zeros, and has no gradient.
-
     Args:
         q: `[batch, heads, queries, width]`.
         k, v: `[batch, key heads, keys, width]`. Each key head serves `heads / key heads` neighbouring heads.
@@ -42,6 +41,12 @@ def attention(
             last ids.
         bias: Broadcasts to `[batch, heads, queries, keys]`. Minus infinity hides a key.
         dropout_p: The share of the softmax's weights to drop.
+
+    Returns:
+        `[batch, heads, queries, width of v]`. A query that sees no key gives zeros, and has no gradient.
+
+    Raises:
+        UsageError: The shapes, dtypes or devices do not fit, or an option is out of range.
     """
     require(all(isinstance(each, Tensor) for each in (q, k, v)), "q, k and v must be tensors")
     require(scale is None or -math.inf < scale < math.inf, "scale must be finite")
@@ -72,7 +77,7 @@ def attend(call: Call) -> Tensor:
     if delegation.suits(call, backend):
         return delegation.attend(call)
     if call.dropout:
-        # From the CPU's generator, which activation checkpointing replays whatever the device.
+        # From the CPU's generator, which activation checkpointing restores whatever the device.
         call = call._replace(seed=torch.randint(2**62, (), device="cpu"))
     output: Tensor = op.forward(*call, backend)[0]
     return output
@@ -132,17 +137,10 @@ def _with_four_axes(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return padded
 
 
-def _common_dtype(call: Call) -> torch.dtype:
-    dtype = torch.promote_types(call.query.dtype, torch.promote_types(call.key.dtype, call.value.dtype))
-    device = call.query.device.type
-    if dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return dtype
-
-
 def _simplified(call: Call) -> Call:
     """With one dtype, and without the masks that hide nothing."""
-    dtype = _common_dtype(call)
+    widest = torch.promote_types(call.query.dtype, torch.promote_types(call.key.dtype, call.value.dtype))
+    dtype = autocast_dtype(widest, call.query.device)
     keys = call.key.shape[2]
     window = None if call.window is None or call.window >= keys else call.window
     hides_nothing = call.diagonal is not None and window is None and call.diagonal >= keys - 1

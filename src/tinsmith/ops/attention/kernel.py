@@ -1,4 +1,4 @@
-"""Hands a call to the kernel (csrc/torch/attention.cpp)."""
+"""Hands a call to the kernel (csrc/ops/attention.cpp)."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,11 +32,11 @@ def as_on_metal(slice_operations: int = 0) -> Iterator[None]:
         _metal_slice = before
 
 
-def obstacle(call: Call, *, to_bias: bool) -> str | None:
+def unsupported(call: Call, *, bias_trains: bool) -> str | None:
     """What the kernel cannot do of this call."""
     if call.dropout:
         return "dropout"
-    if to_bias:
+    if bias_trains:
         return "the gradient of a bias"
     if call.query.dtype not in KERNEL_DTYPES:
         return str(call.query.dtype)
@@ -57,20 +57,21 @@ def forward(call: Call, *, emulate: bool) -> tuple[Tensor, Tensor]:
     return output, statistics
 
 
-def backward(call: Call, upstream: Tensor, output: Tensor, statistics: Tensor, *, emulate: bool) -> list[Tensor]:
+def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor, *, emulate: bool) -> list[Tensor]:
     gradients = empty_gradients(call)
+    statistics = _copy_unless(statistics.is_contiguous(), statistics)  # a saved-tensor hook may change its layout
     terms = statistics.new_empty(*statistics.shape[:3], _TERMS_PER_QUERY)
-    _run(_readable(call), _aligned(upstream), _aligned(output), _dense(statistics), [terms, *gradients], emulate)
+    _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, *gradients], emulate)
     return gradients
 
 
 def _run(
-    call: Call, upstream: Tensor | None, output: Tensor, statistics: Tensor, others: list[Tensor], emulate: bool
+    call: Call, grad_output: Tensor | None, output: Tensor, statistics: Tensor, others: list[Tensor], emulate: bool
 ) -> None:
     run_slice = library.ops()._attention_slice
     inputs = (*call[:6], call.scale, call.softcap, call.diagonal, call.window)
     progress = 0
-    while progress := run_slice(*inputs, upstream, output, statistics, others, _metal_slice, emulate, progress):
+    while progress := run_slice(*inputs, grad_output, output, statistics, others, _metal_slice, emulate, progress):
         end_command_buffer(output.device)
 
 
@@ -85,18 +86,11 @@ def _readable(call: Call) -> Call:
 def _aligned(heads: Tensor) -> Tensor:
     """The tensor itself, unless its rows cannot be read 16 bytes at a time."""
     batch, head, row, column = heads.stride()
-    if column == 1 and row < _MOST_ROW_STRIDE and _is_aligned(heads, batch | head | row):
-        return heads
-    return heads.clone(memory_format=torch.contiguous_format)
+    return _copy_unless(column == 1 and row < _MOST_ROW_STRIDE, heads, batch | head | row)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """A hook on saved tensors may hand them back in any layout."""
-    if tensor.is_contiguous() and _is_aligned(tensor, 0):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _is_aligned(tensor: Tensor, strides: int) -> bool:
+def _copy_unless(has_layout: bool, tensor: Tensor, strides: int = 0) -> Tensor:
+    """A contiguous copy, unless the tensor has the right layout, and its start and those strides are aligned."""
     address = tensor.data_ptr() if tensor.is_cuda else 0  # on MPS it is no address
-    return (address | (int(tensor.storage_offset()) | strides) * tensor.element_size()) % _ALIGNMENT == 0
+    is_aligned = (address | (int(tensor.storage_offset()) | strides) * tensor.element_size()) % _ALIGNMENT == 0
+    return tensor if has_layout and is_aligned else tensor.clone(memory_format=torch.contiguous_format)

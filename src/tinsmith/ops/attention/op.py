@@ -8,7 +8,7 @@ from torch import Tensor
 from tinsmith.errors import KernelUnavailableError
 from tinsmith.native.routing import Route, route
 from tinsmith.ops.attention import kernel, portable
-from tinsmith.ops.attention.call import TENSOR_FIELDS, Call, empty_gradients, empty_results
+from tinsmith.ops.attention.call import Call, empty_gradients, empty_results
 from tinsmith.ops.attention.self_test import ATTENTION, variant_of
 from tinsmith.ops.registration import register
 
@@ -17,64 +17,67 @@ _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? key_mask, Tensor? segments, Tensor? seed, "
     "float scale, float? softcap, SymInt? diagonal, SymInt? window, float dropout, str backend"
 )
+_TENSOR_FIELDS = 7
 
 
-def _route(call: Call, backend: str, *, to_bias: bool) -> Route:
+def _route(call: Call, backend: str, *, bias_trains: bool) -> Route:
     if backend == "torch" or call.query.numel() == 0 or call.value.numel() == 0:
         return Route.PORTABLE
-    obstacle = kernel.obstacle(call, to_bias=to_bias)
-    if obstacle is None:
+    unsupported = kernel.unsupported(call, bias_trains=bias_trains)
+    if unsupported is None:
         return route(ATTENTION, variant_of(call), call.query.device, backend)
     if backend == "native" and not call.query.is_cpu:  # there, programs rely on `native` taking every call
-        raise KernelUnavailableError(f"Tinsmith has no attention kernel for {obstacle}; use the back end 'auto'")
+        raise KernelUnavailableError(f"Tinsmith has no attention kernel for {unsupported}; use the back end 'auto'")
     return Route.PORTABLE
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments[:-1])
-    chosen = _route(call, arguments[-1], to_bias=call.bias is not None and call.bias.requires_grad)
+    chosen = _route(call, arguments[-1], bias_trains=call.bias is not None and call.bias.requires_grad)
     if chosen is not Route.PORTABLE:
         return kernel.forward(call, emulate=chosen is Route.EMULATED)
     with torch.autocast(call.query.device.type, enabled=False):
         return portable.forward(call)
 
 
-def _backward(upstream: Tensor, output: Tensor, statistics: Tensor, to_bias: bool, *arguments: Any) -> list[Tensor]:
+def _backward(
+    grad_output: Tensor, output: Tensor, statistics: Tensor, bias_trains: bool, *arguments: Any
+) -> list[Tensor]:
     call = Call(*arguments[:-1])
-    chosen = _route(call, arguments[-1], to_bias=to_bias)
+    chosen = _route(call, arguments[-1], bias_trains=bias_trains)
     if chosen is not Route.PORTABLE:
-        return kernel.backward(call, upstream, output, statistics, emulate=chosen is Route.EMULATED)
+        return kernel.backward(call, grad_output, output, statistics, emulate=chosen is Route.EMULATED)
     with torch.autocast(call.query.device.type, enabled=False):
-        return portable.backward(call, upstream, output, statistics, to_bias=to_bias)
+        return portable.backward(call, grad_output, output, statistics, bias_trains=bias_trains)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return empty_results(Call(*arguments[:-1]))
 
 
-def _fake_backward(_upstream: Tensor, _output: Tensor, _rows: Tensor, to_bias: bool, *arguments: Any) -> list[Tensor]:
+def _fake_backward(_grad: Tensor, _output: Tensor, _rows: Tensor, bias_trains: bool, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
-    return empty_gradients(call) + ([call.bias.new_empty(call.bias.shape)] if to_bias and call.bias is not None else [])
+    grad_bias = [call.bias.new_empty(call.bias.shape)] if bias_trains and call.bias is not None else []
+    return empty_gradients(call) + grad_bias
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:TENSOR_FIELDS])
-    ctx.scalars = inputs[TENSOR_FIELDS:]
+    ctx.save_for_backward(*output, *inputs[:_TENSOR_FIELDS])
+    ctx.scalars = inputs[_TENSOR_FIELDS:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or the statistics would get a tensor of zeros
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _autograd(ctx: Any, grad_output: Tensor | None, _: None) -> list[Tensor]:
     output, statistics, *tensors = ctx.saved_tensors
-    to_bias = ctx.needs_input_grad[3]
-    gradients = [] if upstream is None else backward(upstream, output, statistics, to_bias, *tensors, *ctx.scalars)
-    return (*gradients, *[None] * (len(tensors) + len(ctx.scalars) - len(gradients)))
+    arguments = (output, statistics, ctx.needs_input_grad[3], *tensors, *ctx.scalars)
+    return [] if grad_output is None else backward(grad_output, *arguments)
 
 
-forward = register("attention", _forward, _fake_forward, _save, _differentiate, f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+forward = register("attention", _forward, _fake, _autograd, _save, f"({_ARGUMENTS}) -> (Tensor, Tensor)")
 backward = register(
     "attention_backward",
     _backward,
     _fake_backward,
-    schema=f"(Tensor upstream, Tensor output, Tensor statistics, bool to_bias, {_ARGUMENTS}) -> Tensor[]",
+    schema=f"(Tensor grad_output, Tensor output, Tensor statistics, bool bias_trains, {_ARGUMENTS}) -> Tensor[]",
 )

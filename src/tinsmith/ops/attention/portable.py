@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tinsmith.ops.attention.call import Call, empty_gradients, empty_results, working_dtype
+from tinsmith.ops.attention.call import Call, empty_gradients, empty_results
 from tinsmith.ops.attention.tiles import Heads, Span, Tiling, padded
+from tinsmith.ops.rows import wide_dtype
 
 _LOG2_E = math.log2(math.e)
-# As in csrc/core/attention_arguments.h, which explains them.
+# As in csrc/core/attention.h, which explains them.
 _LEAST_BIAS = -2e38
 _LEAST_PEAK = -3.2e38
 _NO_KEYS = 1e30
@@ -30,12 +31,12 @@ class _Tile(NamedTuple):
 
 
 class _Pass:
-    """Both passes visit the same tiles in the same order, and so draw the same dropout."""
+    """Both passes visit the same tiles in the same order, and so sample the same dropout."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
         self.tiling = Tiling(call)
-        self.dtype = working_dtype(call)
+        self.dtype = wide_dtype(call.query.dtype)
         self._group = call.query.shape[1] // call.key.shape[1]
         self._noise = None if call.seed is None else torch.Generator(call.query.device).manual_seed(int(call.seed))
 
@@ -110,40 +111,40 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     return output, statistics
 
 
-def backward(call: Call, upstream: Tensor, output: Tensor, statistics: Tensor, *, to_bias: bool) -> list[Tensor]:
-    gradients = to_query, to_key, to_value = empty_gradients(call)
+def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor, *, bias_trains: bool) -> list[Tensor]:
+    gradients = grad_query, grad_key, grad_value = empty_gradients(call)
     walk = _Pass(call)
-    bias_sum = call.bias.new_zeros(call.bias.shape, dtype=walk.dtype) if to_bias and call.bias is not None else None
+    bias_sum = call.bias.new_zeros(call.bias.shape, dtype=walk.dtype) if bias_trains and call.bias is not None else None
     if call.query.shape[1] == 0:
-        to_key.zero_(), to_value.zero_()
+        grad_key.zero_(), grad_value.zero_()
     for heads in walk.tiling.heads():
-        key_sum = torch.zeros_like(to_key[heads.batch, heads.key], dtype=walk.dtype)
-        value_sum = torch.zeros_like(to_value[heads.batch, heads.key], dtype=walk.dtype)
+        key_sum = torch.zeros_like(grad_key[heads.batch, heads.key], dtype=walk.dtype)
+        value_sum = torch.zeros_like(grad_value[heads.batch, heads.key], dtype=walk.dtype)
         for queries in walk.tiling.queries:
             peak, log_total = walk.read_rows(statistics, heads, queries).split(1, 3)
             walk.by_head(log_total)[:, :, queries.size :] = _NO_KEYS
             empty = log_total >= _NO_KEYS
             query = walk.read_rows(call.query, heads, queries).masked_fill_(empty, 0)
-            incoming = walk.read_rows(upstream, heads, queries).masked_fill_(empty, 0)
-            expected = (incoming * walk.read_rows(output, heads, queries)).sum(3, keepdim=True)
+            grad_rows = walk.read_rows(grad_output, heads, queries).masked_fill_(empty, 0)
+            expected = (grad_rows * walk.read_rows(output, heads, queries)).sum(3, keepdim=True)
             query_sum = torch.zeros_like(query)
             for keys in walk.tiling.keys(heads, queries):
                 tile = walk.tile(query, heads, queries, keys)
-                weights, to_scores = tile.scores.sub_(peak).sub_(log_total).exp2_(), incoming @ tile.value.mT
+                weights, grad_scores = tile.scores.sub_(peak).sub_(log_total).exp2_(), grad_rows @ tile.value.mT
                 if tile.kept is not None:
-                    to_scores *= tile.kept
-                to_scores.sub_(expected).mul_(weights)
+                    grad_scores *= tile.kept
+                grad_scores.sub_(expected).mul_(weights)
                 if bias_sum is not None:
                     part = _part(bias_sum, heads, queries, keys)
-                    part += walk.by_head(to_scores)[:, :, : queries.size, : keys.size].sum_to_size(part.shape)
+                    part += walk.by_head(grad_scores)[:, :, : queries.size, : keys.size].sum_to_size(part.shape)
                 if tile.slope is not None:
-                    to_scores *= tile.slope
+                    grad_scores *= tile.slope
                 if tile.kept is not None:
                     weights *= tile.kept
-                query_sum += to_scores @ tile.key
-                key_sum[:, :, keys.indices] += (to_scores.mT @ query)[:, :, : keys.size]
-                value_sum[:, :, keys.indices] += (weights.mT @ incoming)[:, :, : keys.size]
-            walk.write_rows(to_query, heads, queries, (query_sum * call.scale).masked_fill_(empty, 0))
-        to_key[heads.batch, heads.key] = key_sum.mul_(call.scale)
-        to_value[heads.batch, heads.key] = value_sum
+                query_sum += grad_scores @ tile.key
+                key_sum[:, :, keys.indices] += (grad_scores.mT @ query)[:, :, : keys.size]
+                value_sum[:, :, keys.indices] += (weights.mT @ grad_rows)[:, :, : keys.size]
+            walk.write_rows(grad_query, heads, queries, (query_sum * call.scale).masked_fill_(empty, 0))
+        grad_key[heads.batch, heads.key] = key_sum.mul_(call.scale)
+        grad_value[heads.batch, heads.key] = value_sum
     return gradients if bias_sum is None or call.bias is None else [*gradients, bias_sum.to(call.bias.dtype)]

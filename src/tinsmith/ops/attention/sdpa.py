@@ -10,6 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.ops.attention.call import Call
 from tinsmith.ops.attention.delegation import torch_attention
 from tinsmith.ops.attention.interface import attend, check_heads, default_scale, require
+from tinsmith.ops.rows import autocast_dtype
 
 _PLAIN_TENSORS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
 
@@ -26,7 +27,19 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, in memory that is linear in the length.
 
-    As in torch, and unlike in `attention`, `is_causal` aligns the first query with the first key.
+    Args:
+        query: `[..., heads, queries, width]`.
+        key, value: `[..., key heads, keys, width]`.
+        attn_mask: Broadcasts to `[..., heads, queries, keys]`. Added to the scores; or boolean, where False hides.
+        dropout_p, scale: As in `attention`.
+        is_causal: As in torch, and unlike in `attention`, it aligns the first query with the first key.
+        enable_gqa: Let each key head serve `heads / key heads` heads.
+
+    Returns:
+        `[..., heads, queries, width of value]`.
+
+    Raises:
+        UsageError: The shapes, dtypes or devices do not fit, or `dropout_p` is out of range.
     """
     transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
     if transformed or query.is_nested or key.is_nested or type(query).__name__ not in _PLAIN_TENSORS:
@@ -50,9 +63,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         boolean = attn_mask.dtype == torch.bool
         require(boolean or attn_mask.is_floating_point(), "attn_mask must be boolean or floating-point")
-        kind = query.device.type
-        if attn_mask.dtype == torch.float32 and kind != "meta" and torch.is_autocast_enabled(kind):
-            attn_mask = attn_mask.to(torch.get_autocast_dtype(kind))  # as torch does: float32's least becomes -inf
+        if attn_mask.dtype == torch.float32:  # as torch does: float32's least becomes -inf
+            attn_mask = attn_mask.to(autocast_dtype(torch.float32, query.device))
         if len(batch) > 1 and attn_mask.dim() > 3:
             attn_mask = _flat(attn_mask, batch)
         if boolean and _hides_keys_only(attn_mask, key):
@@ -124,8 +136,10 @@ _replaced: Any = torch_attention
 def replace_sdpa() -> Replacement:
     """Make `torch.nn.functional.scaled_dot_product_attention` Tinsmith's, in the whole process.
 
-    It stays so until every handle has been removed. A module that has already imported the function by name keeps
-    torch's.
+    A module that has already imported the function by name keeps torch's.
+
+    Returns:
+        A handle, with `remove()`, that is also a context manager. torch's is back once every handle has been removed.
     """
     global _replaced
     if torch.nn.functional.scaled_dot_product_attention is not scaled_dot_product_attention:

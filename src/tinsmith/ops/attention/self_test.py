@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from tinsmith.native.dtypes import KERNEL_DTYPES
-from tinsmith.native.routing import Op, Place
+from tinsmith.native.routing import CPU, Op, Place
 from tinsmith.ops.attention import kernel, portable
 from tinsmith.ops.attention.call import Call
+from tinsmith.ops.kernel import Random
 
 # The greatest error, as a share of the greatest value.
 _TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
@@ -28,30 +29,24 @@ def variant_of(call: Call) -> Variant:
     return Variant(call.query.dtype, next(width for width in kernel.WIDTHS if widest <= width))
 
 
-def _random(*shape: int, seed: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
-
-
 def _moved(call: Call, place: Place) -> Call:
     return Call._make(field.to(place.device) if isinstance(field, Tensor) else field for field in call)
 
 
-def _plain_call(queries: int, keys: int, variant: Variant) -> Call:
+def _plain_call(random: Random, queries: int, keys: int, variant: Variant) -> Call:
     """Two heads to a key head, strided, and narrower than the variant."""
-    query, key, value = (
-        _random(1, length, heads, variant.width, seed=seed).to(variant.dtype).transpose(1, 2)[..., 8:]
-        for seed, (length, heads) in enumerate([(queries, 2), (keys, 1), (keys, 1)])
-    )
+    shapes = [(1, queries, 2), (1, keys, 1), (1, keys, 1)]
+    query, key, value = (random(variant.dtype, *shape, variant.width).transpose(1, 2)[..., 8:] for shape in shapes)
     return Call(query, key, value, None, None, None, None, variant.width**-0.5, None, None, None, 0.0)
 
 
-def _masked_call(queries: int, keys: int, variant: Variant) -> Call:
-    call = _plain_call(queries, keys, variant)
+def _masked_call(random: Random, queries: int, keys: int, variant: Variant) -> Call:
+    call = _plain_call(random, queries, keys, variant)
     positions = torch.arange(keys, device="cpu")[None]
     present = (positions % 7 != 3) & (positions > keys // 4)
     return call._replace(
         value=call.value.masked_fill(~present[..., None], math.nan),
-        bias=_random(1, 2, queries, keys, seed=3),
+        bias=random(torch.float32, 1, 2, queries, keys),
         key_mask=present,
         segments=(positions >= keys // 3).int(),
         softcap=3.0,
@@ -65,13 +60,13 @@ def _probe_layout(place: Place, variant: Variant) -> None:
     count = 32
     picks = torch.arange(count, device="cpu") * 11 % count
     key = torch.eye(count, variant.width, dtype=variant.dtype, device="cpu")[None, None, picks.flip(0)]
-    value = _random(1, 1, count, variant.width, seed=0).to(variant.dtype)
+    value = Random(CPU.device)(variant.dtype, 1, 1, count, variant.width)
     query = key[:, :, picks] * (picks[:, None] + 1)  # peaks far apart show up a reduction that mixes rows
     call = Call(query, key, value, None, None, None, None, 200.0, None, None, None, 0.0)
     output, _ = kernel.forward(_moved(call, place), emulate=place.emulate)
     if not torch.allclose(output.cpu(), value[:, :, picks], rtol=1e-5, atol=1e-6):
         raise RuntimeError(
-            f"self-test failed ({variant}): a product of permutations is wrong, as it would be if this GPU spread a "
+            f"self-test failed ({variant}): a matmul of permutations is wrong, as it would be if this GPU spread a "
             "matrix over its lanes in another layout"
         )
 
@@ -81,9 +76,9 @@ def _compare(place: Place, variant: Variant, call: Call, *, backward: bool) -> N
     expected, results = portable.forward(call), kernel.forward(moved, emulate=place.emulate)
     pairs = [(results[0], expected[0])]
     if backward:
-        upstream = _random(*expected[0].shape, seed=4).to(variant.dtype)
-        gradients = kernel.backward(moved, upstream.to(place.device), *results, emulate=place.emulate)
-        pairs += zip(gradients, portable.backward(call, upstream, *expected, to_bias=False), strict=True)
+        grad_output = Random(CPU.device)(variant.dtype, *expected[0].shape)
+        gradients = kernel.backward(moved, grad_output.to(place.device), *results, emulate=place.emulate)
+        pairs += zip(gradients, portable.backward(call, grad_output, *expected, bias_trains=False), strict=True)
     for name, (got, wanted) in zip(("outputs", "dQ", "dK", "dV"), pairs, strict=False):
         error = (got.cpu().float() - wanted.float()).abs().max()
         if not error <= _TOLERANCES[variant.dtype] * wanted.float().abs().max():
@@ -93,13 +88,10 @@ def _compare(place: Place, variant: Variant, call: Call, *, backward: bool) -> N
 
 def _test(place: Place, variant: Variant) -> None:
     _probe_layout(place, variant)
-    _compare(place, variant, _plain_call(9, 131, variant), backward=True)
-    _compare(place, variant, _masked_call(67, 70, variant), backward=True)
-    _compare(place, variant, _masked_call(1, 200, variant), backward=False)
+    random = Random(CPU.device)
+    _compare(place, variant, _plain_call(random, 9, 131, variant), backward=True)
+    _compare(place, variant, _masked_call(random, 67, 70, variant), backward=True)
+    _compare(place, variant, _masked_call(random, 1, 200, variant), backward=False)
 
 
-ATTENTION = Op(
-    "attention",
-    tuple(Variant(dtype, width) for dtype in KERNEL_DTYPES for width in kernel.WIDTHS),
-    _test,
-)
+ATTENTION = Op("attention", tuple(Variant(dtype, width) for dtype in KERNEL_DTYPES for width in kernel.WIDTHS), _test)

@@ -1,5 +1,6 @@
 """How the portable path cuts the scores into tiles, and which of them it can skip."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -123,7 +124,4 @@ def _spans(length: int, most: int, least: int) -> list[Span]:
 
 
 def _all_of(masks: list[Tensor]) -> Tensor | None:
-    result = masks.pop() if masks else None
-    for mask in masks:
-        result = mask if result is None else result & mask
-    return result
+    return functools.reduce(torch.bitwise_and, masks) if masks else None

@@ -1,5 +1,6 @@
-"""The product with a packed weight, and its gradient."""
+"""The matmul with a packed weight, and its gradient."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,18 +8,16 @@ from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
-from tinsmith.native import library
-from tinsmith.native.routing import Route
+from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.quantization.format import Packing
-from tinsmith.ops.quantization.self_test import QUANTIZED_MATMUL
-from tinsmith.ops.quantization.weights import unpack_into
+from tinsmith.ops.quantization.weights import VARIANTS, self_test_weight, unpack_into
 from tinsmith.ops.registration import register
-from tinsmith.ops.rows import as_rows, check_floats, route_rows
+from tinsmith.ops.rows import as_rows, autocast_dtype, check_floats
 
-_MOST_FUSED_TOKENS = 4  # for more, unpacking a tile for a matrix product is the quicker
+_MOST_FUSED_TOKENS = 4  # for more, unpacking a tile for a matmul is the quicker
 _LEAST_TILE_BYTES = 1 << 23
 _MOST_TILE_BYTES = 1 << 27
-_TILE_MULTIPLE = 128  # of rows or columns, as matrix products like them
+_TILE_MULTIPLE = 128  # of rows or columns, as matmuls like them
 
 
 def quantized_linear(x: Tensor, packed: Tensor, packing: Packing, bias: Tensor | None = None) -> Tensor:
@@ -29,14 +28,14 @@ def quantized_linear(x: Tensor, packed: Tensor, packing: Packing, bias: Tensor |
     device = x.device
     if packed.device != device:
         raise UsageError(f"quantized_linear: the input is on {device}, and the layer on {packed.device}; move one")
-    if not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(device.type):
-        x = x.to(torch.get_autocast_dtype(device.type))
-    if bias is not None and bias.dtype != x.dtype:
-        bias = bias.to(x.dtype)
+    if (dtype := autocast_dtype(x.dtype, device)) != x.dtype:
+        x = x.to(dtype)
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
     if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
         # In decoding, autograd's wrapper would take longer than the kernel.
         return multiply(x, packed, packing, current_backend(), bias=bias)
-    return _product(x, packed, bias, *packing, current_backend())
+    return _op(x, packed, bias, *packing, current_backend())
 
 
 def multiply(
@@ -51,17 +50,16 @@ def multiply(
 ) -> Tensor:
     """`x @ weight.T`, or `x @ weight` if transposed, outside autograd. A contiguous `add_to` gains it in place.
 
-    A tile holds all the weights that some outputs need, so each output is summed in one product and rounded once.
+    A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
     depth, width = packing[1:] if transposed else (packing.columns, packing.rows)
     output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
     if output.numel() == 0:
         return output
     if not transposed and add_to is None and x.numel() <= _MOST_FUSED_TOKENS * depth:
-        way = route_rows(QUANTIZED_MATMUL, (x.dtype, packing.bits), x, backend)
-        if way is not Route.PORTABLE:
-            tensors = x.contiguous(), packed, None if bias is None else bias.contiguous(), output
-            library.ops().quantized_matmul_kernel.default(*tensors, *packing, way is Route.EMULATED)
+        kernel = QUANTIZED_MATMUL.select((x.dtype, packing.bits), x.device, backend)
+        if kernel is not None:
+            kernel(x.contiguous(), packed, None if bias is None else bias.contiguous(), output, *packing)
             return output
     inputs, outputs = as_rows(x), as_rows(output)
     step = _tile_width(len(inputs), depth, width, x.element_size())
@@ -73,7 +71,7 @@ def multiply(
         unpack_into(tile, packed, packing, *((0, start) if transposed else (start, 0)), backend)
         target = outputs if count == width else outputs[:, start : start + count]
         addend = target if add_to is not None else bias if bias is None else bias[start : start + count]
-        _product_into(target, inputs, tile if transposed else tile.t(), addend)
+        _matmul_into(target, inputs, tile if transposed else tile.t(), addend)
     return output
 
 
@@ -84,7 +82,7 @@ def _tile_width(tokens: int, depth: int, width: int, element_size: int) -> int:
     return min(width, -(-width // (tiles * _TILE_MULTIPLE)) * _TILE_MULTIPLE)
 
 
-def _product_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
+def _matmul_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
     # MPS is not to be trusted with a strided output.
     direct = target.is_cuda or target.is_contiguous()
     output = target if direct else target.new_empty(target.shape)
@@ -102,16 +100,8 @@ def _forward(
     return multiply(x, packed, Packing(bits, rows, columns), backend, bias=bias)
 
 
-def _backward(gradient: Tensor, packed: Tensor, bits: int, rows: int, columns: int, backend: str) -> Tensor:
-    return multiply(gradient, packed, Packing(bits, rows, columns), backend, transposed=True)
-
-
-def _output(x: Tensor, packed: Tensor, bias: Tensor | None, bits: int, rows: int, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], rows))
-
-
-def _input_gradient(gradient: Tensor, packed: Tensor, bits: int, rows: int, columns: int, *_: object) -> Tensor:
-    return gradient.new_empty((*gradient.shape[:-1], columns))
+def _backward(grad_output: Tensor, packed: Tensor, bits: int, rows: int, columns: int, backend: str) -> Tensor:
+    return multiply(grad_output, packed, Packing(bits, rows, columns), backend, transposed=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -119,11 +109,29 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[3:]
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    for_x = _product_backward(gradient, *ctx.saved_tensors, *ctx.options) if ctx.needs_input_grad[0] else None
-    for_bias = as_rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
-    return for_x, None, for_bias, None, None, None, None
+def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x = _backward_op(grad_output, *ctx.saved_tensors, *ctx.options) if ctx.needs_input_grad[0] else None
+    return grad_x, None, as_rows(grad_output).sum(0) if ctx.needs_input_grad[2] else None
 
 
-_product = register("quantized_linear", _forward, _output, _save, _differentiate)
-_product_backward = register("quantized_linear_backward", _backward, _input_gradient)
+def _fake(x: Tensor, *arguments: Any, axis: int = 0) -> Tensor:
+    """Both ops end with the weight's rows and columns, and the back end."""
+    return x.new_empty((*x.shape[:-1], arguments[axis - 3]))
+
+
+def _cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
+    dtype, bits = variant
+    for columns, tokens in ((1120, 1), (141, 3)):
+        packing = Packing(bits, 19, columns)
+        output, bias = random(dtype, tokens, packing.rows), random(dtype, packing.rows) if tokens > 1 else None
+        yield random(dtype, tokens, columns), self_test_weight(packing, random.device), bias, output, *packing
+
+
+def _agree(got: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(got.float(), expected.float(), rtol=max(torch.finfo(got.dtype).eps, 1e-5), atol=1e-3)
+
+
+QUANTIZED_MATMUL = Kernel("quantized_matmul", VARIANTS, None, _cases, agree=_agree)  # without it, the tiles serve
+
+_op = register("quantized_linear", _forward, _fake, _autograd, _save)
+_backward_op = register("quantized_linear_backward", _backward, lambda *arguments: _fake(*arguments, axis=1))

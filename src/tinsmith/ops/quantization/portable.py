@@ -32,7 +32,7 @@ _WIDEST_GAP = _OCTAVE // 4
 _SHIFTS = (0, -96, 80, 160)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
 
 
-def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int) -> None:
+def quantize(values: Tensor, packed: Tensor, bits: int, rows: int, columns: int, first_group: int) -> None:
     """Packs a stretch of the flattened weight."""
     values = functional.pad(values.float(), (0, -len(values) % GROUP)).view(-1, GROUP_BLOCKS, BLOCK)
     magnitudes = values.view(torch.int32) & 0x7FFFFFFF
@@ -46,7 +46,7 @@ def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int)
         return ((top - targets.clamp(min=_LEAST_PATTERN)).clamp(min=0) // gap).clamp(max=_LAST_STEP)
 
     scales = step_to(peaks)
-    if packing.bits == 8:
+    if bits == 8:
         ratios = _ratios(values, top - scales * gap)
         codes = (ratios * 127 + (257 << _UNIT_BITS - 1)) >> _UNIT_BITS
     else:
@@ -66,7 +66,7 @@ def quantize(values: Tensor, packed: Tensor, packing: Packing, first_group: int)
             least = torch.where(better, error, least)
             scales, codes = torch.where(better, steps + 128 * sign, scales), torch.where(better, nearest, codes)
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    *parts, grids = packing.parts(packed)
+    *parts, grids = Packing(bits, rows, columns).parts(packed)
     grids[first_group:][: len(values)] = (top << _DROPPED | gap).view(-1)
     for part, result in zip(parts, (codes, scales), strict=True):
         target = part[first_group * GROUP_BLOCKS :][: len(values) * GROUP_BLOCKS]
@@ -86,21 +86,21 @@ def _ratios(values: Tensor, patterns: Tensor) -> Tensor:
     return (values * (inverses * _as_float(octaves * _OCTAVE))).to(torch.int32)
 
 
-def dequantize(packed: Tensor, packing: Packing, first_row: int, first_column: int, output: Tensor) -> None:
-    """Fills `output` with a rectangle of the weight."""
+def dequantize(packed: Tensor, output: Tensor, bits: int, rows: int, columns: int, row: int, column: int) -> None:
+    """Fills `output` with the rectangle of the weight that begins at this row and column."""
     levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=packed.device)
-    all_codes, all_steps, all_grids = packing.parts(packed)
-    for rows in blocks(len(output), packing.columns):
-        target = output[rows]
-        start, count = (first_row + rows.start) * packing.columns, len(target) * packing.columns
+    all_codes, all_steps, all_grids = Packing(bits, rows, columns).parts(packed)
+    for part in blocks(len(output), columns):
+        target = output[part]
+        start, count = (row + part.start) * columns, len(target) * columns
         first, end = start // BLOCK, -(-(start + count) // BLOCK)
         codes, steps = all_codes[first:end].int(), all_steps[first:end].int()
         grids = all_grids[torch.arange(first, end, device=packed.device) // GROUP_BLOCKS].view(-1, 1)
         scales = _as_float((grids >> _DROPPED) - (steps & _LAST_STEP) * (grids & (1 << _DROPPED) - 1))
         scales = torch.where(steps > _LAST_STEP, -scales, scales)
-        if packing.bits == 8:
+        if bits == 8:
             values = (codes - 128).float().view(-1, BLOCK) * (scales * (1 / 127))
         else:
             values = levels[torch.stack([codes & 15, codes >> 4], dim=2)].view(-1, BLOCK) * scales
-        whole_rows = values.view(-1)[start % BLOCK :][:count].view(len(target), packing.columns)
-        target.copy_(whole_rows[:, first_column : first_column + output.shape[1]])
+        whole_rows = values.view(-1)[start % BLOCK :][:count].view(len(target), columns)
+        target.copy_(whole_rows[:, column : column + output.shape[1]])

@@ -1,17 +1,22 @@
 """Packs a weight, and unpacks any rectangle of it."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
 from tinsmith.native import library
-from tinsmith.native.routing import Route, route
+from tinsmith.native.dtypes import KERNEL_DTYPES
+from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.quantization import portable
 from tinsmith.ops.quantization.format import GROUP, SCHEMES, Packing, check_scheme
-from tinsmith.ops.quantization.self_test import DEQUANTIZE, QUANTIZE
-from tinsmith.ops.rows import check_floats, route_rows
+from tinsmith.ops.rows import check_floats
 
+VARIANTS = tuple(itertools.product(KERNEL_DTYPES, SCHEMES.values()))  # a dtype, and the bits of a code
 UNPACKABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantised"
 
 _CHUNK_GROUPS = 4096
@@ -19,6 +24,7 @@ _PORTABLE_CHUNK_GROUPS = 256  # it holds a dozen 32-bit temporaries
 
 
 def is_packable(weight: Tensor) -> bool:
+    """Whether all its values are finite, and small enough for the format."""
     values = weight.detach()
     return values.is_meta or all(abs(float(extreme)) <= 1e36 for extreme in (values.amin(), values.amax()))
 
@@ -35,22 +41,19 @@ def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) 
         return packed
     weight, width = weight.detach(), packing.columns
     dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
-    way = route(QUANTIZE, dtype, packed.device)
-    step = _PORTABLE_CHUNK_GROUPS if way is Route.PORTABLE else _CHUNK_GROUPS
+    kernel = QUANTIZE.select(dtype, packed.device, current_backend())
+    step = _PORTABLE_CHUNK_GROUPS if kernel is portable.quantize else _CHUNK_GROUPS
     for group in range(0, packing.groups, step):
         start, end = group * GROUP, min((group + step) * GROUP, weight.numel())
         values = weight[start // width : -(-end // width)].reshape(-1)[start % width :][: end - start]
-        values = values.to(dtype).contiguous().to(packed.device)
-        if way is Route.PORTABLE:
-            portable.quantize(values, packed, packing, group)
-        else:
-            library.ops().quantize_kernel.default(values, packed, *packing, group, way is Route.EMULATED)
+        kernel(values.to(dtype).contiguous().to(packed.device), packed, *packing, group)
     if int(packing.parts(packed)[2].max()) >= portable.UNPACKABLE_BITS:
         raise UsageError(UNPACKABLE)
     return packed
 
 
 def unpack(packed: Tensor, packing: Packing, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+    """Those rows of the weight, as a matrix of that dtype."""
     first, end, step = rows.indices(packing.rows)
     if step != 1:
         raise UsageError(f"the rows to dequantise must be neighbours; got {rows}")
@@ -62,10 +65,34 @@ def unpack(packed: Tensor, packing: Packing, dtype: torch.dtype, rows: slice = s
 
 def unpack_into(output: Tensor, packed: Tensor, packing: Packing, row: int, column: int, backend: str) -> None:
     """Fills a contiguous matrix with the rectangle that begins at this row and column."""
-    if output.is_meta:
-        return
-    way = route_rows(DEQUANTIZE, (output.dtype, packing.bits), output, backend)
-    if way is Route.PORTABLE:
-        portable.dequantize(packed, packing, row, column, output)
-    else:
-        library.ops().dequantize_kernel.default(packed, output, *packing, row, column, way is Route.EMULATED)
+    if not output.is_meta:
+        DEQUANTIZE.select((output.dtype, packing.bits), output.device, backend)(packed, output, *packing, row, column)
+
+
+def _awkward_weight(packing: Packing, dtype: torch.dtype) -> Tensor:
+    weight = Random(torch.device("cpu"))(dtype, packing.rows, packing.columns)
+    weight[1], weight[3], weight[5, 5] = 0, weight[3] * 1e-4, 300
+    return weight
+
+
+def self_test_weight(packing: Packing, device: torch.device) -> Tensor:
+    """Made by the CPU's kernel, whichever the back end."""
+    packed = packing.allocate(torch.device("cpu"))
+    library.ops().quantize_kernel(_awkward_weight(packing, torch.float32), packed, *packing, 0, False)
+    return packed.to(device)
+
+
+def _quantize_cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for packing in (Packing(bits, 33, 141) for bits in SCHEMES.values()):
+        yield _awkward_weight(packing, dtype).to(random.device), packing.allocate(random.device), *packing, 0
+
+
+def _dequantize_cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
+    # Whole rows, columns in step with the codes' 32-bit words, and columns out of step.
+    for columns, column, width in ((141, 0, 141), (200, 72, 104), (141, 3, 70)):
+        packing = Packing(variant[1], 70, columns)
+        yield self_test_weight(packing, random.device), random(variant[0], 61, width), *packing, 8, column
+
+
+QUANTIZE = Kernel("quantize", KERNEL_DTYPES, portable.quantize, _quantize_cases, agree=torch.equal)
+DEQUANTIZE = Kernel("dequantize", VARIANTS, portable.dequantize, _dequantize_cases, agree=torch.equal)

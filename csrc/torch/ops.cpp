@@ -1,0 +1,164 @@
+// Makes every op of the registry a torch op: unboxes its arguments, and gives it the device that they are on.
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "dispatch/registry.h"
+#include "gpu/cuda/device.h"
+#include "torch/metal_device.h"
+#include "torch/shims.h"
+#include "torch/tensor.h"
+
+namespace tinsmith::binding {
+namespace {
+
+using torch::headeronly::DeviceType;
+using torch::stable::detail::from;
+using torch::stable::detail::to;
+
+ops::Dtype dtype_of(ScalarType type) {
+  switch (type) {
+    case ScalarType::Float:
+      return ops::Dtype::kFloat32;
+    case ScalarType::BFloat16:
+      return ops::Dtype::kBFloat16;
+    case ScalarType::Half:
+      return ops::Dtype::kFloat16;
+    case ScalarType::Long:
+      return ops::Dtype::kInt64;
+    case ScalarType::Int:
+      return ops::Dtype::kInt32;
+    case ScalarType::Byte:
+      return ops::Dtype::kUint8;
+    case ScalarType::Bool:
+      return ops::Dtype::kBool;
+    default:
+      return ops::Dtype::kOther;
+  }
+}
+
+// On torch's own thread pool, so that torch.set_num_threads holds.
+void torch_threads(std::size_t count, const RangeFunction& work) {
+  torch::stable::parallel_for(0, static_cast<std::int64_t>(count), 1, [&work](std::int64_t begin, std::int64_t end) {
+    work(static_cast<std::size_t>(begin), static_cast<std::size_t>(end));
+  });
+}
+
+// One call's arguments. The constructor owns all of the stack before anything looks at a tensor, so none can leak.
+class Call {
+ public:
+  Call(const ops::Op& op, const StableIValue* stack) : op_(op), arguments_(op.parameters) {
+    tensors_.reserve(arguments_.size());
+    if (op.emulate) emulate_ = to<bool>(stack[*op.emulate]);
+    for (std::size_t index = 0; index < arguments_.size(); ++index) {
+      const StableIValue boxed = stack[op.emulate && index >= *op.emulate ? index + 1 : index];
+      std::visit([&](auto& argument) { take(argument, boxed); }, arguments_[index]);
+    }
+  }
+
+  ops::Result run() {
+    const torch::stable::Device device = tensors_.at(leader_.value_or(0)).first.device();
+    const bool metal = emulate_ || device.type() == DeviceType::MPS;
+    const ParallelFor threads = torch_threads;
+    const ops::Target cpu(op_.name, nullptr, threads);
+    cpu.require(!emulate_ || device.is_cpu(), "the emulator", "takes CPU tensors only");
+    cpu.require(metal || device.is_cuda() || device.is_cpu(), "the device", "must be MPS, CUDA or the CPU");
+    for (auto& [tensor, view] : tensors_) describe(*view, tensor, device, metal);
+    if (metal) {
+      MetalDevice gpu;
+      return op_.call({op_.name, &gpu, threads}, arguments_);
+    }
+    if (device.is_cuda()) {
+      gpu::cuda::CudaDevice gpu(device.index(), current_cuda_stream(device.index()));
+      return op_.call({op_.name, &gpu, threads}, arguments_);
+    }
+    return op_.call(cpu, arguments_);
+  }
+
+ private:
+  template <class Plain>
+  static void take(Plain& argument, StableIValue boxed) {
+    argument = to<Plain>(boxed);
+  }
+
+  void take(ops::Tensor& view, StableIValue boxed) {
+    if (!leader_) leader_ = tensors_.size();
+    tensors_.emplace_back(to<Tensor>(boxed), &view);
+  }
+
+  void take(std::optional<ops::Tensor>& view, StableIValue boxed) {
+    if (auto tensor = to<std::optional<Tensor>>(boxed)) tensors_.emplace_back(std::move(*tensor), &view.emplace());
+  }
+
+  void take(std::vector<ops::Tensor>& views, StableIValue boxed) {
+    auto list = to<std::vector<Tensor>>(boxed);
+    views.resize(list.size());
+    for (std::size_t index = 0; index < list.size(); ++index)
+      tensors_.emplace_back(std::move(list[index]), &views[index]);
+  }
+
+  static void describe(ops::Tensor& view, const Tensor& tensor, const torch::stable::Device& device, bool metal) {
+    const auto sizes = tensor.sizes();
+    view.sizes = {sizes.data(), sizes.size()};
+    view.strides = {tensor.strides().data(), sizes.size()};
+    view.numel = tensor.numel();
+    view.dtype = dtype_of(tensor.scalar_type());
+    view.element_size = tensor.element_size();
+    view.contiguous = tensor.is_contiguous();
+    view.on_target = tensor.device() == device;
+    if (!view.on_target) return;
+    if (metal) {
+      // An MPS tensor's data pointer is no address. Its buffer is aligned, so only the offset into that matters.
+      view.handle = tensor.get();
+      view.address = static_cast<u64>(tensor.storage_offset()) * view.element_size;
+    } else {
+      view.handle = tensor.data_ptr();
+      view.address = reinterpret_cast<std::uintptr_t>(view.handle);
+    }
+  }
+
+  const ops::Op& op_;
+  std::vector<ops::Argument> arguments_;
+  std::vector<std::pair<Tensor, ops::Tensor*>> tensors_;  // each with its view among the arguments
+  std::optional<std::size_t> leader_;                     // the first plain Tensor
+  bool emulate_ = false;
+};
+
+void run_boxed(std::size_t index, StableIValue* stack) {
+  const ops::Result result = Call(ops::registry().ops()[index], stack).run();
+  if (const auto* const number = std::get_if<std::int64_t>(&result)) stack[0] = from(*number);
+  if (const auto* const numbers = std::get_if<std::vector<std::int64_t>>(&result)) stack[0] = from(*numbers);
+}
+
+// torch calls a bare function, which cannot be told its op. So each place in the registry has a function of its own.
+constexpr std::size_t kMostOps = 128;
+
+template <std::size_t Index>
+void boxed(StableIValue* stack, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
+  run_boxed(Index, stack);
+}
+
+template <std::size_t... Index>
+constexpr auto boxed_functions(std::index_sequence<Index...> /*all*/) {
+  return std::array{&boxed<Index>...};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
+  for (const ops::Op& op : ops::registry().ops()) library.def(std::string(op.schema).c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(tinsmith, CompositeExplicitAutograd, library) {
+  constexpr auto kFunctions = boxed_functions(std::make_index_sequence<kMostOps>());
+  std::size_t index = 0;
+  for (const ops::Op& op : ops::registry().ops()) library.impl(std::string(op.name).c_str(), kFunctions.at(index++));
+}
+
+}  // namespace tinsmith::binding
