@@ -1,4 +1,5 @@
 // Makes every op of the registry a torch op: unboxes its arguments, and gives it the device that they are on.
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -22,25 +23,36 @@ using torch::headeronly::DeviceType;
 using torch::stable::detail::from;
 using torch::stable::detail::to;
 
-ops::Dtype dtype_of(ScalarType type) {
-  switch (type) {
-    case ScalarType::Float:
-      return ops::Dtype::kFloat32;
-    case ScalarType::BFloat16:
-      return ops::Dtype::kBFloat16;
-    case ScalarType::Half:
-      return ops::Dtype::kFloat16;
-    case ScalarType::Long:
-      return ops::Dtype::kInt64;
-    case ScalarType::Int:
-      return ops::Dtype::kInt32;
-    case ScalarType::Byte:
-      return ops::Dtype::kUint8;
-    case ScalarType::Bool:
-      return ops::Dtype::kBool;
-    default:
-      return ops::Dtype::kOther;
-  }
+// An optimizer's step has thousands of tensors, so they are described through torch's C interface, which spares the
+// conversions of its C++ one.
+template <class Value>
+Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tensor) {
+  Value value{};
+  if (getter(tensor.get(), &value) != AOTI_TORCH_SUCCESS)
+    throw std::invalid_argument("tinsmith: a tensor must be dense");
+  return value;
+}
+
+void describe_dtype(ops::Tensor& view, const Tensor& tensor) {
+  struct Known {
+    std::int32_t code;
+    ops::Dtype dtype;
+    u64 size;
+  };
+  static const std::array<Known, 7> known = {{{aoti_torch_dtype_bfloat16(), ops::Dtype::kBFloat16, 2},
+                                              {aoti_torch_dtype_float32(), ops::Dtype::kFloat32, 4},
+                                              {aoti_torch_dtype_float16(), ops::Dtype::kFloat16, 2},
+                                              {aoti_torch_dtype_uint8(), ops::Dtype::kUint8, 1},
+                                              {aoti_torch_dtype_int32(), ops::Dtype::kInt32, 4},
+                                              {aoti_torch_dtype_int64(), ops::Dtype::kInt64, 8},
+                                              {aoti_torch_dtype_bool(), ops::Dtype::kBool, 1}}};
+  const auto found = std::ranges::find(known, get(aoti_torch_get_dtype, tensor), &Known::code);
+  view.dtype = found != known.end() ? found->dtype : ops::Dtype::kOther;
+  view.element_size = found != known.end() ? found->size : tensor.element_size();
+}
+
+std::pair<std::int32_t, std::int32_t> device_codes(const Tensor& tensor) {
+  return {get(aoti_torch_get_device_type, tensor), get(aoti_torch_get_device_index, tensor)};
 }
 
 // On torch's own thread pool, so that torch.set_num_threads holds.
@@ -63,13 +75,15 @@ class Call {
   }
 
   ops::Result run() {
-    const torch::stable::Device device = tensors_.at(leader_.value_or(0)).first.device();
+    const Tensor& leader = tensors_.at(leader_.value_or(0)).first;
+    const torch::stable::Device device = leader.device();
     const bool metal = emulate_ || device.type() == DeviceType::MPS;
     const ParallelFor threads = torch_threads;
     const ops::Target cpu(op_.name, nullptr, threads);
     cpu.require(!emulate_ || device.is_cpu(), "the emulator", "takes CPU tensors only");
     cpu.require(metal || device.is_cuda() || device.is_cpu(), "the device", "must be MPS, CUDA or the CPU");
-    for (auto& [tensor, view] : tensors_) describe(*view, tensor, device, metal);
+    const auto codes = device_codes(leader);
+    for (auto& [tensor, view] : tensors_) describe(*view, tensor, device_codes(tensor) == codes, metal);
     if (metal) {
       MetalDevice gpu;
       return op_.call({op_.name, &gpu, threads}, arguments_);
@@ -99,20 +113,20 @@ class Call {
   void take(std::vector<ops::Tensor>& views, StableIValue boxed) {
     auto list = to<std::vector<Tensor>>(boxed);
     views.resize(list.size());
+    tensors_.reserve(tensors_.size() + list.size() + arguments_.size());
     for (std::size_t index = 0; index < list.size(); ++index)
       tensors_.emplace_back(std::move(list[index]), &views[index]);
   }
 
-  static void describe(ops::Tensor& view, const Tensor& tensor, const torch::stable::Device& device, bool metal) {
+  static void describe(ops::Tensor& view, const Tensor& tensor, bool on_target, bool metal) {
     const auto sizes = tensor.sizes();
     view.sizes = {sizes.data(), sizes.size()};
-    view.strides = {tensor.strides().data(), sizes.size()};
+    view.strides = {get(aoti_torch_get_strides, tensor), sizes.size()};
     view.numel = tensor.numel();
-    view.dtype = dtype_of(tensor.scalar_type());
-    view.element_size = tensor.element_size();
+    describe_dtype(view, tensor);
     view.contiguous = tensor.is_contiguous();
-    view.on_target = tensor.device() == device;
-    if (!view.on_target) return;
+    view.on_target = on_target;
+    if (!on_target) return;
     if (metal) {
       // An MPS tensor's data pointer is no address. Its buffer is aligned, so only the offset into that matters.
       view.handle = tensor.get();

@@ -50,7 +50,7 @@ void reduce_floats(std::span<Exchange> lanes, Combine combine) {
 bool signed_less(Word left, Word right) { return static_cast<std::int64_t>(left) < static_cast<std::int64_t>(right); }
 
 void multiply_accumulate(std::span<Exchange> lanes) {
-  if (lanes.size() != kSimdWidth) fail("a matrix product needs ", kSimdWidth, " lanes, and has ", lanes.size());
+  if (lanes.size() != kSimdWidth) fail("a matmul needs ", kSimdWidth, " lanes, and has ", lanes.size());
   using Matrix = std::array<std::array<float, kMatrixSize>, kMatrixSize>;
   const auto gather = [&](Word Exchange::* operand) {
     Matrix matrix;

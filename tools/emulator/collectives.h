@@ -1,4 +1,4 @@
-// What shuffles, reductions and matrix products give each lane.
+// What shuffles, reductions and matmuls give each lane.
 #pragma once
 
 #include <span>

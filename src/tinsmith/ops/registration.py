@@ -37,6 +37,7 @@ def register(
     op.register_fake(fake)
     eager: Callable[..., Any] = function
     if backward is not None:
+        no_grads = (None,) * len(op._opoverload._schema.arguments)
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if isinstance(save, slice):
@@ -48,7 +49,7 @@ def register(
         def all_grads(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
             grads = backward(ctx, *grad_outputs)
             grads = grads if isinstance(grads, (tuple, list)) else (grads,)
-            return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
+            return (*grads, *no_grads[len(grads) :])
 
         def eager_forward(ctx: Any, *inputs: Any) -> Any:
             output = function(*inputs)

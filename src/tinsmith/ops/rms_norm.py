@@ -73,8 +73,8 @@ def _fake_backward(grad_output: Tensor, x: Tensor, weight: Tensor, trains: bool,
 
 
 def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None]:
-    weight_trains = ctx.needs_input_grad[1]
-    grad_x, grad_weight = _backward_op(grad_output, *ctx.saved_tensors, weight_trains, *ctx.options)
+    (x, weight), weight_trains = ctx.saved_tensors, ctx.needs_input_grad[1]
+    grad_x, grad_weight = _backward_op(grad_output, x, weight, weight_trains, *ctx.options)
     return grad_x, grad_weight if weight_trains else None
 
 
