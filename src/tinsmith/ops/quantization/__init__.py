@@ -1,4 +1,4 @@
-"""Private: weights packed as int8 or NF4, and matmuls with them."""
+"""Private: weights quantized as int8 or NF4, and matmuls with them."""
 
 from tinsmith.ops.quantization.format import SCHEMES, Packing, check_scheme
 from tinsmith.ops.quantization.linear import multiply, quantized_linear

@@ -1,4 +1,4 @@
-"""Where everything lies in a packed weight. docs/quantization.md describes the format."""
+"""Where everything lies in a quantized weight. docs/quantization.md describes the format."""
 
 import struct
 from typing import NamedTuple
@@ -19,31 +19,34 @@ _HEADER = struct.Struct("<4sHHII")  # magic, version, bits, rows, columns
 
 
 def check_scheme(scheme: str) -> None:
+    """Raises `UsageError` unless it is one of `SCHEMES`."""
     if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise UsageError(f"the quantisation scheme must be 'int8' or 'nf4'; got {scheme!r}")
+        raise UsageError(f"the quantization scheme must be 'int8' or 'nf4'; got {scheme!r}")
 
 
 class Packing(NamedTuple):
+    """What a quantized weight's header says, from which the place of every byte follows."""
+
     bits: int
     rows: int
     columns: int
 
     @classmethod
-    def of(cls, packed: Tensor) -> "Packing":
+    def of(cls, quantized: Tensor) -> "Packing":
         """Reads and checks the header."""
-        is_bytes = packed.dtype == torch.uint8 and packed.dim() == 1 and len(packed) >= _HEADER.size
-        header = bytes(packed[: _HEADER.size].tolist()) if is_bytes else bytes(_HEADER.size)
+        is_bytes = quantized.dtype == torch.uint8 and quantized.dim() == 1 and len(quantized) >= _HEADER.size
+        header = bytes(quantized[: _HEADER.size].tolist()) if is_bytes else bytes(_HEADER.size)
         magic, version, *fields = _HEADER.unpack(header)
         if magic != _MAGIC:
-            raise UsageError("this tensor is not a weight that Tinsmith packed, or it has been cast or damaged")
+            raise UsageError("this tensor is not a weight that Tinsmith quantized, or it has been cast or damaged")
         if version > VERSION:
             raise UsageError(
-                f"this weight was packed in format {version}, and this Tinsmith reads up to {VERSION}; upgrade it"
+                f"this weight was quantized in format {version}, and this Tinsmith reads up to {VERSION}; upgrade it"
             )
-        packing = cls(*fields)
-        if version < 1 or packing.bits not in SCHEMES.values() or len(packed) != packing.size:
-            raise UsageError("this packed weight is damaged: its header and its size disagree; quantise it again")
-        return packing
+        layout = cls(*fields)
+        if version < 1 or layout.bits not in SCHEMES.values() or len(quantized) != layout.size:
+            raise UsageError("this quantized weight is damaged: its header and its size disagree; quantize it again")
+        return layout
 
     @property
     def scheme(self) -> str:
@@ -64,14 +67,14 @@ class Packing(NamedTuple):
 
     def allocate(self, device: torch.device) -> Tensor:
         """With its header written."""
-        packed = torch.empty(self.size, dtype=torch.uint8, device=device)
+        quantized = torch.empty(self.size, dtype=torch.uint8, device=device)
         header = _HEADER.pack(_MAGIC, VERSION, *self)
-        packed[: len(header)] = torch.tensor(list(header), dtype=torch.uint8, device="cpu")
-        return packed
+        quantized[: len(header)] = torch.tensor(list(header), dtype=torch.uint8, device="cpu")
+        return quantized
 
-    def parts(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def parts(self, quantized: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Views of the codes and the scales, with a row for each block, and of the groups' grids."""
-        _, codes, grids, scales = packed.split(self._sizes())
+        _, codes, grids, scales = quantized.split(self._sizes())
         return codes.view(self.blocks, BLOCK * self.bits // 8), scales.view(-1, 1), grids.view(torch.int32)
 
     def _sizes(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""The matmul with a packed weight, and its gradient."""
+"""The matmul with a quantized weight, and its gradient."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,34 +14,34 @@ from tinsmith.ops.quantization.weights import VARIANTS, self_test_weight, unpack
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import as_rows, autocast_dtype, check_floats
 
-_MOST_FUSED_TOKENS = 4  # for more, unpacking a tile for a matmul is the quicker
+_MOST_FUSED_TOKENS = 4  # for more, dequantizing a tile for a matmul is the quicker
 _LEAST_TILE_BYTES = 1 << 23
 _MOST_TILE_BYTES = 1 << 27
 _TILE_MULTIPLE = 128  # of rows or columns, as matmuls like them
 
 
-def quantized_linear(x: Tensor, packed: Tensor, packing: Packing, bias: Tensor | None = None) -> Tensor:
-    """`linear(x, weight, bias)` in the dtype of `x`, or that of autocast. Only `packed` is saved."""
+def quantized_linear(x: Tensor, quantized: Tensor, layout: Packing, bias: Tensor | None = None) -> Tensor:
+    """`linear(x, weight, bias)` in the dtype of `x`, or that of autocast. Only `quantized` is saved."""
     check_floats("quantized_linear", x=x)
-    if x.shape[-1:] != (packing.columns,):
-        raise UsageError(f"quantized_linear: the input must be {packing.columns} wide; got {tuple(x.shape)}")
+    if x.shape[-1:] != (layout.columns,):
+        raise UsageError(f"quantized_linear: the input must be {layout.columns} wide; got {tuple(x.shape)}")
     device = x.device
-    if packed.device != device:
-        raise UsageError(f"quantized_linear: the input is on {device}, and the layer on {packed.device}; move one")
+    if quantized.device != device:
+        raise UsageError(f"quantized_linear: the input is on {device}, and the layer on {quantized.device}; move one")
     if (dtype := autocast_dtype(x.dtype, device)) != x.dtype:
         x = x.to(dtype)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
         # In decoding, autograd's wrapper would take longer than the kernel.
-        return multiply(x, packed, packing, current_backend(), bias=bias)
-    return _op(x, packed, bias, *packing, current_backend())
+        return multiply(x, quantized, layout, current_backend(), bias=bias)
+    return _op(x, quantized, bias, *layout, current_backend())
 
 
 def multiply(
     x: Tensor,
-    packed: Tensor,
-    packing: Packing,
+    quantized: Tensor,
+    layout: Packing,
     backend: str,
     *,
     transposed: bool = False,
@@ -52,14 +52,14 @@ def multiply(
 
     A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
-    depth, width = packing[1:] if transposed else (packing.columns, packing.rows)
+    depth, width = layout[1:] if transposed else (layout.columns, layout.rows)
     output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
     if output.numel() == 0:
         return output
     if not transposed and add_to is None and x.numel() <= _MOST_FUSED_TOKENS * depth:
-        kernel = QUANTIZED_MATMUL.select((x.dtype, packing.bits), x.device, backend)
+        kernel = QUANTIZED_MATMUL.select((x.dtype, layout.bits), x.device, backend)
         if kernel is not None:
-            kernel(x.contiguous(), packed, None if bias is None else bias.contiguous(), output, *packing)
+            kernel(x.contiguous(), quantized, None if bias is None else bias.contiguous(), output, *layout)
             return output
     inputs, outputs = as_rows(x), as_rows(output)
     step = _tile_width(len(inputs), depth, width, x.element_size())
@@ -68,7 +68,7 @@ def multiply(
         count = min(step, width - start)
         if count < step:
             tile = tile.view(-1)[: count * depth].view((depth, count) if transposed else (count, depth))
-        unpack_into(tile, packed, packing, *((0, start) if transposed else (start, 0)), backend)
+        unpack_into(tile, quantized, layout, *((0, start) if transposed else (start, 0)), backend)
         target = outputs if count == width else outputs[:, start : start + count]
         addend = target if add_to is not None else bias if bias is None else bias[start : start + count]
         _matmul_into(target, inputs, tile if transposed else tile.t(), addend)
@@ -95,13 +95,13 @@ def _matmul_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | N
 
 
 def _forward(
-    x: Tensor, packed: Tensor, bias: Tensor | None, bits: int, rows: int, columns: int, backend: str
+    x: Tensor, quantized: Tensor, bias: Tensor | None, bits: int, rows: int, columns: int, backend: str
 ) -> Tensor:
-    return multiply(x, packed, Packing(bits, rows, columns), backend, bias=bias)
+    return multiply(x, quantized, Packing(bits, rows, columns), backend, bias=bias)
 
 
-def _backward(grad_output: Tensor, packed: Tensor, bits: int, rows: int, columns: int, backend: str) -> Tensor:
-    return multiply(grad_output, packed, Packing(bits, rows, columns), backend, transposed=True)
+def _backward(grad_output: Tensor, quantized: Tensor, bits: int, rows: int, columns: int, backend: str) -> Tensor:
+    return multiply(grad_output, quantized, Packing(bits, rows, columns), backend, transposed=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -122,9 +122,9 @@ def _fake(x: Tensor, *arguments: Any, axis: int = 0) -> Tensor:
 def _cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
     dtype, bits = variant
     for columns, tokens in ((1120, 1), (141, 3)):
-        packing = Packing(bits, 19, columns)
-        output, bias = random(dtype, tokens, packing.rows), random(dtype, packing.rows) if tokens > 1 else None
-        yield random(dtype, tokens, columns), self_test_weight(packing, random.device), bias, output, *packing
+        layout = Packing(bits, 19, columns)
+        output, bias = random(dtype, tokens, layout.rows), random(dtype, layout.rows) if tokens > 1 else None
+        yield random(dtype, tokens, columns), self_test_weight(layout, random.device), bias, output, *layout
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Packing and unpacking in plain torch ops: the specification of core/quantize.h, which gives the same bytes.
+"""Quantizing and dequantizing in plain torch ops: the specification of core/quantize.h, which gives the same bytes.
 
 Every choice is made on integers, or on single products of floats, since all devices round those alike.
 """
@@ -32,8 +32,8 @@ _WIDEST_GAP = _OCTAVE // 4
 _SHIFTS = (0, -96, 80, 160)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
 
 
-def quantize(values: Tensor, packed: Tensor, bits: int, rows: int, columns: int, first_group: int) -> None:
-    """Packs a stretch of the flattened weight."""
+def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: int, first_group: int) -> None:
+    """Quantizes a stretch of the flattened weight."""
     values = functional.pad(values.float(), (0, -len(values) % GROUP)).view(-1, GROUP_BLOCKS, BLOCK)
     magnitudes = values.view(torch.int32) & 0x7FFFFFFF
     values = torch.where(magnitudes < UNPACKABLE_BITS, values, 0.0)
@@ -66,7 +66,7 @@ def quantize(values: Tensor, packed: Tensor, bits: int, rows: int, columns: int,
             least = torch.where(better, error, least)
             scales, codes = torch.where(better, steps + 128 * sign, scales), torch.where(better, nearest, codes)
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    *parts, grids = Packing(bits, rows, columns).parts(packed)
+    *parts, grids = Packing(bits, rows, columns).parts(quantized)
     grids[first_group:][: len(values)] = (top << _DROPPED | gap).view(-1)
     for part, result in zip(parts, (codes, scales), strict=True):
         target = part[first_group * GROUP_BLOCKS :][: len(values) * GROUP_BLOCKS]
@@ -86,16 +86,16 @@ def _ratios(values: Tensor, patterns: Tensor) -> Tensor:
     return (values * (inverses * _as_float(octaves * _OCTAVE))).to(torch.int32)
 
 
-def dequantize(packed: Tensor, output: Tensor, bits: int, rows: int, columns: int, row: int, column: int) -> None:
+def dequantize(quantized: Tensor, output: Tensor, bits: int, rows: int, columns: int, row: int, column: int) -> None:
     """Fills `output` with the rectangle of the weight that begins at this row and column."""
-    levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=packed.device)
-    all_codes, all_steps, all_grids = Packing(bits, rows, columns).parts(packed)
+    levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=quantized.device)
+    all_codes, all_steps, all_grids = Packing(bits, rows, columns).parts(quantized)
     for part in blocks(len(output), columns):
         target = output[part]
         start, count = (row + part.start) * columns, len(target) * columns
         first, end = start // BLOCK, -(-(start + count) // BLOCK)
         codes, steps = all_codes[first:end].int(), all_steps[first:end].int()
-        grids = all_grids[torch.arange(first, end, device=packed.device) // GROUP_BLOCKS].view(-1, 1)
+        grids = all_grids[torch.arange(first, end, device=quantized.device) // GROUP_BLOCKS].view(-1, 1)
         scales = _as_float((grids >> _DROPPED) - (steps & _LAST_STEP) * (grids & (1 << _DROPPED) - 1))
         scales = torch.where(steps > _LAST_STEP, -scales, scales)
         if bits == 8:

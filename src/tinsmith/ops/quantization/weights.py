@@ -1,4 +1,4 @@
-"""Packs a weight, and unpacks any rectangle of it."""
+"""Quantizes a weight, and dequantizes any rectangle of it."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tinsmith.ops.quantization.format import GROUP, SCHEMES, Packing, check_sche
 from tinsmith.ops.rows import check_floats
 
 VARIANTS = tuple(itertools.product(KERNEL_DTYPES, SCHEMES.values()))  # a dtype, and the bits of a code
-UNPACKABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantised"
+UNPACKABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantized"
 
 _CHUNK_GROUPS = 4096
 _PORTABLE_CHUNK_GROUPS = 256  # it holds a dozen 32-bit temporaries
@@ -35,63 +35,63 @@ def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) 
     check_floats("quantize", weight=weight)
     if weight.dim() != 2 or weight.numel() == 0:
         raise UsageError(f"quantize: the weight must be a matrix that is not empty; got {tuple(weight.shape)}")
-    packing = Packing(SCHEMES[scheme], *weight.shape)
-    packed = packing.allocate(weight.device if device is None else torch.device(device))
-    if packed.is_meta:
-        return packed
-    weight, width = weight.detach(), packing.columns
+    layout = Packing(SCHEMES[scheme], *weight.shape)
+    quantized = layout.allocate(weight.device if device is None else torch.device(device))
+    if quantized.is_meta:
+        return quantized
+    weight, width = weight.detach(), layout.columns
     dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
-    kernel = QUANTIZE.select(dtype, packed.device, current_backend())
+    kernel = QUANTIZE.select(dtype, quantized.device, current_backend())
     step = _PORTABLE_CHUNK_GROUPS if kernel is portable.quantize else _CHUNK_GROUPS
-    for group in range(0, packing.groups, step):
+    for group in range(0, layout.groups, step):
         start, end = group * GROUP, min((group + step) * GROUP, weight.numel())
         values = weight[start // width : -(-end // width)].reshape(-1)[start % width :][: end - start]
-        kernel(values.to(dtype).contiguous().to(packed.device), packed, *packing, group)
-    if int(packing.parts(packed)[2].max()) >= portable.UNPACKABLE_BITS:
+        kernel(values.to(dtype).contiguous().to(quantized.device), quantized, *layout, group)
+    if int(layout.parts(quantized)[2].max()) >= portable.UNPACKABLE_BITS:
         raise UsageError(UNPACKABLE)
-    return packed
+    return quantized
 
 
-def unpack(packed: Tensor, packing: Packing, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+def unpack(quantized: Tensor, layout: Packing, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
     """Those rows of the weight, as a matrix of that dtype."""
-    first, end, step = rows.indices(packing.rows)
+    first, end, step = rows.indices(layout.rows)
     if step != 1:
-        raise UsageError(f"the rows to dequantise must be neighbours; got {rows}")
-    output = packed.new_empty((max(0, end - first), packing.columns), dtype=dtype)
+        raise UsageError(f"the rows to dequantize must be neighbours; got {rows}")
+    output = quantized.new_empty((max(0, end - first), layout.columns), dtype=dtype)
     if output.numel():
-        unpack_into(output, packed, packing, first, 0, current_backend())
+        unpack_into(output, quantized, layout, first, 0, current_backend())
     return output
 
 
-def unpack_into(output: Tensor, packed: Tensor, packing: Packing, row: int, column: int, backend: str) -> None:
+def unpack_into(output: Tensor, quantized: Tensor, layout: Packing, row: int, column: int, backend: str) -> None:
     """Fills a contiguous matrix with the rectangle that begins at this row and column."""
     if not output.is_meta:
-        DEQUANTIZE.select((output.dtype, packing.bits), output.device, backend)(packed, output, *packing, row, column)
+        DEQUANTIZE.select((output.dtype, layout.bits), output.device, backend)(quantized, output, *layout, row, column)
 
 
-def _awkward_weight(packing: Packing, dtype: torch.dtype) -> Tensor:
-    weight = Random(torch.device("cpu"))(dtype, packing.rows, packing.columns)
+def _awkward_weight(layout: Packing, dtype: torch.dtype) -> Tensor:
+    weight = Random(torch.device("cpu"))(dtype, layout.rows, layout.columns)
     weight[1], weight[3], weight[5, 5] = 0, weight[3] * 1e-4, 300
     return weight
 
 
-def self_test_weight(packing: Packing, device: torch.device) -> Tensor:
+def self_test_weight(layout: Packing, device: torch.device) -> Tensor:
     """Made by the CPU's kernel, whichever the back end."""
-    packed = packing.allocate(torch.device("cpu"))
-    library.ops().quantize_kernel(_awkward_weight(packing, torch.float32), packed, *packing, 0, False)
-    return packed.to(device)
+    quantized = layout.allocate(torch.device("cpu"))
+    library.ops().quantize_kernel(_awkward_weight(layout, torch.float32), quantized, *layout, 0, False)
+    return quantized.to(device)
 
 
 def _quantize_cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    for packing in (Packing(bits, 33, 141) for bits in SCHEMES.values()):
-        yield _awkward_weight(packing, dtype).to(random.device), packing.allocate(random.device), *packing, 0
+    for layout in (Packing(bits, 33, 141) for bits in SCHEMES.values()):
+        yield _awkward_weight(layout, dtype).to(random.device), layout.allocate(random.device), *layout, 0
 
 
 def _dequantize_cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
     # Whole rows, columns in step with the codes' 32-bit words, and columns out of step.
     for columns, column, width in ((141, 0, 141), (200, 72, 104), (141, 3, 70)):
-        packing = Packing(variant[1], 70, columns)
-        yield self_test_weight(packing, random.device), random(variant[0], 61, width), *packing, 8, column
+        layout = Packing(variant[1], 70, columns)
+        yield self_test_weight(layout, random.device), random(variant[0], 61, width), *layout, 8, column
 
 
 QUANTIZE = Kernel("quantize", KERNEL_DTYPES, portable.quantize, _quantize_cases, agree=torch.equal)
