@@ -24,7 +24,7 @@ from tinsmith.models.files.rounding import is_finite, rounded
 from tinsmith.models.files.stored_weights import StoredWeights, conversions, placeholder
 from tinsmith.models.streaming import assign, names_by_tensor, quantizable_weights, requantized
 from tinsmith.nn.quantized import is_conv1d
-from tinsmith.ops.quantization import Packing, unpack
+from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight
 
 # The other ways to start an adapter also change the weights under it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "lycoris")
@@ -189,7 +189,9 @@ class MergedWeights:
             return self._replaced[name]
         tensor, turned = self._stored.read(self._keys[name]), name in self._transposed
         if self._keys[name] in self._stored.packed:
-            tensor = unpack(tensor.to(self._device), Packing.of(tensor), self._trained_dtype or torch.float32)
+            tensor = dequantize_weight(
+                tensor.to(self._device), QuantizedLayout.of(tensor), self._trained_dtype or torch.float32
+            )
             tensor = tensor.t() if turned else tensor
         elif name in self._quantizable and tensor.shape == self._shapes[name]:
             weight = (tensor.t() if turned else tensor).to(self._device).to(self._trained_dtype or tensor.dtype)

@@ -18,7 +18,7 @@ from tinsmith.models.adapters.names import renamer
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
 from tinsmith.nn.quantization import quantizable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.ops.quantization import Packing, pack, unpack
+from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -101,20 +101,20 @@ def quantizable_weights(
 
 def requantized(weight: Tensor, scheme: str) -> Tensor:
     """The values that an [out, in] weight has once it is packed."""
-    packed = pack(weight, scheme)
-    return unpack(packed, Packing.of(packed), weight.dtype)
+    packed = quantize_weight(weight, scheme)
+    return dequantize_weight(packed, QuantizedLayout.of(packed), weight.dtype)
 
 
 def quantize_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:
     try:
-        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme, device), scheme)
+        QuantizedLinear.convert(layer, quantize_weight(weight_of(layer), scheme, device), scheme)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
 
 
 def adopt_quantized(layer: nn.Module, packed: Tensor, quantize: str) -> None:
     """Gives a plain layer the weight that a quantized one saved."""
-    packing = Packing.of(packed)
+    packing = QuantizedLayout.of(packed)
     if packing[1:] != weight_of(layer).shape:
         raise UsageError("a packed weight does not have the shape that config.json gives; restore the model's own")
     if quantize not in ("none", packing.scheme):

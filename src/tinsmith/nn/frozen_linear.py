@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.nn.adapter_weights import AdapterWeights
-from tinsmith.ops.quantization import Packing, multiply
+from tinsmith.ops.quantization import QuantizedLayout, quantized_matmul
 
 
 class ManualOp(abc.ABC):
@@ -66,7 +66,7 @@ class FrozenLinear(ManualOp):
     """`x @ weight.T + bias + scale * adapter(x)`, in which only the adapter trains."""
 
     weight: Tensor  # [out, in], or quantized bytes with a `layout`
-    layout: Packing | None
+    layout: QuantizedLayout | None
     bias: Tensor | None
     adapter: AdapterWeights | None
     scale: float
@@ -134,7 +134,7 @@ class LinearPass:
         layer = self._layer
         if layer.layout is not None:
             total = output if add else output.zero_()
-            multiply(x, layer.weight, layer.layout, layer.backend, transposed=transposed, add_to=total)
+            quantized_matmul(x, layer.weight, layer.layout, layer.backend, transposed=transposed, add_to=total)
             return
         weight = layer.weight.to(x.dtype) if transposed else layer.weight.to(x.dtype).t()
         if add:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.nn.adapter_layers import patch_quantized_adapters
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
-from tinsmith.ops.quantization import check_scheme, pack
-from tinsmith.ops.quantization.weights import UNPACKABLE, is_packable
+from tinsmith.ops.quantization import check_scheme, quantize_weight
+from tinsmith.ops.quantization.weights import UNQUANTIZABLE, is_quantizable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,10 +30,10 @@ def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
     if not layers and not present:
         raise UsageError("this model has no layer to quantize: no nn.Linear or Conv1D but its head or tied ones")
     for name, layer in layers.items():  # first, so that a refusal leaves the model as it was
-        if not is_packable(weight_of(layer)):
-            raise UsageError(f"{name or 'the layer'}: {UNPACKABLE}")
+        if not is_quantizable(weight_of(layer)):
+            raise UsageError(f"{name or 'the layer'}: {UNQUANTIZABLE}")
     for layer in layers.values():
-        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme), scheme)
+        QuantizedLinear.convert(layer, quantize_weight(weight_of(layer), scheme), scheme)
     patch_quantized_adapters(model)
     if next(model.parameters(), None) is None:
         next(module for module in model.modules() if isinstance(module, QuantizedLinear)).add_placeholder()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tinsmith.errors import UsageError
 from tinsmith.nn.quantized_weight import WeightView
-from tinsmith.ops.quantization import SCHEMES, Packing, pack, quantized_linear, unpack
+from tinsmith.ops.quantization import SCHEMES, QuantizedLayout, dequantize_weight, quantize_weight, quantized_linear
 
 _ALIGNMENT = 16  # bytes, for the kernels' wide loads
 _PLACEHOLDER = "placeholder"
@@ -34,7 +34,7 @@ class QuantizedLinear(nn.Linear):
     """
 
     quantized: Tensor
-    layout: Packing
+    layout: QuantizedLayout
     weight_dtype: torch.dtype  # what the weight would have now, had it not been quantized
     was_conv1d: bool  # transformers' Conv1D keeps its weight as [in, out]; here it is [out, in] all the same
 
@@ -42,24 +42,24 @@ class QuantizedLinear(nn.Linear):
         """From the bytes under `weight` in a state dict."""
         nn.Module.__init__(self)
         self.bias = None if bias is None else nn.Parameter(bias.detach().to(quantized.device))  # type: ignore[assignment]
-        self._set_up(quantized, Packing.of(quantized), dtype, was_conv1d=False)
+        self._set_up(quantized, QuantizedLayout.of(quantized), dtype, was_conv1d=False)
 
     @classmethod
     def from_weight(cls, weight: Tensor, bias: Tensor | None, scheme: str) -> Self:
         """Makes a layer from an [out, in] weight with any strides, on that weight's device."""
-        return cls(pack(weight, scheme), bias, weight.dtype)
+        return cls(quantize_weight(weight, scheme), bias, weight.dtype)
 
     @classmethod
     def convert(cls, layer: nn.Module, quantized: Tensor, scheme: str) -> None:
         """Makes an `nn.Linear` or a `Conv1D` one of these. It stays the same object, with its hooks."""
         weight = cast(Tensor, layer._parameters.pop("weight"))
-        layout = Packing(SCHEMES[scheme], *(weight.t() if is_conv1d(layer) else weight).shape)
+        layout = QuantizedLayout(SCHEMES[scheme], *(weight.t() if is_conv1d(layer) else weight).shape)
         was_conv1d = is_conv1d(layer) or isinstance(layer, DequantizedConv1D)
         layer.__class__ = cls
         vars(layer).pop(_DEQUANTIZED, None)
         cast(Self, layer)._set_up(quantized, layout, weight.dtype, was_conv1d)
 
-    def _set_up(self, quantized: Tensor, layout: Packing, dtype: torch.dtype, was_conv1d: bool) -> None:
+    def _set_up(self, quantized: Tensor, layout: QuantizedLayout, dtype: torch.dtype, was_conv1d: bool) -> None:
         self.register_buffer("quantized", _aligned(quantized), persistent=False)
         self.layout, self.weight_dtype, self.was_conv1d = layout, dtype, was_conv1d
         self.out_features, self.in_features = layout.rows, layout.columns
@@ -83,7 +83,7 @@ class QuantizedLinear(nn.Linear):
         scheme, had_placeholder = self.scheme, _PLACEHOLDER in self._parameters
         yield
         if was_dequantized(self):
-            QuantizedLinear.convert(self, pack(self.weight.detach(), scheme), scheme)
+            QuantizedLinear.convert(self, quantize_weight(self.weight.detach(), scheme), scheme)
             if had_placeholder:
                 self.add_placeholder()
 
@@ -96,7 +96,7 @@ class QuantizedLinear(nn.Linear):
 
     def dequantized(self, dtype: torch.dtype | None = None, rows: slice = slice(None)) -> Tensor:
         """A floating-point copy of these rows of the [out, in] weight."""
-        return unpack(self.quantized, self.layout, dtype or self.weight_dtype, rows)
+        return dequantize_weight(self.quantized, self.layout, dtype or self.weight_dtype, rows)
 
     def dequantize_(self, weight: Tensor | None = None) -> None:
         """Becomes a plain, frozen layer with this [out, in] weight, or else with the dequantized one."""
@@ -120,7 +120,7 @@ class QuantizedLinear(nn.Linear):
             self._replace(value.layer.quantized)
 
     def _replace(self, quantized: Tensor) -> None:
-        layout = self.layout if quantized.is_meta else Packing.of(quantized)
+        layout = self.layout if quantized.is_meta else QuantizedLayout.of(quantized)
         if layout[1:] != self.layout[1:]:
             raise UsageError(f"the quantized weight has the shape {layout[1:]}, and the layer needs {self.layout[1:]}")
         self.quantized, self.layout = _aligned(quantized), layout

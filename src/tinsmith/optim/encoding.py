@@ -1,4 +1,4 @@
-"""Moments to and from their stored form in torch ops, as csrc/core/packing.h has it.
+"""Moments to and from their stored form in torch ops, as csrc/core/quantized_state.h has it.
 
 In quantized state, the second moment v lies on an even grid over its float32 bit pattern, and m / sqrt(stored v) on an
 even grid around zero. A single moment lies on such a grid itself. Decoded moments are float32: `[blocks, block size]`

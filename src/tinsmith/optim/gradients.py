@@ -15,7 +15,7 @@ from tinsmith.optim.fused import command_buffers
 from tinsmith.optim.shards import Split
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
-_PIECE = 65536  # kSquareSumPiece of csrc/core/square_sum_arguments.h
+_PIECE = 65536  # kSquareSumPiece of csrc/core/square_sum.h
 _OVERFLOW_SCALE = 2.0**-80  # brings the square of any finite float into range
 _STEPS_BETWEEN_READS = 16
 

@@ -13,7 +13,16 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
 from tinsmith.native import library
-from tinsmith.ops.quantization import SCHEMES, Packing, linear, multiply, pack, quantized_linear, unpack, weights
+from tinsmith.ops.quantization import (
+    SCHEMES,
+    QuantizedLayout,
+    dequantize_weight,
+    linear,
+    quantize_weight,
+    quantized_linear,
+    quantized_matmul,
+    weights,
+)
 
 from support.rows import BF16, F32, assert_rounded_once, each_dtype, in_float64, random, with_gradients
 from support.runners import CPU, PORTABLE
@@ -52,35 +61,35 @@ def awkward(dtype):
 
 def packed_on(runner, rows, columns, scheme):
     with CPU.active():
-        packed = pack(random(rows, columns, deviation=columns**-0.5), scheme)
-    return packed.to(runner.device), Packing.of(packed)
+        packed = quantize_weight(random(rows, columns, deviation=columns**-0.5), scheme)
+    return packed.to(runner.device), QuantizedLayout.of(packed)
 
 
 @each_scheme
 @each_dtype
 def test_every_back_end_packs_the_same_bytes(every_runner, scheme, dtype):
     with PORTABLE.running("quantize"):
-        expected = pack(awkward(dtype), scheme)
+        expected = quantize_weight(awkward(dtype), scheme)
     with every_runner.running("quantize"):
-        assert torch.equal(pack(awkward(dtype), scheme, every_runner.device).cpu(), expected)
+        assert torch.equal(quantize_weight(awkward(dtype), scheme, every_runner.device).cpu(), expected)
 
 
 @each_scheme
 def test_chunks_and_strides_change_no_byte(runner, scheme, monkeypatch):
     weight = awkward(BF16).to(runner.device)
-    whole = pack(weight, scheme)
+    whole = quantize_weight(weight, scheme)
     monkeypatch.setattr(weights, "_CHUNK_GROUPS", 1)
     monkeypatch.setattr(weights, "_PORTABLE_CHUNK_GROUPS", 2)
-    assert torch.equal(pack(weight.t().contiguous().t(), scheme), whole)
-    assert torch.equal(pack(F.pad(weight.flatten(), (1, 0))[1:].view_as(weight), scheme), whole)
+    assert torch.equal(quantize_weight(weight.t().contiguous().t(), scheme), whole)
+    assert torch.equal(quantize_weight(F.pad(weight.flatten(), (1, 0))[1:].view_as(weight), scheme), whole)
 
 
 @given(st.integers(1, 40), st.integers(1, 300), st.integers(-25, 30), st.sampled_from(list(SCHEMES)))
 def test_errors_are_bounded_by_each_blocks_peak(rows, columns, exponent, scheme):
     weight = random(rows, columns, seed=rows) * 10.0**exponent * (1 + 9 * torch.arange(rows)[:, None] / rows)
-    packed = pack(weight, scheme)
+    packed = quantize_weight(weight, scheme)
     with PORTABLE.active():
-        assert torch.equal(pack(weight, scheme), packed)
+        assert torch.equal(quantize_weight(weight, scheme), packed)
     exact, got = (F.pad(each.flatten(), (0, -weight.numel() % 64)).view(-1, 64) for each in (weight, read(packed)))
     half_widest_gap = {"int8": 0.5 / 127, "nf4": 0.152}[scheme]
     assert ((got - exact).abs().amax(1) <= 1.15 * half_widest_gap * exact.abs().amax(1)).all()
@@ -88,7 +97,7 @@ def test_errors_are_bounded_by_each_blocks_peak(rows, columns, exponent, scheme)
 
 def test_nf4_is_small_and_closer_than_with_exact_peaks_for_scales():
     weight = random(200, 577)
-    packed = pack(weight, "nf4")
+    packed = quantize_weight(weight, "nf4")
     assert 8 * packed.nbytes / weight.numel() <= 4.15
     blocks, levels = weight.flatten()[: 1800 * 64].view(-1, 64, 1).double(), torch.from_numpy(nf4_levels())
     plain = (blocks - levels * blocks.abs().amax(1, keepdim=True)).square().amin(2).mean()
@@ -99,7 +108,7 @@ def test_nf4_is_small_and_closer_than_with_exact_peaks_for_scales():
 def test_zeros_stay_zero_and_an_outlier_spares_its_neighbours(scheme):
     weight = random(32, 64)
     weight[3], weight[4, 7], weight[9, 9] = 0, 0, 1e6
-    got = read(pack(weight, scheme))
+    got = read(quantize_weight(weight, scheme))
     assert (got[weight == 0] == 0).all()
     assert got[9, 9] == pytest.approx(1e6, rel=0.01)
     assert (got - weight)[10:].norm() < {"int8": 0.007, "nf4": 0.1}[scheme] * weight[10:].norm()
@@ -110,7 +119,7 @@ def test_a_weight_that_is_no_number_is_refused(runner, value):
     weight = random(40, 70)
     weight[39, 69] = value
     with pytest.raises(UsageError, match="NaN"):
-        pack(weight.to(runner.device), "nf4")
+        quantize_weight(weight.to(runner.device), "nf4")
 
 
 @each_scheme
@@ -121,11 +130,11 @@ def test_any_rectangle_unpacks(every_runner, scheme, dtype):
         for row, column, height, width in rectangles:
             output = torch.full((height, width), torch.nan, dtype=dtype, device=packed.device)
             with every_runner.running("dequantize"):
-                weights.unpack_into(output, packed, packing, row, column, every_runner.backend)
+                weights.dequantize_into(output, packed, packing, row, column, every_runner.backend)
             assert_rounded_once(output.cpu(), read(packed)[row:, column:][:height, :width], dtype)
         with PORTABLE.active():
-            expected = unpack(packed.cpu(), packing, dtype)
-        assert torch.equal(unpack(packed, packing, dtype).cpu(), expected)
+            expected = dequantize_weight(packed.cpu(), packing, dtype)
+        assert torch.equal(dequantize_weight(packed, packing, dtype).cpu(), expected)
 
 
 @each_scheme
@@ -149,7 +158,7 @@ def test_a_few_tokens_take_the_fused_kernel(every_runner, scheme, dtype):
 def test_tiles_round_the_output_and_the_gradient_once(runner, scheme, dtype, monkeypatch):
     monkeypatch.setattr(linear, "_MOST_TILE_BYTES", 1)
     packed, packing = packed_on(runner, 300, 267, scheme)
-    weight = unpack(packed, packing, dtype).cpu().double()
+    weight = dequantize_weight(packed, packing, dtype).cpu().double()
     inputs = [random(3, 2, 267, dtype=dtype).transpose(0, 1), random(300, dtype=dtype, seed=1)]
     upstream, before = random(2, 3, 300, dtype=dtype, seed=2), runner.launches("dequantize")
     got = with_gradients(lambda x, bias: quantized_linear(x, packed, packing, bias), inputs, upstream, runner.device)
@@ -157,7 +166,7 @@ def test_tiles_round_the_output_and_the_gradient_once(runner, scheme, dtype, mon
     for result, exact in zip(got, in_float64(lambda x, b: F.linear(x, weight, b), inputs, upstream), strict=True):
         assert_rounded_once(result, exact, dtype)
     total = inputs[0].contiguous().to(runner.device)
-    multiply(upstream.to(runner.device), packed, packing, runner.backend, transposed=True, add_to=total)
+    quantized_matmul(upstream.to(runner.device), packed, packing, runner.backend, transposed=True, add_to=total)
     assert_rounded_once(total.cpu(), inputs[0].double() + upstream.double() @ weight, dtype)
 
 
@@ -196,10 +205,10 @@ def test_nothing_would_break_on_mps(scheme, backend, monkeypatch):
     monkeypatch.setattr(linear, "_MOST_TILE_BYTES", 1)
     weight, bias = random(140, 133, dtype=BF16), random(140)
     with tinsmith.use_backend(backend), mps_audit() as report:
-        packed = pack(weight, scheme)
+        packed = quantize_weight(weight, scheme)
         for tokens in (1, 7):
             x = torch.ones(tokens, 133, dtype=BF16, requires_grad=True)
-            quantized_linear(x, packed, Packing.of(packed), bias).sum().backward()
+            quantized_linear(x, packed, QuantizedLayout.of(packed), bias).sum().backward()
     assert not report.findings
 
 

@@ -24,7 +24,7 @@ def check_scheme(scheme: str) -> None:
         raise UsageError(f"the quantization scheme must be 'int8' or 'nf4'; got {scheme!r}")
 
 
-class Packing(NamedTuple):
+class QuantizedLayout(NamedTuple):
     """What a quantized weight's header says, from which the place of every byte follows."""
 
     bits: int
@@ -32,7 +32,7 @@ class Packing(NamedTuple):
     columns: int
 
     @classmethod
-    def of(cls, quantized: Tensor) -> "Packing":
+    def of(cls, quantized: Tensor) -> "QuantizedLayout":
         """Reads and checks the header."""
         is_bytes = quantized.dtype == torch.uint8 and quantized.dim() == 1 and len(quantized) >= _HEADER.size
         header = bytes(quantized[: _HEADER.size].tolist()) if is_bytes else bytes(_HEADER.size)

@@ -9,8 +9,8 @@ from torch import Tensor
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
 from tinsmith.ops.kernel import Kernel, Random
-from tinsmith.ops.quantization.format import Packing
-from tinsmith.ops.quantization.weights import VARIANTS, self_test_weight, unpack_into
+from tinsmith.ops.quantization.format import QuantizedLayout
+from tinsmith.ops.quantization.weights import VARIANTS, dequantize_into, self_test_weight
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import as_rows, autocast_dtype, check_floats
 
@@ -20,7 +20,7 @@ _MOST_TILE_BYTES = 1 << 27
 _TILE_MULTIPLE = 128  # of rows or columns, as matmuls like them
 
 
-def quantized_linear(x: Tensor, quantized: Tensor, layout: Packing, bias: Tensor | None = None) -> Tensor:
+def quantized_linear(x: Tensor, quantized: Tensor, layout: QuantizedLayout, bias: Tensor | None = None) -> Tensor:
     """`linear(x, weight, bias)` in the dtype of `x`, or that of autocast. Only `quantized` is saved."""
     check_floats("quantized_linear", x=x)
     if x.shape[-1:] != (layout.columns,):
@@ -34,14 +34,14 @@ def quantized_linear(x: Tensor, quantized: Tensor, layout: Packing, bias: Tensor
         bias = bias.to(dtype)
     if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
         # In decoding, autograd's wrapper would take longer than the kernel.
-        return multiply(x, quantized, layout, current_backend(), bias=bias)
+        return quantized_matmul(x, quantized, layout, current_backend(), bias=bias)
     return _op(x, quantized, bias, *layout, current_backend())
 
 
-def multiply(
+def quantized_matmul(
     x: Tensor,
     quantized: Tensor,
-    layout: Packing,
+    layout: QuantizedLayout,
     backend: str,
     *,
     transposed: bool = False,
@@ -68,7 +68,7 @@ def multiply(
         count = min(step, width - start)
         if count < step:
             tile = tile.view(-1)[: count * depth].view((depth, count) if transposed else (count, depth))
-        unpack_into(tile, quantized, layout, *((0, start) if transposed else (start, 0)), backend)
+        dequantize_into(tile, quantized, layout, *((0, start) if transposed else (start, 0)), backend)
         target = outputs if count == width else outputs[:, start : start + count]
         addend = target if add_to is not None else bias if bias is None else bias[start : start + count]
         _matmul_into(target, inputs, tile if transposed else tile.t(), addend)
@@ -97,11 +97,11 @@ def _matmul_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | N
 def _forward(
     x: Tensor, quantized: Tensor, bias: Tensor | None, bits: int, rows: int, columns: int, backend: str
 ) -> Tensor:
-    return multiply(x, quantized, Packing(bits, rows, columns), backend, bias=bias)
+    return quantized_matmul(x, quantized, QuantizedLayout(bits, rows, columns), backend, bias=bias)
 
 
 def _backward(grad_output: Tensor, quantized: Tensor, bits: int, rows: int, columns: int, backend: str) -> Tensor:
-    return multiply(grad_output, quantized, Packing(bits, rows, columns), backend, transposed=True)
+    return quantized_matmul(grad_output, quantized, QuantizedLayout(bits, rows, columns), backend, transposed=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -122,7 +122,7 @@ def _fake(x: Tensor, *arguments: Any, axis: int = 0) -> Tensor:
 def _cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
     dtype, bits = variant
     for columns, tokens in ((1120, 1), (141, 3)):
-        layout = Packing(bits, 19, columns)
+        layout = QuantizedLayout(bits, 19, columns)
         output, bias = random(dtype, tokens, layout.rows), random(dtype, layout.rows) if tokens > 1 else None
         yield random(dtype, tokens, columns), self_test_weight(layout, random.device), bias, output, *layout
 

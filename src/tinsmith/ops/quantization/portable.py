@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.ops.quantization.format import BLOCK, GROUP, GROUP_BLOCKS, Packing
+from tinsmith.ops.quantization.format import BLOCK, GROUP, GROUP_BLOCKS, QuantizedLayout
 from tinsmith.ops.rows import blocks
 
 # The quantiles of a normal distribution that the QLoRA paper (Dettmers et al., 2023) defines as NF4.
@@ -17,7 +17,7 @@ NF4_LEVELS = (
     *(-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
     *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0),
 )
-UNPACKABLE_BITS = 0x7B800000  # 2^120: a grid that is not below this marks a weight too large, or no number
+UNQUANTIZABLE_BITS = 0x7B800000  # 2^120: a grid that is not below this marks a weight too large, or no number
 
 _UNIT_BITS = 14  # a weight over its scale is rounded to this many binary places
 _LEVELS = [int(level * (1 << _UNIT_BITS)) for level in NF4_LEVELS]
@@ -36,8 +36,8 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
     """Quantizes a stretch of the flattened weight."""
     values = functional.pad(values.float(), (0, -len(values) % GROUP)).view(-1, GROUP_BLOCKS, BLOCK)
     magnitudes = values.view(torch.int32) & 0x7FFFFFFF
-    values = torch.where(magnitudes < UNPACKABLE_BITS, values, 0.0)
-    peaks = (magnitudes.amax(2, keepdim=True).clamp(max=UNPACKABLE_BITS) + (1 << _DROPPED) - 1) >> _DROPPED
+    values = torch.where(magnitudes < UNQUANTIZABLE_BITS, values, 0.0)
+    peaks = (magnitudes.amax(2, keepdim=True).clamp(max=UNQUANTIZABLE_BITS) + (1 << _DROPPED) - 1) >> _DROPPED
     top = peaks.amax(1, keepdim=True).clamp(min=_LEAST_PATTERN)
     bottom = torch.where(peaks > 0, peaks, top).amin(1, keepdim=True) + min(_SHIFTS)
     gap = ((top - bottom + _LAST_STEP - 1) // _LAST_STEP).clamp(max=_WIDEST_GAP)
@@ -66,7 +66,7 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
             least = torch.where(better, error, least)
             scales, codes = torch.where(better, steps + 128 * sign, scales), torch.where(better, nearest, codes)
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    *parts, grids = Packing(bits, rows, columns).parts(quantized)
+    *parts, grids = QuantizedLayout(bits, rows, columns).parts(quantized)
     grids[first_group:][: len(values)] = (top << _DROPPED | gap).view(-1)
     for part, result in zip(parts, (codes, scales), strict=True):
         target = part[first_group * GROUP_BLOCKS :][: len(values) * GROUP_BLOCKS]
@@ -89,7 +89,7 @@ def _ratios(values: Tensor, patterns: Tensor) -> Tensor:
 def dequantize(quantized: Tensor, output: Tensor, bits: int, rows: int, columns: int, row: int, column: int) -> None:
     """Fills `output` with the rectangle of the weight that begins at this row and column."""
     levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=quantized.device)
-    all_codes, all_steps, all_grids = Packing(bits, rows, columns).parts(quantized)
+    all_codes, all_steps, all_grids = QuantizedLayout(bits, rows, columns).parts(quantized)
     for part in blocks(len(output), columns):
         target = output[part]
         start, count = (row + part.start) * columns, len(target) * columns

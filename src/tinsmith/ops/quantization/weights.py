@@ -13,29 +13,29 @@ from tinsmith.native import library
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.quantization import portable
-from tinsmith.ops.quantization.format import GROUP, SCHEMES, Packing, check_scheme
+from tinsmith.ops.quantization.format import GROUP, SCHEMES, QuantizedLayout, check_scheme
 from tinsmith.ops.rows import check_floats
 
 VARIANTS = tuple(itertools.product(KERNEL_DTYPES, SCHEMES.values()))  # a dtype, and the bits of a code
-UNPACKABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantized"
+UNQUANTIZABLE = "a weight that holds NaN, infinity or a value beyond 1e36 cannot be quantized"
 
 _CHUNK_GROUPS = 4096
 _PORTABLE_CHUNK_GROUPS = 256  # it holds a dozen 32-bit temporaries
 
 
-def is_packable(weight: Tensor) -> bool:
+def is_quantizable(weight: Tensor) -> bool:
     """Whether all its values are finite, and small enough for the format."""
     values = weight.detach()
     return values.is_meta or all(abs(float(extreme)) <= 1e36 for extreme in (values.amin(), values.amax()))
 
 
-def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) -> Tensor:
+def quantize_weight(weight: Tensor, scheme: str, device: torch.device | str | None = None) -> Tensor:
     """The bytes of a matrix, on `device` or else its own. It crosses, and is widened, a few rows at a time."""
     check_scheme(scheme)
     check_floats("quantize", weight=weight)
     if weight.dim() != 2 or weight.numel() == 0:
         raise UsageError(f"quantize: the weight must be a matrix that is not empty; got {tuple(weight.shape)}")
-    layout = Packing(SCHEMES[scheme], *weight.shape)
+    layout = QuantizedLayout(SCHEMES[scheme], *weight.shape)
     quantized = layout.allocate(weight.device if device is None else torch.device(device))
     if quantized.is_meta:
         return quantized
@@ -47,35 +47,39 @@ def pack(weight: Tensor, scheme: str, device: torch.device | str | None = None) 
         start, end = group * GROUP, min((group + step) * GROUP, weight.numel())
         values = weight[start // width : -(-end // width)].reshape(-1)[start % width :][: end - start]
         kernel(values.to(dtype).contiguous().to(quantized.device), quantized, *layout, group)
-    if int(layout.parts(quantized)[2].max()) >= portable.UNPACKABLE_BITS:
-        raise UsageError(UNPACKABLE)
+    if int(layout.parts(quantized)[2].max()) >= portable.UNQUANTIZABLE_BITS:
+        raise UsageError(UNQUANTIZABLE)
     return quantized
 
 
-def unpack(quantized: Tensor, layout: Packing, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+def dequantize_weight(
+    quantized: Tensor, layout: QuantizedLayout, dtype: torch.dtype, rows: slice = slice(None)
+) -> Tensor:
     """Those rows of the weight, as a matrix of that dtype."""
     first, end, step = rows.indices(layout.rows)
     if step != 1:
         raise UsageError(f"the rows to dequantize must be neighbours; got {rows}")
     output = quantized.new_empty((max(0, end - first), layout.columns), dtype=dtype)
     if output.numel():
-        unpack_into(output, quantized, layout, first, 0, current_backend())
+        dequantize_into(output, quantized, layout, first, 0, current_backend())
     return output
 
 
-def unpack_into(output: Tensor, quantized: Tensor, layout: Packing, row: int, column: int, backend: str) -> None:
+def dequantize_into(
+    output: Tensor, quantized: Tensor, layout: QuantizedLayout, row: int, column: int, backend: str
+) -> None:
     """Fills a contiguous matrix with the rectangle that begins at this row and column."""
     if not output.is_meta:
         DEQUANTIZE.select((output.dtype, layout.bits), output.device, backend)(quantized, output, *layout, row, column)
 
 
-def _awkward_weight(layout: Packing, dtype: torch.dtype) -> Tensor:
+def _awkward_weight(layout: QuantizedLayout, dtype: torch.dtype) -> Tensor:
     weight = Random(torch.device("cpu"))(dtype, layout.rows, layout.columns)
     weight[1], weight[3], weight[5, 5] = 0, weight[3] * 1e-4, 300
     return weight
 
 
-def self_test_weight(layout: Packing, device: torch.device) -> Tensor:
+def self_test_weight(layout: QuantizedLayout, device: torch.device) -> Tensor:
     """Made by the CPU's kernel, whichever the back end."""
     quantized = layout.allocate(torch.device("cpu"))
     library.ops().quantize_kernel(_awkward_weight(layout, torch.float32), quantized, *layout, 0, False)
@@ -83,14 +87,14 @@ def self_test_weight(layout: Packing, device: torch.device) -> Tensor:
 
 
 def _quantize_cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    for layout in (Packing(bits, 33, 141) for bits in SCHEMES.values()):
+    for layout in (QuantizedLayout(bits, 33, 141) for bits in SCHEMES.values()):
         yield _awkward_weight(layout, dtype).to(random.device), layout.allocate(random.device), *layout, 0
 
 
 def _dequantize_cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
     # Whole rows, columns in step with the codes' 32-bit words, and columns out of step.
     for columns, column, width in ((141, 0, 141), (200, 72, 104), (141, 3, 70)):
-        layout = Packing(variant[1], 70, columns)
+        layout = QuantizedLayout(variant[1], 70, columns)
         yield self_test_weight(layout, random.device), random(variant[0], 61, width), *layout, 8, column
 
 
