@@ -1,19 +1,18 @@
 // Optimizer state on disk.
-#include <torch/csrc/stable/ops.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "disk/claim.h"
 #include "disk/heap.h"
+#include "disk/page_unmapper.h"
 #include "disk/stream.h"
-#include "disk/sweeper.h"
 #include "torch/handles.h"
-#include "torch/target.h"
+#include "torch/tensor.h"
 
 namespace tinsmith::binding {
 namespace {
@@ -32,7 +31,7 @@ struct Store {
 
   disk::Claim claim;
   std::shared_ptr<disk::Heap> heap;
-  std::optional<disk::Sweeper> sweeper;  // while the mapping is lent out
+  std::optional<disk::PageUnmapper> unmapper;  // while the mapping is lent out
   Tensor buffer;
   std::unique_ptr<disk::Stream> stream;
 };
@@ -61,14 +60,14 @@ bool holds(Handle handle, const Tensor& tensor) {
 
 void lend(Handle handle) {
   const auto store = store_of(handle);
-  if (!store->sweeper) store->sweeper.emplace(*store->heap);
+  if (!store->unmapper) store->unmapper.emplace(*store->heap);
 }
 
 // Returns the most bytes that a piece may have.
 std::int64_t attach(Handle handle, const Tensor& buffer) {
-  const Target target("offload_attach", buffer, false);
-  target.require(buffer.is_cpu() && buffer.is_contiguous() && buffer.scalar_type() == ScalarType::Byte, "the buffer",
-                 "must be contiguous bytes on the CPU");
+  if (!buffer.is_cpu() || !buffer.is_contiguous() || buffer.scalar_type() != ScalarType::Byte) {
+    throw std::invalid_argument("tinsmith offload_attach: the buffer must be contiguous bytes on the CPU");
+  }
   const auto store = store_of(handle);
   if (store->stream) store->stream->end();
   const std::span bytes(static_cast<std::byte*>(buffer.data_ptr()), buffer.numel());
@@ -89,8 +88,8 @@ disk::Piece piece_of(const Store& store, std::span<const Tensor> parts) {
 // Each piece takes as many of the parts as its count says.
 void begin(Handle handle, const Tensors& parts, const Integers& counts, bool guessed) {
   const auto store = store_of(handle);
-  if (store->sweeper) {
-    store->sweeper.reset();
+  if (store->unmapper) {
+    store->unmapper.reset();
     store->heap->settle();
   }
   std::vector<disk::Piece> pieces;

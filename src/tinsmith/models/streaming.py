@@ -18,7 +18,7 @@ from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, pla
 from tinsmith.models.layer_names import text_name
 from tinsmith.nn.quantization import quantizable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.ops.quantization import Packing, pack, unpack
+from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
 
 
 def empty_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -100,27 +100,27 @@ def quantizable_weights(
 
 def requantized(weight: Tensor, scheme: str) -> Tensor:
     """The values that an [out, in] weight has once it is quantized."""
-    quantized = pack(weight, scheme)
-    return unpack(quantized, Packing.of(quantized), weight.dtype)
+    quantized = quantize_weight(weight, scheme)
+    return dequantize_weight(quantized, QuantizedLayout.of(quantized), weight.dtype)
 
 
 def quantize_layer(name: str, layer: nn.Module, scheme: str, device: torch.device) -> None:
     """Quantizes a linear layer in place, onto `device`."""
     try:
-        QuantizedLinear.convert(layer, pack(weight_of(layer), scheme, device), scheme)
+        QuantizedLinear.convert(layer, quantize_weight(weight_of(layer), scheme, device), scheme)
     except UsageError as error:
         raise UsageError(Phrase("{}: {}", name, error.cause), error.remedy) from None
 
 
 def _adopt_quantized(layer: nn.Module, weight: Tensor, quantize: str) -> None:
     """Gives a plain layer the weight that a quantized one saved."""
-    packing = Packing.of(weight)
-    if packing[1:] != weight_of(layer).shape:
+    layout = QuantizedLayout.of(weight)
+    if layout[1:] != weight_of(layer).shape:
         raise UsageError("a quantized weight does not have the shape that config.json gives", "restore the model's own")
-    if quantize not in ("none", packing.scheme):
+    if quantize not in ("none", layout.scheme):
         remedy = Phrase("for {}, give {model} the original", Setting("quantize", quantize))
-        raise UsageError(f"the model was saved as {packing.scheme}", remedy)
-    QuantizedLinear.convert(layer, weight, packing.scheme)
+        raise UsageError(f"the model was saved as {layout.scheme}", remedy)
+    QuantizedLinear.convert(layer, weight, layout.scheme)
 
 
 def names_by_tensor(model: nn.Module) -> dict[str, list[str]]:

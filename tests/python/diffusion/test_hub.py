@@ -101,7 +101,7 @@ def test_a_gated_or_misspelt_name_is_explained(hub, finetune, generate, tmp_path
 
 def test_an_adapter_keeps_to_the_revision_of_its_base(hub, finetune, generate, tinsmith_command, tmp_path, monkeypatch):
     run, photos = tmp_path / "run", write_images(tmp_path / "photos", [(8, 8)])
-    finetune(NAME, run, "--method", "lora", "--steps", 1, "--batch-size", 1, "--keep-checkpoints", 0)
+    finetune(NAME, run, "--method", "lora", "--steps", 1, "--batch-size", 1)
     score = ("eval", "--model", run, "--data", photos, "--resolution", 8, "--device", "cpu", "--json")
     image, scores = pixels(generate(run).out), tinsmith_command(*score).json
 
@@ -111,6 +111,8 @@ def test_an_adapter_keeps_to_the_revision_of_its_base(hub, finetune, generate, t
     hub.files[f"{UNET}.safetensors"] = safetensors.torch.save(doubled)
     assert (pixels(generate(run).out) == image).all()
     assert tinsmith_command(*score).json == scores
+    shutil.copytree(run, tmp_path / "resumed")
+    finetune(NAME, tmp_path / "resumed", "--method", "lora", "--steps", 2, "--batch-size", 1, "--resume")
 
     # Where that revision is gone, the latest will do only if it has the same weights.
     hub.fault = lambda path: COMMIT in path and 404
