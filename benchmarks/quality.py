@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 import torch
-from tinsmith.models.causal_lm import silence_logging
 
 from tinsmith.bench.quality import VARIANTS, measure
+from tinsmith.models.opening import silence_logging
 from tinsmith.runs.settings import Settings
 
 DEFAULTS = {"steps": 200, "lr": 2e-5, "batch_size": 2, "seq_len": 128, "seed": 0}

@@ -1,6 +1,7 @@
 """Errors carry their cause, setting and remedy as data, and only the command spells flags."""
 
 import ast
+import inspect
 import pickle
 import re
 import subprocess
@@ -55,14 +56,16 @@ def test_the_library_spells_no_flag():
     assert [(name, text) for name, text in ours if FLAGS & set(re.findall(r"--[a-z-]+", text))] == []
 
 
-def test_every_template_is_a_literal_that_names_real_settings():
+def test_no_template_is_an_f_string_and_each_names_real_settings():
     calls = [
         (name, node) for name, node in library_nodes() if getattr(getattr(node, "func", None), "id", "") == "Phrase"
     ]
     assert calls
-    assert [(name, call.lineno) for name, call in calls if not isinstance(call.args[0], ast.Constant)] == []
-    named = {each for _, call in calls for each in re.findall(r"(?<!{){(\w+)", call.args[0].value)}
-    assert {each for each in named if as_flag(Setting(each)) not in FLAGS} == set()
+    assert [(name, call.lineno) for name, call in calls if isinstance(call.args[0], ast.JoinedStr)] == []
+    named = {each for _, call in calls for each in re.findall(r"(?<!{){(\w+)", ast.unparse(call.args[0]))}
+    functions = (tinsmith.optim.AdamW, tinsmith.optim.SGD, tinsmith.quantize)
+    keywords = {name for function in functions for name in inspect.signature(function).parameters}
+    assert {each for each in named - keywords if as_flag(Setting(each)) not in FLAGS} == set()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

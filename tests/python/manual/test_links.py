@@ -2,9 +2,12 @@
 
 import re
 
-from support.manual import PAGES, ROOT, code_spans, each_page, links, sections
+import pytest
+
+from support.manual import PAGES, ROOT, blocks, code_spans, links, sections
 
 OF_THE_REPOSITORY = re.compile(r"(benchmarks|csrc|docs|examples|include|src|tests|tools|\.ci|\.github)/[\w./*-]*")
+each_page = pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
 
 
 @each_page
@@ -21,6 +24,7 @@ def test_links_and_their_anchors_resolve(page):
 @each_page
 def test_named_files_exist(page):
     words = [word for span in code_spans(page.read_text("utf-8")) for word in span.split()]
+    words = set(words) - {block.file_name for block in blocks(page)}  # a recipe's new files
     assert [word for word in words if OF_THE_REPOSITORY.fullmatch(word) and not list(ROOT.glob(word))] == []
 
 

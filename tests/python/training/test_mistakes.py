@@ -37,7 +37,7 @@ def base(model_folder):
         ("--seed -1", "--seed must be"),
         ("--device gpu", "this machine has"),
         ("--seq-len 129", "more than the 128 positions"),
-        ("--seq-len 8", "Raise --seq-len"),
+        ("--seq-len 8", "raise --seq-len"),
         ("--data absent.txt", "absent.txt does not exist"),
         ("--data https://huggingface.co/datasets/smith/metals", "give its name on the Hub, smith/metals"),
         ("--data https://example.invalid/metals.csv", "download it first"),
