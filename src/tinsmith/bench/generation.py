@@ -68,4 +68,4 @@ def sample(request: Request) -> Iterator[Table]:
         once = functools.partial(choose, logits[:, :-1], [0], sampling)
         return Row(milliseconds=median_milliseconds(once, logits.device))
 
-    yield Table(f"A draw from {_VOCAB_SIZE:,} logits, on the host", request.rows(measure, _SAMPLINGS))
+    yield Table(f"Sampling from {_VOCAB_SIZE:,} logits, on the host", request.rows(measure, _SAMPLINGS))

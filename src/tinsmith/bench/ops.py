@@ -100,5 +100,5 @@ def loss(request: Request) -> Iterator[Table]:
         "unfused": lambda hidden, weight: F.cross_entropy(hidden @ weight.t(), target),
         "Liger": lambda hidden, weight: _liger(fused, hidden, weight, target)[0],
     }
-    op = Op("Head and loss", f"{_VOCAB_SIZE:,} words, width {_LOSS_WIDTH:,}", contenders, [hidden, weight])
+    op = Op("Head and loss", f"{_VOCAB_SIZE:,} vocab, width {_LOSS_WIDTH:,}", contenders, [hidden, weight])
     yield compare(request, op, tokens)

@@ -65,5 +65,5 @@ def run(request: Request) -> Iterator[Table]:
     matrix = torch.randn(side, side, dtype=fast_dtype(device), device=device)
     matmul = {"TFLOP/s": 2 * side**3 / median_milliseconds(lambda: matrix @ matrix, device) / 1e9}
     copy = {"GB/s, read and written": copy_bytes_per_millisecond(device) / 1e6}
-    rows = [Row(f"a {dtype_name(matrix.dtype)} product, side {side:,}", figures=matmul), Row("a copy", figures=copy)]
+    rows = [Row(f"a {dtype_name(matrix.dtype)} matmul, side {side:,}", figures=matmul), Row("a copy", figures=copy)]
     yield Table("The machine", rows)
