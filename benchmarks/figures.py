@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tinsmith.bench.tables import Row
+from tinsmith.bench.harness import Row
 
 ROOT = Path(__file__).parents[1]
 PAGE, RESULTS = ROOT / "docs" / "figures.md", ROOT / "benchmarks" / "results"

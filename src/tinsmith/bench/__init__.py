@@ -11,8 +11,8 @@ class Benchmark(NamedTuple):
 
 
 QUICK = {
-    "machine": Benchmark("timing:run", "a large matmul and a copy"),
-    "optimizer": Benchmark("optimizer:run", "an optimizer's step"),
+    "machine": Benchmark("measuring:machine", "a large matmul and a copy"),
+    "optimizer": Benchmark("optimizer:in_memory", "an optimizer's step"),
     "attention": Benchmark("attention:run", "attention, forward and backward"),
     "rope": Benchmark("ops:rope", "RoPE"),
     "rms_norm": Benchmark("ops:rms_norm", "RMSNorm"),
@@ -23,7 +23,7 @@ QUICK = {
     "generation": Benchmark("generation:run", "greedy tokens a second"),
     "sampling": Benchmark("generation:sample", "sampling a token"),
 }
-_BOTH, _TEXT = ("steps", "model"), "a file of English text"
+_BOTH, _TEXT, _PHOTOS = ("steps", "model"), "a file of English text", "any photos, and again, one subject's"
 LONG = {
     "step_7b": Benchmark("step:checkpointed", "a training step of Mistral 7B", ("steps",)),
     "adapter_step": Benchmark("step:adapted", "a step of LoRA on Llama-3-8B as NF4", ("steps",)),
@@ -32,14 +32,12 @@ LONG = {
     "offload_run": Benchmark("whole_run:offloaded", "the same with its state on disk"),
     "adapter_run": Benchmark("whole_run:adapted", "the memory of a whole run of LoRA on Llama-3-8B"),
     "diffusion": Benchmark("diffusion.runs:run", "the memory of Stable Diffusion, SDXL and Flux"),
-    "offload": Benchmark("offload:run", "stepping, saving and loading state on disk", ("steps",)),
+    "offload": Benchmark("optimizer:offloaded", "stepping, saving and loading state on disk", ("steps",)),
     "data": Benchmark("data:run", "reading files of a gigabyte", ("model",), _TEXT),
     "pretraining": Benchmark("pretraining:run", "held-out loss from scratch, and after a fine-tune", ("steps",), _TEXT),
-    "quality": Benchmark("quality:run", "held-out loss after a fine-tune", _BOTH, "text or conversations"),
-    "perplexity": Benchmark("perplexity:run", "perplexity with int8 and NF4 weights", _BOTH, _TEXT),
-    "adapters": Benchmark("adapters:run", "what adapters learn, and their exports", _BOTH, "conversations"),
-    "diffusion_learning": Benchmark(
-        "diffusion.learning:run", "a small diffusion model learns", ("steps",), "any photos, and again, one subject's"
-    ),
+    "quality": Benchmark("quality:optimizers", "held-out loss after a fine-tune", _BOTH, "text or conversations"),
+    "perplexity": Benchmark("quality:perplexity", "perplexity with int8 and NF4 weights", _BOTH, _TEXT),
+    "adapters": Benchmark("quality:adapters", "what adapters learn, and their exports", _BOTH, "conversations"),
+    "diffusion_learning": Benchmark("diffusion.learning:run", "a small diffusion model learns", ("steps",), _PHOTOS),
 }
 BENCHMARKS = QUICK | LONG

@@ -4,25 +4,23 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.backends import use_backend
-from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import Request, check_close
-from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds, repeated
+from tinsmith.bench.harness import Request, Row, Table, check_close
+from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds, peaks
 from tinsmith.devices import usable_memory
 from tinsmith.ops import attention
 from tinsmith.ops.attention import kernel
 from tinsmith.ops.attention.delegation import torch_attention
 from tinsmith.sizes import GIB
 
-_STORED_BYTES_PER_SCORE = 17  # at the peak of the backward pass
+_BYTES_PER_SCORE = 17  # where they are stored, at the peak of the backward pass
 _CHECKED_QUERIES = 16
 _TOLERANCE = 0.03
 _BURST_MILLISECONDS = 25
@@ -41,10 +39,6 @@ class _Workload:
     causal: bool = False
     sample: int | None = None  # the length of each packed sample
 
-    @property
-    def scores(self) -> int:
-        return self.batch * self.heads * self.queries * self.keys
-
 
 _LARGE = (
     _Workload("Llama at 8,192 tokens", 1, 32, 32, 8192, 8192, 128, causal=True),
@@ -60,62 +54,48 @@ _SMALL = (
 )
 
 
-@dataclass(frozen=True)
-class _Contender:
-    name: str
+class _Contender(NamedTuple):
     devices: tuple[str, ...]
     backend: str | None = None  # Tinsmith's; without one, torch's function is called
     setting: Callable[[], Any] = contextlib.nullcontext
 
 
-def _only(backend: SDPBackend) -> Callable[[], Any]:
-    return functools.partial(sdpa_kernel, backend)
-
-
 _ALL = ("cpu", "cuda", "mps")
-_STORED = _Contender("stored scores", _ALL, setting=_only(SDPBackend.MATH))
-_CONTENDERS = (
-    _Contender("tinsmith", _ALL, "auto"),
-    _Contender("tinsmith's kernel", ("cpu", "cuda"), "native"),
-    _Contender("tinsmith's kernel, Metal's sizes", ("cuda",), "native", kernel.as_on_metal),
-    _Contender("tinsmith's portable path", _ALL, "torch"),
-    _Contender("torch's choice", _ALL),
-    _Contender("FlashAttention-2", ("cuda",), setting=_only(SDPBackend.FLASH_ATTENTION)),
-    _Contender("cuDNN", ("cuda",), setting=_only(SDPBackend.CUDNN_ATTENTION)),
-    _STORED,
-)
+_CONTENDERS = {
+    "tinsmith": _Contender(_ALL, "auto"),
+    "tinsmith's kernel": _Contender(("cpu", "cuda"), "native"),
+    "tinsmith's kernel, Metal's sizes": _Contender(("cuda",), "native", kernel.as_on_metal),
+    "tinsmith's portable path": _Contender(_ALL, "torch"),
+    "torch's choice": _Contender(_ALL),
+    "FlashAttention-2": _Contender(("cuda",), setting=lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)),
+    "cuDNN": _Contender(("cuda",), setting=lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)),
+    "stored scores": _Contender(_ALL, setting=lambda: sdpa_kernel(SDPBackend.MATH)),
+}
 
 
 def run(request: Request) -> Iterator[Table]:
     device = request.device
-    contenders = {each.name: each for each in _CONTENDERS if device.type in each.devices}
+    contenders = {name: each for name, each in _CONTENDERS.items() if device.type in each.devices}
     for workload in _LARGE if device.type == "cuda" and usable_memory(device) >= 8 * GIB else _SMALL:
-        table = Table(
-            f"Attention, {'forward and backward' if workload.queries > 1 else 'forward'}, bf16, {workload.name}: "
-            f"batch {workload.batch}, {workload.heads} heads on {workload.key_heads}, {workload.keys:,} keys, "
-            f"width {workload.width}",
-            request.rows(functools.partial(_measure, request, workload), contenders),
-            workload.name,
-        )
+        rows = request.rows(functools.partial(_measure, request, workload), contenders)
         if workload.queries == 1:
             cache_bytes = 4 * workload.batch * workload.key_heads * workload.keys * workload.width
             floor = cache_bytes / copy_bytes_per_millisecond(device)
-            for row in table.rows:
-                row.floor_milliseconds = floor
-        yield table
+            rows = [replace(row, floor_milliseconds=floor) for row in rows]
+        title = f"Attention, {'forward and backward' if workload.queries > 1 else 'forward'}, bf16, {workload.name}"
+        sizes = f"batch {workload.batch}, {workload.heads} heads on {workload.key_heads}, {workload.keys:,} keys"
+        yield Table(f"{title}: {sizes}, width {workload.width}", rows, workload.name)
 
 
 def _measure(request: Request, workload: _Workload, contender: _Contender) -> Row:
     device = request.device
-    if contender is _STORED:
-        request.require_memory(workload.scores * _STORED_BYTES_PER_SCORE)
+    if contender is _CONTENDERS["stored scores"]:
+        request.require_memory(workload.batch * workload.heads * workload.queries * workload.keys * _BYTES_PER_SCORE)
     training = workload.queries > 1
     query_shape = (workload.batch, workload.heads, workload.queries, workload.width)
     key_shape = (workload.batch, workload.key_heads, workload.keys, workload.width)
-    *inputs, grad_output = (
-        torch.randn(shape, dtype=torch.bfloat16, device=device)
-        for shape in (query_shape, key_shape, key_shape, query_shape)
-    )
+    shapes = (query_shape, key_shape, key_shape, query_shape)
+    *inputs, grad_output = (torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
     attend = _function(contender, workload, device)
 
     def step() -> tuple[Tensor, ...]:
@@ -127,7 +107,7 @@ def _measure(request: Request, workload: _Workload, contender: _Contender) -> Ro
         _check_output(step()[0], inputs, workload)
         alone = median_milliseconds(step, device)
         count = min(int(_BURST_MILLISECONDS / alone), _MOST_BURST_STEPS)
-        milliseconds = median_milliseconds(repeated(step, count), device) / count if count > 1 else alone
+        milliseconds = median_milliseconds(step, device, count) if count > 1 else alone
         with peaks(device) as peak:
             step()
         # The rise includes the output and the gradients.

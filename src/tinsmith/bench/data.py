@@ -10,17 +10,15 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.models.opening import open_model
 
 _BYTES = 10**9
 _LONG, _PROMPT, _ANSWER, _TURN = 2000, 60, 140, 300  # characters
 _MOST_EXCHANGES = 4
-# On Linux a child's peak starts at its parent's size, so a small process stands in between.
+# On Linux a child's peak starts at its parent's size, so a small process starts the command.
 _METER = (
     "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL); "
     "print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -42,16 +40,17 @@ def run(request: Request) -> Iterator[Table]:
     chats = list(_chats(text))
 
     def measure(case: _Case) -> Row:
-        path, is_refused = folder / case.name, case.name.endswith(".gz")
+        path, is_gzipped = folder / case.name, case.name.endswith(".gz")
         repeats = -(-case.size // len(case.repeated.encode()))
-        _write(path, case, repeats)
+        with gzip.open(path, "wb", 1) if is_gzipped else path.open("wb") as file:
+            file.writelines([case.start.encode(), *[case.repeated.encode()] * repeats, case.end.encode()])
         model = ["--model", request.demo.model] * case.tokenizes
         command = [sys.executable, "-c", _METER, sys.executable, "-m", "tinsmith", "data", str(path), *model]
         started = time.perf_counter()
         output = subprocess.check_output(command, env=os.environ | {"TINSMITH_CACHE_DIR": str(folder)})
         seconds, (status, peak) = time.perf_counter() - started, map(int, output.split())
         path.unlink()
-        check(status == (2 if is_refused else 0), f"it ended with status {status}")
+        check(status == (2 if is_gzipped else 0), f"it ended with status {status}")
         figures = {"MiB": peak // (2**20 if sys.platform == "darwin" else 2**10), "s": round(seconds, 1)}
         if case.tokenizes and case.name == "chats.jsonl" and tokenizer.chat_template:
             figures["s of the tokenizer alone"] = round(_tokenizer_seconds(tokenizer, chats, repeats), 1)
@@ -69,6 +68,7 @@ def _cases(text: str, chats: list[list[dict[str, str]]]) -> dict[str, _Case]:
     short = "".join(json.dumps({"prompt": prompt, "completion": answer}, indent=1) + ",\n" for prompt, answer in pairs)
     chatting = _Case("chats.jsonl", _BYTES // 5, "".join(json.dumps({"messages": each}) + "\n" for each in chats))
     tokenizing, last = _Case("tokenize.txt", _BYTES // 50, text, tokenizes=True), '{"text": "a"}]'
+    huge = _Case("record.jsonl.gz", max(_BYTES, 2**25), "a" * 10**6, '{"text": "', '"}')
     return {
         "read 1 GB of text with no line break": _Case("line.txt", _BYTES, text.replace("\n", " ")),
         "read a JSON array of 1 GB": _Case("array.json", _BYTES, records, "[", last),
@@ -77,9 +77,7 @@ def _cases(text: str, chats: list[list[dict[str, str]]]) -> dict[str, _Case]:
         "read 200 MB of short pairs, as a JSON array": _Case("pairs.json", _BYTES // 5, short, "[", last),
         "read those pairs as CSV": _Case("pairs.csv", _BYTES // 5, _table(pairs), "prompt,completion\n"),
         "read 200 MB of chats": chatting,
-        "refuse a gzipped record of 1 GB": _Case(
-            "record.jsonl.gz", max(_BYTES, 2**25), "a" * 10**6, '{"text": "', '"}'
-        ),
+        "refuse a gzipped record of 1 GB": huge,
         "tokenize 20 MB of text": tokenizing,
         "tokenize that again, from the cache": tokenizing,
         "tokenize 200 MB of text": replace(tokenizing, size=_BYTES // 5),
@@ -104,11 +102,6 @@ def _chats(text: str) -> Iterator[list[dict[str, str]]]:
 def _table(rows: Iterable[tuple[str, str]]) -> str:
     csv.writer(table := io.StringIO()).writerows(rows)
     return table.getvalue()
-
-
-def _write(path: Path, case: _Case, repeats: int) -> None:
-    with gzip.open(path, "wb", 1) if case.name.endswith(".gz") else path.open("wb") as file:
-        file.writelines([case.start.encode(), *[case.repeated.encode()] * repeats, case.end.encode()])
 
 
 def _tokenizer_seconds(tokenizer: Any, chats: list[list[dict[str, str]]], repeats: int) -> float:

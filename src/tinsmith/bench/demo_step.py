@@ -10,8 +10,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.data.dataset import encoder_for, load_dataset
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.rows.store import IGNORED

@@ -8,10 +8,9 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from tinsmith.bench.harness import Request, Row, Table, check
+from tinsmith.bench.measuring import dtype_name, median_milliseconds
 from tinsmith.bench.models import Workload
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import dtype_name, median_milliseconds
 from tinsmith.generation import generator
 from tinsmith.generation.options import Sampling
 from tinsmith.generation.sampling import choose

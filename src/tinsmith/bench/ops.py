@@ -1,31 +1,100 @@
-"""The forward and backward pass of each fused op, at the sizes of Llama-3-8B; and the loss, at Llama-3.2-1B's."""
+"""The forward and backward pass of each fused op beside its peers', at the sizes of Llama-3-8B."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tinsmith import ops
-from tinsmith.bench.passes import Op, compare, for_each_workload
-from tinsmith.bench.request import Request
-from tinsmith.bench.tables import Table
-from tinsmith.bench.timing import fast_dtype
+from tinsmith.bench.harness import Request, Row, Table, check_close
+from tinsmith.bench.measuring import copy_bytes_per_millisecond, dtype_name, median_milliseconds, peaks
 from tinsmith.devices import usable_memory
 from tinsmith.sizes import GIB
+
+# As in a training step, the host queues calls ahead of a GPU. One that it cannot queue fast enough is still slow.
+_QUEUED_CALLS = 10
+_MOST_ERROR = 0.02  # relative to the first contender; bf16 peers round after every step
 
 _WIDTH, _MLP_WIDTH, _EPS = 4096, 14336, 1e-6
 _LENGTH, _HEADS, _HEAD_WIDTH = 2048, (32, 8), 128
 _VOCAB_SIZE, _LOSS_WIDTH = 128256, 2048
 
 
+class Op(NamedTuple):
+    name: str
+    sizes: str
+    contenders: Mapping[str, Any]  # functions of the inputs; the first that runs sets the right answer
+    inputs: Sequence[Tensor]
+    moved_bytes: int = 0  # the least that both passes must read and write
+    variant: str = ""  # ends the table's case
+
+
+def _workloads(device: torch.device) -> list[tuple[int, torch.dtype]]:
+    """Tokens, in sequences of 2,048, and their dtype."""
+    if device.type == "cpu":
+        return [(2048, torch.bfloat16), (2048, torch.float32)]
+    return [(32768, torch.bfloat16), (8192, torch.bfloat16)] if device.type == "cuda" else [(4096, torch.bfloat16)]
+
+
+def _for_each_workload(ops: Callable[..., Iterator[Op]]) -> Callable[[Request], Iterator[Table]]:
+    """Makes a benchmark of a function that yields ops for a number of tokens, a dtype and a device."""
+
+    def run(request: Request) -> Iterator[Table]:
+        device = request.device
+        bandwidth, calls = copy_bytes_per_millisecond(device), 1 if device.type == "cpu" else _QUEUED_CALLS
+        for tokens, dtype in _workloads(device):
+            for op in ops(tokens, dtype, device):
+                yield _compare(request, op, tokens, op.moved_bytes / bandwidth, calls)
+
+    return run
+
+
+def _compare(request: Request, op: Op, tokens: int, floor_milliseconds: float | None = None, calls: int = 1) -> Table:
+    expected: list[Tensor] = []
+
+    def measure(function: Callable[..., Any]) -> Row:
+        # Each gets its own tensors, since some peers overwrite their inputs and `grad_outputs`.
+        leaves = [tensor.clone().requires_grad_() for tensor in op.inputs]
+        outputs = function(*leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        samples = [_sample(output) for output in outputs]
+        grad_outputs = [output.detach().clone() if output.dim() else torch.ones_like(output) for output in outputs]
+        samples += map(_sample, torch.autograd.grad(outputs, leaves, grad_outputs))
+        del outputs
+        expected[:] = expected or samples
+        for got, wanted in zip(samples, expected, strict=True):
+            check_close(got, wanted, _MOST_ERROR)
+
+        def run() -> None:
+            torch.autograd.grad(function(*leaves), leaves, grad_outputs)
+
+        # A training step wakes autograd's thread once, not for each op.
+        with torch.autograd.set_multithreading_enabled(False):
+            milliseconds = median_milliseconds(run, request.device, calls)
+            with peaks(request.device) as peak:
+                for _ in range(calls):
+                    run()
+        extra = max(0, peak.rise - sum(tensor.nbytes for tensor in (*leaves, *grad_outputs)))
+        return Row(milliseconds=milliseconds, floor_milliseconds=floor_milliseconds, extra_bytes=extra)
+
+    case = f"{dtype_name(op.inputs[0].dtype)}, {tokens:,} tokens"
+    title = f"{op.name}, forward and backward, {case}, {op.sizes}"
+    return Table(title, request.rows(measure, op.contenders), case + op.variant)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A prime step, so that every column has its turn."""
+    return tensor.detach().flatten()[:: 1 if tensor.numel() < 2**20 else 101].to(torch.float32, copy=True)
+
+
 def _liger(path: str, *arguments: object) -> Any:
     return resolve_name(f"liger_kernel.ops.{path}").apply(*arguments)
 
 
-@for_each_workload
+@_for_each_workload
 def glu(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
     inputs = [torch.randn(tokens, _MLP_WIDTH, dtype=dtype, device=device) for _ in range(2)]
     contenders = {
@@ -36,7 +105,7 @@ def glu(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
     yield Op("SwiGLU", f"width {_MLP_WIDTH:,}", contenders, inputs, 8 * inputs[0].nbytes)
 
 
-@for_each_workload
+@_for_each_workload
 def rms_norm(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
     def eager(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
@@ -52,7 +121,7 @@ def rms_norm(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[
     yield Op("RMSNorm", f"width {_WIDTH:,}", contenders, inputs, 5 * inputs[0].nbytes)
 
 
-@for_each_workload
+@_for_each_workload
 def rope(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
     """On one layer's queries and keys, laid out as their projections leave them."""
     shapes = [(tokens // _LENGTH, _LENGTH, heads, _HEAD_WIDTH) for heads in _HEADS]
@@ -87,8 +156,8 @@ def rope(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[Op]:
 
 
 def loss(request: Request) -> Iterator[Table]:
-    """Its matmuls bound it, so it has no copy floor, and one call keeps a GPU busy."""
-    device, dtype = request.device, fast_dtype(request.device)
+    """At Llama-3.2-1B's sizes. Its matmuls bound it, so it has no copy floor, and one call keeps a GPU busy."""
+    device, dtype = request.device, request.dtype
     tokens = {"cuda": 8192, "mps": 2048}.get(device.type, 256) if usable_memory(device) >= 10 * GIB else 256
     hidden = torch.randn(tokens, _LOSS_WIDTH, dtype=dtype, device=device)
     weight = torch.empty(_VOCAB_SIZE, _LOSS_WIDTH, dtype=dtype, device=device).normal_(std=0.02)
@@ -101,4 +170,4 @@ def loss(request: Request) -> Iterator[Table]:
         "Liger": lambda hidden, weight: _liger(fused, hidden, weight, target)[0],
     }
     op = Op("Head and loss", f"{_VOCAB_SIZE:,} vocab, width {_LOSS_WIDTH:,}", contenders, [hidden, weight])
-    yield compare(request, op, tokens)
+    yield _compare(request, op, tokens)

@@ -1,17 +1,19 @@
 """One optimizer step on bf16 tensors of Llama-3.2-1B's shapes, and of its rank-16 LoRA adapters."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from math import prod
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.harness import Request, Row, Table, check
+from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds, peaks, seconds
 from tinsmith.devices import usable_memory
+from tinsmith.optim import AdamW
 from tinsmith.sizes import GIB
 
 Shapes = list[tuple[int, ...]]
@@ -40,24 +42,21 @@ _CONTENDERS: dict[str, _Contender] = {
 }
 
 
-def llama_shapes(device: torch.device) -> tuple[str, Shapes]:
+def _llama_shapes(device: torch.device) -> tuple[str, Shapes]:
     if device.type != "cpu" and usable_memory(device) >= _MEMORY_FOR_WHOLE_MODEL:
         return "Llama-3.2-1B", [_EMBEDDING, *_LAYER * _LAYERS]
     return "two layers of Llama-3.2-1B", _LAYER * 2
 
 
-def run(request: Request) -> Iterator[Table]:
+def in_memory(request: Request) -> Iterator[Table]:
     device = request.device
     adapters: Shapes = [shape for rows, columns in _MATRICES * _LAYERS for shape in ((_RANK, columns), (rows, _RANK))]
     bandwidth = copy_bytes_per_millisecond(device)
-    for name, shapes in (llama_shapes(device), ("its LoRA adapters", adapters)):
+    for name, shapes in (_llama_shapes(device), ("its LoRA adapters", adapters)):
         count = sum(map(prod, shapes))
-        title = (
-            f"AdamW step, bf16, {name}: {len(shapes)} tensors, {count / 1e6:,.0f}M parameters; "
-            f"a copy moves {bandwidth / 1e6:,.0f} GB/s"
-        )
+        title = f"AdamW step, bf16, {name}: {len(shapes)} tensors, {count / 1e6:,.0f}M parameters"
         measure = functools.partial(_measure, shapes, count / bandwidth, device)
-        yield Table(title, request.rows(measure, _CONTENDERS), name)
+        yield Table(f"{title}; a copy moves {bandwidth / 1e6:,.0f} GB/s", request.rows(measure, _CONTENDERS), name)
 
 
 def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, contender: _Contender) -> Row:
@@ -81,3 +80,37 @@ def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, conten
 
 def _random(shape: tuple[int, ...], deviation: float, device: torch.device) -> torch.Tensor:
     return torch.empty(shape, device=device).normal_(std=deviation).bfloat16()  # a CPU samples float32 far faster
+
+
+def offloaded(request: Request) -> Iterator[Table]:
+    """An AdamW step with its state on disk, and saving and loading that state."""
+    device, (name, shapes) = request.device, _llama_shapes(request.device)
+    weights = [torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+    twin = weights[0].clone()
+    noise = torch.randn(max(map(prod, shapes)), device=device).bfloat16()
+    for each in (twin, *weights):
+        each.requires_grad_().grad = noise[: each.numel()].view(each.shape)
+    AdamW([twin], seed=0).step()  # which also compiles and tests the kernels
+
+    def measured(action: Callable[[], object], repeats: int = 1) -> dict[str, float]:
+        with peaks(device) as peak:
+            median = statistics.median(seconds(action, device) for _ in range(repeats))
+        rises = {"MiB more on the host": peak.host - peak.host_before, "MiB more on the device": peak.rise}
+        return {"s": median} | {unit: size // 2**20 for unit, size in list(rises.items())[: 1 if peak.on_host else 2]}
+
+    with request.folder() as folder:
+        first, second = (AdamW(weights, seed=0, offload_dir=folder / each) for each in ("first", "second"))
+        assert first.offload is not None
+        assert second.offload is not None
+        with contextlib.closing(first.offload), contextlib.closing(second.offload):
+            start = measured(first.step)
+            check(torch.equal(weights[0], twin), "its step is not that of state in memory")
+            step = measured(first.step, request.steps or 3)
+            # The buffer is taken by the first step.
+            rows = [Row("a step", figures=step | {unit: max(start[unit], step[unit]) for unit in start if unit != "s"})]
+            rows += [Row("torch.save", figures=measured(lambda: torch.save(first.state_dict(), folder / "saved")))]
+            load = measured(lambda: second.load_state_dict(torch.load(folder / "saved", mmap=True)))
+            rows += [Row("torch.load(mmap=True), load_state_dict", figures=load)]
+            check(torch.equal(*(each.state[weights[0]]["codes"] for each in (first, second))), "the state changed")
+            title = f"AdamW on {name}, with {first.offload.bytes_per_step / 1e9:.2f} GB of 8-bit state on disk"
+    yield Table(title, rows)

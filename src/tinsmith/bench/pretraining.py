@@ -18,8 +18,7 @@ from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.errors import UsageError
 from tinsmith.optim import AdamW
 
@@ -31,6 +30,7 @@ _HELD_OUT_SHARE, _HELD_OUT_BATCHES = 0.05, 40
 _FILE_CHARACTERS, _PASSAGE_LINES = 20_000, 20
 _REFERENCE = "torch, fp32"
 _BITS = {_REFERENCE: None, "tinsmith 8-bit, bf16": 8, "tinsmith 4-bit, bf16": 4, "torch, bf16": None}
+_Loss = Callable[[list[Tensor], Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,7 @@ def _corpora(english: str, size: _Size) -> tuple[Tensor, Tensor]:
 
 
 def _train(
-    loss_of: Callable[..., Tensor],
-    size: _Size,
-    name: str,
-    start: list[Tensor],
-    tokens: Tensor,
-    steps: int,
-    rate: float,
-    seed: int,
+    loss_of: _Loss, size: _Size, name: str, start: list[Tensor], tokens: Tensor, steps: int, rate: float, seed: int
 ) -> tuple[list[Tensor], float]:
     dtype, bits = torch.float32 if name == _REFERENCE else torch.bfloat16, _BITS[name]
     weights = [nn.Parameter(each.bfloat16().to(dtype, copy=True)) for each in start]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.bench.request import Request, check_close
-from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import copy_bytes_per_millisecond, median_milliseconds, repeated
+from tinsmith.bench.harness import Request, Row, Table, check_close
+from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds
 from tinsmith.devices import has_fast_bf16
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import SCHEMES
@@ -38,20 +37,17 @@ def run(request: Request) -> Iterator[Table]:
         def measure(contender: _Contender) -> Row:
             action, moved = contender
             check_close(action().float(), expected, _MOST_ERROR)
-            milliseconds = median_milliseconds(repeated(action, calls), device)
-            return Row(milliseconds=milliseconds / calls, floor_milliseconds=moved / bandwidth)
+            return Row(milliseconds=median_milliseconds(action, device, calls), floor_milliseconds=moved / bandwidth)
 
         return Table(f"{title}, bf16, {_SHAPE[0]:,} x {_SHAPE[1]:,}", request.rows(measure, contenders), title)
 
     nf4_bytes = layers["tinsmith nf4"].quantized.nbytes
-    yield table(
-        "Dequantizing",
-        {
-            "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
-            **{name: (layer.dequantized, weight.nbytes + layer.quantized.nbytes) for name, layer in layers.items()},
-            "bitsandbytes nf4": (lambda: _peer_dequantized(peer()), weight.nbytes + nf4_bytes),
-        },
-    )
+    dequantizing: dict[str, _Contender] = {
+        "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
+        **{name: (layer.dequantized, weight.nbytes + layer.quantized.nbytes) for name, layer in layers.items()},
+        "bitsandbytes nf4": (lambda: _peer_dequantized(peer()), weight.nbytes + nf4_bytes),
+    }
+    yield table("Dequantizing", dequantizing)
 
     def matmuls(step: Callable[[_Layer], Tensor], floor: bool) -> dict[str, _Contender]:
         functions: dict[str, tuple[_Layer, int]] = {

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import tinsmith
-from tinsmith.bench.memory import peaks
+from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, in_subprocess
+from tinsmith.bench.measuring import dtype_name, peaks, seconds
 from tinsmith.bench.models import LLAMA_1B, LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.bench.quantized import peer_layer
-from tinsmith.bench.request import NotMeasuredError, Request, check, in_subprocess
-from tinsmith.bench.tables import Row, Table
-from tinsmith.bench.timing import dtype_name, fast_dtype, seconds
 from tinsmith.devices import release_cache
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.optim import step_in_backward
@@ -77,12 +75,11 @@ def adapted(request: Request) -> Iterator[Table]:
 
 
 def _compare(request: Request, manner: str, stacks: dict[str, Stack], *sizes: Workload, checkpoint: bool) -> Table:
-    device, dtype = request.device, fast_dtype(request.device)
+    device, dtype = request.device, request.dtype
     workload, note = largest_that_fits(device, *sizes)
     count = sum(shape.numel() for shape in workload.shapes().values())
-    benchmark = StepBenchmark(
-        workload, device, dtype, checkpoint, request.steps or (20 if device.type == "cuda" else 5)
-    )
+    steps = request.steps or (20 if device.type == "cuda" else 5)
+    benchmark = StepBenchmark(workload, device, dtype, checkpoint, steps)
 
     def measure(stack: Stack) -> Row:
         quantizer = "bitsandbytes" if stack.adapter and stack.kernels != "tinsmith" else "tinsmith"
@@ -97,7 +94,7 @@ def _compare(request: Request, manner: str, stacks: dict[str, Stack], *sizes: Wo
         benchmark.reference = benchmark.reference or result
         return replace(result.row, figures=result.row.figures | planned)
 
-    title = f"A training step, {dtype_name(dtype)}, {workload}, {manner}; the median of {benchmark.steps}"
+    title = f"A training step, {dtype_name(dtype)}, {workload}, {manner}; the median of {steps}"
     return Table(title, request.rows(measure, stacks), note=note)
 
 

@@ -12,10 +12,9 @@ from unittest import mock
 
 import torch
 
-from tinsmith.bench.memory import peaks
+from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, in_subprocess
+from tinsmith.bench.measuring import peaks
 from tinsmith.bench.models import LLAMA_8B, MISTRAL, Workload, largest_that_fits
-from tinsmith.bench.request import NotMeasuredError, Request, check, in_subprocess
-from tinsmith.bench.tables import Row, Table
 from tinsmith.devices import release_cache
 from tinsmith.language import task
 from tinsmith.models.files.shards import write_shards
@@ -70,9 +69,8 @@ def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options
         options["eval_every"] = 0  # so that no best/ takes space on the disk
         planned = request.planned(*flags, **options)
         release_cache(request.device)
-        rows = in_subprocess(
-            _phases, request, "finetune", ["finetune", *flags], options | {"steps": _STEPS, "out": out}
-        )
+        first = options | {"steps": _STEPS, "out": out}
+        rows = in_subprocess(_phases, request, "finetune", ["finetune", *flags], first)
         rows[-1].figures |= planned
         shutil.rmtree(out / "final")  # which, with one checkpoint only, spares the disk
         further = {"steps": _STEPS + 1, "keep_checkpoints": 0, "out": out}

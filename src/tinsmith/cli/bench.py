@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from tinsmith import __version__, cli
 from tinsmith.backends import current_backend
 from tinsmith.bench import BENCHMARKS, LONG, QUICK
-from tinsmith.bench.tables import Table, gib
 from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import demo
 from tinsmith.cli.run_options import path_argument, with_defaults
@@ -23,7 +22,7 @@ from tinsmith.errors import UsageError
 from tinsmith.runs.locating import locate_model
 
 if TYPE_CHECKING:
-    from tinsmith.bench.request import Request
+    from tinsmith.bench.harness import Request, Table
 
 _PEERS = ("transformers", "diffusers", "peft", "bitsandbytes", "liger-kernel", "flashoptim", "torchao")
 
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from tinsmith import devices
-    from tinsmith.bench.request import Request
+    from tinsmith.bench.harness import Request, gib
 
     current_backend()  # a mistake in its variable would otherwise be every row's failure
     device = devices.device(arguments.device)
@@ -106,9 +105,9 @@ def _check(arguments: argparse.Namespace, names: list[str]) -> None:
             raise UsageError(f"cannot write {arguments.save}: {error.strerror}", "give --save another file") from error
 
 
-def _tables(name: str, request: "Request") -> Iterator[Table]:
+def _tables(name: str, request: "Request") -> Iterator["Table"]:
     """A benchmark that fails is reported, and the next one runs."""
-    from tinsmith.bench.request import failure_note
+    from tinsmith.bench.harness import Table, failure_note
 
     try:
         function = resolve_name(f"tinsmith.bench.{BENCHMARKS[name].function}")
@@ -121,7 +120,7 @@ def _tables(name: str, request: "Request") -> Iterator[Table]:
         yield Table(name, [], note=failure_note(error))
 
 
-def _versions(table: Table) -> str:
+def _versions(table: "Table") -> str:
     """Of the peers that have figures in it."""
     found, names = [], " ".join(row.name.lower() for row in table.rows if row.cells())
     for peer in _PEERS:
@@ -130,7 +129,7 @@ def _versions(table: Table) -> str:
     return ", ".join(found)
 
 
-def _text(table: Table, peers: str) -> str:
+def _text(table: "Table", peers: str) -> str:
     lines = [f"{table.title} ({peers})" if peers else table.title, *([f"  {table.note}"] if table.note else [])]
     for row in table.rows:
         cells = [f"{value:>8} {unit}" for unit, value in row.cells().items()]

@@ -3,14 +3,14 @@ import types
 
 import pytest
 
-from tinsmith.bench import request, timing
+from tinsmith.bench import harness, measuring
 from tinsmith.cli import main
 
 
 @pytest.fixture(autouse=True)
 def _hurried(monkeypatch):
-    monkeypatch.setattr(timing, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(request, "gc", types.SimpleNamespace(collect=lambda: None))
+    monkeypatch.setattr(measuring, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(harness, "gc", types.SimpleNamespace(collect=lambda: None))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tinsmith.bench import optimizer
-from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import in_subprocess
+from tinsmith.bench.harness import in_subprocess
+from tinsmith.bench.measuring import peaks
 from tinsmith.cli import main
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from tinsmith.bench import ops, passes
+from tinsmith.bench import ops
 
 
 @pytest.mark.parametrize("name", ["rope", "rms_norm", "glu", "loss"])
 def test_tinsmith_and_torch_agree_and_are_timed(monkeypatch, bench, name):
-    monkeypatch.setattr(passes, "workloads", lambda _: [(16, torch.bfloat16)])
-    monkeypatch.setattr(passes, "copy_bytes_per_millisecond", lambda _: 1e6)
+    monkeypatch.setattr(ops, "_workloads", lambda _: [(16, torch.bfloat16)])
+    monkeypatch.setattr(ops, "copy_bytes_per_millisecond", lambda _: 1e6)
     monkeypatch.setattr(ops, "_LENGTH", 8)
     monkeypatch.setattr(ops, "_VOCAB_SIZE", 50)
     for width in ("_WIDTH", "_MLP_WIDTH", "_HEAD_WIDTH", "_LOSS_WIDTH"):
@@ -24,8 +24,8 @@ def test_tinsmith_and_torch_agree_and_are_timed(monkeypatch, bench, name):
 
 
 def test_a_contender_with_a_wrong_gradient_is_not_timed(monkeypatch, bench):
-    monkeypatch.setattr(passes, "workloads", lambda _: [(2, torch.float32)])
-    monkeypatch.setattr(passes, "copy_bytes_per_millisecond", lambda _: 1e6)
+    monkeypatch.setattr(ops, "_workloads", lambda _: [(2, torch.float32)])
+    monkeypatch.setattr(ops, "copy_bytes_per_millisecond", lambda _: 1e6)
     monkeypatch.setattr(ops.ops, "glu", lambda gate, up: torch.nn.functional.silu(gate) * (up + up.detach()) / 2)
     first, other, _ = bench("glu")[0]["rows"]
     assert first["milliseconds"] is not None

@@ -8,8 +8,8 @@ import torch
 
 import tinsmith
 from tinsmith.bench import data, generation, models, optimizer, pretraining, step, whole_run
-from tinsmith.bench.tables import GIB
 from tinsmith.cli.run_options import SAMPLE
+from tinsmith.sizes import GIB
 
 from support.tiny_model import save_tiny_model
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tinsmith.bench.tables import Table
+from tinsmith.bench.harness import Table
 from tinsmith.cli import demo, main
 from tinsmith.runs.folder import RunFolder
 

@@ -35,36 +35,28 @@ _SDXL = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-_PIPELINES: dict[str, tuple[str, dict[str, tuple[str, Any]]]] = {
-    "sd21": (
-        "StableDiffusionPipeline",
-        {
-            "unet": ("UNet2DConditionModel", _SD21 | {"use_linear_projection": True, "upcast_attention": True}),
-            "vae": ("AutoencoderKL", _VAE),
-            "text_encoder": ("CLIPTextModel", _CLIP_H),
-            "scheduler": ("DDIMScheduler", _BETAS | {"prediction_type": "v_prediction"}),
-        },
-    ),
-    "sdxl": (
-        "StableDiffusionXLPipeline",
-        {
-            "unet": ("UNet2DConditionModel", _SDXL | {"use_linear_projection": True}),
-            "vae": ("AutoencoderKL", _VAE | {"scaling_factor": 0.13025}),
-            "text_encoder": ("CLIPTextModel", _CLIP_L),
-            "text_encoder_2": ("CLIPTextModelWithProjection", _CLIP_G | {"projection_dim": 1280}),
-            "scheduler": ("EulerDiscreteScheduler", _BETAS),
-        },
-    ),
-    "flux": (
-        "FluxPipeline",
-        {
-            "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
-            "vae": ("AutoencoderKL", _FLUX_VAE | {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
-            "text_encoder": ("CLIPTextModel", _CLIP_L),
-            "text_encoder_2": ("T5EncoderModel", _T5_XXL),
-            "scheduler": ("FlowMatchEulerDiscreteScheduler", {"use_dynamic_shifting": True, "shift": 3.0}),
-        },
-    ),
+_CLASSES = {"sd21": "StableDiffusionPipeline", "sdxl": "StableDiffusionXLPipeline", "flux": "FluxPipeline"}
+_COMPONENTS: dict[str, dict[str, tuple[str, Any]]] = {
+    "sd21": {
+        "unet": ("UNet2DConditionModel", _SD21 | {"use_linear_projection": True, "upcast_attention": True}),
+        "vae": ("AutoencoderKL", _VAE),
+        "text_encoder": ("CLIPTextModel", _CLIP_H),
+        "scheduler": ("DDIMScheduler", _BETAS | {"prediction_type": "v_prediction"}),
+    },
+    "sdxl": {
+        "unet": ("UNet2DConditionModel", _SDXL | {"use_linear_projection": True}),
+        "vae": ("AutoencoderKL", _VAE | {"scaling_factor": 0.13025}),
+        "text_encoder": ("CLIPTextModel", _CLIP_L),
+        "text_encoder_2": ("CLIPTextModelWithProjection", _CLIP_G | {"projection_dim": 1280}),
+        "scheduler": ("EulerDiscreteScheduler", _BETAS),
+    },
+    "flux": {
+        "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+        "vae": ("AutoencoderKL", _FLUX_VAE | {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
+        "text_encoder": ("CLIPTextModel", _CLIP_L),
+        "text_encoder_2": ("T5EncoderModel", _T5_XXL),
+        "scheduler": ("FlowMatchEulerDiscreteScheduler", {"use_dynamic_shifting": True, "shift": 3.0}),
+    },
 }
 
 
@@ -76,9 +68,8 @@ def letter_tokenizer() -> transformers.CLIPTokenizer:
 
 
 def write_configurations(name: str, folder: Path) -> Path:
-    kind, components = _PIPELINES[name]
-    index: dict[str, object] = {"_class_name": kind}
-    for component, (class_name, config) in components.items():
+    index: dict[str, object] = {"_class_name": _CLASSES[name]}
+    for component, (class_name, config) in _COMPONENTS[name].items():
         is_text = component.startswith("text_encoder")
         index[component] = ["transformers" if is_text else "diffusers", class_name]
         (folder / component).mkdir(parents=True)

@@ -19,8 +19,7 @@ from PIL import Image, ImageOps
 from torch.nn import functional
 
 from tinsmith.bench.diffusion.architectures import letter_tokenizer
-from tinsmith.bench.request import Request, check
-from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.diffusion.components import silence_logging
 from tinsmith.diffusion.data.folder import read_examples
 from tinsmith.errors import UsageError

@@ -14,9 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.backends import use_backend
 from tinsmith.bench.diffusion.architectures import PARAMETERS, write_configurations
-from tinsmith.bench.memory import peaks
-from tinsmith.bench.request import NotMeasuredError, Request, check
-from tinsmith.bench.tables import Row, Table
+from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check
+from tinsmith.bench.measuring import peaks
 from tinsmith.diffusion import components
 from tinsmith.diffusion import model as training
 from tinsmith.diffusion.families.base import Pipeline
@@ -72,7 +71,7 @@ def _measure(request: Request, case: _Case) -> Row:
 
 
 class _RandomWeights:
-    """Stands in for a component's files."""
+    """Takes the place of a component's `StoredWeights`."""
 
     quantized: frozenset[str] = frozenset()
     paths: tuple[Path, ...] = ()
@@ -99,10 +98,9 @@ def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[st
         Image.effect_noise((options["resolution"],) * 2, 64).save(photos / f"{index}.jpg")
     options = options | {"model": model, "dtype": "bf16", "activation_checkpointing": "on", "step_in_backward": "on"}
     data = {"data": photos, "caption": "a dog", "cache_dir": model.with_name("cache"), "sample_count": 1}
+    brief = {"steps": _STEPS, "sample_steps": 1, "keep_checkpoints": 0, "eval_every": 0}
     with mock.patch.object(DiffusionTask, "save"):
-        request.tinsmith(
-            "finetune", **options, **data, sample_steps=1, out=out, steps=_STEPS, keep_checkpoints=0, eval_every=0
-        )
+        request.tinsmith("finetune", **options, **data, **brief, out=out)
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     check(not last["skipped"], "its last loss is not finite")
     return request.planned(**options)

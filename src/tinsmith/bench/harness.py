@@ -1,4 +1,4 @@
-"""What a benchmark is asked for, and how it tries its contenders."""
+"""What a benchmark is asked for, how it tries its contenders, and the tables that it reports."""
 
 import contextlib
 import gc
@@ -10,21 +10,57 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from tinsmith.bench.tables import Row, gib
 from tinsmith.data.readers.small_files import read_text
-from tinsmith.devices import release_cache, usable_memory
+from tinsmith.devices import has_fast_bf16, release_cache, usable_memory
 from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
 
 T = TypeVar("T")
+
+
+@dataclass
+class Row:
+    name: str = ""
+    milliseconds: float | None = None
+    floor_milliseconds: float | None = None  # the bytes that must move, at this run's copy bandwidth
+    extra_bytes: int | None = None
+    note: str = ""
+    figures: dict[str, float] = field(default_factory=dict)  # all others, by their units
+
+    def cells(self) -> dict[str, str]:
+        """Every figure by its unit. Counts are whole, and measurements have at most four digits."""
+        values: dict[str, float] = {}
+        if self.milliseconds is not None:
+            values["ms"] = self.milliseconds
+            if self.floor_milliseconds:
+                values["x its copy floor"] = round(self.milliseconds / self.floor_milliseconds, 2)
+        if self.extra_bytes is not None:
+            values["GiB extra"] = gib(self.extra_bytes)
+        return {
+            unit: f"{Decimal(value if isinstance(value, int) else f'{value:.4g}'):,f}"
+            for unit, value in (values | self.figures).items()
+        }
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[Row]
+    case: str = ""  # tells it from its benchmark's other tables
+    note: str = ""
+
+
+def gib(size: int) -> float:
+    return round(size / GIB, 2)
 
 
 class NotMeasuredError(Exception):
@@ -40,6 +76,11 @@ class Request:
     steps: int | None
     only: Sequence[str]
     scratch: Path | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that a run on this device trains in by default."""
+        return torch.bfloat16 if has_fast_bf16(self.device) else torch.float32
 
     def text(self) -> str:
         """Of all the files of --data."""

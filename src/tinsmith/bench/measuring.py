@@ -1,17 +1,69 @@
-"""Peaks of memory: from the allocator's counters where it has them, and else by looking every millisecond."""
+"""Time and peaks of memory, and the two speeds of a machine that all others are read against."""
 
 import contextlib
+import statistics
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
 import torch
 
-from tinsmith.bench.tables import gib
-from tinsmith.devices import release_cache
+from tinsmith.bench.harness import Request, Row, Table, gib
+from tinsmith.devices import release_cache, synchronize
+
+_WARM_UPS = 3
+_REPEATS = 21
+_PATIENCE_SECONDS = 3.0  # a slow contender gets fewer repeats
 
 _SAMPLING_SECONDS = 0.001
+
+
+def seconds(action: Callable[[], object], device: torch.device) -> float:
+    """From before the call until the device is idle again, so the host's share counts."""
+    synchronize(device)
+    start = time.perf_counter()
+    action()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def median_milliseconds(action: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """Of one call. With several back to back, as a model's layers make them, the host's share overlaps the device's."""
+
+    def burst() -> None:
+        for _ in range(calls):
+            action()
+
+    def timings(most: int, least: int) -> list[float]:
+        taken: list[float] = []
+        while len(taken) < least or (len(taken) < most and sum(taken) < _PATIENCE_SECONDS):
+            taken.append(seconds(burst, device))
+        return taken
+
+    timings(_WARM_UPS, 1)
+    return statistics.median(timings(_REPEATS, 3)) * 1e3 / calls
+
+
+def copy_bytes_per_millisecond(device: torch.device) -> float:
+    """Bytes read plus bytes written by a copy that no cache holds."""
+    source = torch.randn(2**29 if device.type == "cuda" else 2**27, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_milliseconds(lambda: target.copy_(source), device)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+def machine(request: Request) -> Iterator[Table]:
+    device, side = request.device, {"cuda": 8192, "cpu": 1024}.get(request.device.type, 4096)
+    matrix = torch.randn(side, side, dtype=request.dtype, device=device)
+    matmul = {"TFLOP/s": 2 * side**3 / median_milliseconds(lambda: matrix @ matrix, device) / 1e9}
+    copy = {"GB/s, read and written": copy_bytes_per_millisecond(device) / 1e6}
+    rows = [Row(f"a {dtype_name(matrix.dtype)} matmul, side {side:,}", figures=matmul), Row("a copy", figures=copy)]
+    yield Table("The machine", rows)
 
 
 @dataclass
@@ -43,7 +95,7 @@ _open: list[Peaks] = []  # blocks may nest, and an inner one resets the counters
 
 @contextlib.contextmanager
 def peaks(device: torch.device) -> Iterator[Peaks]:
-    """The result is complete once the block has ended."""
+    """From the allocator's counters if it has any, else by looking every millisecond. Complete once the block ends."""
     found, process, done = Peaks(device.type == "cpu"), psutil.Process(), threading.Event()
 
     def look() -> None:
