@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,3 +87,11 @@ def test_a_peak_is_found_without_an_allocator_s_counter():
 def test_a_filter_that_leaves_no_row_is_a_mistake(capsys):
     assert main(["bench", "optimizer", "--device", "cpu", "--only", "tinsmth"]) == 2
     assert "no row has 'tinsmth'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", ["quality.py", "training_step.py"])
+def test_the_scripts_beside_the_records_start(script, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [script, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / script), run_name="__main__")
+    assert "--device" in capsys.readouterr().out
