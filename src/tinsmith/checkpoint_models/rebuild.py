@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tinsmith import devices
-from tinsmith.checkpoint_models.streaming import tensor_reader
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
@@ -15,9 +14,10 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model, open_files, save_trained
 from tinsmith.models import opening
 from tinsmith.models.adapters.token_rows import train_rows
+from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.loading import open_checked_weights
 from tinsmith.models.saving import BaseFiles, save_model
-from tinsmith.models.streaming import empty_model
+from tinsmith.models.streaming import empty_model, names_by_tensor
 from tinsmith.precision import Precision, choose_precision
 from tinsmith.runs.checkpoint import Checkpoint
 from tinsmith.runs.config import settings_of, typed_options
@@ -27,6 +27,8 @@ from tinsmith.training.storage.saving import prompting_of, restore_weights
 
 # The model as it was before the first step, or None if saving reads the checkpoint itself; and how to save it.
 Built = tuple[nn.Module | None, Callable[[Path], None]]
+
+_WEIGHT = "weight/"  # what a checkpoint puts before a parameter's name
 
 
 def rebuild(checkpoint: Checkpoint, folder: Path) -> None:
@@ -74,9 +76,7 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
 
 
 def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) -> Built:
-    pipeline = open_pipeline(
-        settings.model, revision=checkpoint.manifest.revision
-    )  # which says so if diffusers is missing
+    pipeline = open_pipeline(settings.model, revision=checkpoint.manifest.revision)  # says so if diffusers is missing
 
     from tinsmith.diffusion.components import silence_logging
     from tinsmith.diffusion.model import load_for_training, loader_for
@@ -84,3 +84,29 @@ def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) 
     silence_logging()
     loaded = load_for_training(settings, loader_for(settings, pipeline, precision.device, precision.dtype))
     return loaded.models, loaded.save
+
+
+def tensor_reader(checkpoint: Checkpoint, model: nn.Module, base: BaseFiles | None) -> Callable[[str], Tensor] | None:
+    """Reads each tensor of a meta model by name: from the checkpoint, or from the base if it was not trained.
+
+    None unless those files hold exactly this model. The buffers of one from scratch, for example, are in neither.
+    """
+    listed = {key: files for key, files in checkpoint.manifest.tensors.items() if key.startswith(_WEIGHT)}
+    opened = {file: StoredWeights([checkpoint.path / file]) for file in set().union(*listed.values())}
+    aliases, state = names_by_tensor(model), model.state_dict(keep_vars=True)
+    base_keys = {name: key for key, name in base.names.items()} if base else {}
+
+    def joined(key: str, part: Callable[[StoredWeights, str], Tensor]) -> Tensor:
+        """Under FSDP2, each process saved some of the rows."""
+        parts = [part(opened[file], key) for file in listed[key]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def read(name: str) -> Tensor:
+        if base is not None and not state[name].requires_grad:
+            return base.stored.read(base_keys[name])
+        return joined(_WEIGHT + aliases[name][0], StoredWeights.read)
+
+    saved = {key: joined(key, lambda file, key: torch.empty(file.shapes[key], device="meta")).shape for key in listed}
+    trained = {_WEIGHT + name: each.shape for name, each in model.named_parameters() if each.requires_grad}
+    has_the_rest = all(each.requires_grad or name in base_keys for name, each in state.items())
+    return read if saved == trained and has_the_rest else None

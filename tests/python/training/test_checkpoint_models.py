@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tinsmith.checkpoint_models import as_model, rebuild
-from tinsmith.checkpoint_models.streaming import tensor_reader
+from tinsmith.checkpoint_models.rebuild import tensor_reader
 from tinsmith.cli import main
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.files.tensor_files import save_tensors
