@@ -13,7 +13,6 @@ from tinsmith.bench.measuring import dtype_name, median_milliseconds
 from tinsmith.bench.models import Workload
 from tinsmith.generation import generator
 from tinsmith.generation.options import Sampling
-from tinsmith.generation.sampling import choose
 
 _MODEL = Workload("SmolLM2-135M", 1, 8192)
 _CASES = ((torch.float32, 1, 32), (torch.float32, 8, 64), (torch.float32, 1, 1024), (torch.bfloat16, 1, 32))
@@ -63,8 +62,11 @@ def sample(request: Request) -> Iterator[Table]:
     logits[0, -1] = 100
 
     def measure(sampling: Sampling) -> Row:
-        check(list(choose(logits, [0], sampling)) == [_VOCAB_SIZE - 1], "it missed a token that is all but certain")
-        once = functools.partial(choose, logits[:, :-1], [0], sampling)
+        check(
+            list(generator.choose(logits, [0], sampling)) == [_VOCAB_SIZE - 1],
+            "it missed a token that is all but certain",
+        )
+        once = functools.partial(generator.choose, logits[:, :-1], [0], sampling)
         return Row(milliseconds=median_milliseconds(once, logits.device))
 
     yield Table(f"Sampling from {_VOCAB_SIZE:,} logits, on the host", request.rows(measure, _SAMPLINGS))

@@ -1,12 +1,10 @@
 """`tinsmith audit`: runs a script on the CPU and lists what would break on MPS."""
 
 import argparse
-import contextlib
 import os
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -27,8 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    script = _checked_script(command)
-    with _as_main_program(script, command):
+    if not command:
+        raise UsageError("no script to audit. Name one: tinsmith audit SCRIPT.py [ARGS ...]")
+    try:
+        Path(command[0]).open("rb").close()
+    except OSError as error:
+        raise UsageError(f"cannot read {command[0]}: {error.strerror}. Give the path of a Python file.") from error
+    script = Path(command[0]).absolute()  # as Python makes `__file__`, so that a script may change its directory
+    # Python puts the script's folder where it put ours. With CUDA hidden, a script that picks a device picks the CPU.
+    path = [str(script.resolve().parent), *sys.path[0 if sys.flags.safe_path else 1 :]]
+    with mock.patch.multiple(sys, argv=list(command), path=path), mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         from tinsmith.audit import mps_audit
 
         failure: BaseException | None = None
@@ -47,26 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
     if report.findings:
         return _FINDINGS_STATUS
     return 0 if failure is None else _SCRIPT_FAILED_STATUS
-
-
-def _checked_script(command: list[str]) -> Path:
-    if not command:
-        raise UsageError("no script to audit. Name one: tinsmith audit SCRIPT.py [ARGS ...]")
-    script = Path(command[0])
-    try:
-        script.open("rb").close()
-    except OSError as error:
-        raise UsageError(f"cannot read {script}: {error.strerror}. Give the path of a Python file.") from error
-    # Python makes `__file__` absolute too, so that a script may change its directory.
-    return script.absolute()
-
-
-@contextlib.contextmanager
-def _as_main_program(script: Path, command: list[str]) -> Iterator[None]:
-    # Python puts the script's folder where it put ours. With CUDA hidden, a script that picks a device picks the CPU.
-    path = [str(script.resolve().parent), *sys.path[0 if sys.flags.safe_path else 1 :]]
-    with mock.patch.multiple(sys, argv=list(command), path=path), mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        yield
 
 
 def _show_failure(failure: BaseException, script: str) -> None:

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 from tinsmith import __version__, cli
 from tinsmith.backends import current_backend
 from tinsmith.bench import BENCHMARKS, LONG, QUICK
-from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import demo
-from tinsmith.cli.run_options import path_argument, with_defaults
+from tinsmith.cli.model_options import locate
+from tinsmith.cli.options import path_argument, with_defaults
 from tinsmith.errors import UsageError
-from tinsmith.runs.locating import locate_model
 
 if TYPE_CHECKING:
     from tinsmith.bench.harness import Request, Table
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     names = arguments.names or list(QUICK)
     _check(arguments, names)
-    model = locate_model(as_model(arguments.model)) if arguments.model else demo.MODEL
+    model = locate(arguments.model) if arguments.model else demo.MODEL
     import torch
 
     from tinsmith import devices

@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
-from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.model_options import open_named
-from tinsmith.cli.run_options import model_argument, path_argument
+from tinsmith.cli.model_options import locate, open_named
+from tinsmith.cli.options import add_data_options, data_options, model_argument, path_argument
 from tinsmith.data.options import DataOptions
 from tinsmith.data.records.types import Pair, Passage, Record, Text
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import Source, read_source
+from tinsmith.diffusion.data.folder import is_image_folder
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.messages import printable
-from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import check_held_out
 
 # JSON allows these inside a string, but many programs take them for the end of a line.
@@ -27,29 +26,28 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path", type=path_argument, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME"
-    )
-    parser.add_argument(
-        "--model",
-        type=model_argument,
-        metavar="ID|DIR",
-        help="also count this model's tokens, and show those trained on",
-    )
-    parser.add_argument("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
-    parser.add_argument("--eval-data", type=path_argument, metavar="PATH", help="records to hold out, as in finetune")
-    parser.add_argument("--held-out", type=int, metavar="N", help="how many to hold out, as in finetune")
-    parser.add_argument("--show", type=int, metavar="N", help="print this many rows in full, with --model")
-    parser.add_argument("--dump", action="store_true", help="print every record, as one JSON object a line")
-    parser.add_argument("--caption", metavar="TEXT", help="for the images of a folder that have none")
-    parser.add_argument("--resolution", type=int, metavar="N", help="of images (default: the model's, or else 1024)")
+    option = parser.add_argument
+    option("path", type=path_argument, metavar="PATH", help="a file, a folder, or a Hub data set as OWNER/NAME")
+    counting = "also count this model's tokens, and show those trained on"
+    option("--model", type=model_argument, metavar="ID|DIR", help=counting)
+    option("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
+    option("--eval-data", type=path_argument, metavar="PATH", help="records to hold out, as in finetune")
+    option("--held-out", type=int, metavar="N", help="how many to hold out, as in finetune")
+    option("--show", type=int, metavar="N", help="print this many rows in full, with --model")
+    option("--dump", action="store_true", help="print every record, as one JSON object a line")
+    option("--caption", metavar="TEXT", help="for the images of a folder that have none")
+    option("--resolution", type=int, metavar="N", help="of images (default: the model's, or else 1024)")
     add_data_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     path, options = arguments.path, data_options(arguments)
-    describe = images.describe if images.are_meant(path, options, arguments) else _describe
-    notes, lines = describe(path, options, arguments)
+    if arguments.model:
+        of_images = is_pipeline(arguments.model)
+    else:
+        asked = arguments.caption is not None or arguments.resolution is not None
+        of_images = asked or (not options.data_format and is_image_folder(path))
+    notes, lines = (images.describe if of_images else _describe)(path, options, arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print(printable("\n".join(notes)), file=sys.stderr if arguments.dump else sys.stdout)
@@ -62,15 +60,14 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     for option, value in (("--seq-len", arguments.seq_len), ("--show", arguments.show)):
         if value is not None and not (arguments.model and 0 < value < 2**31):
             raise UsageError(f"{option} counts {'from 1 to 2**31' if arguments.model else 'tokens, so give --model'}")
-    location = arguments.model and locate_model(as_model(arguments.model))
+    location = arguments.model and locate(arguments.model)
     if location:
         images.refuse_images(arguments.model, path, options)
     check_held_out(arguments.held_out, arguments.eval_data)
     source = read_source(path, options, arguments.eval_data, holds_out=arguments.held_out != 0)
-    return _token_notes(source, location, arguments) if location else source.notes(), _dump(source)
+    if not location:
+        return source.notes(), _dump(source)
 
-
-def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -> list[str]:
     from tinsmith.data.dataset import encoder_for, load_dataset
 
     files = open_named(location)
@@ -81,7 +78,8 @@ def _token_notes(source: Source, location: str, arguments: argparse.Namespace) -
     if not arguments.seq_len and (loss := dataset.excessive_loss(lengths.reason)):
         notes.append(f"warning: {loss}, so a run stops unless it is given --seq-len")
     shown = range(min(arguments.show or 0, len(rows)))
-    return notes + [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
+    notes += [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
+    return notes, _dump(source)
 
 
 def _dump(source: Source) -> Iterator[str]:

@@ -4,7 +4,7 @@ import argparse
 
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli.finetune import load_or_fall_back
-from tinsmith.cli.run_options import FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
+from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, path_argument, with_defaults
 from tinsmith.data.sources import read_source
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.runs.resume import open_run
@@ -44,12 +44,8 @@ def _run(arguments: argparse.Namespace) -> int:
         silence_logging()
         with explain_out_of_memory():
             opened, task = load_or_fall_back(opened, FALLBACK_MODEL, lambda chosen: load_language_task(chosen, source))
-            before = task.answer(QUESTION, _ANSWER_TOKENS)
+            before = " ".join(task.answer(QUESTION, _ANSWER_TOKENS).split())
             outcome = run_training(task, opened)
-            after = task.answer(QUESTION, _ANSWER_TOKENS)
-    print(f"\n{outcome}\n\nQuestion: {QUESTION}\nBefore:   {_one_line(before)}\nAfter:    {_one_line(after)}")
+            after = " ".join(task.answer(QUESTION, _ANSWER_TOKENS).split())
+    print(f"\n{outcome}\n\nQuestion: {QUESTION}\nBefore:   {before}\nAfter:    {after}")
     return outcome.exit_status
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -4,31 +4,34 @@ import argparse
 import gc
 import json
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tinsmith.checkpoint_models import as_model
-from tinsmith.cli.data_options import add_data_options, data_options
-from tinsmith.cli.images import EVAL_OPTIONS, add_eval_options, refuse_image_options, refuse_images, score_images
-from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
+from tinsmith.cli import images
+from tinsmith.cli.model_options import add_model_options, locate, open_named, precision_for, running
+from tinsmith.cli.options import add_data_options, at_least, data_options, given_flags, model_argument, path_argument
 from tinsmith.cli.parsing import flag
-from tinsmith.cli.run_options import model_argument, path_argument
 from tinsmith.data.options import template_variables
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import read_source
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError, renaming
-from tinsmith.evaluation.table import table
-from tinsmith.messages import printable
+from tinsmith.messages import note
 from tinsmith.models.files.folders import local_folder
-from tinsmith.runs.locating import locate_model, start_of_run
+from tinsmith.runs.locating import start_of_run
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks
     from tinsmith.models.opening import ModelFiles
 
+T = TypeVar("T")
+Scores = dict[str, Any]  # one model's, as --json prints them
+Figures = dict[tuple[str, str], tuple[Any, Any]]  # for a file or a task and a metric, a value and its standard error
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_ROWS = 4
+_OF_DATA = ("perplexity", "loss", "tokens")
 _TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
@@ -41,65 +44,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
     option("--json", action="store_true", help="print one JSON object in place of the table")
     option = parser.add_mutually_exclusive_group().add_argument
-    option(
-        "--base",
-        type=model_argument,
-        metavar="ID|DIR",
-        help="the model to compare with (default: the one that a run began from)",
-    )
+    comparing = "the model to compare with (default: the one that a run began from)"
+    option("--base", type=model_argument, metavar="ID|DIR", help=comparing)
     option("--no-base", action="store_true", help="score a run alone")
     option = parser.add_argument_group("tasks").add_argument
-    option(
-        "--include-path", type=path_argument, metavar="DIR", help="a folder of task files, whose names --tasks may use"
-    )
+    including = "a folder of task files, whose names --tasks may use"
+    option("--include-path", type=path_argument, metavar="DIR", help=including)
     option("--num-fewshot", type=at_least(0), metavar="N", help="examples in each prompt (default: the task's)")
     option("--limit", type=at_least(1), metavar="N", help="score only the first N items of each task")
     option("--apply-chat-template", action="store_true", default=None, help="put each prompt in the model's template")
     add_data_options(parser)
-    add_eval_options(parser)
+    images.add_options(parser, "eval")
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    if is_pipeline(arguments.model):
-        began_from = start_of_run(local_folder(arguments.model) or Path())
-        results = score_images(arguments, began_from, arguments.batch_size or _DEFAULT_ROWS)
-    else:
-        results = _score_language(arguments)
+    results = _score_images(arguments) if is_pipeline(arguments.model) else _score_language(arguments)
     if arguments.json:
         print(json.dumps(results[-1] | {"base": results[0] if len(results) > 1 else None}, indent=2))
     else:
-        print(table(arguments.data.name if arguments.data else "", results))
+        print(_table(arguments.data.name if arguments.data else "", results))
     return 0
 
 
-def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    locate_model(as_model(arguments.model))
-    refuse_image_options(arguments, EVAL_OPTIONS)
+def _score_language(arguments: argparse.Namespace) -> list[Scores]:
+    locate(arguments.model)
+    images.refuse_image_options(arguments, images.EVAL_OPTIONS)
     source = None
     if arguments.data is not None:
-        refuse_images(arguments.model, arguments.data, data_options(arguments))
+        images.refuse_images(arguments.model, arguments.data, data_options(arguments))
         source = read_source(arguments.data, data_options(arguments), holds_out=False)
 
     from tinsmith.evaluation.perplexity import Perplexity
 
     files = open_named(arguments.model)
-    models = [*_base(files, arguments), (arguments.model, files)]
+    models = [*_base(arguments, files.base or start_of_run(Path(files.location)), open_named), (arguments.model, files)]
     # The same for both, so that what differs is what training changed.
-    precision = precision_for(files, arguments)
+    precision = precision_for(arguments, files)
     quantize = arguments.quantize or (files.adapter.quantize if files.adapter else "none")
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
     name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
     lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)
     perplexities = [None if source is None else Perplexity(source, each, lengths) for _, each in models]
     for line in perplexities[-1].notes if perplexities[-1] else ():
-        print(printable(line), file=sys.stderr)
+        note(line)
     tasks = _tasks(arguments, [each for _, each in models])
 
     results = []
     for (name, each), perplexity in zip(models, perplexities, strict=True):
-        print(f"scoring {name} in {held_as} on {precision.device}", file=sys.stderr)
-        scores: dict[str, Any] = {"model": name}
+        note(f"scoring {name} in {held_as} on {precision.device}")
+        scores: Scores = {"model": name}
         with running(each, precision, quantize) as model:
             if tasks:  # first, on the model as transformers runs it
                 with precision.computing():
@@ -110,6 +104,39 @@ def _score_language(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         if each is not files:
             del model  # so that the two need not fit at once
             gc.collect()
+    return results
+
+
+def _score_images(arguments: argparse.Namespace) -> list[Scores]:
+    images.refuse_text_options(arguments, ("tasks", "seq_len"))
+    width, height = images.size_of(arguments.resolution)
+    if width != height:
+        raise UsageError("here --resolution is one number, and each image keeps its own proportions")
+    examples, notes = images.examples_in(arguments.data, arguments.caption, data_options(arguments))
+    pipeline = images.open_quietly(arguments.model)
+
+    from tinsmith.diffusion.data.dataset import ImageSet, crop_examples
+    from tinsmith.diffusion.task import denoising_loss
+
+    geometry = pipeline.geometry()
+    side, _ = geometry.checked(width)
+    held_out = ImageSet(side, [], crop_examples(examples, side, geometry.multiple))
+    if pipeline.adapter and not (arguments.base or arguments.no_base):
+        base = [(pipeline.name, replace(pipeline, adapters={}))]  # the same files, so the same revision on the Hub
+    else:
+        base = _base(arguments, start_of_run(local_folder(arguments.model) or Path()), images.open_quietly)
+    # The same for both, so that what differs is what training changed.
+    quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
+    for line in (*held_out.notes, *notes):
+        note(line)
+    precision, batch_size, results = precision_for(arguments), arguments.batch_size or _DEFAULT_ROWS, []
+    for name, each in [*base, (arguments.model, pipeline)]:
+        with images.running(each, arguments, quantize) as loader:
+            note(f"scoring {name} on {precision.device}")
+            loss = denoising_loss(loader, held_out, precision, batch_size, arguments.cache_dir)
+        if loss is None:
+            raise UsageError(f"the loss of {name} is not finite", "check its weights, or give --dtype bf16 or fp32")
+        results.append({"model": name, "loss": loss, "images": len(examples)})
     return results
 
 
@@ -134,23 +161,57 @@ def _tasks(arguments: argparse.Namespace, models: list["ModelFiles"]) -> "Tasks 
         return None
 
     from tinsmith.data.chat.encoder import ChatEncoder
-    from tinsmith.evaluation.tasks import TaskOptions, Tasks
+    from tinsmith.evaluation.tasks import Tasks
 
     for files in models if arguments.apply_chat_template else ():
         # lm-eval then finds in the tokenizer the template that training would use.
         variables = template_variables(arguments.template_option)
         ChatEncoder(files.tokenizer, files.stop_ids, variables).template.keep_as_defaults(None)
-    given = {name: value for name in _TASK_OPTIONS if (value := getattr(arguments, name)) is not None}
-    return Tasks(names, TaskOptions(**given))
+    return Tasks(names, **given_flags(arguments, _TASK_OPTIONS))
 
 
-def _base(files: "ModelFiles", arguments: argparse.Namespace) -> list[tuple[str, "ModelFiles"]]:
-    name = None if arguments.no_base else arguments.base or files.base or start_of_run(Path(files.location))
+def _base(arguments: argparse.Namespace, start: str | None, opener: Callable[[str], T]) -> list[tuple[str, T]]:
+    """The model to compare with, opened, if there is one. `start` is the one that the run began from."""
+    name = None if arguments.no_base else arguments.base or start
     try:
         with renaming(model="base"):
-            return [(name, open_named(name))] if name else []
+            return [(name, opener(name))] if name else []
     except UsageError:
         if arguments.base:
             raise
-        print(f"the run's base, {name}, cannot be opened; to compare with it, give --base", file=sys.stderr)
+        note(f"the run's base, {name}, cannot be opened; to compare with it, give --base")
         return []
+
+
+def _table(data_name: str, models: list[Scores]) -> str:
+    """With two models, the base and then the run, a last column gives the change."""
+    columns = [_figures(data_name, scores) for scores in models]
+    compares = len(models) == 2
+    names = [f"{models[0]['model']} (base)", models[1]["model"], "change"] if compares else [models[0]["model"]]
+    lines = [["", "", *names]]
+    for key in columns[-1]:
+        figures = [column.get(key, (None, None)) for column in columns]
+        cells = [_number(value) + ("" if error is None else f" +- {error:.4f}") for value, error in figures]
+        if compares:
+            before, after = (value for value, _ in figures)
+            cells.append("" if before is None or after is None else _number(after - before, "+"))
+        lines.append([*key, *cells])
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    formats = [f"{'<' if place < 2 else '>'}{width}" for place, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)
+
+
+def _figures(data_name: str, scores: Scores) -> Figures:
+    figures: Figures = {(data_name, key): (scores[key], None) for key in _OF_DATA if key in scores}
+    for task, metrics in scores.get("tasks", {}).items():
+        for key, value in metrics.items():
+            name, comma, filter_name = key.partition(",")
+            if not name.endswith("_stderr"):
+                figures[task, key] = (value, metrics.get(f"{name}_stderr{comma}{filter_name}"))
+    return figures
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    return f"{value:{sign},}" if isinstance(value, int) else f"{value:{sign}.4f}"

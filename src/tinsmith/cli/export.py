@@ -4,46 +4,37 @@ import argparse
 import os
 from pathlib import Path
 
-from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
-from tinsmith.cli.run_options import model_argument, path_argument
-from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
+from tinsmith.cli.model_options import locate
+from tinsmith.cli.options import model_argument, path_argument
+from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError, renaming
 from tinsmith.export import gguf_kinds
 from tinsmith.export.destination import check_free
 from tinsmith.messages import note
-from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import CHOICES
 
 _FLOATS = ("bf16", "f16", "f32")
 _GGUF_KINDS = (*gguf_kinds.WRITTEN, *gguf_kinds.QUANTIZED)
 _DTYPES = {"hf": _FLOATS, "gguf": _GGUF_KINDS, "ollama": _GGUF_KINDS, "mlx": _FLOATS, "peft": ()}
-_SPELLINGS = {"fp16": "f16", "fp32": "f32"}
+_FORMAT_HELP = """hf for transformers or diffusers, gguf for llama.cpp, ollama, mlx for mlx-lm, or peft for an adapter
+    to publish (default: gguf if --out ends in .gguf, else hf)"""
+_DTYPE_HELP = f"""of the weights: {", ".join(_FLOATS)}, and for gguf and ollama {", ".join(_GGUF_KINDS[3:])}
+    (default: as the base has them; for gguf and ollama f16)"""
+
+
+def _dtype_argument(name: str) -> str:
+    return {"fp16": "f16", "fp32": "f32"}.get(name.lower(), name.lower())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     option("run_dir", type=path_argument, metavar="RUN_DIR", help="a run's folder, an adapter's or a model's")
     option("--out", type=path_argument, metavar="PATH", required=True, help="a new folder, or for GGUF a new file")
-    option(
-        "--format",
-        choices=_DTYPES,
-        help="hf for transformers or diffusers, gguf for llama.cpp, ollama, mlx for mlx-lm, or peft for an adapter to "
-        "publish (default: gguf if --out ends in .gguf, else hf)",
-    )
-    option(
-        "--dtype",
-        type=lambda name: _SPELLINGS.get(name.lower(), name.lower()),
-        choices=_GGUF_KINDS,
-        metavar="TYPE",
-        help=f"of the weights: {', '.join(_FLOATS)}, and for gguf and ollama {', '.join(_GGUF_KINDS[3:])} "
-        "(default: as the base has them; for gguf and ollama f16)",
-    )
-    option(
-        "--quantize",
-        choices=CHOICES["quantize"],
-        help="how the base's weights are rounded before the adapter is added (default: none; a pipeline's as trained)",
-    )
+    option("--format", choices=_DTYPES, help=_FORMAT_HELP)
+    option("--dtype", type=_dtype_argument, choices=_GGUF_KINDS, metavar="TYPE", help=_DTYPE_HELP)
+    rounding = "how the base's weights are rounded before the adapter is added (default: none; a pipeline's as trained)"
+    option("--quantize", choices=CHOICES["quantize"], help=rounding)
     option("--model", type=model_argument, metavar="BASE", help="the model under the adapter, if not the one it names")
     option("--device", metavar="D", help="where layers are merged (default: mps, else cuda, else cpu)")
 
@@ -69,8 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
-    images.silence_logging()
-    pipeline = open_pipeline(as_model(str(source)), arguments.model)
+    pipeline = images.open_quietly(str(source), arguments.model)
     _refuse_without_adapter(pipeline.adapter, "hf", arguments)
 
     from tinsmith import devices
@@ -83,8 +73,8 @@ def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
 
 def _export_language_model(source: Path, kind: str, arguments: argparse.Namespace) -> list[str]:
     with renaming(model="run_dir"):
-        location = locate_model(as_model(str(source)))
-    base = arguments.model and locate_model(as_model(arguments.model))
+        location = locate(str(source))
+    base = arguments.model and locate(arguments.model)
 
     from tinsmith import devices
     from tinsmith.export import language, mlx, peft_adapter
@@ -95,24 +85,15 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
-    writers = {
-        "hf": language.export_model,
-        "gguf": language.export_gguf,
-        "ollama": language.export_ollama,
-        "mlx": mlx.export_mlx,
-    }
-    return writers[kind](language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device))
+    export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device)
+    writers = {"hf": language.export_model, "gguf": language.export_gguf, "ollama": language.export_ollama}
+    return mlx.export_mlx(export) if kind == "mlx" else writers[kind](export)
 
 
 def _refuse_without_adapter(adapter: object, kind: str, arguments: argparse.Namespace) -> None:
-    given = {
-        "--format peft": kind == "peft",
-        "--model": arguments.model,
-        f"--quantize {arguments.quantize}": arguments.quantize not in (None, "none"),
-    }
-    for option, is_given in given.items():
-        if is_given and adapter is None:
-            hint = "; for smaller weights, give a GGUF's --dtype" if option.startswith("--quantize") else ""
-            raise UsageError(
-                f"{option} is for an adapter, and {arguments.run_dir} is a whole model", f"leave it out{hint}"
-            )
+    cause, remedy = f"is for an adapter, and {arguments.run_dir} is a whole model", "leave it out"
+    if adapter is None and (kind == "peft" or arguments.model):
+        raise UsageError(f"{'--format peft' if kind == 'peft' else '--model'} {cause}", remedy)
+    if adapter is None and arguments.quantize not in (None, "none"):
+        remedy += "; for smaller weights, give a GGUF's --dtype"
+        raise UsageError(f"--quantize {arguments.quantize} {cause}", remedy)

@@ -7,15 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from tinsmith.checkpoint_models import start_model
-from tinsmith.cli import images
-from tinsmith.cli.run_options import (
-    FALLBACK_MODEL,
-    SAMPLE,
-    add_run_options,
-    given_options,
-    source_of,
-    with_defaults,
-)
+from tinsmith.cli import images, options
+from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, source_of, with_defaults
+from tinsmith.cli.parsing import require_utf8
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.messages import note
@@ -30,14 +24,11 @@ if TYPE_CHECKING:
     from tinsmith.training.task import Task
 
 Loaded = TypeVar("Loaded")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser)
+add_arguments = options.add_run_options
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = given_options(arguments)
+    given = options.given_options(arguments)
     with join_processes() as processes, open_run(given, with_defaults, start_model, processes) as opened, stay_awake():
         if opened.settings.tensorboard:
             require_tensorboard()
@@ -45,11 +36,16 @@ def run(arguments: argparse.Namespace) -> int:
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
+        from tinsmith import devices
         from tinsmith.planning.plan import explain_out_of_memory
         from tinsmith.training.run import run_training
 
         if opened.settings.resume and "device" not in given:
-            opened = _on_a_device_of_this_machine(opened)
+            try:
+                devices.device(began_on := opened.settings.device)
+            except UsageError:
+                note(f"the run began on {began_on}, which this machine lacks; it goes on on {devices.device()}")
+                opened = replace(opened, settings=replace(opened.settings, device=None))
         with explain_out_of_memory():
             if "model" not in given and opened.settings.model == DEFAULT_MODEL and not opened.checkpoint:
                 note(f"no --model was given, so the run takes {DEFAULT_MODEL}")
@@ -66,7 +62,14 @@ def _loader(opened: Run) -> Callable[[Settings], "Task"]:
     """Checks what can be checked without torch, and returns what loads the rest."""
     settings, resumed = opened.settings, opened.checkpoint.manifest if opened.checkpoint else None
     if is_pipeline(settings.model):
-        return images.task_loader(settings, resumed.revision if resumed else None)
+        images.refuse_text_options(settings, ["eval_data", "held_out", *filter(settings.is_given, ["objective"])])
+        require_utf8("a caption or a prompt", settings.sample_prompt)
+        examples, notes = images.examples_in(settings.data, settings.caption, settings.data_options)
+        images.silence_logging()
+
+        from tinsmith.diffusion.task import load_diffusion_task
+
+        return lambda chosen: load_diffusion_task(chosen, examples, notes, resumed.revision if resumed else None)
     images.refuse_for_language(settings)
     if not settings.from_scratch:
         locate_model(settings.model)
@@ -91,17 +94,6 @@ def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loa
         with contextlib.suppress(ModelUnavailableError):
             return opened, load(_for_this_process(opened))
         raise
-
-
-def _on_a_device_of_this_machine(opened: Run) -> Run:
-    from tinsmith import devices
-
-    try:
-        devices.device(opened.settings.device)
-    except UsageError:
-        note(f"the run began on {opened.settings.device}, which this machine lacks; it goes on on {devices.device()}")
-        return replace(opened, settings=replace(opened.settings, device=None))
-    return opened
 
 
 def _for_this_process(opened: Run) -> Settings:

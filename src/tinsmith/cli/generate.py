@@ -5,12 +5,10 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
-from tinsmith.cli.data_options import add_template_option
-from tinsmith.cli.model_options import add_model_options, at_least, open_named, precision_for, running
-from tinsmith.cli.parsing import flag
-from tinsmith.cli.run_options import path_argument
+from tinsmith.cli.model_options import add_model_options, locate, open_named, precision_for, running
+from tinsmith.cli.options import add_template_option, at_least, path_argument
+from tinsmith.cli.parsing import flag, require_utf8
 from tinsmith.data.options import template_variables
 from tinsmith.data.readers.small_files import read_text, read_values
 from tinsmith.data.records.dialects import tools_of
@@ -19,7 +17,6 @@ from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.messages import note
-from tinsmith.runs.locating import locate_model
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
 _OF_TEMPLATE = ("chat", "system", "tools", "template_option")
@@ -48,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", type=int, metavar="N", help="makes sampling repeatable (default: a new one, which is shown)")
     option("--batch-size", type=at_least(1), metavar="N", help="prompts answered together (default: 8)")
     option("--json", action="store_true", help="print an object a line: prompt, text, tokens and ending")
-    images.add_generate_options(parser)
+    images.add_options(parser, "generate")
 
 
 def run(given: argparse.Namespace) -> int:
@@ -59,7 +56,7 @@ def run(given: argparse.Namespace) -> int:
     if is_pipeline(arguments.model):
         images.refuse_text_options(given, _TEXT_OPTIONS)
         return images.generate(arguments, prompts, sampling.seed)
-    locate_model(as_model(arguments.model))
+    locate(arguments.model)
     images.refuse_image_options(arguments, images.GENERATE_OPTIONS)
     tools, variables = arguments.tools and _tools(arguments.tools), template_variables(arguments.template_option)
 
@@ -79,7 +76,7 @@ def run(given: argparse.Namespace) -> int:
         note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
         note(f"sampling with --seed {sampling.seed}")
-    with running(files, precision_for(files, arguments), arguments.quantize) as model, torch.inference_mode():
+    with running(files, precision_for(arguments, files), arguments.quantize) as model, torch.inference_mode():
         console.note_unapplied(model.generation_config)
         generator = Generator(model, files.tokenizer, sampling)
         if arguments.chat:
@@ -104,11 +101,12 @@ def _prompts(arguments: argparse.Namespace) -> list[str]:
         raise UsageError("--json is for given prompts", "leave it out with --chat")
     if "" in arguments.stop:
         raise UsageError("--stop is empty, which would end every answer at once", "give it some text")
-    try:
-        "".join([*arguments.prompt, *arguments.stop, arguments.system or ""]).encode()
-    except UnicodeEncodeError:
-        raise UsageError("--prompt, --system or --stop holds bytes that are not UTF-8", "convert the text") from None
-    prompts = [*arguments.prompt, *(_lines(arguments.prompt_file) if arguments.prompt_file else ())]
+    require_utf8("--prompt, --system or --stop", *arguments.prompt, *arguments.stop, arguments.system)
+    prompts = list(arguments.prompt)
+    if arguments.prompt_file:
+        if not (lines := [line for line in read_text(arguments.prompt_file).split("\n") if line.strip()]):
+            raise UsageError(f"{arguments.prompt_file} is empty", "write a prompt on each line")
+        prompts += lines
     if not prompts and not arguments.chat:
         raise UsageError("there is nothing to answer", "give --prompt TEXT, --prompt-file PATH or --chat")
     return prompts
@@ -129,9 +127,3 @@ def _tools(path: Path) -> list[Tool]:
         example = '[{"name": "...", "description": "...", "parameters": {...}}]'
         raise UsageError(f"{path} does not list tools, each with a name", f"write {example}")
     return tools
-
-
-def _lines(path: Path) -> list[str]:
-    if lines := [line for line in read_text(path).split("\n") if line.strip()]:
-        return lines
-    raise UsageError(f"{path} is empty", "write a prompt on each line")

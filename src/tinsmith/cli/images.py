@@ -1,32 +1,27 @@
-"""The commands' options for a folder of images or a diffusion pipeline."""
+"""What the commands do for a folder of images or a diffusion pipeline."""
 
 import argparse
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tinsmith.checkpoint_models import as_model
-from tinsmith.cli.data_options import data_options
-from tinsmith.cli.model_options import at_least
-from tinsmith.cli.run_options import path_argument
+from tinsmith.cli.model_options import precision_for
+from tinsmith.cli.options import at_least, path_argument
+from tinsmith.cli.parsing import require_utf8
 from tinsmith.data.options import DataOptions
 from tinsmith.diffusion.data.folder import Example, is_image_folder, read_examples
-from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline, require_libraries, why_no_pipeline
-from tinsmith.errors import Phrase, Setting, UsageError, renaming
-from tinsmith.messages import note
+from tinsmith.diffusion.pipeline import open_pipeline, require_libraries, why_no_pipeline
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.runs.settings import CHOICES, IMAGE_OPTIONS, MOST_SAMPLE_STEPS, Settings
 
 if TYPE_CHECKING:
     from tinsmith.diffusion.components import Loader
     from tinsmith.diffusion.families.base import Pipeline
-    from tinsmith.planning.planner import Workload
-    from tinsmith.precision import Precision
-    from tinsmith.training.task import Task
 
 _SHARED_OPTIONS = ("resolution", "vae_dtype", "text_encoder_dtype")
 GENERATE_OPTIONS = ("out", "count", "steps", "guidance", "negative_prompt", *_SHARED_OPTIONS)
@@ -39,8 +34,17 @@ _USUAL_RESOLUTION = 1024
 _USUAL_MULTIPLE = 16
 
 
-def add_generate_options(parser: argparse.ArgumentParser) -> None:
-    option = _add_shared_options(parser, "N|WxH")
+def add_options(parser: argparse.ArgumentParser, command: str) -> None:
+    """Those of `generate` or of `eval`."""
+    option = parser.add_argument_group("diffusion models").add_argument
+    size = "N" if command == "eval" else "N|WxH"
+    option("--resolution", metavar=size, help="in pixels (default: the model's own size)")
+    option("--vae-dtype", choices=CHOICES["vae_dtype"], help="auto is as --dtype, but wider where fp16 overflows")
+    option("--text-encoder-dtype", choices=CHOICES["text_encoder_dtype"], help="likewise")
+    if command == "eval":
+        option("--caption", metavar="TEXT", help="for images that have none")
+        option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
+        return
     option("--out", type=path_argument, metavar="PATH", help=f"a folder, or one .png file (default: {_DEFAULT_FOLDER})")
     option("--count", type=at_least(1), metavar="N", help="images of each prompt, with seeds in a row (default: 1)")
     option("--steps", type=at_least(1), metavar="N", help=f"denoising steps (default: {_DEFAULT_STEPS})")
@@ -48,56 +52,18 @@ def add_generate_options(parser: argparse.ArgumentParser) -> None:
     option("--negative-prompt", metavar="TEXT", help="what an image is steered away from")
 
 
-def add_eval_options(parser: argparse.ArgumentParser) -> None:
-    option = _add_shared_options(parser, "N")
-    option("--caption", metavar="TEXT", help="for images that have none")
-    option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
-
-
-def task_loader(settings: Settings, revision: str | None) -> Callable[[Settings], "Task"]:
-    """For `finetune`: read the images now, and return what loads the task."""
-    refuse_text_options(settings, ("eval_data", "held_out"))
-    if settings.is_given("objective"):
-        refuse_text_options(settings, ["objective"])
-    _require_text(settings.sample_prompt)
-    examples, notes = _examples_in(settings.data, settings.caption, settings.data_options)
-    silence_logging()
-
-    from tinsmith.diffusion.task import load_diffusion_task
-
-    return lambda chosen: load_diffusion_task(chosen, examples, notes, revision)
-
-
-def workload_of(settings: Settings, has_data: bool) -> "Workload":
-    """For `plan`."""
-    examples = _examples_in(settings.data, settings.caption or "", settings.data_options)[0] if has_data else []
-    silence_logging()
-
-    from tinsmith.diffusion.workload import diffusion_workload
-
-    return diffusion_workload(settings, examples)
-
-
-def are_meant(path: Path, options: DataOptions, arguments: argparse.Namespace) -> bool:
-    """Whether `data` is asked about images."""
-    if arguments.model:
-        return is_pipeline(arguments.model)
-    asked = arguments.caption is not None or arguments.resolution is not None
-    return asked or (not options.data_format and is_image_folder(path))
-
-
 def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
     """For `data`: notes on what would be trained on, and a line of JSON for each image."""
     refuse_text_options(arguments, ("seq_len", "show", "eval_data", "held_out"))
     if arguments.resolution is not None and arguments.resolution < 1:
         raise UsageError(f"--resolution must be at least 1, not {arguments.resolution}")
-    examples, notes = _examples_in(folder, arguments.caption, options)
+    examples, notes = examples_in(folder, arguments.caption, options)
 
     from tinsmith.diffusion.data.dataset import crop_examples, split
 
     resolution, multiple = arguments.resolution or _USUAL_RESOLUTION, _USUAL_MULTIPLE
     if arguments.model is not None:
-        pipeline = _open_quietly(arguments.model)
+        pipeline = open_quietly(arguments.model)
         geometry = pipeline.geometry()
         resolution, multiple = geometry.checked(arguments.resolution)[0], geometry.multiple
         notes += pipeline.describe_cuts((each.caption for each in examples), "captions")
@@ -108,55 +74,25 @@ def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) 
 def generate(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: int) -> int:
     """For `generate`: write the images, and print their paths."""
     requests = [(prompt, first_seed + offset) for prompt in prompts for offset in range(arguments.count or 1)]
-    steps, size, out = arguments.steps or _DEFAULT_STEPS, _size(arguments.resolution), arguments.out or _DEFAULT_FOLDER
-    _require_text(arguments.negative_prompt)
+    steps, out = arguments.steps or _DEFAULT_STEPS, arguments.out or _DEFAULT_FOLDER
+    size = size_of(arguments.resolution)
+    require_utf8("a caption or a prompt", arguments.negative_prompt)
     if steps > MOST_SAMPLE_STEPS:
         raise UsageError(f"--steps must be at most {MOST_SAMPLE_STEPS}, not {steps}")
     if not 0 <= (arguments.guidance or 0) < math.inf:
         raise UsageError(f"--guidance must be a finite number from 0 on, not {arguments.guidance}")
-    pipeline = _open_quietly(arguments.model)
+    pipeline = open_quietly(arguments.model)
 
     from tinsmith.diffusion.data.images import check_destination, save_image
     from tinsmith.diffusion.sampling import Sampler, sample_images
 
     check_destination(out, len(requests))
     sampler = Sampler(pipeline, size, steps, pipeline.guidance(arguments.guidance, arguments.negative_prompt))
-    with _running(pipeline, arguments, arguments.quantize) as (loader, precision), precision.computing():
+    with running(pipeline, arguments, arguments.quantize) as loader, precision_for(arguments).computing():
         for (prompt, seed), image in zip(requests, sample_images(loader, sampler, requests), strict=True):
             path = str(save_image(image, out, prompt=prompt, seed=seed))
             print(json.dumps({"prompt": prompt, "seed": seed, "path": path}) if arguments.json else path, flush=True)
     return 0
-
-
-def score_images(arguments: argparse.Namespace, began_from: str | None, batch_size: int) -> list[dict[str, Any]]:
-    """For `eval`: the scores of the model, after those of its base. `began_from` is the one that a run names."""
-    refuse_text_options(arguments, ("tasks", "seq_len"))
-    width, height = _size(arguments.resolution)
-    if width != height:
-        raise UsageError("here --resolution is one number, and each image keeps its own proportions")
-    examples, notes = _examples_in(arguments.data, arguments.caption, data_options(arguments))
-    pipeline = _open_quietly(arguments.model)
-
-    from tinsmith.diffusion.data.dataset import ImageSet, crop_examples
-    from tinsmith.diffusion.task import denoising_loss
-
-    geometry = pipeline.geometry()
-    side, _ = geometry.checked(width)
-    images = ImageSet(side, [], crop_examples(examples, side, geometry.multiple))
-    models = [*_base(arguments, pipeline, began_from), (arguments.model, pipeline)]
-    # The same for both, so that what differs is what training changed.
-    quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
-    for line in (*images.notes, *notes):
-        note(line)
-    results = []
-    for name, each in models:
-        with _running(each, arguments, quantize) as (loader, precision):
-            note(f"scoring {name} on {precision.device}")
-            loss = denoising_loss(loader, images, precision, batch_size, arguments.cache_dir)
-        if loss is None:
-            raise UsageError(f"the loss of {name} is not finite", "check its weights, or give --dtype bf16 or fp32")
-        results.append({"model": name, "loss": loss, "images": len(examples)})
-    return results
 
 
 def refuse_images(model: str, data: Path, options: DataOptions) -> None:
@@ -193,15 +129,7 @@ def silence_logging() -> None:
     components.silence_logging()
 
 
-def _add_shared_options(parser: argparse.ArgumentParser, size: str) -> Any:
-    option = parser.add_argument_group("diffusion models").add_argument
-    option("--resolution", metavar=size, help="in pixels (default: the model's own size)")
-    option("--vae-dtype", choices=CHOICES["vae_dtype"], help="auto is as --dtype, but wider where fp16 overflows")
-    option("--text-encoder-dtype", choices=CHOICES["text_encoder_dtype"], help="likewise")
-    return option
-
-
-def _size(text: str | None) -> tuple[int | None, int | None]:
+def size_of(text: str | None) -> tuple[int | None, int | None]:
     if text is None:
         return None, None
     if not (sides := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)):
@@ -209,56 +137,26 @@ def _size(text: str | None) -> tuple[int | None, int | None]:
     return int(sides[1]), int(sides[2] or sides[1])
 
 
-def _examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
+def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
     for name, value in vars(options).items():
         if name != "text_field" and value != getattr(DataOptions, name):
             raise UsageError(Phrase("{} has no meaning for a folder of images", Setting(name)), "leave it out")
-    _require_text(caption)
+    require_utf8("a caption or a prompt", caption)
     return read_examples(folder, caption, options.text_field)
 
 
-def _require_text(text: str | None) -> None:
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError:
-        raise UsageError("a caption or a prompt holds bytes that are not UTF-8", "convert the text") from None
-
-
-def _open_quietly(name: str) -> "Pipeline":
+def open_quietly(name: str, base: str | None = None) -> "Pipeline":
     silence_logging()
-    return open_pipeline(as_model(name))
-
-
-def _base(arguments: argparse.Namespace, pipeline: "Pipeline", began_from: str | None) -> list[tuple[str, "Pipeline"]]:
-    if arguments.no_base:
-        return []
-    if arguments.base:
-        with renaming(model="base"):
-            return [(arguments.base, _open_quietly(arguments.base))]
-    if pipeline.adapter:  # the same files, and so the same revision of a base on the Hub
-        return [(pipeline.name, replace(pipeline, adapters={}))]
-    try:
-        return [(began_from, _open_quietly(began_from))] if began_from else []
-    except UsageError:
-        note(f"the run's base, {began_from}, cannot be opened; to compare with it, give --base")
-        return []
+    return open_pipeline(as_model(name), base)
 
 
 @contextmanager
-def _running(
-    pipeline: "Pipeline", arguments: argparse.Namespace, quantize: str | None
-) -> Iterator[tuple["Loader", "Precision"]]:
-    """The loader and the precision for inference. Within the block, a lack of memory is explained."""
-    import torch
-
-    from tinsmith import devices
+def running(pipeline: "Pipeline", arguments: argparse.Namespace, quantize: str | None) -> Iterator["Loader"]:
+    """The loader for inference. Within the block, a lack of memory is explained."""
     from tinsmith.diffusion.components import Loader
     from tinsmith.planning.plan import explain_out_of_memory
-    from tinsmith.precision import Precision, choose_precision
 
-    device = devices.device(arguments.device)
-    dtype = "fp32" if arguments.dtype == "auto" and device.type == "cpu" else arguments.dtype
-    precision = Precision(device, torch.float16) if dtype == "fp16" else choose_precision(device, dtype)
+    precision = precision_for(arguments)
     dtypes = (arguments.vae_dtype or "auto", arguments.text_encoder_dtype or "auto")
     with explain_out_of_memory(lambda: "lower --resolution, or use --dtype bf16, --quantize nf4 or a smaller model"):
-        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes), precision
+        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes)

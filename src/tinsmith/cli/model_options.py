@@ -1,12 +1,12 @@
 """The options that name a model and say how to run it, which `generate` and `eval` share."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.checkpoint_models import as_model
-from tinsmith.cli.run_options import model_argument
+from tinsmith.cli.options import model_argument
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import CHOICES
 
@@ -27,17 +27,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as an adapter was trained)")
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
-        return int(text)
-
-    return number
+def locate(name: str) -> str:
+    """Where a model's files are, given its own name, a run's or a checkpoint's."""
+    return locate_model(as_model(name))
 
 
 def open_named(name: str) -> "ModelFiles":
-    location = locate_model(as_model(name))
+    location = locate(name)
 
     from tinsmith.models.opening import open_model, silence_logging
 
@@ -45,8 +41,8 @@ def open_named(name: str) -> "ModelFiles":
     return open_model(location)
 
 
-def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precision":
-    """Unasked, weights are narrowed nowhere, and on a CPU nothing is computed in 16 bits."""
+def precision_for(arguments: argparse.Namespace, files: "ModelFiles | None" = None) -> "Precision":
+    """Unasked, a CPU computes nothing in 16 bits, and the weights of a language model's `files` are not narrowed."""
     import torch
 
     from tinsmith import devices
@@ -55,8 +51,8 @@ def precision_for(files: "ModelFiles", arguments: argparse.Namespace) -> "Precis
     device = devices.device(arguments.device)
     if arguments.dtype == "fp16":
         return Precision(device, torch.float16)
-    is_narrow = ((files.adapter and files.adapter.dtype) or files.config.dtype) in (torch.bfloat16, torch.float16)
-    stays_wide = arguments.dtype == "auto" and (device.type == "cpu" or not is_narrow)
+    stored = ((files.adapter and files.adapter.dtype) or files.config.dtype) if files else torch.bfloat16
+    stays_wide = arguments.dtype == "auto" and (device.type == "cpu" or stored not in (torch.bfloat16, torch.float16))
     return choose_precision(device, "fp32" if stays_wide else arguments.dtype)
 
 

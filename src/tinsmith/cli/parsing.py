@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tinsmith.errors import Setting
+from tinsmith.errors import Setting, UsageError
 from tinsmith.messages import note
 
 USAGE_STATUS = 2
@@ -61,7 +61,8 @@ class Parser(argparse.ArgumentParser):
             self.error(f"there is no option {strays[0]}{suggestion(strays[0], self.flags)}")
         if strays:
             self.error(f"no option takes {strays[0]!r}; put its option before it, or quotes around a value with spaces")
-        if isinstance(getattr(arguments, "data", None), Path) and sum(map(_is_data_flag, words)) > 1:
+        given = [word.partition("=")[0] for word in words]
+        if isinstance(getattr(arguments, "data", None), Path) and given.count("--data") > 1:
             note(f"warning: only the last --data counts, {arguments.data}; put several files in a folder")
         return arguments
 
@@ -83,8 +84,12 @@ class Parser(argparse.ArgumentParser):
         return suggestion(flag, self.flags)
 
 
-def _is_data_flag(word: str) -> bool:
-    return word.partition("=")[0] == "--data"
+def require_utf8(what: str, *texts: str | None) -> None:
+    """Python hands on an argument's other bytes as surrogates, which no tokenizer takes."""
+    try:
+        "".join(filter(None, texts)).encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{what} holds bytes that are not UTF-8", "convert the text") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -3,16 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.checkpoint_models import as_model
 from tinsmith.cli import images
-from tinsmith.cli.run_options import add_run_options, given_options, source_of, with_defaults
+from tinsmith.cli.options import add_run_options, given_options, source_of, with_defaults
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import Setting, UsageError
-from tinsmith.runs.settings import Settings
 from tinsmith.sizes import parse_size, show_size
 
 if TYPE_CHECKING:
@@ -36,9 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.processes < 1:
         raise UsageError(f"--processes must be at least 1, not {arguments.processes}")
     if settings.resume:
-        raise UsageError(
-            "a plan is not resumed", "for a run that has begun, give --config the settings.toml in its folder"
-        )
+        remedy = "for a run that has begun, give --config the settings.toml in its folder"
+        raise UsageError("a plan is not resumed", remedy)
     if sys.stderr.isatty():
         print("making a dry run without the weights; this takes some seconds", file=sys.stderr)
 
@@ -53,28 +50,26 @@ def run(arguments: argparse.Namespace) -> int:
         return planner_here(workload, settings, processes=arguments.processes)
 
     name, settings = settings.model, replace(settings, model=as_model(settings.model))
-    plan = (_plan_images if is_pipeline(settings.model) else _plan_language)(settings, "data" in given, planner_for)
+    if is_pipeline(settings.model):
+        caption = settings.caption or ""
+        examples = images.examples_in(settings.data, caption, settings.data_options)[0] if "data" in given else []
+        images.silence_logging()
+
+        from tinsmith.diffusion.workload import diffusion_workload
+        from tinsmith.planning.plan import make_plan
+
+        plan = make_plan(planner_for(diffusion_workload(settings, examples)), settings)
+    else:
+        images.refuse_for_language(settings)
+        source = source_of(settings) if "data" in given else None
+
+        from tinsmith.language.task import plan_language
+        from tinsmith.models.opening import silence_logging
+
+        silence_logging()
+        plan = plan_language(settings, source, planner_for)
     print(json.dumps({"model": name} | _as_data(plan), indent=2) if arguments.json else f"{name}, {_as_text(plan)}")
     return 0
-
-
-def _plan_images(settings: Settings, has_data: bool, planner_for: Callable[["Workload"], "Planner"]) -> "Plan":
-    workload = images.workload_of(settings, has_data)
-
-    from tinsmith.planning.plan import make_plan
-
-    return make_plan(planner_for(workload), settings)
-
-
-def _plan_language(settings: Settings, has_data: bool, planner_for: Callable[["Workload"], "Planner"]) -> "Plan":
-    images.refuse_for_language(settings)
-    source = source_of(settings) if has_data else None
-
-    from tinsmith.language.task import plan_language
-    from tinsmith.models.opening import silence_logging
-
-    silence_logging()
-    return plan_language(settings, source, planner_for)
 
 
 def _as_data(plan: "Plan") -> dict[str, Any]:
@@ -100,13 +95,8 @@ def _as_text(plan: "Plan") -> str:
 
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
-    sizes = {
-        "weights": needs.weights,
-        "optimizer state": needs.state,
-        "gradients": needs.gradients,
-        "activations": needs.activations,
-        "peak": needs.peak,
-    }
+    sizes = {"weights": needs.weights, "optimizer state": needs.state, "gradients": needs.gradients}
+    sizes |= {"activations": needs.activations, "peak": needs.peak}
     batch = plan.planner.workload.describe_batch(settings)
     lines = [f"--method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
     lines += [f"  {name:<16}{show_size(size):>12}" for name, size in sizes.items()]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from tinsmith.diffusion.components import locate_weights, open_stored
@@ -47,10 +46,7 @@ def write_pipeline(
     for name in pipeline.components:
         (own := folder / name).mkdir()
         if trained and name in trained:
-            try:
-                trained[name].save_pretrained(own)
-            except SafetensorError as error:  # a full disk, for one
-                raise OSError(str(error)) from error
+            trained[name].save_pretrained(own)
             continue
         for path in pipeline.small_files(name):
             shutil.copyfile(path, own / path.name)

@@ -68,10 +68,8 @@ class PipelineFiles:
         stem = self.weights_stem(component)
         first = self._fetch_first(component, [form.format(stem, each) for each in _VARIANTS for form in _WEIGHTS])
         if first is None:
-            raise UsageError(
-                f"the {component} of {self.name} has no {stem}.safetensors. Tinsmith never loads pickles (.bin, .ckpt)",
-                "load the pipeline once yourself and call save_pretrained",
-            )
+            cause = f"the {component} of {self.name} has no {stem}.safetensors. Tinsmith never loads pickles"
+            raise UsageError(f"{cause} (.bin, .ckpt)", "load the pipeline once yourself and call save_pretrained")
         names = _shards(first) if ".index." in first.name else [first.name]
         if missing := [f"{component}/{name}" for name in names if not self._fetch_first(component, [name])]:
             raise UsageError(f"{self.name} lacks {some_of(missing)}", "restore its files, or fetch it again")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from tinsmith.diffusion.components import Loader
@@ -62,11 +63,14 @@ class LoadedModels:
     def save(self, folder: Path) -> None:
         """Write the adapters, or without any the whole pipeline."""
         trained = dict(self.models.items())
-        if not hasattr(self.denoiser, "peft_config"):
-            return write_pipeline(self.pipeline, folder, self.loader.device, trained=trained)
-        from tinsmith.diffusion.adapter_files import save_adapters
+        try:
+            if not hasattr(self.denoiser, "peft_config"):
+                return write_pipeline(self.pipeline, folder, self.loader.device, trained=trained)
+            from tinsmith.diffusion.adapter_files import save_adapters
 
-        return save_adapters(trained, self.loader, folder)
+            return save_adapters(trained, self.loader, folder)
+        except SafetensorError as error:  # a full disk, for one
+            raise OSError(str(error)) from error
 
     def checkpoint_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()

@@ -23,7 +23,7 @@ from tinsmith.models.patching.norm import is_norm
 from tinsmith.models.patching.recognition import unknown
 from tinsmith.models.patching.report import Part, PatchReport
 from tinsmith.nn import adapter_layers
-from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward
+from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 
 _ATTENTIONS: list[Any] = [attention_processor.Attention, *(kind for each in PATCHES for kind in each.attention)]
 _STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.SlicedAttnProcessor)
@@ -138,11 +138,7 @@ def _rebound(function: Any) -> _Call | None:
         ours = {_DISPATCHER: _attend} | ({"apply_rotary_emb": patches.rope} if patches.rope else {})
     else:
         return None
-    # Given the name of a module, torch.compile would read the globals from there.
-    scope = {name: value for name, value in scope.items() if name != "__name__"} | ours
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy, frozenset(inspect.signature(function).parameters)
+    return with_globals(function, ours), frozenset(inspect.signature(function).parameters)
 
 
 def _is_native(backend: Any, parallel_config: Any) -> bool:
@@ -150,20 +146,11 @@ def _is_native(backend: Any, parallel_config: Any) -> bool:
     return parallel_config is None and backend == attention_dispatch.AttentionBackendName.NATIVE
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *,
-    backend: Any = None,
-    parallel_config: Any = None,
-    **options: Any,
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
     """The dispatcher's layout is [batch, length, heads, width]."""
-    if not _is_native(backend, parallel_config):
-        options |= {"backend": backend, "parallel_config": parallel_config}
-        return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, **options)
+    routing = {name: options.pop(name, None) for name in ("backend", "parallel_config")}
+    if not _is_native(**routing):
+        return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, **routing, **options)
     if attn_mask is not None and attn_mask.shape == key.shape[:2]:
         attn_mask = attn_mask[:, None, None]
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))

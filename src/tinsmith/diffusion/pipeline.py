@@ -48,7 +48,7 @@ def open_pipeline(name: str, base: str | None = None, revision: str | None = Non
     """
     require_libraries()
 
-    from tinsmith.diffusion.families import family_of
+    from tinsmith.diffusion.families import BY_CLASS
     from tinsmith.models.adapters.folder import find_adapter
 
     own, whole = local_folder(name), Phrase("give {model} a whole pipeline")
@@ -59,7 +59,10 @@ def open_pipeline(name: str, base: str | None = None, revision: str | None = Non
         raise UsageError(f"{name} has no {INDEX}, nor an adapter that names its base", whole)
     folder = own or _fetch_index(name, adapter, revision)
     index = read_json(folder / INDEX, whole)
-    pipeline = family_of(name, str(index.get("_class_name")))(str(own or name), folder, index)
+    if (kind := str(index.get("_class_name"))) not in BY_CLASS:
+        listed = ", ".join(f"{family.title} ({each})" for each, family in BY_CLASS.items())
+        raise UsageError(f"{name} is a {kind}", Phrase("give {model} a text-to-image pipeline of {}", listed))
+    pipeline = BY_CLASS[kind](str(own or name), folder, index)
     # It may have others, such as a safety checker, which are only ever copied.
     required = [*pipeline.models, *(each.tokenizer_name for each in pipeline.encoders.values()), "scheduler"]
     if missing := set(required) - set(pipeline.components):

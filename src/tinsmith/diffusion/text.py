@@ -53,11 +53,9 @@ class TextEncoder:
         """Each of `inputs`, [1, length] on the host."""
         encoded = self.tokenizer(self.render(text), padding="max_length", max_length=self.length(), truncation=True)
         if (largest := max(encoded.input_ids)) >= self.config.vocab_size:  # MPS does not check an embedding's indices
-            raise UsageError(
-                f"the {self.tokenizer_name} of {self.files.name} gives token {largest}, but its encoder has only "
-                f"{self.config.vocab_size} embeddings",
-                "restore the pipeline's own tokenizer",
-            )
+            cause = f"the {self.tokenizer_name} of {self.files.name} gives token {largest}"
+            remedy = "restore the pipeline's own tokenizer"
+            raise UsageError(f"{cause}, but its encoder has only {self.config.vocab_size} embeddings", remedy)
         return {name: torch.tensor([encoded[name]], device="cpu") for name in self.inputs}
 
     @cached_property

@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,23 +32,17 @@ _TASK_SUFFIXES = (".yaml", ".yml")
 _GROUP_NAME = re.compile(r"""^group:\s*["']?([^\s"'#]+)""", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class TaskOptions:
-    include_path: Path | None = None
-    num_fewshot: int | None = None
-    limit: int | None = None
-    apply_chat_template: bool = False
-
-
 class Tasks:
     """Names, patterns, task files and folders of them. Their data is fetched here, before any weights are read."""
 
-    def __init__(self, names: Sequence[str], options: TaskOptions) -> None:
-        self._options = options
+    def __init__(
+        self, names: Sequence[str], include_path: Path | None = None, num_fewshot: int | None = None, **flags: Any
+    ) -> None:
+        self._flags = flags  # `limit` and `apply_chat_template`, as lm-eval takes them
         # It warns of every model that it did not load itself.
         logging.getLogger(HFLM.__module__).setLevel(logging.ERROR)
         with _explained("cannot load the tasks", _LOADING_REMEDY):
-            manager, specs = _resolve(names, options.include_path)
+            manager, specs = _resolve(names, include_path)
             transformers.set_seed(DEFAULT_OTHER_SEED)
             random.seed(DEFAULT_RANDOM_SEED)
             self._loaded = manager.load(specs)
@@ -59,8 +52,8 @@ class Tasks:
             if getattr(task, "UNSAFE_CODE", False):
                 cause = f"{name} runs code that the model writes, which Tinsmith never does"
                 raise UsageError(cause, "use lm-eval itself")
-            own, asked = task.get_config("num_fewshot"), options.num_fewshot  # a task that says 0 means it
-            task.set_config("num_fewshot", (own or 0) if own == 0 or asked is None else asked)
+            own = task.get_config("num_fewshot")  # a task that says 0 means it
+            task.set_config("num_fewshot", (own or 0) if own == 0 or num_fewshot is None else num_fewshot)
 
     def of(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, Any]]:
         """For each task and group, its metrics under lm-eval's names."""
@@ -69,16 +62,10 @@ class Tasks:
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
         with _explained("lm-eval cannot score the tasks", Phrase("check the task's file and {num_fewshot}")):
-            outcome = lm_eval.evaluate(
-                # It may add a padding token to the tokenizer.
-                _FewShapes(model, tokenizer=copy.deepcopy(tokenizer), backend="causal", batch_size=batch_size),
-                self._loaded,
-                limit=self._options.limit,
-                apply_chat_template=self._options.apply_chat_template,
-                fewshot_as_multiturn=True,
-                log_samples=False,
-            )
-        return {name: metrics for name, found in outcome["results"].items() if (metrics := _metrics(found))}
+            own = copy.deepcopy(tokenizer)  # lm-eval may add a padding token to it
+            wrapped = _FewShapes(model, tokenizer=own, backend="causal", batch_size=batch_size)
+            found = lm_eval.evaluate(wrapped, self._loaded, fewshot_as_multiturn=True, log_samples=False, **self._flags)
+        return {name: metrics for name, result in found["results"].items() if (metrics := _metrics(result))}
 
 
 class _FewShapes(HFLM):  # type: ignore[misc]

@@ -31,11 +31,8 @@ class Prompter:
     def __init__(self, files: ModelFiles, max_new_tokens: int, stops: Sequence[str], chat: Chat | None) -> None:
         self._files = files
         self._max_new_tokens = max_new_tokens
-        self._encoder = (
-            ChatEncoder(files.tokenizer, files.stop_ids, chat.variables)
-            if chat
-            else Encoder(files.tokenizer, files.stop_ids)
-        )
+        given = (files.tokenizer, files.stop_ids)
+        self._encoder = ChatEncoder(*given, chat.variables) if chat else Encoder(*given)
         self._tools, system = (chat.tools, chat.system) if chat else (None, None)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.added_template = isinstance(self._encoder, ChatEncoder) and self._encoder.added_template

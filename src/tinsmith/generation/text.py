@@ -7,6 +7,7 @@ from typing import Any
 from tinsmith.native import library
 
 _BROKEN_CHARACTER = "\ufffd"
+_Markers = Mapping[int, str]  # the text of special tokens
 
 
 class TextStream:
@@ -17,11 +18,7 @@ class TextStream:
     """
 
     def __init__(
-        self,
-        tokenizer: Any,
-        stops: Sequence[str] = (),
-        lead_in: Sequence[int] = (),
-        shown: Mapping[int, str] | None = None,
+        self, tokenizer: Any, stops: Sequence[str] = (), lead_in: Sequence[int] = (), shown: _Markers | None = None
     ) -> None:
         self.stopped = False
         self._decode = _decoder_of(tokenizer)

@@ -8,7 +8,7 @@ import torch
 
 import tinsmith
 from tinsmith.bench import data, generation, models, optimizer, pretraining, step, whole_run
-from tinsmith.cli.run_options import SAMPLE
+from tinsmith.cli.options import SAMPLE
 from tinsmith.sizes import GIB
 
 from support.tiny_model import save_tiny_model

@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tinsmith.diffusion.batches import Batches
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.data.dataset import crop_examples
 from tinsmith.diffusion.data.encodings import Encodings
 from tinsmith.diffusion.data.folder import read_examples
 from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.diffusion.task import Batches
 from tinsmith.errors import UsageError
 
 from support import pipelines

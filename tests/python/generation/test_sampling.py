@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tinsmith.generation.generator import NO_TOKEN, choose
 from tinsmith.generation.options import Sampling
-from tinsmith.generation.sampling import NO_TOKEN, choose
 from tinsmith.native import library
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

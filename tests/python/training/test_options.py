@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tinsmith.cli import finetune as finetune_command
-from tinsmith.cli import run_options
+from tinsmith.cli import options as shared_options
 from tinsmith.models.from_scratch import open_config
 from tinsmith.runs.config import KINDS, options_of, read_config, settings_of, to_toml
 from tinsmith.runs.settings import Settings
@@ -82,7 +82,7 @@ def test_every_setting_has_a_flag(command, capsys):
 
 
 def test_with_no_options_it_trains_the_demos_model_on_the_sample(command, model_folder, monkeypatch):
-    for module in (run_options, finetune_command):
+    for module in (shared_options, finetune_command):
         monkeypatch.setattr(module, "DEFAULT_MODEL", "nobody/absent")
     monkeypatch.setattr(finetune_command, "FALLBACK_MODEL", str(model_folder))
     status, _, stderr = command("--steps", 1)

@@ -114,23 +114,13 @@ def pretrain(photos: list[Path], device: torch.device, rows: int = ROWS) -> Any:
     config = transformers.CLIPTextConfig(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, **sizes)
     encoder = transformers.CLIPTextModel(config).requires_grad_(False)
     states = encoder(tokenizer([*names, ""], padding="max_length", return_tensors="pt").input_ids)[0].to(device)
-    unet: Any = diffusers.UNet2DConditionModel(
-        sample_size=SIDE // 2,
-        block_out_channels=(64, 128, 128),
-        layers_per_block=1,
-        attention_head_dim=2,
-        cross_attention_dim=64,
-        use_linear_projection=True,
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    )
-    scheduler: Any = diffusers.DDIMScheduler(
-        clip_sample=False,
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        timestep_spacing="trailing",
-        steps_offset=1,
-    )
+    down: Any = {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D")}
+    up: Any = {"up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D")}
+    sizes = {"sample_size": SIDE // 2, "block_out_channels": (64, 128, 128), "layers_per_block": 1}
+    attention: Any = {"attention_head_dim": 2, "cross_attention_dim": 64, "use_linear_projection": True}
+    unet: Any = diffusers.UNet2DConditionModel(**down, **up, **sizes, **attention)
+    training: Any = {"beta_schedule": "squaredcos_cap_v2", "prediction_type": "v_prediction"}
+    scheduler: Any = diffusers.DDIMScheduler(**training, clip_sample=False, timestep_spacing="trailing", steps_offset=1)
 
     def loss_of() -> torch.Tensor:
         chosen = torch.randint(len(latents), (rows,), device=device)

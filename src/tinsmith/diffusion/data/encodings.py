@@ -106,10 +106,8 @@ class Encodings:
             if dtype != torch.float32:
                 others = f" (nor are {len(requests) - 1:,} more)" if requests[1:] else ""
                 note(f"warning: {requests[0].description} is not finite in 16 bits{others}; trying again in fp32")
-        raise UsageError(
-            f"{requests[0].description} is not finite, even in fp32",
-            f"leave it out, or check that the {component} of {self.pipeline.name} is sound",
-        )
+        remedy = f"leave it out, or check that the {component} of {self.pipeline.name} is sound"
+        raise UsageError(f"{requests[0].description} is not finite, even in fp32", remedy)
 
     def _write(self, key: str, entry: Tensors) -> bool:
         """Returns False, and writes nothing, if a value is not finite."""

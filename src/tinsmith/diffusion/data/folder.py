@@ -57,10 +57,8 @@ def read_examples(folder: Path, caption: str | None, field: str | None = None) -
     captions = _captions(files, images, field)
     bare = [image.relative_to(folder).as_posix() for image in images if image not in captions]
     if bare and caption is None:
-        raise UsageError(
-            f"{len(bare):,} of the images in {folder} have no caption ({some_of(bare)})",
-            Phrase("put each one's in a .txt file of the same name or in {}, or give one {caption} for all", _METADATA),
-        )
+        remedy = Phrase("put each in a .txt file of the same name or in {}, or give one {caption} for all", _METADATA)
+        raise UsageError(f"{len(bare):,} of the images in {folder} have no caption ({some_of(bare)})", remedy)
     notes = []
     if caption is not None and len(bare) < len(images):
         notes.append(str(Phrase("{caption} is for {:,} of the images; the others have their own", len(bare))))
@@ -86,14 +84,8 @@ def _could_be_caption(path: Path) -> bool:
 def _caption_files(files: list[Path], images: list[Path]) -> dict[Path, list[Path]]:
     """Of dog.jpg they are dog.jpg.txt and then dog.txt."""
     texts = {(_plain(each.with_suffix("")), each.suffix.lower()): each for each in filter(_could_be_caption, files)}
-    return {
-        image: [
-            texts[key]
-            for key in product((_plain(image), _plain(image.with_suffix(""))), _CAPTION_SUFFIXES)
-            if key in texts
-        ]
-        for image in images
-    }
+    keys = {image: product((_plain(image), _plain(image.with_suffix(""))), _CAPTION_SUFFIXES) for image in images}
+    return {image: [texts[key] for key in own if key in texts] for image, own in keys.items()}
 
 
 def _describing(files: list[Path], images: list[Path]) -> set[Path]:

@@ -100,11 +100,9 @@ class Pipeline(PipelineFiles, ABC):
         channels, scale = self.autoencoder.latent_size(vae)
         expected = channels * self.patch_size**2
         if denoiser.get("in_channels", expected) != expected or denoiser.get("time_cond_proj_dim"):
-            raise UsageError(
-                f"the {self.denoiser} of {self.name} takes more than a text and a noisy image, as those for "
-                "inpainting or few-step guidance do",
-                Phrase("give {model} a plain text-to-image pipeline"),
-            )
+            cause = f"the {self.denoiser} of {self.name} takes more than a text and a noisy image"
+            remedy = Phrase("give {model} a plain text-to-image pipeline, not one for inpainting or few-step guidance")
+            raise UsageError(cause, remedy)
         side = self.latent_side or denoiser.get("sample_size") or vae.sample_size // scale
         side = side if isinstance(side, int) else min(side)
         return Geometry(channels, scale, scale * self.patch_size, scale * side)
@@ -158,8 +156,6 @@ class Pipeline(PipelineFiles, ABC):
 
     def objective(self) -> Objective:
         if not self.schedule.can_train(scheduler := self.new_scheduler()):
-            raise UsageError(
-                f"{self.name} is sampled by a {type(scheduler).__name__}, for which Tinsmith knows no training target",
-                Phrase("give {model} a pipeline with its family's usual scheduler"),
-            )
+            cause = f"{self.name} has a {type(scheduler).__name__}, for which Tinsmith knows no training target"
+            raise UsageError(cause, Phrase("give {model} a pipeline with its family's usual scheduler"))
         return partial(self.schedule.add_noise, scheduler)

@@ -47,10 +47,8 @@ class Sdxl(Pipeline):
 
     def geometry(self) -> Geometry:
         if all(self.config(VAE).get(key) is not None for key in ("latents_mean", "latents_std")):
-            raise UsageError(
-                f"{self.name} scales each channel of its latents by itself, as models trained with EDM do",
-                Phrase("give {model} a pipeline with SDXL's own kind of VAE"),
-            )
+            cause = f"{self.name} scales each channel of its latents by itself, as models trained with EDM do"
+            raise UsageError(cause, Phrase("give {model} a pipeline with SDXL's own kind of VAE"))
         return super().geometry()
 
 
