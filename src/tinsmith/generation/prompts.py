@@ -72,5 +72,7 @@ class Prompter:
             return self._encoder.prompt([*self._opening, *history, {"role": "user", "content": text}], self._tools)
         except RecordError as error:
             given = [Setting(name) for name, value in (("system", self._opening), ("tools", self._tools)) if value]
-            remedies = ("try {raw}", "leave out {}", "leave out {} or {}")
-            raise UsageError(error.cause, Phrase(remedies[len(given)], *given)) from None
+            if not given:
+                raise UsageError(error.cause, Phrase("try {raw}")) from None
+            remedy = Phrase("leave out {} or {}", *given) if len(given) > 1 else Phrase("leave out {}", *given)
+            raise UsageError(error.cause, remedy) from None
