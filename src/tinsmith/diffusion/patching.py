@@ -17,7 +17,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tinsmith import ops
-from tinsmith.diffusion.families import PATCHES
+from tinsmith.diffusion.families import FUSED_PARTS
 from tinsmith.models.patching import checkpointing, patch
 from tinsmith.models.patching.norm import is_norm
 from tinsmith.models.patching.recognition import unknown
@@ -25,7 +25,7 @@ from tinsmith.models.patching.report import Part, PatchReport
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 
-_ATTENTIONS: list[Any] = [attention_processor.Attention, *(kind for each in PATCHES for kind in each.attention)]
+_ATTENTIONS: list[Any] = [attention_processor.Attention, *(kind for each in FUSED_PARTS for kind in each.attention)]
 _STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.SlicedAttnProcessor)
 _OWN_FUNCTION = "scaled_dot_product_attention"
 _DISPATCHER = "dispatch_attention_fn"
@@ -56,11 +56,11 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
     if hasattr(type(module), "set_processor"):
         reason = _fuse_attention(module) or ""
         yield Part("attention", name, reason)
-        if any(each.rope and isinstance(module, each.attention) for each in PATCHES):
+        if any(each.rope and isinstance(module, each.attention) for each in FUSED_PARTS):
             yield Part("rope", name, reason)
     if is_norm(module):
         yield Part("rms_norm", name, _fuse_norm(module) or "")
-    for kind, change in (item for patches in PATCHES for item in patches.changes):
+    for kind, change in (item for parts in FUSED_PARTS for item in parts.changes):
         if type(module).forward is kind.forward:
             override_methods(module, change)
     if adapter_layers.patch_adapter(module):
@@ -130,12 +130,12 @@ def _rebound(function: Any) -> _Call | None:
     if not isinstance(function, FunctionType):
         return None
     scope, names = function.__globals__, function.__code__.co_names
-    patches = next((each for each in PATCHES if scope is vars(each.source)), None)
+    parts = next((each for each in FUSED_PARTS if scope is vars(each.source)), None)
     ours: dict[str, Any]
     if scope is vars(attention_processor) and _OWN_FUNCTION in names:
         ours = {"F": _functional}
-    elif patches and _DISPATCHER in names:
-        ours = {_DISPATCHER: _attend} | ({"apply_rotary_emb": patches.rope} if patches.rope else {})
+    elif parts and _DISPATCHER in names:
+        ours = {_DISPATCHER: _attend} | ({"apply_rotary_emb": parts.rope} if parts.rope else {})
     else:
         return None
     return with_globals(function, ours), frozenset(inspect.signature(function).parameters)

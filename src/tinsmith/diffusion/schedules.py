@@ -21,7 +21,7 @@ class NoisedLatents:
     target: Tensor
 
 
-Objective = Callable[[Tensor, Tensor, float], NoisedLatents]  # `add_noise`, given its scheduler
+AddNoise = Callable[[Tensor, Tensor, float], NoisedLatents]  # `add_noise`, given its scheduler
 
 
 class NoiseSchedule(ABC):

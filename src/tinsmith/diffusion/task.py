@@ -43,7 +43,7 @@ class Batches:
         """The `trained_encoders` run in each pass, so nothing of theirs is cached."""
         self._encodings, self._encoders = encodings, encodings.pipeline.encoders
         self._frozen = [name for name in self._encoders if name not in trained_encoders]
-        self._add_noise = encodings.pipeline.objective()
+        self._add_noise = encodings.pipeline.noise_adder()
 
     def prepare(self, rows: Sequence[Row], prompts: Sequence[str] = ()) -> None:
         """Fill the cache for the rows, and for the prompts of sample grids."""

@@ -22,7 +22,8 @@ class Objective(ABC):
         """Run the model on a batch, and return the sum of its targets' losses as an fp32 scalar.
 
         The loop divides by the number of targets in the whole step. The plan calls this on the meta device, so the
-        shapes of its tensors must not depend on their values.
+        shapes of its tensors must not depend on their values. The value is also the held-out loss, which picks best/
+        and stops a run early, so it must fall as the model improves.
         """
 
 

@@ -66,7 +66,7 @@ def tinsmith_command(capsys):
 @pytest.fixture
 def generate(tinsmith_command, tmp_path):
     def command(model, *options, status=0):
-        usual = ("--prompt", "a dog", "--resolution", "32x24", "--steps", 3, "--seed", 7, "--device", "cpu")
+        usual = ("--prompt", "A Dog", "--resolution", "32x24", "--steps", 3, "--seed", 7, "--device", "cpu")
         return tinsmith_command(
             "generate", "--model", model, "--out", tmp_path / "out", *usual, *options, status=status
         )

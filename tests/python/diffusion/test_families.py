@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -50,7 +51,7 @@ def test_decoding_undoes_the_scaling_of_encoding(loader):
 def test_a_denoiser_that_gave_the_target_would_lead_the_scheduler_to_the_clean_latents(loader):
     pipeline, scheduler = loader.pipeline, loader.pipeline.new_scheduler()
     clean, noise = torch.randn(2, 1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
-    add_noise = pipeline.objective()
+    add_noise = pipeline.noise_adder()
     levels = [add_noise(clean, noise, quantile) for quantile in np.linspace(0, 1, 2001)]
     assert all(first.timestep <= second.timestep for first, second in pairwise(levels))
     pipeline.schedule.set_timesteps(scheduler, 20, clean.shape)
@@ -73,7 +74,10 @@ def test_a_lora_is_planned_learns_and_samples_alike_in_diffusers(
     summary = json.loads((run / "summary.json").read_text())
     assert summary["held_out_loss_after"] < summary["held_out_loss_before"]
     theirs = diffusers.DiffusionPipeline.from_pretrained(saved(family))
-    theirs.load_lora_weights(run / "final")
+    if hasattr(theirs, "load_lora_weights"):
+        theirs.load_lora_weights(run / "final")
+    else:
+        peft.PeftModel.from_pretrained(getattr(theirs, FAMILIES[family].denoiser), run / "final")
     ours = pixels(generate(run).out)
     assert (
         np.abs(ours - sampled_by_diffusers(theirs)).max()

@@ -34,11 +34,11 @@ def with_scheduler(model, copy, name=None, **changes):
 )
 def test_the_target_takes_the_scheduler_through_the_inputs_of_training(family, changes, saved, tmp_path):
     pipeline = with_scheduler(saved(family), tmp_path / "copy", **changes)
-    objective, scheduler = pipeline.objective(), pipeline.new_scheduler()
+    add_noise, scheduler = pipeline.noise_adder(), pipeline.new_scheduler()
     scheduler.set_timesteps(10)
     sample = None
     for timestep in scheduler.timesteps:
-        noised = objective(CLEAN, NOISE, (float(timestep) + 0.5) / 1000)
+        noised = add_noise(CLEAN, NOISE, (float(timestep) + 0.5) / 1000)
         assert noised.timestep == timestep
         sample = scheduler.add_noise(CLEAN, NOISE, timestep[None]) if sample is None else sample
         torch.testing.assert_close(scheduler.scale_model_input(sample, timestep), noised.noisy, atol=1e-4, rtol=1e-4)
@@ -49,12 +49,12 @@ def test_the_target_takes_the_scheduler_through_the_inputs_of_training(family, c
 @pytest.mark.parametrize("changes", [{}, {"use_dynamic_shifting": False}, {"time_shift_type": "linear"}])
 def test_the_flow_target_does_so_too_with_the_schedulers_shift(changes, saved, tmp_path):
     pipeline = with_scheduler(saved("flux"), tmp_path / "copy", **changes)
-    objective, scheduler = pipeline.objective(), pipeline.new_scheduler()
+    add_noise, scheduler = pipeline.noise_adder(), pipeline.new_scheduler()
     logits = torch.tensor([2.0, 0.5, 0.0, -1.5])
     scheduler.set_timesteps(sigmas=logits.sigmoid().tolist(), mu=pipeline.schedule.mu(scheduler.config, CLEAN.shape))
     sample = scheduler.scale_noise(CLEAN, scheduler.timesteps[:1], NOISE)
     for logit, timestep in zip(logits.tolist(), scheduler.timesteps, strict=True):
-        noised = objective(CLEAN, NOISE, NormalDist().cdf(logit))
+        noised = add_noise(CLEAN, NOISE, NormalDist().cdf(logit))
         assert noised.timestep == pytest.approx(float(timestep), rel=1e-5)
         torch.testing.assert_close(sample, noised.noisy)
         sample = scheduler.step(noised.target, timestep, sample).prev_sample
@@ -64,4 +64,4 @@ def test_the_flow_target_does_so_too_with_the_schedulers_shift(changes, saved, t
 def test_a_scheduler_with_another_kind_of_target_is_refused(saved, tmp_path):
     pipeline = with_scheduler(saved("sdxl"), tmp_path / "copy", "EDMEulerScheduler", sigma_min=0.002, sigma_max=80)
     with pytest.raises(UsageError, match="EDMEulerScheduler, for which Tinsmith knows no training target"):
-        pipeline.objective()
+        pipeline.noise_adder()

@@ -1,5 +1,6 @@
 """Small diffusion pipelines of the real classes, with random weights, and images to train them on."""
 
+import inspect
 import json
 import shutil
 import string
@@ -36,7 +37,8 @@ def t5(number):
     config = transformers.T5Config(
         vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=2, feed_forward_proj="gated-gelu"
     )
-    return {f"tokenizer_{number}": tokenizer, f"text_encoder_{number}": transformers.T5EncoderModel(config)}
+    suffix = "" if number == 1 else f"_{number}"
+    return {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": transformers.T5EncoderModel(config)}
 
 
 def vae(**options):
@@ -141,7 +143,11 @@ def sampled_by_diffusers(model, seed=7, **options):
     """`model` is a pipeline or its folder."""
     made = model if callable(model) else diffusers.DiffusionPipeline.from_pretrained(model)
     generator = torch.Generator().manual_seed(seed)
-    return pixels(made("a dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0])
+    # Some pipelines would resize to their own sizes, or rewrite the prompt, unless they are told not to.
+    options |= dict.fromkeys(
+        inspect.signature(made).parameters.keys() & {"use_resolution_binning", "clean_caption"}, False
+    )
+    return pixels(made("A Dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0])
 
 
 def image(seed, size=(40, 40)):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tinsmith.diffusion.files import PipelineFiles
 from tinsmith.diffusion.latents import VAE, Autoencoder, Geometry
-from tinsmith.diffusion.schedules import NoiseSchedule, Objective
+from tinsmith.diffusion.schedules import AddNoise, NoiseSchedule
 from tinsmith.diffusion.text import Tensors, TextEncoder, concatenate
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models import streaming
@@ -39,7 +39,7 @@ class Guidance:
 
 
 @dataclass(frozen=True)
-class Patches:
+class FusedParts:
     """For a denoiser whose attention processors call `dispatch_attention_fn`, which `patch` then replaces."""
 
     source: ModuleType  # of diffusers, where those processors are defined
@@ -63,7 +63,7 @@ class Pipeline(PipelineFiles, ABC):
     latent_side: ClassVar[int | None] = None  # at its own resolution, if the configurations do not say
     # An adapter goes on those of these layers that the denoiser has.
     target_layers: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2")
-    patches: ClassVar[Patches | None] = None
+    fused_parts: ClassVar[FusedParts | None] = None
 
     @abstractmethod
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
@@ -154,7 +154,7 @@ class Pipeline(PipelineFiles, ABC):
         with self.reading("scheduler"):
             return kind.from_config(self.config("scheduler"))
 
-    def objective(self) -> Objective:
+    def noise_adder(self) -> AddNoise:
         if not self.schedule.can_train(scheduler := self.new_scheduler()):
             cause = f"{self.name} has a {type(scheduler).__name__}, for which Tinsmith knows no training target"
             raise UsageError(cause, Phrase("give {model} a pipeline with its family's usual scheduler"))

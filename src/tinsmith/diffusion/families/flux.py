@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith import ops
-from tinsmith.diffusion.families.base import Conditioning, Guidance, Patches, Pipeline
+from tinsmith.diffusion.families.base import Conditioning, FusedParts, Guidance, Pipeline
 from tinsmith.diffusion.schedules import FlowMatching
 from tinsmith.diffusion.text import T5, Clip, Tensors
 from tinsmith.errors import Phrase, UsageError
@@ -57,7 +57,7 @@ class Flux(Pipeline):
     schedule = FlowMatching(patch_size)
     default_guidance = 3.5
     target_layers = (*Pipeline.target_layers, *_OWN_LAYERS)
-    patches = Patches(source, (source.FluxAttention,), _rope, changes=((source.FluxPosEmbed, _fp32_angles),))
+    fused_parts = FusedParts(source, (source.FluxAttention,), _rope, changes=((source.FluxPosEmbed, _fp32_angles),))
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
         patches = functional.pixel_unshuffle(latents, self.patch_size)
