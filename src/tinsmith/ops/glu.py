@@ -88,5 +88,5 @@ GLU_BACKWARD = Kernel("glu_backward", KERNEL_DTYPES, _portable, functools.partia
 # For callers that recompute the output instead of saving it. All tensors have one shape and dtype.
 glu_backward = register("glu_backward", _backward, lambda _, gate, *rest: (empty_like(gate), empty_like(gate)))
 glu_forward = register(
-    "glu", _forward, empty_like, lambda ctx, grad: glu_backward(grad, *ctx.saved_tensors, *ctx.options), slice(0, 2)
+    "glu", _forward, empty_like, lambda ctx, grad: glu_backward(grad, *ctx.saved_tensors, *ctx.options)
 )

@@ -22,7 +22,7 @@ def register(
     function: Function,
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
-    save: slice | Callable[..., None] = slice(0, 1),
+    save: slice | Callable[..., None] | None = None,
     schema: str | None = None,
 ) -> Function:
     """Define `torch.ops.tinsmith.<name>`. The result takes positional arguments, of which the first is a tensor.
@@ -32,19 +32,21 @@ def register(
         fake: Takes the same arguments, and returns empty tensors like the results.
         backward: Autograd's. It returns the gradients of the first inputs, and the others get None.
         save: Which inputs become `ctx.saved_tensors`; those after them become `ctx.options`. Or a `setup_context`.
+            By default all up to the last tensor are saved, since autograd watches only those for changes.
     """
     op = torch.library.custom_op(f"tinsmith::{name}", function, mutates_args=(), schema=schema)
     op.register_fake(fake)
     eager: Callable[..., Any] = function
     if backward is not None:
-        no_grads = (None,) * len(op._opoverload._schema.arguments)
+        is_tensor = ["Tensor" in str(each.type) for each in op._opoverload._schema.arguments]
+        no_grads, saved = (None,) * len(is_tensor), save or slice(0, len(is_tensor) - is_tensor[::-1].index(True))
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            if isinstance(save, slice):
-                ctx.save_for_backward(*inputs[save])
-                ctx.options = inputs[save.stop :]
+            if isinstance(saved, slice):
+                ctx.save_for_backward(*inputs[saved])
+                ctx.options = inputs[saved.stop :]
             else:
-                save(ctx, inputs, output)
+                saved(ctx, inputs, output)
 
         def all_grads(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
             grads = backward(ctx, *grad_outputs)

@@ -111,5 +111,5 @@ def _cases(random: Random, dtypes: tuple[torch.dtype, ...], *, backward: bool = 
 RMS_NORM = Kernel("rms_norm", DTYPE_PAIRS, _portable, _cases)
 RMS_NORM_BACKWARD = Kernel("rms_norm_backward", DTYPE_PAIRS, _portable, functools.partial(_cases, backward=True))
 
-_op = register("rms_norm", _forward, empty_like, _autograd, slice(0, 2))
+_op = register("rms_norm", _forward, empty_like, _autograd)
 _backward_op = register("rms_norm_backward", _backward, _fake_backward)
