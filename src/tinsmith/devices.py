@@ -59,7 +59,7 @@ def _is_present(named: torch.device) -> bool:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether bf16 matrix matmuls keep up with fp32 ones. Where they are emulated, they are many times slower."""
+    """Whether bf16 matmuls keep up with fp32 ones. Where they are emulated, they are many times slower."""
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= _FIRST_CUDA_MAJOR_WITH_BF16
     if device.type == "cpu":

@@ -89,7 +89,7 @@ def recover(parent: Path, own_files: OwnFiles) -> list[Path]:
     for partial in parent.glob(f".*{_NEW}"):
         discard(partial)
     for old in parent.glob(f".*{_OLD}"):
-        if (path := old.with_name(_name_of(old))).exists():
+        if (path := old.with_name(usual_name(old))).exists():
             renamed += _take_over(path, own_files(old))
         else:
             old.rename(path)
@@ -98,7 +98,7 @@ def recover(parent: Path, own_files: OwnFiles) -> list[Path]:
 
 def usual_name(folder: Path) -> str:
     """For `OwnFiles`, which may be given a folder that has just been replaced."""
-    return _name_of(folder) if folder.name.endswith(_OLD) else folder.name
+    return folder.name.removeprefix(".").removesuffix(_OLD) if folder.name.endswith(_OLD) else folder.name
 
 
 def discard(partial: Path) -> None:
@@ -123,10 +123,6 @@ def keep(entry: Path, beside: Path | None = None) -> Path:
     endings = itertools.chain([".kept"], (f".kept-{number}" for number in itertools.count(2)))
     names = (beside.with_name(beside.name + ending) for ending in endings)
     return entry.rename(next(name for name in names if not os.path.lexists(name)))
-
-
-def _name_of(replaced: Path) -> str:
-    return replaced.name.removeprefix(".").removesuffix(_OLD)
 
 
 def _take_over(path: Path, own: Iterable[Path]) -> list[Path]:

@@ -13,15 +13,12 @@ from tinsmith import devices
 _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _IN_PLACE = (_aten.addmm_.default, _aten.baddbmm_.default)
-_MATMULS = frozenset(
-    {
-        *(matmul.default for matmul in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
-        *(matmul.out for matmul in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)),
-        *_IN_PLACE,
-        _ATTENTION,
-        _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-    }
-)
+_MATMULS = {
+    *(form for each in (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm) for form in (each.default, each.out)),
+    *_IN_PLACE,
+    _ATTENTION,
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+}
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from tinsmith import __version__
 from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder
 from tinsmith.data.options import template_variables
-from tinsmith.data.rows.builder import StoreBuilder
+from tinsmith.data.rows.builder import StoreBuilder, TokenStats
 from tinsmith.data.rows.cache import cached_store
 from tinsmith.data.rows.lengths import Lengths
-from tinsmith.data.rows.stats import TokenStats
 from tinsmith.data.rows.store import Rows, Split, Store
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
@@ -46,11 +45,6 @@ class Dataset:
     @property
     def longest(self) -> int:
         return max(self.train.longest, self.held_out.longest)
-
-    @property
-    def thinks(self) -> bool | None:
-        """Whether its answers have reasoning, if they all agree."""
-        return self.stats.thinking[0] if len(self.stats.thinking) == 1 else None
 
     def excessive_loss(self, reason: str | Setting) -> str | None:
         """What to say, if more of the answers is cut than a run accepts unasked."""

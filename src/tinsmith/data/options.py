@@ -68,7 +68,3 @@ def template_variables(options: Iterable[str] | None) -> dict[str, Any]:
         except (ValueError, RecursionError):
             variables[key] = value
     return variables
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -15,7 +15,7 @@ from tinsmith.data.readers.csv_files import csv_records
 from tinsmith.data.readers.files import ACCEPTED, FORMATS, DataFile, Values, suffix_of
 from tinsmith.data.readers.folders import files_in, left_out
 from tinsmith.data.readers.json_files import json_records
-from tinsmith.data.readers.spreadsheets import sheet_records
+from tinsmith.data.readers.tables import sheet_records
 from tinsmith.data.records.layouts import Layout, layouts_of, plain_name
 from tinsmith.data.records.parsing import NO_ANSWER, choose_layout, fields_of, read_record
 from tinsmith.data.records.stats import SourceStats

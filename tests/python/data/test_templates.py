@@ -15,7 +15,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.chat.shapes import RowPattern
+from tinsmith.data.chat.renderer import RowPattern
 from tinsmith.data.errors import RecordError
 from tinsmith.errors import UsageError
 

@@ -83,10 +83,9 @@ class ReasoningFormat:
         elif is_open and not closed:
             turn = self._closing + turn
         if begun and not is_open and self._closes in turn and reasoning:
-            raise RecordError(
-                "the model's chat template closes the reasoning block in the prompt, before this answer's reasoning",
-                Phrase("leave out the {template_option} that turns thinking off, or remove the reasoning"),
-            )
+            cause = "the model's chat template closes the reasoning block in the prompt, before this answer's reasoning"
+            remedy = Phrase("leave out the {template_option} that turns thinking off, or remove the reasoning")
+            raise RecordError(cause, remedy)
         if (begun + turn).count(self._opens) > 1:
             raise RecordError("the model's chat template opens an answer's reasoning twice", ANOTHER_MODEL)
         return turn

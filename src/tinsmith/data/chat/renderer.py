@@ -1,22 +1,29 @@
 """The rows of a conversation: each is the generation prompt, and then the turn as the template itself renders it."""
 
 import functools
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from os.path import commonprefix
+from typing import Any
 
-from tinsmith.data.chat.checks import check_message, check_tools
-from tinsmith.data.chat.reasoning import ReasoningFormat
-from tinsmith.data.chat.shapes import RowPattern, Shape, keywords_of, probe_of, shape_of
-from tinsmith.data.chat.stop_tokens import StopTokens
-from tinsmith.data.chat.template import ANOTHER_MODEL, ANSWERED, QUESTION, Template, TemplateError
+from tinsmith.data.chat.reasoning import ReasoningBlock, ReasoningFormat
+from tinsmith.data.chat.template import ANOTHER_MODEL, ANSWERED, QUESTION, StopTokens, Template, TemplateError
 from tinsmith.data.chat.workarounds import WORKAROUNDS, EscapedMessage, Workaround
 from tinsmith.data.errors import RecordError
 from tinsmith.data.records.types import REASONING, Conversation, Message, Tool
 from tinsmith.data.tokens.encoder import Spans
-from tinsmith.data.tokens.markers import THINK_TAGS, Markers
+from tinsmith.data.tokens.markers import CLOSING_TAG, OPENING_TAG, THINK_TAGS, Markers
+from tinsmith.errors import Phrase
 
 _SHAPES_KEPT = 1024
+_WORD = re.compile(r"\w+")
+# All of a conversation but its texts. What a template does with a shape is found once, on a probe.
+# Of each message: its role, whether it has text and reasoning, its number of calls, and whether it is trained on.
+Shape = tuple[tuple[tuple[str, bool, bool, int, bool], ...], bool]
+
+_PROBE_TEXT = re.compile(r"Qz(\d+)(text|reasoning)zQ")
 
 
 @dataclass(slots=True)
@@ -35,7 +42,8 @@ class Renderer:
         self.stop_tokens = StopTokens(template, markers, stops)
         self._markers = markers
         self._in_answers = Markers([*markers.tokens, *THINK_TAGS])
-        self._keywords = keywords_of(template.source)
+        # The tags and commands, such as /no_think, that a template may look for in a text, and render any prompt by.
+        self._keywords = Markers(re.findall(r"</?\w+>|/\w+", template.source))
         self._probed = functools.lru_cache(_SHAPES_KEPT)(self._probe)
 
     def rows(self, conversation: Conversation) -> Rendered:
@@ -62,7 +70,7 @@ class Renderer:
         return chat
 
     def _render(self, chat: list[EscapedMessage], tools: list[Tool] | None, thinks: bool | None) -> Rendered:
-        shape, tools, errors = shape_of(chat, tools), tools and self._markers.escaped(tools), list[RecordError]()
+        shape, tools, errors = _shape_of(chat, tools), tools and self._markers.escaped(tools), list[RecordError]()
         for workaround in WORKAROUNDS:
             if isinstance(pattern := self._probed(shape, workaround, thinks), RecordError):
                 errors.append(pattern)
@@ -78,7 +86,7 @@ class Renderer:
         raise RecordError(chosen.cause, chosen.remedy)  # a copy, since a probe's error is cached
 
     def _probe(self, shape: Shape, workaround: Workaround, thinks: bool | None) -> RecordError | RowPattern | None:
-        chat, tools = probe_of(shape)
+        chat, tools = _probe_of(shape)
         try:
             rows = self._rows(workaround.messages(chat), workaround.tools(tools), thinks)
         except RecordError as error:
@@ -100,13 +108,13 @@ class Renderer:
                 continue
             prompt = render(messages[:position], ask=True)
             for each in chat[unchecked:position]:
-                check_message(each, prompt)
+                _check_message(each, prompt)
             if tools and not rows:
-                check_tools(tools, prompt)
+                _check_tools(tools, prompt)
             if thinks is None:
                 return [[prompt]]
             turn = self._turn(render, prompt, messages[: position + 1], answer.reasoning)
-            check_message(answer, turn)
+            _check_message(answer, turn)
             if rows and prompt.startswith(last):
                 rows[-1] += prompt[len(last) :], turn
             else:
@@ -146,3 +154,110 @@ class Renderer:
         tokens = self._in_answers.pattern.finditer(rest)
         starts = (each.start() for each in tokens if each.start() < shared < each.end())
         return rest[next(starts, shared) :]
+
+
+def _check_message(escaped: EscapedMessage, row: str) -> None:
+    """Its text, calls and reasoning must stand in the row. A turn that is only context may lose its reasoning."""
+    message = escaped.message
+    if not _stands_in(row, message["content"]):
+        what = "the tool's result in" if message["role"] == "tool" else "the text of"
+        raise _left_out(f"{what} message {escaped.number}{', beside its call' * ('tool_calls' in message)}")
+    if escaped.is_trained and not _stands_in(row, escaped.reasoning):
+        raise _left_out(f"the reasoning of message {escaped.number}")
+    for number, call in enumerate(message.get("tool_calls", ()), 1):
+        function = call["function"]
+        if not all(_stands_in(row, text) for text in (function["name"], *_texts(function["arguments"]))):
+            raise _left_out(f"call {number} of message {escaped.number}")
+
+
+def _check_tools(tools: list[Tool], row: str) -> None:
+    for tool in tools:
+        function = tool.get("function")
+        texts = list(_texts(tool))
+        if isinstance(function, dict):
+            parameters = function.get("parameters")
+            names = parameters.get("properties") if isinstance(parameters, dict) else None
+            texts = [*_texts([function.get("name"), function.get("description")]), *(names or ())]
+        if not all(_stands_in(row, str(text)) for text in texts):
+            raise _left_out("the tools")
+
+
+def _left_out(what: str) -> RecordError:
+    remedy = Phrase("remove that, or choose a {model} that takes it")
+    return RecordError(f"the model's chat template leaves out {what}", remedy)
+
+
+def _stands_in(row: str, text: str) -> bool:
+    """A template may trim a text, or write it as JSON or Python would. Its words remain, in their order."""
+    if text.strip() in row or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in row:
+        return True
+    at = 0
+    for word in _WORD.findall(text):
+        found = (start + len(each) for each in (word, json.dumps(word)[1:-1]) if (start := row.find(each, at)) >= 0)
+        if not (at := next(found, 0)):
+            return False
+    return True
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The names, strings and numbers in it. Each template has its own words for truth values and null."""
+    if isinstance(value, dict | list):
+        for each in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _shape_of(chat: list[EscapedMessage], tools: list[Tool] | None) -> Shape:
+    messages = ((each.message, bool(each.reasoning), each.is_trained) for each in chat)
+    return tuple(
+        (message["role"], bool(message["content"]), reasons, len(message.get("tool_calls", ())), is_trained)
+        for message, reasons, is_trained in messages
+    ), bool(tools)
+
+
+def _probe_of(shape: Shape) -> tuple[list[EscapedMessage], list[Tool] | None]:
+    """A conversation of that shape in which no text can be taken for another, or for the template's own."""
+    chat = []
+    for number, (role, has_text, reasons, call_count, is_trained) in enumerate(shape[0], 1):
+        message: Message = {"role": role, "content": f"Qz{number}textzQ" * has_text}
+        if call_count:
+            names = (f"Qz{number}call{call}zQ" for call in range(call_count))
+            functions = ({"name": name, "arguments": {f"{name}key": f"{name}value"}} for name in names)
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        block = ReasoningBlock(f"{OPENING_TAG}\n", f"Qz{number}reasoningzQ", f"\n{CLOSING_TAG}\n\n")
+        chat.append(EscapedMessage(number, message, block if reasons else None, is_trained))
+    parameters = {"type": "object", "properties": {"Qzparameter": {"type": "string", "description": "text"}}}
+    function = {"name": "Qztool", "description": "Qzdescription", "parameters": parameters}
+    return chat, [{"type": "function", "function": function}] if shape[1] else None
+
+
+class RowPattern:
+    """A probe's rows with a gap for each text, which spare most conversations two renderings for every answer.
+
+    It serves a conversation of its shape if the template renders that, as a whole, just as it did the probe.
+    """
+
+    def __init__(self, whole: str, rows: list[Spans], keywords: Markers) -> None:
+        self._keywords = keywords
+        self._whole = _with_gaps(whole)
+        self._rows = [[*map(_with_gaps, row)] for row in rows]
+        # Otherwise the whole does not show how a row would trim a text.
+        self._shows_all = len(rows) == 1 and whole.startswith("".join(rows[0]))
+
+    def filled(self, chat: list[EscapedMessage], whole: str) -> list[Spans] | None:
+        typed = [text for each in chat for text in (each.message["content"], each.reasoning)]
+        if self._keywords.are_in("".join(typed)):
+            return None
+        trimmed = [*map(str.strip, typed)]
+        for texts in (typed, trimmed) if self._shows_all else [typed] * (typed == trimmed):
+            if self._whole.format(*texts) == whole:
+                return [[span.format(*texts) for span in row] for row in self._rows]
+        return None
+
+
+def _with_gaps(text: str) -> str:
+    def gap(found: re.Match[str]) -> str:
+        return f"{{{2 * (int(found[1]) - 1) + (found[2] == 'reasoning')}}}"
+
+    return _PROBE_TEXT.sub(gap, text.replace("{", "{{").replace("}", "}}"))

@@ -9,8 +9,7 @@ from typing import cast
 from tinsmith.data.counts import AddNote
 from tinsmith.data.errors import MOST_RECORD_BYTES, InputError, RecordError, RecordTooLargeError, is_too_large
 from tinsmith.data.readers.files import DataFile, Values
-from tinsmith.data.readers.headers import header_line
-from tinsmith.data.readers.tables import ABOVE_HEADER, TableRows, table_records
+from tinsmith.data.readers.tables import ABOVE_HEADER, TableRows, header_line, table_records
 from tinsmith.data.records.layouts import likely_names
 
 _QUOTED = r'"[^"]*+"(?>(?:"[^"]*+")*)(?!")'

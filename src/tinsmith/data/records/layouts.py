@@ -152,10 +152,9 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
     if not found and is_message(keys):
         raise single_message_error()
     if not found:
-        raise RecordError(
-            f'the fields are {show(keys, _SHOWN_KEYS)}, with no "text", no "messages", and no prompt beside an answer',
-            Phrase("add what is missing (a table needs a header), or name the fields with {}", FIELD_OPTIONS),
-        )
+        lack = 'with no "text", no "messages", and no prompt beside an answer'
+        remedy = Phrase("add what is missing (a table needs a header), or name the fields with {}", FIELD_OPTIONS)
+        raise RecordError(f"the fields are {show(keys, _SHOWN_KEYS)}, {lack}", remedy)
     # Beside a text alone, only choices show that it is a question.
     belonging = {kind: present(*_BELONGING) for kind in ("pair", "messages")} | {"text": present("choices")}
     strays = [tuple(key for key in belonging[each.kind] if key not in each.used) for each in found]

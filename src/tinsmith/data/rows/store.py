@@ -84,9 +84,9 @@ class Store:
 
     def split(self, groups: int, tokens: int, origins: Origins) -> "Split":
         """Holds out so many groups, or fewer once they reach so many tokens. csrc/data/split.h says which."""
-        *sizes, held_out, repeated, first, second = library.ops()._store_split(self.handle, groups, tokens)
+        *sizes, _, repeated, first, second = library.ops()._store_split(self.handle, groups, tokens)
         parts = (Rows(self, origins, bool(part), sizes[part], sizes[2 + part]) for part in (0, 1))
-        return Split(next(parts), next(parts), held_out, repeated, f"{first % 2**64:016x}{second % 2**64:016x}")
+        return Split(next(parts), next(parts), repeated, f"{first % 2**64:016x}{second % 2**64:016x}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +131,5 @@ class Rows:
 class Split(NamedTuple):
     train: Rows
     held_out: Rows
-    held_out_groups: int
     repeated_groups: int  # of those given for evaluation: passed over, as they are trained on too
     fingerprint: str  # of the tokens, the masks and the split; the same on every machine
