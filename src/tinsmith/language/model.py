@@ -16,14 +16,14 @@ from tinsmith.runs.adapters import adapter_options, check_continuation, quantiza
 from tinsmith.runs.checkpoint import Manifest
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.locating import locate_model
-from tinsmith.runs.settings import Settings
+from tinsmith.runs.settings import SMALL_LLAMA, Settings
 
 # peft takes seconds to import, so the modules that need it are imported only by a run with an adapter.
 
 
 def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFiles:
     if settings.from_scratch:
-        return from_scratch.open_config(None if settings.is_small_llama else settings.model)
+        return from_scratch.open_config(None if settings.model == SMALL_LLAMA else settings.model)
     files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None)
     if files.adapter is not None and settings.method != "full":
         check_continuation(settings, files.adapter)

@@ -19,14 +19,8 @@ from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
-from tinsmith.language.lengths import plan_rows
-from tinsmith.language.model import (
-    build_model,
-    open_configuration,
-    open_files,
-    save_trained,
-)
-from tinsmith.language.workload import LanguageWorkload
+from tinsmith.language.model import build_model, open_configuration, open_files, save_trained
+from tinsmith.language.workload import LanguageWorkload, plan_rows
 from tinsmith.messages import some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
 from tinsmith.models.loading import checkpoint_activations
@@ -38,8 +32,7 @@ from tinsmith.precision import Precision, choose_precision
 from tinsmith.runs.adapters import describe_start
 from tinsmith.runs.checkpoint import Manifest
 from tinsmith.runs.settings import Settings
-from tinsmith.training.passes import Passes
-from tinsmith.training.task import Batch, Task
+from tinsmith.training.task import Batch, Passes, Task
 
 
 class LanguageTask(Task):
@@ -93,7 +86,7 @@ class LanguageTask(Task):
     def follow(self, plan: Plan) -> None:
         self.plan, longest, dataset = plan, plan.planner.workload.length, self._dataset
         self.notes += [plan.verdict, *plan.notes]
-        if plan.checkpoints:
+        if plan.choice.checkpoints:
             checkpoint_activations(self.model)
 
         def width_of(row: int, held_out: bool) -> int:
@@ -103,18 +96,13 @@ class LanguageTask(Task):
         self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * longest, width_of)
 
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
-        arrays = (batch.inputs, batch.positions, batch.places, batch.labels)
-        tensors: list[Any] = [
-            each if each is None else torch.from_numpy(each).to(self.precision.device) for each in arrays
-        ]
+        arrays, device = (batch.inputs, batch.positions, batch.places, batch.labels), self.precision.device
+        tensors: list[Any] = [each if each is None else torch.from_numpy(each).to(device) for each in arrays]
         return self._objective.summed_loss(self._scorer, Tokens(*tensors))
 
 
 def load_language_task(
-    settings: Settings,
-    source: Source,
-    held_out_tokens: int = HELD_OUT_TOKENS,
-    resumed: Manifest | None = None,
+    settings: Settings, source: Source, held_out_tokens: int = HELD_OUT_TOKENS, resumed: Manifest | None = None
 ) -> LanguageTask:
     """The weights come last, so that nobody waits for gigabytes to be told of a mistake in the data.
 
@@ -136,11 +124,10 @@ def load_language_task(
         train_rows(model, untrained)
         names = some_of(files.tokenizer.convert_ids_to_tokens(untrained))
         notes.append(f"the model has never learned some tokens that the data uses, so their rows train too: {names}")
-    if isinstance(encoder, ChatEncoder) and (kept := encoder.template.keep_as_defaults(dataset.thinks)):
+    thinks = dataset.stats.thinking[0] if len(dataset.stats.thinking) == 1 else None  # if all answers agree
+    if isinstance(encoder, ChatEncoder) and (kept := encoder.template.keep_as_defaults(thinks)):
         options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
-        notes.append(
-            f"the chat template is saved with {options} as its default, so the result is prompted as it trains"
-        )
+        notes.append(f"the chat template is saved with {options} as its default, so prompts match the training")
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base, settings.objective)
     task.notes += [*describe_start(settings, files.adapter, model), *notes]

@@ -1,23 +1,31 @@
-"""A language model's run, as the planner sees it."""
+"""A language model's run as the planner sees it, and the fitting of its rows to the model and the memory."""
 
+import bisect
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from tinsmith import objectives
+from tinsmith.data.dataset import Dataset, load_dataset
+from tinsmith.data.rows.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.rows.store import Rows
+from tinsmith.data.sources import Source
+from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
 from tinsmith.models.scoring import Scorer, Tokens
-from tinsmith.planning.planner import Changes, MetaStep
+from tinsmith.planning.plan import Plan, make_plan
+from tinsmith.planning.planner import Changes, MetaStep, Planner, Workload
 from tinsmith.runs.settings import Settings
+from tinsmith.sizes import show_size
 
 _SHORTEST_USEFUL_ROW = 128
 _SAMPLED_BATCHES = 32
@@ -59,9 +67,8 @@ class LanguageWorkload:
         length = min(self.length, settings.seq_len or self.length)
         if self.rows is None:
             if count * length > _MOST_TOKENS:
-                raise UsageError(
-                    f"no device holds {count:,} x {length:,} tokens", Phrase("lower {batch_size} or {seq_len}")
-                )
+                remedy = Phrase("lower {batch_size} or {seq_len}")
+                raise UsageError(f"no device holds {count:,} x {length:,} tokens", remedy)
             return count, length
         count = min(count, len(self.rows))
         if packs and length == self.length:
@@ -70,3 +77,57 @@ class LanguageWorkload:
             fullest = max(self.rows.batch(rows, packed=True).inputs.size for rows in samples)
             count = min(count, -(-fullest // length) + 1)
         return count, length
+
+
+def plan_rows(
+    settings: Settings,
+    files: ModelFiles,
+    source: Source,
+    encoder: Encoder,
+    planner_for: Callable[[Workload], Planner],
+    held_out_tokens: int,
+    resumed: str | None = None,
+) -> tuple[Dataset, Plan]:
+    """Unasked, an example is cut only where the model or the memory cannot hold it.
+
+    The plan need not fit. If it does not, no cut that a run accepts would make it.
+    """
+    load = partial(load_dataset, source, encoder, held_out=settings.held_out, held_out_tokens=held_out_tokens)
+
+    def plan_of(dataset: Dataset, lengths: Lengths) -> Plan:
+        splits = settings.seq_len is None and dataset.stats.longest > 0
+        most = lengths.example if dataset.stats.longest else lengths.text
+        workload = LanguageWorkload(files, min(padded_size(dataset.longest), most), dataset.train, splits)
+        return make_plan(planner_for(workload), settings)
+
+    lengths = row_lengths(settings.seq_len, files.context_length, settings.model)
+    dataset = load(lengths, resumed=resumed)
+    files.check_token(dataset.largest_token)
+    if settings.seq_len is None and (loss := dataset.excessive_loss(lengths.reason)):
+        fix = Phrase("shorten or split those that `tinsmith data` names, or take another {model}")
+        anyway = Phrase("to cut them all the same, give {seq_len} {}", lengths.example)
+        raise UsageError(f"{source.path}: {loss}", Phrase("{}; {}", fix, anyway))
+    plan = plan_of(dataset, lengths)
+    may_cut = not plan.fits and plan.planner.workload.splits
+    if not may_cut or (held := _longest_held(plan, lengths.text, dataset.longest)) is None:
+        return dataset, plan
+    budget = plan.planner.budget
+    shorter = Lengths(held, lengths.text, f"the {held:,} tokens of a row that fit in {show_size(budget.size)}")
+    cut = load(shorter, resumed=resumed)
+    if loss := cut.excessive_loss(shorter.reason):
+        obstacle = Phrase("cut to fit, {} ({seq_len} {} cuts them all the same)", loss, held)
+        return dataset, replace(plan, obstacle=obstacle)
+    return cut, plan_of(cut, shorter)
+
+
+def _longest_held(plan: Plan, least: int, most: int) -> int | None:
+    """The most tokens that fit in a pass of one row, if that is from `least` to below `most`."""
+    sizes = [least]
+    while sizes[-1] < most:
+        sizes.append(padded_size(sizes[-1] + 1))
+
+    def is_too_long(size: int) -> bool:
+        return plan.planner.fits(replace(plan.settings, seq_len=size), plan.planner.budget.size) is None
+
+    count = bisect.bisect_left(sizes, True, key=is_too_long)
+    return sizes[count - 1] if 0 < count < len(sizes) else None

@@ -1,4 +1,4 @@
-"""One forward and backward pass on torch's meta device, where tensors have sizes but no memory.
+"""What a run holds at its peak, from a forward and backward pass on torch's meta device, which has no memory.
 
 The pass runs the code that training runs, so it follows any model, adapter or checkpointing without a formula for each.
 """
@@ -6,6 +6,7 @@ The pass runs the code that training runs, so it follows any model, adapter or c
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,10 @@ from torch.utils._pytree import tree_leaves
 from tinsmith.backends import use_backend
 from tinsmith.ops.attention import replace_sdpa
 from tinsmith.ops.cross_entropy_chunks import logit_bytes
+from tinsmith.optim.offload_file import buffer_bytes
+from tinsmith.optim.state import state_bytes
+from tinsmith.runs.optimizers import RULES
+from tinsmith.runs.settings import Settings
 
 
 class ActivationPeaks(NamedTuple):
@@ -91,3 +96,56 @@ class _MemoryTracker(TorchDispatchMode):
 def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
     storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
     return {id(storage): storage for storage in storages}
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Bytes in one process. The first four add up to the peak."""
+
+    weights: int
+    state: int
+    gradients: int
+    activations: int  # what they add to the peak: gradients are made as activations are freed
+    state_on_disk: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.state + self.gradients + self.activations
+
+
+def memory_use(
+    model: nn.Module, peaks: ActivationPeaks | None, settings: Settings, device: str, processes: int, in_backward: bool
+) -> MemoryUse:
+    """In each of so many `processes` on a `device` of that type. Without `peaks`, activations are left out."""
+    shards, offloads = processes if settings.parallel == "fsdp" else 1, settings.offload_dir is not None
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    gradients = sum(parameter.nbytes for parameter in trained)
+    state = (
+        sum(state_bytes(each.numel(), settings.state_bits, RULES[settings.optimizer].moments) for each in trained)
+        // shards
+    )
+    releasing, keeping, clipping = peaks or (0, 0, 0)
+    loaded = weights  # a model is sharded only once it is whole
+    if shards > 1:
+        whole = _gathered(model, weights)
+        weights, gradients = (size // shards + whole * size // loaded for size in (weights, gradients))
+    if in_backward:
+        gradients = max((parameter.nbytes for parameter in trained), default=0)
+        passing = clipping if settings.clipping_norm else releasing
+    elif settings.grad_accum > 1 or processes > 1:  # DDP's buckets outlive the step
+        passing = gradients + releasing
+    else:
+        passing = keeping
+    held = buffer_bytes(state, host=device in ("cpu", "mps")) if offloads else state
+    activations = max(0, passing - gradients, loaded - weights - held - gradients)
+    return MemoryUse(weights, held, gradients, activations, state if offloads else 0)
+
+
+def _gathered(model: nn.Module, weights: int) -> int:
+    """FSDP holds whole what is in no block, the block that runs, and the one that it fetches meanwhile."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    inner = {id(part) for each in lists for block in each for part in block.modules()}
+    blocks = [block for each in lists if id(each) not in inner for block in each]
+    sizes = sorted(sum(tensor.nbytes for tensor in (*block.parameters(), *block.buffers())) for block in blocks)
+    return max(0, weights - sum(sizes[:-2]))

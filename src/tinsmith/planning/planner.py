@@ -12,14 +12,11 @@ from torch import Tensor, nn
 
 from tinsmith import devices
 from tinsmith.errors import Setting
-from tinsmith.planning.budget import Budget, device_budget
-from tinsmith.planning.dry_run import ActivationPeaks, dry_run
-from tinsmith.planning.needs import MemoryUse, UpdateOptions, memory_use
+from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
 from tinsmith.precision import choose_precision
 from tinsmith.processes import launched
-from tinsmith.runs.optimizers import RULES
 from tinsmith.runs.settings import Settings
-from tinsmith.sizes import parse_size
+from tinsmith.sizes import GIB, parse_size
 
 Changes = dict[str, Any]  # to the fields of `Settings`
 
@@ -29,6 +26,32 @@ _COMFORTABLE_SHARE = 0.75
 _WORTHWHILE_SHARE = 0.9
 # A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
 _BUSY_TOKENS = 2048
+_LARGEST_SMALL_MAC = 32 * GIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that a run may use."""
+
+    size: int
+    source: str  # ends the phrase "the 21.3 GiB ..."
+    taken: int = 0  # by other programs, which may yet give it back
+
+
+def device_budget(device: torch.device, local_processes: int = 1) -> Budget:
+    size = devices.usable_memory(device)
+    source = "that Metal recommends here" if device.type == "mps" else f"of {device} ({devices.device_name(device)})"
+    if local_processes > 1 and device.type != "cuda":  # on CUDA, each process has a card of its own
+        return Budget(size // local_processes, f"that each of {local_processes} processes has on {device}")
+    if device.type == "cuda":
+        return Budget(size, source, size - torch.cuda.mem_get_info(device)[0] - torch.cuda.memory_reserved(device))
+    return Budget(size, source)
+
+
+def mac_budget(memory: int) -> Budget:
+    """Metal's recommended working set, which Apple does not document: this is the share that Macs have reported."""
+    size = memory * 2 // 3 if memory <= _LARGEST_SMALL_MAC else memory * 3 // 4
+    return Budget(size, f"that Metal grants on a {memory / GIB:g} GB Mac")
 
 
 @dataclass(frozen=True)
@@ -111,12 +134,9 @@ class Planner:
         checkpoints, fewest_rows = self._ways(settings)[-1]
         for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
             in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
-            may_be_leaner = not peaks or in_backward
-            if (
-                may_be_leaner
-                and self.estimate(way, checkpoints, in_backward, with_activations=False).needs.peak <= size
-            ):
-                peaks.append(self.estimate(way, checkpoints, in_backward).needs.peak)
+            estimate = functools.partial(self.estimate, way, checkpoints, in_backward)
+            if (in_backward or not peaks) and estimate(with_activations=False).needs.peak <= size:
+                peaks.append(estimate().needs.peak)
         return min((peak for peak in peaks if peak <= size), default=None)
 
     def estimate(
@@ -124,22 +144,13 @@ class Planner:
     ) -> Choice:
         if self.processes > 1:
             settings.check_distributed(self.device.type)
-        update = UpdateOptions(
-            settings.state_bits,
-            RULES[settings.optimizer].moments,
-            in_backward,
-            accumulates=settings.grad_accum > 1 or self.processes > 1,  # DDP's buckets outlive the step
-            offloads=settings.offload_dir is not None,
-            shards=self.processes if settings.parallel == "fsdp" else 1,
-            shares_host_memory=self.device.type in ("cpu", "mps"),
-            clips=settings.clipping_norm is not None,
-        )
         # Settings that differ only in the update share a dry run.
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
         meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
         peaks = self._peaks(meta_step, fp32_matmuls) if with_activations else None
-        return Choice(checkpoints, in_backward, memory_use(meta_step.model, peaks, update), peaks is not None)
+        needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
+        return Choice(checkpoints, in_backward, needs, peaks is not None)
 
     def dtype(self, settings: Settings) -> torch.dtype:
         return choose_precision(self.device, settings.dtype).dtype
@@ -161,18 +172,14 @@ class Planner:
         rows, fewer = -(-settings.batch_size // self.processes), list[int]()
         while self.workload.splits and settings.step_in_backward != "on" and (rows := rows // 2):
             fewer.append(rows)
-        *first, last = self._checkpointing(settings)
+        is_open = settings.activation_checkpointing == "auto" and self.workload.can_checkpoint
+        last = is_open or settings.activation_checkpointing == "on"
         busy = [rows for rows in fewer if rows * self.workload.length >= _BUSY_TOKENS]
-        return [(each, rows) for each in first for rows in (None, *busy)] + [(last, rows) for rows in (None, *fewer)]
+        return [(False, rows) for rows in (None, *busy) if is_open] + [(last, rows) for rows in (None, *fewer)]
 
     def _in_passes(self, settings: Settings, rows: int | None) -> Settings:
         """Settings that need the same memory."""
         return settings if rows is None else replace(settings, batch_size=rows * self.processes, grad_accum=2)
-
-    def _checkpointing(self, settings: Settings) -> tuple[bool, ...]:
-        if settings.activation_checkpointing == "auto" and self.workload.can_checkpoint:
-            return (False, True)
-        return (settings.activation_checkpointing == "on",)
 
     def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool) -> ActivationPeaks | None:
         try:

@@ -27,10 +27,8 @@ def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.M
     scheme = quantization_scheme(model)
     notes = [] if scheme == "none" else [f"the linear layers are frozen and quantized to {scheme}"]
     if adapter is not None and settings.method == "full":
-        notes.append(
-            f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained; "
-            f"{Setting('method', adapter.method)} would go on training the adapter"
-        )
+        merged = f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained"
+        notes.append(f"{merged}; {Setting('method', adapter.method)} would go on training the adapter")
     elif adapter is not None:
         notes.append(f"training goes on from the adapter in {settings.model}, over {adapter.base}")
     return notes

@@ -57,14 +57,13 @@ def finish_checkpoint(path: Path, manifest: Manifest, checksums: Mapping[str, st
 
     `checksums` are those of the tensors' files.
     """
-    names = (each.relative_to(durable.aside(path)).as_posix() for each in durable.aside(path).rglob("*"))
-    others = {name: digest_of(durable.aside(path) / name) for name in sorted(names) if name not in checksums}
+    partial = durable.aside(path)
+    names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*"))
+    others = {name: digest for name in names if name not in checksums and (digest := digest_of(partial / name))}
     text = (json.dumps(asdict(manifest), indent=1) + "\n").encode()
-    (durable.aside(path) / _MANIFEST).write_bytes(text)
-    sums = {_MANIFEST: hashlib.sha256(text).hexdigest(), **checksums} | {
-        name: each for name, each in others.items() if each
-    }
-    (durable.aside(path) / _CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
+    (partial / _MANIFEST).write_bytes(text)
+    sums = {_MANIFEST: hashlib.sha256(text).hexdigest(), **checksums, **others}
+    (partial / _CHECKSUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
     tell_of(durable.finish_folder(path, _own_files))
     durable.sync(path.parent.parent)  # which may only just have got its folder of checkpoints
 
@@ -79,7 +78,7 @@ def prune_checkpoints(checkpoints: Path, step: int, keep: int) -> None:
 
 
 def recover_checkpoints(checkpoints: Path) -> None:
-    """What a killed run left half written takes room that the next save needs."""
+    """What a killed run left half written takes space that the next save needs."""
     tell_of(durable.recover(checkpoints, _own_files))
     for path in checkpoints.glob("step-*.partial"):  # as earlier versions named it
         _remove(path)
@@ -126,18 +125,15 @@ def last_whole_checkpoint(checkpoints: Path) -> Checkpoint | None:
         except DamagedCheckpointError as error:
             note(f"warning: {path} is damaged, and is passed over ({error})")
     if found:
-        raise UsageError(
-            f"every checkpoint in {checkpoints} is damaged", Phrase("restore one, or start anew with another {out}")
-        )
+        raise UsageError(f"every checkpoint in {checkpoints} is damaged", Phrase("restore one, or give another {out}"))
     return None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     values = json.loads((path / _MANIFEST).read_bytes())
     if (version := values["format_version"]) > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has run format version {version}, and this Tinsmith reads up to {FORMAT_VERSION}", "upgrade it"
-        )
+        cause = f"{path} has run format version {version}, and this Tinsmith reads up to {FORMAT_VERSION}"
+        raise UsageError(cause, "upgrade it")
     return Checkpoint(path, Manifest(**values))
 
 

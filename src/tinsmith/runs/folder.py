@@ -104,19 +104,12 @@ class RunFolder:
         with self.writing(remedy):
             self.written.write_folder(path, write)
 
-    def remove_folder(self, path: Path) -> None:
-        with self.writing():
-            self.written.remove_folder(path)
-
-    def last_score(self) -> dict[int, float | None]:
-        """The held-out loss at the step where the run last ended, if it has."""
+    def score_if_ended_at(self, step: int) -> dict[int, float | None]:
+        """The step with its held-out loss, if that is where the run last ended."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             summary = json.loads(self.summary.read_bytes())
-            return {int(summary["steps"]): float(summary["held_out_loss_after"])}
+            return {step: float(summary["held_out_loss_after"])} if int(summary["steps"]) == step else {}
         return {}
-
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        self.write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n")
 
     @contextmanager
     def writing(self, remedy: str | Phrase = _RESUME) -> Iterator[None]:
@@ -125,7 +118,7 @@ class RunFolder:
         except UsageError:
             raise
         except Exception as error:
-            # tokenizers and safetensors raise no OSError, but pass on Rust's words for one.
+            # tokenizers and safetensors raise no OSError, but pass on Rust's message for one.
             if not isinstance(error, OSError) and "(os error " not in str(error):
                 raise
             cause = getattr(error, "strerror", None) or error

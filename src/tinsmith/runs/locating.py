@@ -8,12 +8,11 @@ from pathlib import Path
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note, refuse_web_address
-from tinsmith.runs.checkpoint import (
-    newest_first,
-)
+from tinsmith.runs.checkpoint import newest_first
 from tinsmith.runs.folder import RunFolder
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "model_index.json")
+_note_once = functools.cache(note)
 
 
 def locate_model(name: str) -> str:
@@ -50,9 +49,7 @@ def _locate(name: str, path: Path) -> str:
         if (path == around.best or path.is_relative_to(around.checkpoints)) and (models := _models_of(around)):
             raise UsageError(f"the run in {around.path} has no model in {name}", Phrase("give {model} {}", models))
     if path.exists():
-        raise UsageError(
-            f"{name} is not a folder with a config.json", Phrase("give {model} a model's or a run's folder")
-        )
+        raise UsageError(f"{name} is not a folder with a config.json", Phrase("give {model} a model's or run's folder"))
     if name.startswith((".", "/", "~")) or name.count("/") > 1:  # no name on the Hub looks like this
         raise UsageError(f"the folder {name} does not exist", Phrase("check the path given to {model}"))
     return name
@@ -75,8 +72,3 @@ def _tell_of_others(run: RunFolder) -> None:
                 _note_once(f"warning: {run.final} is of step {step:,}, and the run has gone on since, to {path}")
         if summary["best"] and is_model(run.best):
             _note_once(f"taking {run.final}; {run.best} has a lower held-out loss")
-
-
-@functools.cache
-def _note_once(text: str) -> None:
-    note(text)

@@ -1,6 +1,9 @@
-"""Opening a run: new, or from where it was saved, and then only with options that keep it the same run."""
+"""Opening a run, in a folder that it holds locked: new, or from where it was saved and as the same run."""
 
+import fcntl
+import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,13 +14,15 @@ from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.processes import ALONE, Processes
 from tinsmith.runs.checkpoint import Checkpoint, last_whole_checkpoint, read_checkpoint
-from tinsmith.runs.claiming import claim_run_folder, latest_run
 from tinsmith.runs.config import Options, options_of, overlay, read_config, settings_of, to_toml, typed_options
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.settings import OPTIONS, Settings
 
 _PATHS = ("model", "data", "eval_data", "offload_dir", "cache_dir")
 _OF_ONE_COMMAND = ("out", "resume", "allow_changes")
+RUNS = Path("runs")
+_FINDER_FILE = ".DS_Store"  # macOS leaves it in any folder that was once looked at
+_LOCK = ".lock"  # a file of its own, since on an SMB share nothing else can read or write one that is locked
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def open_run(
         def open_on_main() -> tuple[Options, str, str | None]:
             settings = None if given.get("resume") and "out" in given else complete(given)
             stem = name or (_name_of(settings.data) if settings else "")
-            out = given.get("out") or (latest_run(stem) if given.get("resume") else None)
+            out = given.get("out") or (_latest_run(stem) if given.get("resume") else None)
             folder = held.enter_context(claim_run_folder(out, stem, resume=bool(given.get("resume"))))
             checkpoint = None
             if settings is None or settings.resume:
@@ -86,21 +91,15 @@ def _reopen(
     has_settings = folder.settings.exists()
     if checkpoint is None:
         if folder.final.exists() or (folder.metrics.stat().st_size and not has_settings):
-            raise UsageError(
-                f"the run in {folder.path} has no checkpoint to resume",
-                Phrase("start from its weights with {model} {} and another {out}", folder.path),
-            )
+            remedy = Phrase("start from its weights with {model} {} and another {out}", folder.path)
+            raise UsageError(f"the run in {folder.path} has no checkpoint to resume", remedy)
         if not has_settings and not given.keys() & {"model", "data", "from_scratch"}:
             if "out" not in given:
                 raise UsageError(Phrase("{resume} does not say which run to continue"), Phrase("give {out} its folder"))
-            raise UsageError(
-                f"{folder.path} holds no run to resume", Phrase("check {out}, or give {model} and {data} too")
-            )
+            raise UsageError(f"{folder.path} holds no run to resume", Phrase("check {out}, or give {model} and {data}"))
         note(f"{folder.path} has no checkpoint, so the run starts at its first step")
         if "out" not in given and "model" in given and os.path.isfile(RunFolder(Path(given["model"])).metrics):  # noqa: PTH113
-            note(
-                Phrase("warning: to continue the run in {} instead, name it with {out} and not {model}", given["model"])
-            )
+            note(Phrase("warning: to continue the run in {}, name it with {out} and not {model}", given["model"]))
         return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
     # The file comes first, since it knows of a new length as soon as that is asked for.
     began = typed_options(checkpoint.manifest.options, checkpoint.path)
@@ -122,9 +121,7 @@ def _refuse_changes(old: Settings, new: Settings, folder: RunFolder) -> None:
     if new.clipping_norm and (old.step_in_backward == "on") != (new.step_in_backward == "on"):
         tunable += changes("step_in_backward")  # which clips each tensor by itself
     if fixed or (tunable and not new.allow_changes):
-        anew = Phrase(
-            "start a new run from its weights with {model} {} and another {out}, without {resume}", folder.path
-        )
+        anew = Phrase("start from its weights with {model} {} and another {out}, without {resume}", folder.path)
         remedy = anew if fixed else Phrase("add {allow_changes}")
         cause = f"cannot resume {folder.path}: {'; '.join(fixed or tunable)}"
         raise UsageError(cause, Phrase("leave that out, or {}", remedy))
@@ -162,3 +159,83 @@ def save_settings(folder: RunFolder, settings: Settings) -> None:
         if read_config(folder.settings) == typed_options(options, "the run"):
             return  # so the user's own edits stay as they are
     folder.write_text(folder.settings, to_toml(options))
+
+
+@contextmanager
+def claim_run_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterator[RunFolder]:
+    """Take `out`, or else the first free runs/NAME-1, runs/NAME-2 and so on. Only `resume` takes a run's folder.
+
+    A new run that ends before its first step gives the folder back, so that the corrected command can use it.
+    """
+    candidates = (RUNS / f"{name}-{number}" for number in itertools.count(1)) if out is None else (out,)
+    for path in candidates:
+        folder = RunFolder(path)
+        if str(path) != str(path).encode(errors="replace").decode():  # safetensors and tokenizers take no other name
+            raise UsageError(f"the name {str(path)!a} is not UTF-8", Phrase("give {out} another"))
+        try:
+            created = [each for each in (path, *path.parents) if not each.exists()]
+            is_new = _claim(folder)
+            is_run = not is_new and folder.holds_a_run()
+            if is_new or (is_run and resume and out is not None):
+                folder.metrics.touch()
+                lock = (path / _LOCK).open("ab")
+                break
+        except OSError as error:
+            raise UsageError(f"cannot write to {path} ({error.strerror})", Phrase("give {out} another")) from None
+    else:
+        if resume:
+            raise UsageError(f"{out} is not a run's folder", Phrase("give {out} one that `tinsmith finetune` wrote"))
+        resuming = Phrase("add {resume} to continue that run, or ") if is_run else ""
+        remedy = Phrase("a run never overwrites, so {}change {out}", resuming)
+        raise UsageError(f"{out} already exists and is not an empty folder", remedy)
+    with lock:
+        _lock(lock.fileno(), path)
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                if os.fstat(lock.fileno()).st_size == 0:  # or else it is another program's
+                    (path / _LOCK).unlink(missing_ok=True)
+                if is_new and folder.metrics.stat().st_size == 0:
+                    _give_back(folder, created)
+
+
+def _give_back(folder: RunFolder, created: list[Path]) -> None:
+    folder.written.remove_all()
+    for path in (folder.metrics, *folder.tensorboard.glob("events.out.tfevents.*")):
+        path.unlink()
+    # The folders that are left, such as the optimizer's, are empty by now, or else are not the run's to remove.
+    for path in (*filter(Path.is_dir, folder.path.iterdir()), *created):
+        path.rmdir()
+
+
+def _claim(folder: RunFolder) -> bool:
+    path = folder.path
+    if path.exists() and (not path.is_dir() or any(entry.name != _FINDER_FILE for entry in path.iterdir())):
+        return False
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.metrics.touch(exist_ok=False)  # of two runs that start together, only one can create it
+    except FileExistsError:
+        return False
+    return True
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    """The system lifts the lock when the process ends, so a killed run leaves none behind."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_held = os.fstat(descriptor).st_nlink > 0  # unless a run that has just ended has removed the file
+    except BlockingIOError:
+        is_held = False
+    except OSError:
+        return  # a network file system with no locks
+    if not is_held:
+        raise UsageError(f"{path} is in use by a run that is still going", Phrase("stop that one, or change {out}"))
+
+
+def _latest_run(name: str) -> Path | None:
+    """The folder that `claim_run_folder` last chose for this name."""
+    matches = (re.fullmatch(rf"{re.escape(name)}-([1-9][0-9]*)", path.name) for path in RUNS.glob("*"))
+    numbers = [int(match[1]) for match in matches if match]
+    return RUNS / f"{name}-{max(numbers)}" if numbers else None

@@ -6,6 +6,7 @@ This module is light, so that a mistake is found before torch is even imported.
 import math
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -41,31 +42,35 @@ class Option(NamedTuple):
     group: str  # its heading in the command's help
     help: str | Phrase
     metavar: str | None = None
-    choices: tuple[str | int, ...] = ()
     limit: Limit | None = None
+    choices: tuple[str | int, ...] = ()
     methods: tuple[str, ...] = ()  # the only ones that it has a meaning with, if not all
     # "fixed": the saved tensors would mean something else, or rows would be repeated or skipped.
     # "tunable": that is another run, but a sound one, so it takes `allow_changes`.
     resume: Literal["free", "tunable", "fixed"] = "free"
 
 
-def _group(title: str) -> Callable[..., Any]:
-    def declare(default: object, *args: Any, **kwargs: Any) -> Any:
-        return field(default=default, metadata={"option": Option(title, *args, **kwargs)})
-
-    return declare
+def _declare(group: str, default: object, *args: Any, **kwargs: Any) -> Any:
+    return field(default=default, metadata={"option": Option(group, *args, **kwargs)})
 
 
-_run, _trained, _optimizer = _group("the run"), _group("what is trained"), _group("the optimizer")
-_steps, _memory = _group("steps and batches"), _group("devices and memory")
-_reports, _image = _group("checkpoints and reports"), _group("diffusion models")
 _ADAPTERS = ("lora", "lokr")
+_run = partial(_declare, "the run")
+_trained = partial(_declare, "what is trained", resume="fixed")
+_adapter = partial(_trained, methods=_ADAPTERS)
+_optimizer = partial(_declare, "the optimizer", resume="tunable")
+_steps = partial(_declare, "steps and batches")
+_rates = partial(_steps, resume="tunable")
+_memory = partial(_declare, "devices and memory")
+_reports = partial(_declare, "checkpoints and reports")
+_diffusion = partial(_declare, "diffusion models")
+_image = partial(_diffusion, resume="fixed")
 _SWITCH = ("auto", "on", "off")
 _FLOATS = ("auto", "bf16", "fp16", "fp32")
 _FROM_0 = Limit(lambda value: value >= 0, "at least 0")
 _FROM_1 = Limit(lambda value: value >= 1, "at least 1")
 _POSITIVE = Limit(lambda value: 0 < value < math.inf, "a finite number above 0")
-_POSITIVE_OR_NONE = Limit(lambda value: 0 <= value < math.inf, "a finite number above 0, or 0 for none")
+_NON_NEGATIVE = Limit(lambda value: 0 <= value < math.inf, "a finite number above 0, or 0 for none")
 _MODEL = Limit(str.strip, "a folder or the name of a model on the Hugging Face Hub")
 _LAYERS = Limit(lambda names: names and all(names), "names of layers, such as q_proj,v_proj")
 _SHARE = Limit(lambda value: 0 <= value < 1, "at least 0 and below 1")
@@ -80,10 +85,7 @@ class Settings:
     """The options of `tinsmith finetune`, under the same names. None leaves the choice to Tinsmith."""
 
     model: str = _run(
-        MISSING,
-        f"a language or diffusion model: a Hub name or a folder (default: {DEFAULT_MODEL})",
-        "ID|DIR",
-        limit=_MODEL,
+        MISSING, f"a language or diffusion model: a Hub name or a folder (default: {DEFAULT_MODEL})", "ID|DIR", _MODEL
     )
     data: Path = _run(MISSING, "a file, a folder of text or images, or a Hub data set (default: a sample)", "PATH")
     data_options: DataOptions = field(default_factory=DataOptions)
@@ -100,84 +102,56 @@ class Settings:
         False, Phrase("let {resume} take another rate, schedule, decay, clipping, {state_bits}, data or model")
     )
 
-    objective: str = _trained(
-        "auto", "a language model's loss; auto is sft", choices=("auto", *objectives.NAMES), resume="fixed"
-    )
-    method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS), resume="fixed")
+    objective: str = _trained("auto", "a language model's loss; auto is sft", choices=("auto", *objectives.NAMES))
+    method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS))
     quantize: str | None = _trained(
         None,
         "how an adapter's frozen base is stored (default: none, or as a saved adapter was trained)",
         choices=("none", "int8", "nf4"),
-        resume="fixed",
     )
-    rank: int | None = _trained(
-        None, "the adapter's rank (default: 16)", "N", limit=_FROM_1, methods=_ADAPTERS, resume="fixed"
-    )
-    alpha: float | None = _trained(
-        None,
-        "the adapter's output is scaled by alpha / rank (default: twice the rank)",
-        "X",
-        limit=_POSITIVE,
-        methods=_ADAPTERS,
-        resume="fixed",
+    rank: int | None = _adapter(None, "the adapter's rank (default: 16)", "N", _FROM_1)
+    alpha: float | None = _adapter(
+        None, "the adapter's output is scaled by alpha / rank (default: twice the rank)", "X", _POSITIVE
     )
     factor: int | None = _trained(
-        None, "of LoKr's small Kronecker factor (default: 8)", "N", limit=_FROM_1, methods=("lokr",), resume="fixed"
+        None, "of LoKr's small Kronecker factor (default: 8)", "N", _FROM_1, methods=("lokr",)
     )
-    target_layers: tuple[str, ...] | None = _trained(
-        None,
-        "the layers to adapt, with commas between (default: every linear one but the head)",
-        "NAMES",
-        limit=_LAYERS,
-        methods=_ADAPTERS,
-        resume="fixed",
+    target_layers: tuple[str, ...] | None = _adapter(
+        None, "the layers to adapt, with commas between (default: every linear one but the head)", "NAMES", _LAYERS
     )
-    lora_dropout: float | None = _trained(None, "on LoRA's input", "X", limit=_SHARE, methods=("lora",), resume="fixed")
-    dora: bool = _trained(False, "also learn a magnitude for each row, as DoRA does", methods=("lora",), resume="fixed")
+    lora_dropout: float | None = _trained(None, "on LoRA's input", "X", _SHARE, methods=("lora",))
+    dora: bool = _trained(False, "also learn a magnitude for each row, as DoRA does", methods=("lora",))
 
     optimizer: str = _optimizer("adamw", "the update rule", choices=tuple(_RATE_FACTORS), resume="fixed")
-    state_bits: int = _optimizer(8, "bits for each value of optimizer state", choices=(4, 8, 16, 32), resume="tunable")
+    state_bits: int = _optimizer(8, "bits for each value of optimizer state", choices=(4, 8, 16, 32))
     lr: float = _optimizer(
         _USUAL_RATE,
         "the peak learning rate (default: 2e-5 for a full run with AdamW; else by method and rule)",
         "X",
-        limit=_RATE,
-        resume="tunable",
+        _RATE,
     )
-    weight_decay: float = _optimizer(
-        0.0, "of matrices; norms and biases never decay", "X", limit=_POSITIVE_OR_NONE, resume="tunable"
-    )
+    weight_decay: float = _optimizer(0.0, "of matrices; norms and biases never decay", "X", _NON_NEGATIVE)
     max_grad_norm: float | None = _optimizer(
-        None,
-        "clip gradients to this norm; 0 for no clipping (default: 1)",
-        "X",
-        limit=_POSITIVE_OR_NONE,
-        resume="tunable",
+        None, "clip gradients to this norm; 0 for no clipping (default: 1)", "X", _NON_NEGATIVE
     )
 
-    steps: int | None = _steps(None, Phrase("optimizer steps to take, in place of {epochs}"), "N", limit=_FROM_1)
-    epochs: int | None = _steps(None, "passes over the data (default: 1)", "N", limit=_FROM_1)
-    schedule: str = _steps(
-        "cosine", "how the rate falls after the warm-up", choices=("cosine", "linear", "constant"), resume="tunable"
+    steps: int | None = _steps(None, Phrase("optimizer steps to take, in place of {epochs}"), "N", _FROM_1)
+    epochs: int | None = _steps(None, "passes over the data (default: 1)", "N", _FROM_1)
+    schedule: str = _rates("cosine", "how the rate falls after the warm-up", choices=("cosine", "linear", "constant"))
+    warmup_steps: int | None = _rates(
+        None, "over which the rate rises (default: a twentieth of the run)", "N", _NON_NEGATIVE
     )
-    warmup_steps: int | None = _steps(
-        None,
-        "over which the rate rises (default: a twentieth of the run)",
-        "N",
-        limit=_POSITIVE_OR_NONE,
-        resume="tunable",
-    )
-    min_lr: float | None = _steps(None, "the last step's rate (default: a tenth of the peak)", "X", resume="tunable")
-    batch_size: int = _steps(4, "rows in each batch, which takes several passes if they are long", "N", limit=_FROM_1)
-    grad_accum: int = _steps(1, "batches in each step", "N", limit=_FROM_1)
+    min_lr: float | None = _rates(None, "the last step's rate (default: a tenth of the peak)", "X")
+    batch_size: int = _steps(4, "rows in each batch, which takes several passes if they are long", "N", _FROM_1)
+    grad_accum: int = _steps(1, "batches in each step", "N", _FROM_1)
     seq_len: int | None = _steps(
         None,
         f"most tokens in a row (default: what each example needs, and {DEFAULT_SEQ_LEN} of text)",
         "N",
-        limit=_FROM_1,
+        _FROM_1,
         resume="fixed",
     )
-    seed: int = _steps(0, "for the order of rows, new weights, dropout and rounding", "N", limit=_SEED, resume="fixed")
+    seed: int = _steps(0, "for the order of rows, new weights, dropout and rounding", "N", _SEED, resume="fixed")
 
     device: str | None = _memory(None, "mps, cuda, cuda:N or cpu (default: the first of these that there is)", "D")
     dtype: str = _memory(
@@ -193,33 +167,30 @@ class Settings:
     memory_limit: str | None = _memory(None, "the memory to plan for, such as 24GB (default: the device's)", "SIZE")
     parallel: str = _memory("ddp", "under torchrun: a whole model in each process, or a shard", choices=("ddp", "fsdp"))
 
-    save_every: int = _reports(0, "steps between checkpoints; 0 goes by time alone", "N", limit=_POSITIVE_OR_NONE)
-    save_minutes: float = _reports(30.0, "between checkpoints; 0 goes by steps alone", "X", limit=_POSITIVE_OR_NONE)
-    keep_checkpoints: int = _reports(2, "how many of the newest are kept; 0 writes none", "N", limit=_KEPT)
+    save_every: int = _reports(0, "steps between checkpoints; 0 goes by time alone", "N", _NON_NEGATIVE)
+    save_minutes: float = _reports(30.0, "between checkpoints; 0 goes by steps alone", "X", _NON_NEGATIVE)
+    keep_checkpoints: int = _reports(2, "how many of the newest are kept; 0 writes none", "N", _KEPT)
     eval_every: int | None = _reports(
-        None,
-        "steps between held-out losses; 0 for none (default: a tenth of the run, at most 200)",
-        "N",
-        limit=_POSITIVE_OR_NONE,
+        None, "steps between held-out losses; 0 for none (default: a tenth of the run, at most 200)", "N", _NON_NEGATIVE
     )
-    patience: int = _reports(0, "stop after so many held-out losses without a new best; 0 never", "N", limit=_FROM_0)
+    patience: int = _reports(0, "stop after so many held-out losses without a new best; 0 never", "N", _FROM_0)
     tensorboard: bool = _reports(False, "also log for TensorBoard, in the run's folder")
 
     resolution: int | None = _image(
-        None, "images are scaled to about N x N pixels (default: the model's own)", "N", limit=_FROM_1, resume="fixed"
+        None, "images are scaled to about N x N pixels (default: the model's own)", "N", _FROM_1
     )
-    caption: str | None = _image(None, "for images that have none", "TEXT", resume="fixed")
+    caption: str | None = _image(None, "for images that have none", "TEXT")
     held_out_images: int | None = _image(
-        None, "scored and not trained on (default: a twentieth, from 5 images on)", "N", limit=_FROM_0, resume="fixed"
+        None, "scored and not trained on (default: a twentieth, from 5 images on)", "N", _FROM_0
     )
-    train_text_encoder: bool = _image(False, "also train the CLIP text encoders", resume="fixed")
-    vae_dtype: str = _image("auto", Phrase("of the VAE; auto is as {dtype}"), choices=_FLOATS, resume="fixed")
-    text_encoder_dtype: str = _image("auto", "likewise, of the text encoders", choices=_FLOATS, resume="fixed")
-    cache_dir: Path | None = _image(None, "for latents and text embeddings (default: in the user's cache)", "DIR")
-    sample_prompt: str | None = _image(None, "of the sample grids (default: the first captions)", "TEXT")
-    sample_count: int = _image(4, "images in each grid; 0 for no grids", "N", limit=_FROM_0)
-    sample_every: int = _image(250, "steps between grids; 0 for only the first and the last", "N", limit=_FROM_0)
-    sample_steps: int = _image(20, "denoising steps for each of a grid's images", "N", limit=_SAMPLE_STEPS)
+    train_text_encoder: bool = _image(False, "also train the CLIP text encoders")
+    vae_dtype: str = _image("auto", Phrase("of the VAE; auto is as {dtype}"), choices=_FLOATS)
+    text_encoder_dtype: str = _image("auto", "likewise, of the text encoders", choices=_FLOATS)
+    cache_dir: Path | None = _diffusion(None, "for latents and text embeddings (default: in the user's cache)", "DIR")
+    sample_prompt: str | None = _diffusion(None, "of the sample grids (default: the first captions)", "TEXT")
+    sample_count: int = _diffusion(4, "images in each grid; 0 for no grids", "N", _FROM_0)
+    sample_every: int = _diffusion(250, "steps between grids; 0 for only the first and the last", "N", _FROM_0)
+    sample_steps: int = _diffusion(20, "denoising steps for each of a grid's images", "N", _SAMPLE_STEPS)
 
     def __post_init__(self) -> None:
         for name in ("dtype", "text_encoder_dtype") if self.train_text_encoder else ("dtype",):
@@ -235,9 +206,7 @@ class Settings:
             if option.methods and self.method not in option.methods and self.is_given(name):
                 cause = Phrase("{} has no meaning with {method} {}", Setting(name), self.method)
                 raise UsageError(cause, Phrase("give {method} {}, or leave it out", " or ".join(option.methods)))
-        self._require(
-            "min_lr", Limit(lambda rate: 0 <= rate <= self.lr, f"from 0 to the {Setting('lr')} of {self.lr:g}")
-        )
+        self._require("min_lr", Limit(lambda lr: 0 <= lr <= self.lr, f"from 0 to the {Setting('lr')} of {self.lr:g}"))
         if self.memory_limit is not None:
             parse_size(self.memory_limit, Setting("memory_limit"))
         self._check_combinations()
@@ -251,43 +220,30 @@ class Settings:
         """The norm that gradients are clipped to, if they are."""
         return DEFAULT_MAX_GRAD_NORM if self.max_grad_norm is None else self.max_grad_norm or None
 
-    @property
-    def is_small_llama(self) -> bool:
-        return self.from_scratch and self.model == SMALL_LLAMA
-
     def check_distributed(self, device_type: str) -> None:
         """Refuse what cannot be done by several processes."""
         if self.step_in_backward == "on":
-            raise UsageError(
-                Phrase("{step_in_backward:on} would step before the processes have shared gradients"), "leave it out"
-            )
+            cause = Phrase("{step_in_backward:on} would step before the processes have shared gradients")
+            raise UsageError(cause, "leave it out")
         if self.parallel == "fsdp" and device_type not in HAS_COLLECTIVES:
             raise UsageError(f"torch's FSDP2 cannot run on {device_type}", Phrase("give {parallel:ddp}"))
         if self.parallel == "fsdp" and self.quantize not in (None, "none"):
-            raise UsageError(
-                "FSDP2 cannot shard quantized weights", Phrase("give {parallel:ddp}, or leave out {quantize}")
-            )
+            raise UsageError("FSDP2 cannot shard quantized weights", Phrase("give {parallel:ddp}, or no {quantize}"))
 
     def _check_combinations(self) -> None:
         check_held_out(self.held_out, self.eval_data)
         if self.steps is not None and self.epochs is not None:
             raise UsageError(Phrase("{steps} and {epochs} both set the length of the run"), "give only one")
         if self.quantize not in (None, "none") and self.method == "full":
-            raise UsageError(
-                Phrase("{quantize} {} freezes the weights that {method:full} would train", self.quantize),
-                Phrase("give {method} lora or lokr, or leave it out"),
-            )
+            cause = Phrase("{quantize} {} freezes the weights that {method:full} would train", self.quantize)
+            raise UsageError(cause, Phrase("give {method} lora or lokr, or leave it out"))
         if self.min_lr is not None and self.schedule == "constant":
             raise UsageError(Phrase("{min_lr} has no meaning with {schedule:constant}"), "leave out one of them")
         if self.save_every and not self.keep_checkpoints:
-            raise UsageError(
-                Phrase("{save_every} asks for checkpoints, and {keep_checkpoints:0} for none"), "leave one out"
-            )
+            raise UsageError(Phrase("{save_every} has no meaning with {keep_checkpoints:0}"), "leave one out")
         if self.step_in_backward == "on" and self.grad_accum > 1:
-            raise UsageError(
-                Phrase("{step_in_backward:on} frees each gradient at once, so {grad_accum} has none to add up"),
-                Phrase("raise {batch_size} instead, or leave out {step_in_backward}"),
-            )
+            cause = Phrase("{step_in_backward:on} frees each gradient at once, so {grad_accum} has none to add up")
+            raise UsageError(cause, Phrase("raise {batch_size} instead, or leave out {step_in_backward}"))
 
     def _require(self, name: str, limit: Limit | None) -> None:
         if limit and (value := getattr(self, name)) is not None and not limit.holds(value):
@@ -303,6 +259,4 @@ def check_held_out(count: int | None, eval_data: Path | None) -> None:
     if count is not None and count < 0:
         raise UsageError(Phrase("{held_out} must be at least 0, not {}", count))
     if count == 0 and eval_data:
-        raise UsageError(
-            Phrase("{eval_data} gives records to hold out, and {held_out:0} asks for none"), "leave one out"
-        )
+        raise UsageError(Phrase("{eval_data} gives records to hold out, and {held_out:0} asks for none"), "keep one")

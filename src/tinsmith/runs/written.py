@@ -1,22 +1,38 @@
 """The list of what a run has written in its folder. Only a file on it, and unchanged, is ever removed or replaced."""
 
 import hashlib
+import json
 import os
+import re
+import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from tinsmith import durable
 from tinsmith.messages import note
-from tinsmith.runs.unlisted import files_of_a_run
 
 THREADS = 4  # one thread hashes more slowly than an SSD reads and writes
 _TITLE = "# The files that Tinsmith wrote in this folder"
 _DOUBTFUL = "-"  # in place of a digest: the name is the run's, but the contents may not be
 
 Write = Callable[[Path], object]
+_COMPONENT = (
+    r"(?:unet|transformer|vae|scheduler|safety_checker|feature_extractor|image_encoder"
+    r"|(?:text_encoder|tokenizer)(?:_2)?)"
+)
+_WHOLE_MODEL = r"config\.json|(?:diffusion_pytorch_)?model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
+_ANY_MODEL = (
+    r"(?:adapter|generation|preprocessor|scheduler|tokenizer)_config\.json"
+    r"|(?:added_tokens|model_index|special_tokens_map|tinsmith_adapter|tokenizer|vocab)\.json"
+    r"|(?:adapter_model|lycoris|pytorch_lora_weights)\.safetensors"
+    r"|chat_template\.jinja|merges\.txt|(?:spiece|tokenizer)\.model"
+)
+_SAVING_SECONDS = 3600  # from a model's first file to the summary, at the most
+_PNG_START_BYTES = 128
+_PLOT_MARKS = (b"IHDR" + struct.pack(">II", 960, 540), b"Software\0Matplotlib")
 
 
 def digest_of(path: Path) -> str | None:
@@ -121,9 +137,31 @@ class WrittenFiles:
         return entries
 
     def _unlisted(self) -> str:
-        found = files_of_a_run(self._root)
-        return self._lines((path, digest_of(path) if is_sure else None) for path, is_sure in found)
+        return self._lines((path, digest_of(path) if is_sure else None) for path, is_sure in _files_by_name(self._root))
 
     def _lines(self, digests: Iterable[tuple[Path, str | None]]) -> str:
         """Each begins with its line break, so that a torn line spoils no other."""
         return "".join(f"\n{digest or _DOUBTFUL}  {path.relative_to(self._root)}" for path, digest in digests)
+
+
+def _files_by_name(root: Path) -> Iterator[tuple[Path, bool]]:
+    """For a run with no list, as one from an earlier version or a copy without dot files is.
+
+    Yields the files that have a name which runs give, and whether each is surely as the run wrote it.
+    """
+    ended = None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if "tinsmith" in json.loads((summary := root / "summary.json").read_bytes())["versions"]:
+            ended = summary.stat().st_mtime
+            yield summary, True
+    with suppress(OSError), (plot := root / "loss.png").open("rb") as file:
+        start = file.read(_PNG_START_BYTES)
+        yield plot, ended is not None and all(mark in start for mark in _PLOT_MARKS)
+    with suppress(OSError):
+        yield (settings := root / "settings.toml"), not re.search(rb"(?m)^\s*#", settings.read_bytes())
+    yield from ((path, True) for path in root.glob(f"samples/step-{'[0-9]' * 6}.png"))
+    for folder in (root / "final", root / "base"):
+        names = _ANY_MODEL if (folder / "adapter_config.json").exists() else f"{_ANY_MODEL}|{_WHOLE_MODEL}"
+        for path in (*folder.glob("*"), *folder.glob("*/*")):
+            if re.fullmatch(f"(?:{_COMPONENT}/)?(?:{names})", path.relative_to(folder).as_posix()):
+                yield path, ended is not None and 0 <= ended - path.lstat().st_mtime <= _SAVING_SECONDS

@@ -15,6 +15,7 @@ from tinsmith.errors import Setting
 from tinsmith.messages import note
 from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
+from tinsmith.training.loop import trainable_parameters
 from tinsmith.training.task import Batch, Task
 
 _STAGED_ELEMENTS = 16 << 20
@@ -78,7 +79,7 @@ class DistributedTask(Task):
         self._shards = mode == "fsdp"
         self._staged = self.precision.device.type not in HAS_COLLECTIVES
         # New weights are sampled by each device's own generator, and those of unlike devices differ.
-        for parameter in self._trainable():
+        for parameter in trainable_parameters(self).values():
             _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
         if self._shards:
             self._shard()
@@ -122,7 +123,7 @@ class DistributedTask(Task):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """For this long, the main process's model has whole weights, on the host."""
+        """The whole weights are on the host."""
         wholes: dict[Tensor, nn.Parameter] = {}
         for parameter in filter(is_sharded, self.model.parameters()):
             whole = parameter.detach().full_tensor()  # type: ignore[attr-defined]
@@ -141,9 +142,6 @@ class DistributedTask(Task):
         finally:
             for module, name, parameter in places:
                 setattr(module, name, parameter)
-
-    def _trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _replicate(self) -> None:
         # Some models leave parameters unused, such as experts. If none is, DDP gives advice that no user could take.
@@ -168,7 +166,7 @@ class DistributedTask(Task):
 
     def _average(self) -> None:
         """What DDP does, for a device that has no collectives."""
-        parameters = self._trainable()
+        parameters = trainable_parameters(self).values()
         users = self._processes.total(*(parameter.grad is not None for parameter in parameters))
         for parameter in (parameter for parameter, used in zip(parameters, users, strict=True) if used):
             if parameter.grad is None:
@@ -189,9 +187,3 @@ def _through_host(tensor: Tensor, collective: Callable[[Tensor], object]) -> Non
         staged = part.cpu().contiguous()
         collective(staged)
         part.copy_(staged)
-
-
-def save_model(task: Task, processes: Processes, save: Callable[[Callable[[Path], None]], None]) -> None:
-    """Have the main process call `save` with the task's own way to write its model."""
-    with task.gathered() if isinstance(task, DistributedTask) else nullcontext():
-        processes.on_main(lambda: save(task.save))

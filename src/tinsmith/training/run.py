@@ -1,7 +1,7 @@
 """A whole run: the loop, with its progress, its held-out loss, its checkpoints and its folder."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,25 +11,22 @@ from torch.optim import Optimizer
 
 from tinsmith import optim
 from tinsmith.devices import release_cache
-from tinsmith.errors import Phrase, Setting, UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.folder import DiskFullError
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.runs.resume import Run, save_settings
 from tinsmith.sizes import disk_size
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
-from tinsmith.training.parallel import DistributedTask, save_model
-from tinsmith.training.reports.log import Log
-from tinsmith.training.reports.outcome import Outcome
-from tinsmith.training.reports.plot import plot_loss
-from tinsmith.training.reports.progress import ProgressReport
+from tinsmith.training.outcome import Outcome, plot_loss
+from tinsmith.training.parallel import DistributedTask
+from tinsmith.training.progress import Log, ProgressReport
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.signals import SIGNAL_STATUS_BASE, StopRequest, stop_on_signal
+from tinsmith.training.signals import SIGNAL_STATUS_BASE, StopRequest
 from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
 from tinsmith.training.storage.saving import Position, Saver, restore
-from tinsmith.training.storage.space import Space
-from tinsmith.training.storage.waiting import wait_for_space
+from tinsmith.training.storage.space import Space, wait_for_space
 from tinsmith.training.task import Task
 
 _MOST_SKIPS_IN_A_ROW = 10
@@ -46,26 +43,24 @@ def run_training(task: Task, run: Run) -> Outcome:
 class _Training:
     def __init__(self, task: Task, run: Run) -> None:
         """Everything that can be refused is, before anything in the folder changes."""
-        self.settings = replace(run.settings, dtype=task.precision.name)
-        self.run = run = replace(run, settings=self.settings)
-        self.in_backward = task.plan.steps_in_backward
-        self.schedule = Schedule(self.settings, task.row_count(), task.row_groups)
+        self.settings = settings = replace(run.settings, dtype=task.precision.name)
+        self.run = run = replace(run, settings=settings)
+        self.stop = StopRequest()
+        self.scores: dict[int, float | None] = {}  # the held-out losses that this command has measured, by step
+        self.in_backward = task.plan.choice.steps_in_backward
+        self.schedule = Schedule(settings, task.row_count(), task.row_groups)
         self.interval = self._evaluation_interval(task)
-        fingerprints = fingerprints_of(task, self.settings) if self.settings.keep_checkpoints or run.checkpoint else {}
+        fingerprints = fingerprints_of(task, settings) if settings.keep_checkpoints or run.checkpoint else {}
         self.has_other_rows = any(run.processes.each(lambda: check_inputs(run, fingerprints)))
         if len(set(run.processes.each(lambda: task.fingerprint))) > 1:
-            raise UsageError(Phrase("{data} {} differs between the machines", self.settings.data), "give each the same")
+            raise UsageError(Phrase("{data} {} differs between the machines", settings.data), "give each the same")
         self.position = Position(run.checkpoint.manifest.step if run.checkpoint else 0)
-        if self.position.step > self.schedule.steps:
-            raise UsageError(
-                f"{run.folder.path} has taken {self.position.step:,} steps already, more than the "
-                f"{self.schedule.steps:,} asked for",
-                Phrase("raise {steps} or {epochs}"),
-            )
-        self.task: Task = DistributedTask(task, run.processes, self.settings.parallel) if run.processes.joined else task
+        if (taken := self.position.step) > (asked := self.schedule.steps):
+            cause = f"{run.folder.path} has taken {taken:,} steps already, more than the {asked:,} asked for"
+            raise UsageError(cause, Phrase("raise {steps} or {epochs}"))
+        self.task: Task = DistributedTask(task, run.processes, settings.parallel) if run.processes.joined else task
         self.parameters = trainable_parameters(self.task)
         # An adapter is small enough to be saved twice, unless its base must be written or gathered with it.
-        settings = self.settings
         is_sharded = run.processes.joined and settings.parallel == "fsdp"
         is_small = settings.method != "full" and not settings.from_scratch and not is_sharded
         self.saver = Saver(run, self.parameters, fingerprints, task.prompting, task.save if is_small else None)
@@ -78,54 +73,30 @@ class _Training:
             interval = min(max(self.schedule.steps // _LEAST_EVALUATIONS, 1), _MOST_STEPS_BETWEEN_EVALUATIONS)
         is_held_out = task.row_count(held_out=True) > 0
         if self.settings.patience and not (interval and is_held_out):
-            lack = (
-                f"{Setting('eval_every', 0)} measures none on the way"
-                if is_held_out
-                else "nothing of this data is held out"
-            )
+            lack = Phrase("{eval_every:0} measures none" if is_held_out else "nothing of this data is held out")
             cause = Phrase("{patience} goes by the held-out loss, and {}", lack)
             raise UsageError(cause, Phrase("change that, or give {patience:0}"))
         return interval if is_held_out else 0
 
     def complete(self) -> Outcome:
-        run, unsaved = self.run, None
+        """Train, save a checkpoint, free the optimizer, save the model, and only then score it."""
         with ExitStack() as until_the_end:
             with self._optimizer() as optimizer:
                 self._begin(optimizer)
-                position = self.position
-                log = until_the_end.enter_context(closing(Log(run, position.step)))
-                log.add_held_out(0, before := position.held_out_loss_before)
-                best = self._best_so_far(log)
-                stop = until_the_end.enter_context(stop_on_signal())
-                if position.step == 0:
-                    self._write_samples()
-                scores = self._take_steps(optimizer, log, best, stop)
-                if not self._diverged:
-                    unsaved = self._save_at_the_end(optimizer, stop)
+                self.log = until_the_end.enter_context(closing(Log(self.run, self.position.step)))
+                self.log.add_held_out(0, self.position.held_out_loss_before)
+                self.best = self._best_so_far()
+                until_the_end.enter_context(self.stop.listening())
+                self._take_steps(optimizer)
+                unsaved = None if self._diverged else self._save_at_the_end(optimizer)
             if not self._diverged and not unsaved:
                 note("saving the model")
-                if self.saver.saved_step == position.step:
+                if self.saver.saved_step == self.position.step:  # so nothing is lost if this fails
                     self._save_final()
                 else:
-                    wait_for_space(self._save_final, run.processes, stop)
-            status = 0 if stop.signal_number is None else SIGNAL_STATUS_BASE + stop.signal_number
-            outcome = Outcome(position.step, self.schedule.steps, before, None, run.folder.final, status, best.saved)
-            stop.allow_interrupt()
-            try:
-                if not self._diverged:
-                    after = scores[position.step] if position.step in scores else self._held_out_loss()
-                    log.add_held_out(position.step, after)
-                    best.compare_with_final(position.step, after)
-                    outcome = replace(outcome, held_out_loss_after=after, best=best.saved)
-                    if self._has_ended(best):
-                        self._write_samples(last=True)
-            finally:  # someone who will not wait for the last score still gets the rest
-                if run.processes.is_main:
-                    self._write_reports(outcome, log)
-        if unsaved:
-            cause = f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved.cause}"
-            raise UsageError(cause, unsaved.remedy)
-        self._conclude(outcome, best)
+                    self._wait_for_space(self._save_final)
+            outcome = self._score_and_report()
+        self._conclude(outcome, unsaved)
         return outcome
 
     @contextmanager
@@ -164,16 +135,16 @@ class _Training:
     def _held_out_loss(self) -> float | None:
         return held_out_loss(self.task, self.settings.batch_size)
 
-    def _best_so_far(self, log: Log) -> Best:
+    def _best_so_far(self) -> Best:
         losses = {}
         if self.position.held_out_loss_before is not None:  # or else the rows have changed since the log began
-            ended = {step: loss for step, loss in self.run.folder.last_score().items() if step == self.position.step}
-            losses = ended | log.held_out_losses
-        return Best(self.run, self.task.fingerprint, losses)
+            losses = self.run.folder.score_if_ended_at(self.position.step) | self.log.held_out_losses
+        return Best(self.run, self.task, self.space, losses)
 
-    def _has_ended(self, best: Best) -> bool:
+    @property
+    def _has_ended(self) -> bool:
         step, patience = self.position.step, self.settings.patience
-        return step == self.schedule.steps or bool(patience and best.evaluations_since(step, self.interval) >= patience)
+        return step == self.schedule.steps or 0 < patience <= self.best.evaluations_since(step, self.interval)
 
     def _write_samples(self, *, last: bool = False) -> None:
         if self.run.processes.is_main:
@@ -184,46 +155,41 @@ class _Training:
                 note(f"warning: the samples of step {self.position.step:,} are not saved, since the disk is full")
 
     def _announce(self, optimizer: Optimizer, steps_left: int) -> None:
-        task, settings = self.task, self.settings
+        task, settings, steps = self.task, self.settings, self.schedule.steps
         count = sum(parameter.numel() for parameter in self.parameters.values())
         for line in (*task.data_notes, *task.notes):
             note(line)
         note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
         if self.in_backward and (norm := settings.clipping_norm):
-            note(
-                f"stepping in the backward pass, each tensor's gradient is clipped to {norm:g} by itself, "
-                f"not all of them together; {Setting('max_grad_norm', 0)} turns that off"
-            )
+            clipping = f"each tensor's gradient is clipped to {norm:g} by itself, not all of them together"
+            note(Phrase("stepping in the backward pass, {}; {max_grad_norm:0} turns that off", clipping))
         if offload := getattr(optimizer, "offload", None):
             size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
             note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
-        if (warm_up := settings.warmup_steps or 0) > self.schedule.steps:
-            steps, peak = self.schedule.steps, settings.lr * self.schedule.steps / warm_up
-            note(
-                f"warning: {Setting('warmup_steps')} {warm_up:,} is more than the run's {steps:,} steps, so the rate "
-                f"only reaches {peak:.3g}, short of {Setting('lr')}; lower it"
-            )
+        if (warm_up := settings.warmup_steps or 0) > steps:
+            excess, peak = f"{warm_up:,} is more than the run's {steps:,} steps", settings.lr * steps / warm_up
+            note(Phrase("warning: {warmup_steps} {}, so the rate only reaches {:.3g}; lower it", excess, peak))
         rows = settings.batch_size * settings.grad_accum
-        note(f"steps: {self.schedule.steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
+        note(f"steps: {steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
 
-    def _take_steps(self, optimizer: Optimizer, log: Log, best: Best, stop: StopRequest) -> dict[int, float | None]:
-        """Returns the held-out losses that it measured, by step."""
-        task, position, processes = self.task, self.position, self.run.processes
-        scores: dict[int, float | None] = {}
-        if self._has_ended(best):
-            return scores
-        self._keep_if_best(best)  # as when a run that had ended goes on
+    def _take_steps(self, optimizer: Optimizer) -> None:
+        position, processes, stop, best = self.position, self.run.processes, self.stop, self.best
+        if position.step == 0:
+            self._write_samples()
+        if self._has_ended:
+            return
+        best.save_if_best(position.step)  # as when a run that had ended goes on
         records = train(
-            task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
+            self.task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
         )
         is_due = False
-        with ProgressReport(self.schedule.steps) as progress:
+        with closing(ProgressReport(self.schedule.steps)) as progress:
             for record in records:
                 if self.interval and record.step % self.interval == 0:
-                    record = replace(record, held_out_loss=self._held_out_loss())
-                    scores[record.step] = record.held_out_loss
-                    best.add(record.step, record.held_out_loss)
-                wait_for_space(partial(processes.each, partial(log.add, record)), processes, stop)
+                    self.scores[record.step] = loss = self._held_out_loss()
+                    record = replace(record, held_out_loss=loss)
+                    best.add(record.step, loss)
+                self._wait_for_space(partial(processes.each, partial(self.log.add, record)))
                 progress.update(record)
                 position.step = record.step
                 position.skips_in_a_row = position.skips_in_a_row + 1 if record.skipped else 0
@@ -231,30 +197,28 @@ class _Training:
                 stops, saves = processes.total(stop.signal_number is not None, self.saver.is_due(record.step))
                 if stops:
                     stop.signal_number = max(processes.each(lambda: stop.signal_number or 0))
-                if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or self._has_ended(best):
+                if stops or position.skips_in_a_row >= _MOST_SKIPS_IN_A_ROW or self._has_ended:
                     break
-                self._keep_if_best(best)
+                best.save_if_best(record.step)
                 # While steps fail, a new checkpoint could only push out a good one.
                 is_due = is_due or bool(saves)
                 if is_due and not record.skipped:
-                    wait_for_space(partial(self._save_on_the_way, optimizer), processes, stop)
+                    self._wait_for_space(partial(self._save_on_the_way, optimizer))
                     is_due = False
                 self._write_samples()
-        return scores
 
-    def _keep_if_best(self, best: Best) -> None:
-        if best.is_due(self.position.step):
-            best.save(self.space.check_best, partial(save_model, self.task, self.run.processes))
+    def _wait_for_space(self, attempt: Callable[[], object]) -> None:
+        wait_for_space(attempt, self.run.processes, self.stop)
 
     def _save_on_the_way(self, optimizer: Optimizer) -> None:
-        """Without room for a checkpoint, the run goes on for as long as it could still save its model."""
+        """Without space for a checkpoint, the run goes on for as long as it could still save its model."""
         try:
             self.saver.save(optimizer, self.position)
         except UsageError as error:
             self.run.processes.on_main(self.space.check_model)
             note(f"warning: step {self.position.step:,} is not saved: {error}. The next checkpoint will try again")
 
-    def _save_at_the_end(self, optimizer: Optimizer, stop: StopRequest) -> UsageError | None:
+    def _save_at_the_end(self, optimizer: Optimizer) -> UsageError | None:
         """A checkpoint, or failing that the smaller model. Then the reason is returned."""
         unsaved = None
 
@@ -266,9 +230,9 @@ class _Training:
                 self._save_final()
                 unsaved = error
 
-        wait_for_space(attempt, self.run.processes, stop)
+        self._wait_for_space(attempt)
         if unsaved:
-            with suppress(UsageError):  # room may have been made between the two
+            with suppress(UsageError):  # space may have been freed between the two
                 self.saver.save(optimizer, self.position)
                 return None
         return unsaved
@@ -277,44 +241,56 @@ class _Training:
         folder, processes = self.run.folder, self.run.processes
         processes.on_main(self.space.check_model)
         release_cache(self.task.precision.device)
-        save_model(self.task, processes, partial(folder.write_folder, folder.final))
+        with self.task.gathered():
+            processes.on_main(lambda: folder.write_folder(folder.final, self.task.save))
 
     @property
     def _diverged(self) -> bool:
         return self.position.skips_in_a_row >= min(_MOST_SKIPS_IN_A_ROW, self.position.step)
 
-    def _conclude(self, outcome: Outcome, best: Best) -> None:
-        settings, saved = self.settings, self.saver.saved_step
+    def _score_and_report(self) -> Outcome:
+        settings, folder, step, number = self.settings, self.run.folder, self.position.step, self.stop.signal_number
+        status = 0 if number is None else SIGNAL_STATUS_BASE + number
+        before = self.position.held_out_loss_before
+        outcome = Outcome(step, self.schedule.steps, before, None, folder.final, status, self.best.saved)
+        self.stop.is_needed = False
+        try:
+            if not self._diverged:
+                after = self.scores[step] if step in self.scores else self._held_out_loss()
+                self.log.add_held_out(step, after)
+                self.best.compare_with_final(step, after)
+                outcome = replace(outcome, held_out_loss_after=after, best=self.best.saved)
+                if self._has_ended:
+                    self._write_samples(last=True)
+        finally:  # someone who will not wait for the last score still gets the rest
+            if self.run.processes.is_main:
+                folder.write_text(folder.summary, outcome.summary(self.task, settings))
+                title, log = f"{Path(settings.model).name} on {settings.data.name}", self.log
+                folder.write_file(folder.plot, lambda path: plot_loss(path, title, log.losses, log.held_out_losses))
+        return outcome
+
+    def _conclude(self, outcome: Outcome, unsaved: UsageError | None) -> None:
+        settings = self.settings
+        if unsaved:
+            cause = f"the model is saved in {outcome.final}, but its checkpoint is not: {unsaved.cause}"
+            raise UsageError(cause, unsaved.remedy)
         if self._diverged:
-            raise self._divergence(best)
-        if outcome.steps < outcome.planned_steps and self._has_ended(best):
+            raise self._divergence()
+        if outcome.steps < outcome.planned_steps and self._has_ended:
             note(Phrase("stopped early: no new best held-out loss within {patience} {} evaluations", settings.patience))
-        if warning := outcome.warning(best.lowest, settings.lr):
+        if warning := outcome.warning(self.best.lowest, settings.lr):
             note(warning)
-        if saved and not self._has_ended(best):
+        if self.saver.saved_step and not self._has_ended:
             note(Phrase("to go on: tinsmith finetune {resume} {out} {}", shlex.quote(str(self.run.folder.path))))
 
-    def _divergence(self, best: Best) -> UsageError:
-        skips, saved, rate, model = (
-            self.position.skips_in_a_row,
-            self.saver.saved_step,
-            self.settings.lr,
-            self.settings.model,
-        )
-        cause = (
-            f"the loss or its gradient was not finite in each of the last {skips} steps, so no final model was saved"
-        )
-        remedy = Phrase("lower {lr} from {:g}, or check that the weights of {} are sound", rate, model)
+    def _divergence(self) -> UsageError:
+        settings, skips, saved = self.settings, self.position.skips_in_a_row, self.saver.saved_step
+        remedy = Phrase("lower {lr} from {:g}, or check that the weights of {} are sound", settings.lr, settings.model)
         if saved:
             remedy = Phrase("{}. Step {:,} is saved: go on from it with {resume} {allow_changes}", remedy, saved)
         if saved and saved >= self.position.step - skips:
             remedy = Phrase("{}. It holds the weights that failed; to go back further, delete it first", remedy)
-        if best.saved:
-            remedy = Phrase("{}. {} has the model of step {:,}", remedy, self.run.folder.best, best.saved.step)
-        return UsageError(cause, remedy)
-
-    def _write_reports(self, outcome: Outcome, log: Log) -> None:
-        settings, folder = self.settings, self.run.folder
-        folder.write_summary(outcome.summary(self.task, settings))
-        title = f"{Path(settings.model).name} on {settings.data.name}"
-        folder.write_file(folder.plot, lambda path: plot_loss(path, title, log.losses, log.held_out_losses))
+        if best := self.best.saved:
+            remedy = Phrase("{}. {} has the model of step {:,}", remedy, self.run.folder.best, best.step)
+        cause = f"the loss or its gradient was not finite in each of the last {skips} steps"
+        return UsageError(f"{cause}, so no final model was saved", remedy)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,7 +12,27 @@ from torch import Tensor, nn
 
 from tinsmith.planning.plan import Plan
 from tinsmith.precision import Precision
-from tinsmith.training.passes import Passes
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Splits a batch of long rows into as many forward passes as the memory needs. Their gradients add up."""
+
+    most_tokens: int | None = None  # in one process, padding included; None for no limit
+    width_of: Callable[[int, bool], int] = lambda row, held_out: 1  # of a pass whose longest row is this one
+    processes: int = 1
+
+    def of(self, rows: Sequence[int], *, held_out: bool = False) -> list[Sequence[int]]:
+        """Rows of like length share a pass."""
+        if self.most_tokens is None:
+            return [rows]
+        widths = {row: self.width_of(row, held_out) for row in rows}
+        rest, passes = sorted(rows, key=lambda row: -widths[row]), list[Sequence[int]]()
+        while rest:
+            count = max(self.most_tokens // widths[rest[0]], 1) * self.processes
+            passes.append(rest[:count])
+            rest = rest[count:]
+        return passes if len(passes) > 1 else [rows]
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,10 @@ class Task(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the trained model in the format of the library that it came from."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Within it, the main process's model has whole weights, and can be saved."""
+        return nullcontext()
 
     def write_samples(self, folder: Path, step: int, *, last: bool) -> None:  # noqa: B027 (optional)
         """Show in the run's folder how the model does. The main process calls it at step 0 and after each step."""

@@ -6,7 +6,7 @@ import pytest
 
 from tinsmith.cli import main
 from tinsmith.planning.dry_run import ActivationPeaks
-from tinsmith.training.reports.plot import plot_loss
+from tinsmith.training.outcome import plot_loss
 
 from support.tiny_model import save_tiny_model
 

@@ -21,13 +21,13 @@ from tinsmith import durable
 from tinsmith.audit import mps_audit
 from tinsmith.models.files.tensor_files import DTYPE_NAMES
 from tinsmith.runs.checkpoint import last_whole_checkpoint
-from tinsmith.runs.claiming import claim_run_folder
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.optimizers import make_optimizer
-from tinsmith.runs.resume import Run
+from tinsmith.runs.resume import Run, claim_run_folder
 from tinsmith.runs.settings import Settings
 from tinsmith.training import parallel
-from tinsmith.training.storage import tensor_files
+from tinsmith.training.storage import saving
+from tinsmith.training.storage.identity import fingerprint
 from tinsmith.training.storage.saving import Position, Saver, restore
 
 from support.runs import after_step, assert_refused, checkpoints, losses, metrics, saved_steps, spoil_rows, weights
@@ -99,7 +99,7 @@ def fill_the_disk(tensors, path, metadata):
 def test_a_disk_that_fills_in_mid_save(finetune, monkeypatch):
     with (
         monkeypatch.context() as full,
-        after_step(3, lambda: full.setattr(tensor_files, "save_tensors", fill_the_disk)),
+        after_step(3, lambda: full.setattr(saving, "save_tensors", fill_the_disk)),
     ):
         result = finetune("--save-every", 2, "--keep-checkpoints", 1)
     assert_refused(result, "the model is saved in run/final, but its checkpoint is not: cannot write to run (No space")
@@ -228,8 +228,8 @@ def test_safetensors_reads_what_is_written_in_pieces(kinds):
         values = torch.arange(math.prod(shape)).view(shape).to(dtype)
         tensors[f"é/{index}"] = values.transpose(0, -1) if index % 2 else values
     small_chunks = mock.patch("tinsmith.models.files.tensor_files.CHUNK_BYTES", 24)
-    with tempfile.TemporaryDirectory() as name, small_chunks, mock.patch.object(tensor_files, "_FILE_BYTES", 200):
-        files, _ = tensor_files.write_tensors(Path(name), "part", tensors)
+    with tempfile.TemporaryDirectory() as name, small_chunks, mock.patch.object(saving, "_FILE_BYTES", 200):
+        files, _ = saving.write_tensors(Path(name), "part", tensors)
         read = {key: load_file(Path(name, file))[key] for key, file in files.items()}
         torch.testing.assert_close(read, tensors, rtol=0, atol=0)
 
@@ -248,7 +248,7 @@ def test_saving_restoring_and_exchanging_are_valid_on_mps():
             {"weight": restored},
             make_optimizer([restored], run.settings),
         )
-        assert tensor_files.fingerprint({"weight": restored}) == tensor_files.fingerprint({"weight": weight})
+        assert fingerprint({"weight": restored}) == fingerprint({"weight": weight})
         parallel._through_host(weight.grad, lambda values: values.mul_(2))
         assert weight.grad.cpu().unique().tolist() == [2]
     assert not report.findings, report

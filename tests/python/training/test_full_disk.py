@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tinsmith.training.storage import waiting
+from tinsmith.training.storage import space
 
 from support.runs import after_step, assert_refused, assert_same_run, assert_same_weights, metrics, saved_steps
 
@@ -20,7 +20,7 @@ OPTIONS = ("--steps", 3, "--lr", 1e-3, "--eval-every", 0)
 
 @pytest.fixture
 def while_waiting(monkeypatch):
-    return lambda act: monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=time.monotonic, sleep=act))
+    return lambda act: monkeypatch.setattr(space, "time", SimpleNamespace(monotonic=time.monotonic, sleep=act))
 
 
 @contextmanager

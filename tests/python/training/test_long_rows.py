@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tinsmith.cli import main
 from tinsmith.language.task import LanguageTask
-from tinsmith.training.passes import Passes
+from tinsmith.training.task import Passes
 
 from support.runs import assert_refused, losses, metrics, weights
 from support.tiny_model import save_tiny_model

@@ -17,9 +17,9 @@ from tinsmith.cli import options as shared_options
 from tinsmith.models.from_scratch import open_config
 from tinsmith.runs.config import KINDS, options_of, read_config, settings_of, to_toml
 from tinsmith.runs.settings import Settings
-from tinsmith.training import awake
+from tinsmith.training import signals
 from tinsmith.training.loop import StepRecord
-from tinsmith.training.reports.slowdown import SlowdownWatch
+from tinsmith.training.progress import SlowdownWatch
 from tinsmith.training.schedule import Schedule
 
 from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, losses, metrics
@@ -152,18 +152,18 @@ def test_only_a_lasting_slowdown_gets_a_warning(seconds, swap, warned):
 
 
 def test_idle_sleep_is_held_off_for_as_long_as_the_run_lasts(finetune, monkeypatch):
-    monkeypatch.setattr(awake, "_inhibitor", lambda: ["sh", "-c", '"$0"; touch released'])
+    monkeypatch.setattr(signals, "_inhibitor", lambda: ["sh", "-c", '"$0"; touch released'])
     during = []
     with after_step(1, lambda: during.append(Path("released").exists())):
         finetune("--steps", 1)
     assert (during, Path("released").exists()) == ([False], True)
-    monkeypatch.setattr(awake, "_inhibitor", lambda: ["./not-installed"])
+    monkeypatch.setattr(signals, "_inhibitor", lambda: ["./not-installed"])
     assert finetune("--resume")[0] == 0
 
 
 def test_a_mac_is_kept_awake_by_caffeinate(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert awake._inhibitor() == ["caffeinate", "-i"]
+    assert signals._inhibitor() == ["caffeinate", "-i"]
 
 
 def test_pretraining_from_a_bare_config_gives_a_model_that_transformers_runs(command):

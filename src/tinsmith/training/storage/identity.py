@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,27 @@ from tinsmith.data.options import DataOptions
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.models.files.provenance import provenance_of
+from tinsmith.models.files.tensor_files import chunks
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
 from tinsmith.runs.settings import Settings
-from tinsmith.training.storage.tensor_files import fingerprint
+from tinsmith.runs.written import THREADS
 from tinsmith.training.task import Task
 
 _SAMPLED_ELEMENTS = 4096
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Of the names and the bytes, whatever the device."""
+
+    def hashed(name: str) -> bytes:
+        digest = hashlib.sha256(name.encode())
+        for chunk in chunks(tensors[name]):
+            digest.update(chunk)
+        return digest.digest()
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return hashlib.sha256(b"".join(pool.map(hashed, sorted(tensors)))).hexdigest()
 
 
 def fingerprints_of(task: Task, settings: Settings) -> dict[str, str]:

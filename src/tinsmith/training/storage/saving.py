@@ -4,7 +4,10 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,21 +18,15 @@ from torch.optim import Optimizer
 from tinsmith import durable
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
-from tinsmith.runs.checkpoint import (
-    Checkpoint,
-    Manifest,
-    checkpoint_path,
-    finish_checkpoint,
-    prune_checkpoints,
-)
+from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.runs.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
 from tinsmith.runs.resume import Run, portable_options
-from tinsmith.runs.written import Write
+from tinsmith.runs.written import THREADS, Write
 from tinsmith.training.parallel import is_sharded, own_part, own_rows
-from tinsmith.training.storage.tensor_files import write_tensors
 
-_SECONDS_A_MINUTE = 60
 _PROMPTING = "prompting"
 _REMEDY = "make room there"
+_FILE_BYTES = 512 << 20
 
 
 @dataclass
@@ -51,18 +48,16 @@ class Saver:
         save_model: Write | None = None,
     ) -> None:
         """With `save_model`, each checkpoint is a model's folder as well."""
-        self._run = run
+        self._run, self._parameters, self._fingerprints = run, parameters, fingerprints
         self._metadata = {_PROMPTING: json.dumps(prompting)} if prompting else {}
         self._save_model = save_model
-        self._parameters = parameters
-        self._fingerprints = fingerprints
         self._saved_at = time.monotonic()
         self.saved_step = run.checkpoint.manifest.step if run.checkpoint else None
 
     def is_due(self, step: int) -> bool:
         """By this process's own clock."""
         steps, minutes = self._run.settings.save_every, self._run.settings.save_minutes
-        return bool(steps and step % steps == 0) or 0 < minutes * _SECONDS_A_MINUTE <= time.monotonic() - self._saved_at
+        return bool(steps and step % steps == 0) or 0 < minutes <= (time.monotonic() - self._saved_at) / 60
 
     def save(self, optimizer: Optimizer, position: Position) -> None:
         """If the disk does not take the checkpoint, all processes raise the reason, and older ones stay."""
@@ -89,8 +84,7 @@ class Saver:
             with folder.writing(remedy=_REMEDY):
                 durable.sync(folder.metrics)  # the log must never end before the checkpoint
                 durable.begin_folder(path)
-                size = sum(tensor.nbytes for tensor in tensors.values())
-                folder.require_space(size, "a checkpoint")
+                folder.require_space(sum(tensor.nbytes for tensor in tensors.values()), "a checkpoint")
 
         def write() -> tuple[dict[str, str], dict[str, str]]:
             with folder.writing(remedy=_REMEDY):
@@ -175,6 +169,20 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor:
 
 
 def _other_model(checkpoint: Checkpoint, difference: str) -> UsageError:
-    return UsageError(
-        Phrase("{model} is not that of {}: {}", checkpoint.path, difference), "give the one that the run began with"
-    )
+    cause = Phrase("{model} is not that of {}: {}", checkpoint.path, difference)
+    return UsageError(cause, "give the one that the run began with")
+
+
+def write_tensors(
+    folder: Path, stem: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Write safetensors files. Return each tensor's file, and each file's SHA-256."""
+    files: dict[str, dict[str, Tensor]] = {}
+    size = 0
+    # The widest first, so that each is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        files.setdefault(f"{stem}-{size // _FILE_BYTES:04d}.safetensors", {})[name] = tensor
+        size += tensor.nbytes
+    with ThreadPoolExecutor(THREADS) as pool:
+        digests = pool.map(save_tensors, files.values(), [folder / file for file in files], repeat(metadata))
+        return {name: file for file in files for name in files[file]}, dict(zip(files, digests, strict=True))

@@ -1,10 +1,15 @@
-"""What a run came to, for the terminal and for summary.json."""
+"""What a run came to: for the terminal, for summary.json and as the plot of its loss."""
 
+import json
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 import tinsmith
 from tinsmith.errors import Phrase
@@ -15,6 +20,11 @@ from tinsmith.training.storage.best import Score
 from tinsmith.training.task import Task
 
 _NOISE = 1.01  # a loss that ends within this factor of its lowest is no reason to train otherwise
+_SIZE_INCHES = (8, 4.5)
+_DOTS_PER_INCH = 120
+_STEPS_PER_SMOOTHED_STEP = 20
+_TRAINING_COLOUR = "#2a6fb0"
+_HELD_OUT_COLOUR = "#c8501e"
 
 
 @dataclass(frozen=True)
@@ -42,20 +52,19 @@ class Outcome:
         """If training did harm, from its start or from some step on."""
         before, after = self.held_out_loss_before, self.held_out_loss_after
         advice = Phrase("; try a lower {lr} than {:g}, fewer steps or more data", rate)
-        if lowest and lowest.step and (after is None or after > lowest.held_out_loss):
+        least, step = lowest or (0.0, 0)
+        if step and (after is None or after > least):
             change = "is no longer finite" if after is None else f"rose to {after:.4f}"
             kept = f"; {RunFolder(self.final.parent).best} has that step's weights" if self.best == lowest else ""
-            remark = (
-                f"the held-out loss {change} from its lowest, {lowest.held_out_loss:.4f} after step {lowest.step:,}"
-            )
-            is_noise = after is not None and after <= _NOISE * lowest.held_out_loss
+            remark = f"the held-out loss {change} from its lowest, {least:.4f} after step {step:,}"
+            is_noise = after is not None and after <= _NOISE * least
             return remark + kept if is_noise else f"warning: {remark}{kept}{advice}"
         if before is not None and (after is None or after > before):
             return f"warning: the held-out loss {'is no longer finite' if after is None else 'rose'}{advice}"
         return None
 
-    def summary(self, task: Task, settings: Settings) -> dict[str, Any]:
-        return {
+    def summary(self, task: Task, settings: Settings) -> str:
+        summary = {
             "steps": self.steps,
             "planned_steps": self.planned_steps,
             "held_out_loss_before": self.held_out_loss_before,
@@ -68,3 +77,37 @@ class Outcome:
             "settings": asdict(replace(settings, max_grad_norm=settings.clipping_norm or 0.0)),
             "versions": {"tinsmith": tinsmith.__version__, "torch": torch.__version__},
         }
+        return json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n"
+
+
+def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores: Mapping[int, float | None]) -> None:
+    """Plot each step's loss (None leaves a gap), and the held-out loss wherever it was measured."""
+    # A bare Figure, since pyplot would pick a window system and keep global state.
+    figure = Figure(figsize=_SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained")
+    axes = figure.subplots()
+    steps = np.array(list(losses))
+    values = np.array([math.nan if loss is None else loss for loss in losses.values()])
+    window = len(losses) // _STEPS_PER_SMOOTHED_STEP
+    if window > 1:
+        axes.plot(steps, values, color=_TRAINING_COLOUR, alpha=0.3, linewidth=1, label="training")
+        kernel = np.ones(window) / window
+        middles, means = (np.convolve(series, kernel, "valid") for series in (steps, values))
+        axes.plot(middles, means, color=_TRAINING_COLOUR, label=f"training, mean of {window} steps")
+    else:
+        axes.plot(steps, values, color=_TRAINING_COLOUR, marker=".", label="training")
+
+    held_out = {step: loss for step, loss in sorted(scores.items()) if loss is not None}
+    if held_out:
+        axes.plot(list(held_out), list(held_out.values()), "o", color=_HELD_OUT_COLOUR, label="held-out")
+    for step in {min(held_out), min(held_out, key=held_out.__getitem__), max(held_out)} if held_out else ():
+        text, point = f"{held_out[step]:.3f}", (step, held_out[step])
+        axes.annotate(text, point, (0, 7), textcoords="offset points", ha="center", color=_HELD_OUT_COLOUR)
+
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="step", ylabel="loss")
+    axes.margins(y=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    figure.savefig(path, format="png")

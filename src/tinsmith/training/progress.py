@@ -1,0 +1,168 @@
+"""Where each step's record goes: metrics.jsonl, TensorBoard if asked, and the progress on stderr."""
+
+import math
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import timedelta
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from tinsmith.messages import note
+from tinsmith.processes import launched
+from tinsmith.runs.resume import Run
+from tinsmith.sizes import GIB
+from tinsmith.training.loop import StepRecord
+
+_SECONDS_BETWEEN_LINES = 10.0
+_AVERAGED_STEPS = 20
+_BAR_WIDTH = 16
+_STRETCH_STEPS = 10
+_STRETCH_SECONDS = 10.0
+_SLOW_SHARE = 2 / 3
+_SLOW_STRETCHES = 2
+_NOTABLE_SWAP_BYTES = 256 << 20
+_OPTIONAL = ("held_out_loss", "skipped_rows")  # left out of a line where they are None
+
+
+class Log:
+    """Goes on from `step`, forgetting whatever a killed run logged after it. Only the main process writes."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self.losses: dict[int, float | None] = {}
+        self.held_out_losses: dict[int, float | None] = {}
+        self._folder = run.folder if run.processes.is_main else None
+        self._board: Any = None
+        if self._folder is None:
+            return
+        for values in self._folder.rewind_metrics(step):
+            self._remember(values)
+        if run.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with self._folder.writing():
+                self._board = SummaryWriter(str(self._folder.tensorboard), purge_step=step + 1)
+
+    def add(self, record: StepRecord) -> None:
+        """If the disk does not take the line, nothing has been logged."""
+        values = {key: each for key, each in asdict(record).items() if each is not None or key not in _OPTIONAL}
+        if self._folder is not None:
+            self._folder.append_metrics(values)
+        self._remember(values)
+        for name, value in values.items():
+            if name != "step" and isinstance(value, int | float):
+                self._show(name, value, record.step)
+
+    def add_held_out(self, step: int, loss: float | None) -> None:
+        """For the two ends of the run, which metrics.jsonl leaves to summary.json."""
+        if loss is not None and step not in self.held_out_losses and (step or not self.losses):
+            self._show("held_out_loss", loss, step)
+        self.held_out_losses[step] = loss
+
+    def _show(self, name: str, value: float, step: int) -> None:
+        if self._board is not None:
+            try:
+                self._board.add_scalar(name, value, step)
+            except OSError as error:  # its thread has ended, and the run is worth more than its charts
+                note(f"warning: TensorBoard's log ends here ({error.strerror or error}); metrics.jsonl goes on")
+                self._board = None
+
+    def close(self) -> None:
+        if self._board is not None:
+            with suppress(OSError):
+                self._board.close()
+
+    def _remember(self, values: dict[str, Any]) -> None:
+        self.losses[values["step"]] = values.get("loss")
+        if "held_out_loss" in values:
+            self.held_out_losses[values["step"]] = values["held_out_loss"]
+
+
+class ProgressReport:
+    """A live bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[StepRecord] = deque(maxlen=_AVERAGED_STEPS)
+        self._last_line_time = -math.inf
+        console = Console(stderr=True)
+        self._live = console.is_interactive and launched().is_main
+        self._slowdown = SlowdownWatch()
+        # Redrawn once a step: a thread that redraws by the clock would compete with the training for the GIL.
+        self._bar = Progress(
+            TextColumn("{task.description}", table_column=Column(no_wrap=True)),
+            BarColumn(_BAR_WIDTH),
+            console=console,
+            auto_refresh=False,
+            redirect_stdout=False,
+        )
+        self._line = self._bar.add_task("starting", total=steps)
+        if self._live:
+            self._bar.start()
+
+    def close(self) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def update(self, record: StepRecord) -> None:
+        self._recent.append(record)
+        if record.skipped:
+            cause = "loss" if record.loss is None else "gradient"
+            note(f"warning: step {record.step} was skipped, because its {cause} was not finite: {record.skipped_rows}")
+        if warning := self._slowdown.warning(record):
+            note(warning)
+        if record.held_out_loss is not None:
+            note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}")
+        if self._live:
+            with suppress(OSError):  # the terminal has been closed, and the run has yet to be saved
+                self._bar.update(self._line, completed=record.step, description=self._describe(record), refresh=True)
+        elif record.step == self._steps or time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_LINES:
+            note(self._describe(record))
+            self._last_line_time = time.monotonic()
+
+    def _describe(self, record: StepRecord) -> str:
+        seconds = sum(each.seconds for each in self._recent)
+        speed = sum(each.tokens for each in self._recent) / seconds
+        left = timedelta(seconds=round(seconds / len(self._recent) * (self._steps - record.step)))
+        loss = "-" if record.loss is None else f"{record.loss:.3f}"
+        return (
+            f"step {record.step}/{self._steps}  loss {loss}  {speed:,.0f} tokens/s  "
+            f"memory {record.memory_bytes / GIB:.1f} GiB  {left} left"
+        )
+
+
+class SlowdownWatch:
+    """Notices swapping or heat. It goes by the median speed of a stretch of steps, so a hiccup counts for nothing."""
+
+    def __init__(self) -> None:
+        self._stretch: list[StepRecord] = []
+        self._seconds = 0.0
+        self._best_speed = 0.0
+        self._swap_then = 0
+        self._slow_stretches = 0
+
+    def warning(self, record: StepRecord) -> str | None:
+        """Given once for each slowdown."""
+        if not record.skipped:
+            self._stretch.append(record)
+            self._seconds += record.seconds
+        if len(self._stretch) < _STRETCH_STEPS or self._seconds < _STRETCH_SECONDS:
+            return None
+        speed = median(each.tokens_per_second for each in self._stretch)
+        self._stretch, self._seconds = [], 0.0
+        if speed > self._best_speed:
+            self._best_speed, self._swap_then = speed, record.swap_bytes
+        self._slow_stretches = self._slow_stretches + 1 if speed < _SLOW_SHARE * self._best_speed else 0
+        if self._slow_stretches != _SLOW_STRETCHES:
+            return None
+        swapped = record.swap_bytes - self._swap_then
+        cause = "look for other busy programs, heat, or a low-power mode"
+        if swapped >= _NOTABLE_SWAP_BYTES:
+            cause = f"swap has grown by {swapped / GIB:.1f} GiB; close other programs, or see `tinsmith plan`"
+        return f"warning: the run has slowed from {self._best_speed:,.0f} to {speed:,.0f} tokens/s: {cause}"

@@ -1,1 +1,0 @@
-"""How a run is going: its log, its progress and its plot."""
