@@ -12,7 +12,7 @@ import json
 
 from tinsmith.cli import main as tinsmith
 from tinsmith.diffusion.pipeline import is_pipeline
-from tinsmith.planning.budget import mac_budget
+from tinsmith.planning.planner import mac_budget
 from tinsmith.sizes import GIB
 
 MACS = (8, 16, 24, 32, 36, 48, 64, 96, 128)

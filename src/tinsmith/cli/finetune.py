@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -11,14 +12,13 @@ from tinsmith.cli import images, options
 from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, source_of, with_defaults
 from tinsmith.cli.parsing import require_utf8
 from tinsmith.diffusion.pipeline import is_pipeline
-from tinsmith.errors import UsageError
+from tinsmith.errors import Setting, UsageError, missing_extra
 from tinsmith.messages import note
 from tinsmith.processes import join_processes
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.resume import Run, open_run
 from tinsmith.runs.settings import DEFAULT_MODEL, Settings
-from tinsmith.training.awake import stay_awake
-from tinsmith.training.reports.log import require_tensorboard
+from tinsmith.training.signals import stay_awake
 
 if TYPE_CHECKING:
     from tinsmith.training.task import Task
@@ -30,8 +30,8 @@ add_arguments = options.add_run_options
 def run(arguments: argparse.Namespace) -> int:
     given = options.given_options(arguments)
     with join_processes() as processes, open_run(given, with_defaults, start_model, processes) as opened, stay_awake():
-        if opened.settings.tensorboard:
-            require_tensorboard()
+        if opened.settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
+            raise missing_extra(Setting("tensorboard"), "tensorboard", "tensorboard")
         load = _loader(opened)
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")

@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     def planner_for(workload: "Workload") -> "Planner":
         import torch
 
-        from tinsmith.planning.budget import mac_budget
-        from tinsmith.planning.planner import Planner, planner_here
+        from tinsmith.planning.planner import Planner, mac_budget, planner_here
 
         if mac:
             return Planner(workload, mac_budget(mac), torch.device("mps"), arguments.processes)
@@ -82,8 +81,8 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "peak_bytes": needs.peak,
         "available_bytes": plan.planner.budget.size,
         "fits": plan.fits,
-        "activation_checkpointing": plan.checkpoints,
-        "step_in_backward": plan.steps_in_backward,
+        "activation_checkpointing": plan.choice.checkpoints,
+        "step_in_backward": plan.choice.steps_in_backward,
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
         "remedies": [{"options": each.options, "peak_bytes": each.peak, "exact": each.is_exact} for each in remedies],

@@ -179,7 +179,7 @@ def load_diffusion_task(
         with precision.computing():
             batches.prepare(images.rows, grids.texts if grids else ())
         loaded = load_for_training(settings, loader)
-    if plan.checkpoints:
+    if plan.choice.checkpoints:
         loaded.checkpoint_activations()
     task = DiffusionTask(loaded, batches, images, precision)
     task.plan, task.seed, task.grids = plan, settings.seed, grids

@@ -14,7 +14,7 @@ from tinsmith.language.task import LanguageTask
 from tinsmith.models.opening import ModelFiles
 from tinsmith.precision import Precision
 from tinsmith.training.loop import score
-from tinsmith.training.passes import Passes
+from tinsmith.training.task import Passes
 
 _LARGEST_LOSS = 700  # whose exponential is still a number
 
