@@ -33,6 +33,30 @@ class Rendered:
     is_folded: bool = False
 
 
+class RowPattern:
+    """A probe's rows with a gap for each text, which spare most conversations two renderings for every answer.
+
+    It serves a conversation of its shape if the template renders that, as a whole, just as it did the probe.
+    """
+
+    def __init__(self, whole: str, rows: list[Spans], keywords: Markers) -> None:
+        self._keywords = keywords
+        self._whole = _with_gaps(whole)
+        self._rows = [[*map(_with_gaps, row)] for row in rows]
+        # Otherwise the whole does not show how a row would trim a text.
+        self._shows_all = len(rows) == 1 and whole.startswith("".join(rows[0]))
+
+    def filled(self, chat: list[EscapedMessage], whole: str) -> list[Spans] | None:
+        typed = [text for each in chat for text in (each.message["content"], each.reasoning)]
+        if self._keywords.are_in("".join(typed)):
+            return None
+        trimmed = [*map(str.strip, typed)]
+        for texts in (typed, trimmed) if self._shows_all else [typed] * (typed == trimmed):
+            if self._whole.format(*texts) == whole:
+                return [[span.format(*texts) for span in row] for row in self._rows]
+        return None
+
+
 class Renderer:
     """Uses the first workaround that passes the checks. Each is tried on a probe, where no text is found by chance."""
 
@@ -230,30 +254,6 @@ def _probe_of(shape: Shape) -> tuple[list[EscapedMessage], list[Tool] | None]:
     parameters = {"type": "object", "properties": {"Qzparameter": {"type": "string", "description": "text"}}}
     function = {"name": "Qztool", "description": "Qzdescription", "parameters": parameters}
     return chat, [{"type": "function", "function": function}] if shape[1] else None
-
-
-class RowPattern:
-    """A probe's rows with a gap for each text, which spare most conversations two renderings for every answer.
-
-    It serves a conversation of its shape if the template renders that, as a whole, just as it did the probe.
-    """
-
-    def __init__(self, whole: str, rows: list[Spans], keywords: Markers) -> None:
-        self._keywords = keywords
-        self._whole = _with_gaps(whole)
-        self._rows = [[*map(_with_gaps, row)] for row in rows]
-        # Otherwise the whole does not show how a row would trim a text.
-        self._shows_all = len(rows) == 1 and whole.startswith("".join(rows[0]))
-
-    def filled(self, chat: list[EscapedMessage], whole: str) -> list[Spans] | None:
-        typed = [text for each in chat for text in (each.message["content"], each.reasoning)]
-        if self._keywords.are_in("".join(typed)):
-            return None
-        trimmed = [*map(str.strip, typed)]
-        for texts in (typed, trimmed) if self._shows_all else [typed] * (typed == trimmed):
-            if self._whole.format(*texts) == whole:
-                return [[span.format(*texts) for span in row] for row in self._rows]
-        return None
 
 
 def _with_gaps(text: str) -> str:
