@@ -167,8 +167,9 @@ class _Training:
             size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
             note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
         if (warm_up := settings.warmup_steps or 0) > steps:
-            excess, peak = f"{warm_up:,} is more than the run's {steps:,} steps", settings.lr * steps / warm_up
-            note(Phrase("warning: {warmup_steps} {}, so the rate only reaches {:.3g}; lower it", excess, peak))
+            cause = Phrase("{warmup_steps} {:,} is more than the run's {:,} steps", warm_up, steps)
+            peak = settings.lr * steps / warm_up
+            note(Phrase("warning: {}, so the rate only reaches {:.3g}, short of {lr}; lower it", cause, peak))
         rows = settings.batch_size * settings.grad_accum
         note(f"steps: {steps:,}, rows a step: {rows}, folder: {self.run.folder.path}")
 
