@@ -1,6 +1,5 @@
-"""Where a parameter's state lives, and how it is made: as zeros, or as a copy of saved state at any width."""
+"""Makes a parameter's state: as zeros, or as a copy of saved state at any width."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,45 +11,7 @@ from tinsmith.optim.encoding import decode_chunks, encode, in_blocks
 from tinsmith.optim.options import Group
 from tinsmith.optim.rounding import noise_counter, sample_noise
 from tinsmith.optim.rules import AdamRule, Algorithm
-from tinsmith.optim.state import (
-    Batch,
-    Field,
-    State,
-    Update,
-    field_names,
-    fields,
-    is_quantized,
-    range_of,
-    state_of,
-    width_for,
-)
-
-
-class Store:
-    """Keeps the state in the memory of its parameter's device. `Offload` overrides this to keep it in a file."""
-
-    def reserve(self, fields: Sequence[Field]) -> None:
-        """Told of each new group's state before any of it is made."""
-
-    def zeros(self, field: Field, device: torch.device) -> Tensor:
-        """One tensor of the state of a parameter on `device`."""
-        return torch.zeros(field.shape, dtype=field.dtype, device=device)
-
-    def holds(self, tensor: Tensor, device: torch.device) -> bool:
-        """Whether `zeros` could have made it. Other state is copied in."""
-        return tensor.device == device
-
-    def sync(self) -> None:
-        """Called before anything but a step reads or writes the state."""
-
-    def begin(self, states: Sequence[State], *, backward: bool) -> None:
-        """A step starts. `states` is its likely access order."""
-
-    def step(self, batch: Batch, update: Update) -> None:
-        update(batch)
-
-    def end(self) -> None:
-        """The step is over, or has failed."""
+from tinsmith.optim.state import Field, State, Store, field_names, fields, is_quantized, range_of, state_of, width_for
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ from tinsmith.backends import current_backend
 from tinsmith.errors import KernelUnavailableError, UsageError
 from tinsmith.native.routing import Route, route
 from tinsmith.optim import fused, options, portable, shards
-from tinsmith.optim.allocation import StateAllocator, Store
+from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.batching import Batcher
 from tinsmith.optim.gradients import CLIP_EPSILON, NonFiniteFlag, global_norm, warn_non_finite
 from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
+from tinsmith.optim.rounding import choose_seeds
 from tinsmith.optim.rules import Algorithm, Rule
-from tinsmith.optim.seeding import choose_seeds
 from tinsmith.optim.self_test import SQUARE_SUM, UPDATES
-from tinsmith.optim.state import FORMAT_VERSION, Batch, State
+from tinsmith.optim.state import FORMAT_VERSION, Batch, State, Store
 from tinsmith.optim.state_dict import as_primitive, checked_state, read_state_dict
 
 if TYPE_CHECKING:
@@ -79,10 +79,8 @@ class Optimizer(torch.optim.Optimizer):
         """`GradScaler` then leaves the unscaling to the step, and Lightning refuses to clip. So it is only claimed
         for fp16 gradients, which the scaler will not unscale, and in backward, where the step must notice a scaler.
         """
-        halves = (
-            each.dtype == torch.float16 for group in self.param_groups for each in group["params"] if each.requires_grad
-        )
-        return self._in_backward is not None or any(halves)
+        dtypes = (each.dtype for group in self.param_groups for each in group["params"] if each.requires_grad)
+        return self._in_backward is not None or torch.float16 in dtypes
 
     @property
     def offload(self) -> Offload | None:
@@ -229,10 +227,8 @@ class Optimizer(torch.optim.Optimizer):
             flag.read()
         self._store.sync()
         saved = super().state_dict()
-        saved["param_groups"] = [
-            {name: as_primitive(value) for name, value in group.items()} for group in saved["param_groups"]
-        ]
-        return saved
+        groups = [{name: as_primitive(value) for name, value in group.items()} for group in saved["param_groups"]]
+        return saved | {"param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of saved state and options. The optimizer keeps its own `state_bits` and `compile_backend`.

@@ -7,7 +7,6 @@ under a key made of all that it depends on. No tensor is cached: users can free 
 from collections import defaultdict
 from collections.abc import MutableMapping
 from operator import attrgetter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +18,8 @@ from tinsmith.optim.options import Group
 from tinsmith.optim.state import Batch, State, Variant
 
 States = MutableMapping[Tensor, State]
-
-
-class _Kind(NamedTuple):
-    """What the members of a batch share."""
-
-    group: int
-    device: torch.device
-    variant: Variant
-    split: shards.Split | None  # None for plain tensors
+# What the members of a batch share. The first is their group's number, and the last is None for plain tensors.
+_Kind = tuple[int, torch.device, Variant, shards.Split | None]
 
 
 class Batcher:
@@ -69,7 +61,7 @@ class Batcher:
             if parameter.grad is not None:
                 variant = self._prepare(parameter, parameter.grad, groups[number], index, states)
                 split = shards.split_of(parameter) if shards.is_distributed(parameter) else None
-                members[_Kind(number, parameter.device, variant, split)].append(index)
+                members[number, parameter.device, variant, split].append(index)
         order = {id(parameter): index for index, parameter in enumerate(states)}
         self._members, self._state_indices = members, [order.get(id(parameter), -1) for _, parameter in listed]
 

@@ -32,15 +32,6 @@ def in_blocks(values: Tensor, bits: int) -> Tensor:
     return values.view(-1, block_size(bits))
 
 
-def _split_codes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Each element's code of the first moment, and of the second."""
-    if bits == 4:
-        words = codes.to(torch.int32)
-        return words >> 4, words & 15
-    pairs = codes.view(codes.shape[0], block_size(bits), 2).to(torch.int32)
-    return pairs[..., 1], pairs[..., 0]
-
-
 def split_headers(headers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each block's unit, origin and gap, as columns."""
     return headers.view(torch.float32)[:, :1], headers[:, 1:2], headers[:, 2:]
@@ -49,14 +40,12 @@ def split_headers(headers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def decode(stored: Sequence[Tensor], bits: int) -> list[Tensor]:
     if not is_quantized(bits):
         return [moment.float() for moment in stored]
-    first, second = stored
-    if second.shape[1] == 1:
-        codes = first.to(torch.int32)
-        if bits == 4:
-            codes = torch.cat([codes & 15, codes >> 4], 1)
-        return [(codes - (1 << bits - 1)).float() * second.view(torch.float32)]
-    first_codes, second_codes = _split_codes(first, bits)
-    unit, origin, gap = split_headers(second)
+    codes, headers = stored[0].to(torch.int32), stored[1]
+    if headers.shape[1] == 1:
+        codes = torch.cat([codes & 15, codes >> 4], 1) if bits == 4 else codes
+        return [(codes - (1 << bits - 1)).float() * headers.view(torch.float32)]
+    first_codes, second_codes = (codes >> 4, codes & 15) if bits == 4 else (codes[:, 1::2], codes[:, 0::2])
+    unit, origin, gap = split_headers(headers)
     second_moment = (origin + gap * second_codes).view(torch.float32)
     return [(first_codes - (1 << bits - 1)).float() * unit * second_moment.sqrt(), second_moment]
 

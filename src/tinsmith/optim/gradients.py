@@ -80,8 +80,5 @@ class NonFiniteFlag:
 
 
 def warn_non_finite(consequence: str) -> None:
-    warnings.warn(
-        f"A gradient held NaN or infinity; {consequence}. If this repeats, lower the learning rate or check the data.",
-        NonFiniteGradientWarning,
-        stacklevel=2,
-    )
+    advice = "If this repeats, lower the learning rate or check the data."
+    warnings.warn(f"A gradient held NaN or infinity; {consequence}. {advice}", NonFiniteGradientWarning, stacklevel=2)

@@ -17,8 +17,8 @@ from tinsmith.native.routing import route
 from tinsmith.optim import options, shards, training_loop
 from tinsmith.optim.base import Optimizer
 from tinsmith.optim.gradients import CLIP_EPSILON, host_sum, square_sums
+from tinsmith.optim.rounding import choose_seeds
 from tinsmith.optim.rules import Rule
-from tinsmith.optim.seeding import choose_seeds
 from tinsmith.optim.self_test import SQUARE_SUM
 
 
@@ -39,7 +39,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "InBackward":
         UsageError: The optimizer is not Tinsmith's, its parameters already step in backward, or DDP or FSDP is in use.
             Gradient accumulation and `GradScaler` are refused at the first `backward()` or `step()` that shows them.
     """
-    optimizer = training_loop.unwrapped(optimizer)
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # from under accelerate's wrapper
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"step_in_backward needs one of Tinsmith's optimizers, not {type(optimizer).__name__}")
     if optimizer._in_backward is not None:
@@ -94,12 +94,10 @@ class InBackward:
                 raise UsageError("step_in_backward cannot be used with FSDP or other DTensors", "leave it out")
             if torch.nn.parameter.is_lazy(parameter):
                 raise UsageError("step_in_backward needs initialised parameters", "run the lazy modules once before it")
-            if _is_watched(parameter):
-                raise UsageError(
-                    f"another optimizer already steps a parameter of shape {list(parameter.shape)} in backward, and "
-                    "would take its gradients",
-                    "call remove() on that one's handle first",
-                )
+            owners = (getattr(hook, "__self__", None) for hook in (parameter._backward_hooks or {}).values())
+            if any(isinstance(owner, InBackward) for owner in owners):
+                cause = f"another optimizer already steps a parameter of shape {list(parameter.shape)} in backward"
+                raise UsageError(f"{cause}, and would take its gradients", "call remove() on that one's handle first")
             if parameter.requires_grad:
                 options.check_dtypes(parameter.dtype, parameter.dtype)
                 options.check_parameter(parameter)
@@ -177,11 +175,9 @@ class InBackward:
 
     def _update(self, parameter: Tensor, gradient: Tensor, step: _Step) -> None:
         if id(parameter) not in step.waiting:
-            raise UsageError(
-                f"a parameter of shape {list(parameter.shape)} got a second gradient in one backward(), after "
-                "step_in_backward had updated it. Reentrant checkpoints do that to a weight that they share",
-                "pass use_reentrant=False",
-            )
+            cause = f"a parameter of shape {list(parameter.shape)} got a second gradient in one backward()"
+            remedy = "pass use_reentrant=False, since reentrant checkpoints do that to a weight that they share"
+            raise UsageError(f"{cause}, after step_in_backward had updated it", remedy)
         number, index = step.waiting.pop(id(parameter))
         optimizer = self._optimizer
         group = optimizer.param_groups[number]
@@ -205,11 +201,6 @@ class InBackward:
         if self._step is not None:
             self._step = None
             self._optimizer._store.end()
-
-
-def _is_watched(parameter: Tensor) -> bool:
-    hooks = parameter._backward_hooks or {}
-    return any(isinstance(getattr(hook, "__self__", None), InBackward) for hook in hooks.values())
 
 
 def _clipped(gradient: Tensor, limit: float, sums: list[Tensor]) -> Tensor:

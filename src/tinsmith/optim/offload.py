@@ -1,6 +1,7 @@
 """Optimizer state on disk (docs/offload.md). A process's optimizers that name one folder share its file and buffer."""
 
 import logging
+import mmap
 import os
 import weakref
 from collections import Counter
@@ -11,9 +12,8 @@ import torch
 from torch import Tensor
 
 from tinsmith.errors import Phrase, UsageError
-from tinsmith.optim.allocation import Store
-from tinsmith.optim.offload_file import StateFile, paged_bytes
-from tinsmith.optim.state import Batch, Field, State, Update
+from tinsmith.optim.offload_file import StateFile
+from tinsmith.optim.state import Batch, Field, State, Store, Update
 
 _logger = logging.getLogger(__name__)
 # By process, folder and rank. A forked child has neither its parent's files nor their threads.
@@ -51,7 +51,7 @@ class Offload(Store):
                 file.close()
 
     def reserve(self, fields: Sequence[Field]) -> None:
-        added = Counter(map(paged_bytes, fields))
+        added = Counter(field.nbytes + -field.nbytes % mmap.PAGESIZE for field in fields)  # each takes whole pages
         wanted = added.copy()
         for user in self._file.users:
             wanted.update(user._sizes)
@@ -98,9 +98,7 @@ class Offload(Store):
 
 def _file_in(folder: str | os.PathLike[str]) -> StateFile:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise UsageError(
-            Phrase("{offload_dir} must be the path of a folder, or None for state in memory; got {!r}", folder)
-        )
+        raise UsageError(Phrase("{offload_dir} must be the path of a folder, or None; got {!r}", folder))
     in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
     launched_as = os.environ.get("RANK", "")
     rank = torch.distributed.get_rank() if in_a_job else int(launched_as) if launched_as.isdecimal() else 0

@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -46,9 +45,8 @@ class FileBacked(Tensor):
     __torch_function__ = cast(Any, torch._C._disabled_torch_function_impl)
 
     def to(self, *arguments: Any, **keywords: Any) -> Tensor:
-        _, dtype, _, memory_format = torch._C._nn._parse_to(
-            *arguments, **{name: value for name, value in keywords.items() if name != "copy"}
-        )
+        options = {name: value for name, value in keywords.items() if name != "copy"}
+        _, dtype, _, memory_format = torch._C._nn._parse_to(*arguments, **options)
         if dtype in (None, self.dtype) and memory_format is None and not keywords.get("copy"):
             return self
         return self.detach().to(*arguments, **keywords)
@@ -97,7 +95,7 @@ class StateFile:
         if 0 in field.shape:
             return torch.zeros(field.shape, dtype=field.dtype, device="cpu").as_subclass(FileBacked)
         with _as_usage_error("free some space: until a load or a change of width is done, the old state stays too"):
-            memory: Tensor = library.ops()._offload_allocate(self._handle, _bytes_of(field))
+            memory: Tensor = library.ops()._offload_allocate(self._handle, field.nbytes)
         return memory.view(field.dtype).view(field.shape).detach().as_subclass(FileBacked)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -208,15 +206,6 @@ def buffer_bytes(state_bytes: int | None = None, *, host: bool = True) -> int:
 def _buffer_for(state_bytes: int) -> int:
     # A power of two, to which CUDA's pinned allocations are rounded up.
     return max(min(1 << (state_bytes // _STATE_PER_BUFFER).bit_length(), _LARGEST_BUFFER), _LEAST_BUFFER)
-
-
-def paged_bytes(field: Field) -> int:
-    """What the tensor takes of the file."""
-    return _bytes_of(field) + -_bytes_of(field) % mmap.PAGESIZE
-
-
-def _bytes_of(field: Field) -> int:
-    return prod(field.shape) * field.dtype.itemsize
 
 
 def _open(folder: Path, rank: int) -> int:

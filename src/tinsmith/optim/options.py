@@ -18,16 +18,11 @@ Group = dict[str, Any]
 _SPEED_HINTS = ("fused", "foreach")
 # Other optimizers' options, with the one value that describes what Tinsmith does.
 _FIXED = {
-    "amsgrad": False,
-    "capturable": False,
-    "differentiable": False,
-    "bf16_stochastic_round": True,
+    **dict.fromkeys(("amsgrad", "capturable", "differentiable", "is_paged"), False),
+    **dict.fromkeys(("bf16_stochastic_round", "block_wise", "correct_bias"), True),
     "offload_dir": None,
-    "is_paged": False,
     "percentile_clipping": 100,
-    "block_wise": True,
     "min_8bit_size": 4096,
-    "correct_bias": True,
 }
 FOREIGN_OPTIONS = (*_SPEED_HINTS, *_FIXED)
 # A group may carry labels of the user's own, but these are what other optimizers compute with.
@@ -35,22 +30,18 @@ _REFUSED_IN_GROUPS = ("optim_bits", "block_size", "master_weight_bits", "max_uno
 
 
 def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
-    unknown = [name for name in keywords if name not in FOREIGN_OPTIONS]
-    if unknown:
+    if unknown := [name for name in keywords if name not in FOREIGN_OPTIONS]:
         raise TypeError(f"{owner} has no option {', '.join(map(repr, unknown))}; remove it")
     check_foreign_options(keywords)
 
 
 def check_foreign_options(options: Mapping[str, Any], refused: tuple[str, ...] = ()) -> None:
     if options.get("offload_dir") is not None:
-        raise UsageError(
-            Phrase("{offload_dir} holds for all groups"), "give it to the optimizer, not to a parameter group"
-        )
+        raise UsageError(Phrase("{offload_dir} holds for all groups"), "give it to the optimizer, not to a group")
     for name in options:
         if name in _REFUSED_IN_GROUPS or name in refused or (name in _FIXED and options[name] != _FIXED[name]):
-            raise UsageError(
-                Phrase("Tinsmith's optimizers do not support {}", Setting(name, options[name])), "leave it out"
-            )
+            setting = Setting(name, options[name])
+            raise UsageError(Phrase("Tinsmith's optimizers do not support {}", setting), "leave it out")
 
 
 def check_settings(group: Group) -> None:

@@ -79,17 +79,10 @@ def _leading_scalars(rule: Rule, *, decoupled: bool) -> list[float]:
 
 
 def _adam_scalars(rule: AdamRule, number: int) -> list[float]:
-    return [
-        *_leading_scalars(rule, decoupled=rule.decoupled),
-        rule.beta1,
-        rule.beta2,
-        1 - rule.beta1,
-        math.sqrt(1 - rule.beta2),
-        max(rule.eps, _LEAST_EPSILON),
-        rule.ratio_limit,
-        rule.lr / (1 - rule.beta1**number),
-        1 / math.sqrt(1 - rule.beta2**number),
-    ]
+    leading = _leading_scalars(rule, decoupled=rule.decoupled)
+    gains, epsilon = (1 - rule.beta1, math.sqrt(1 - rule.beta2)), max(rule.eps, _LEAST_EPSILON)
+    rate, root_correction = rule.lr / (1 - rule.beta1**number), 1 / math.sqrt(1 - rule.beta2**number)
+    return [*leading, rule.beta1, rule.beta2, *gains, epsilon, rule.ratio_limit, rate, root_correction]
 
 
 def _adam(

@@ -70,63 +70,40 @@ class Algorithm(NamedTuple):
         options.check_settings(group)
 
 
+def _common_scalars(group: Group) -> tuple[float, float, float, int]:
+    """The learning rate, the weight decay, the gradient's sign and the seed."""
+    sign = -1.0 if group["maximize"] else 1.0
+    return non_negative(group, "lr"), non_negative(group, "weight_decay"), sign, options.seed_of(group)
+
+
 def _adam_rule(group: Group) -> AdamRule:
-    return AdamRule(
-        non_negative(group, "lr"),
-        *options.betas_of(group),
-        eps=non_negative(group, "eps"),
-        weight_decay=non_negative(group, "weight_decay"),
-        decoupled=bool(group["decoupled_weight_decay"]),
-        gradient_scale=_sign(group),
-        seed=options.seed_of(group),
-    )
+    lr, weight_decay, sign, seed = _common_scalars(group)
+    eps, decoupled = non_negative(group, "eps"), bool(group["decoupled_weight_decay"])
+    return AdamRule(lr, *options.betas_of(group), eps, weight_decay, decoupled, sign, seed)
 
 
 def _lion_rule(group: Group) -> MomentumRule:
-    beta1, beta2 = options.betas_of(group)
-    return MomentumRule(
-        non_negative(group, "lr"),
-        decay=beta2,
-        gain=1 - beta2,
-        carry=beta1,
-        blend=1 - beta1,
-        dampening=0.0,
-        weight_decay=non_negative(group, "weight_decay"),
-        signed=True,
-        gradient_scale=_sign(group),
-        seed=options.seed_of(group),
-    )
+    lr, weight_decay, sign, seed = _common_scalars(group)
+    carry, decay = options.betas_of(group)
+    gain, blend, dampening = 1 - decay, 1 - carry, 0.0
+    return MomentumRule(lr, decay, gain, carry, blend, dampening, weight_decay, True, sign, seed)
 
 
 def _sgd_rule(group: Group) -> MomentumRule:
+    lr, weight_decay, sign, seed = _common_scalars(group)
     momentum, dampening = (non_negative(group, name, below=1) for name in ("momentum", "dampening"))
     if group["nesterov"] and (momentum == 0 or dampening != 0):
         raise UsageError(Phrase("{nesterov} needs a {momentum} above 0 and no {dampening}"))
-    look_ahead = momentum if group["nesterov"] else 1.0
-    return MomentumRule(
-        non_negative(group, "lr"),
-        decay=momentum,
-        gain=1.0,
-        carry=look_ahead * momentum,
-        blend=1 + momentum if group["nesterov"] else 1.0,
-        dampening=dampening if momentum else 0.0,
-        weight_decay=non_negative(group, "weight_decay"),
-        signed=False,
-        gradient_scale=_sign(group),
-        seed=options.seed_of(group),
-    )
-
-
-def _sign(group: Group) -> float:
-    return -1.0 if group["maximize"] else 1.0
+    carry, blend = (momentum * momentum, 1 + momentum) if group["nesterov"] else (momentum, 1.0)
+    gain, dampening = 1.0, dampening if momentum else 0.0
+    return MomentumRule(lr, momentum, gain, carry, blend, dampening, weight_decay, False, sign, seed)
 
 
 _TORCH_DEFAULTS = {"foreach": None, "differentiable": False, "fused": None}
+_TORCH_ADAM_DEFAULTS = _TORCH_DEFAULTS | {"amsgrad": False, "capturable": False}
 _OF_ADAM = ("eps", "decoupled_weight_decay")
 _OF_SGD = ("momentum", "nesterov")
 
-ADAM = Algorithm(
-    "Adam", 2, _adam_rule, ("betas", "eps"), _OF_SGD, _TORCH_DEFAULTS | {"amsgrad": False, "capturable": False}
-)
+ADAM = Algorithm("Adam", 2, _adam_rule, ("betas", "eps"), _OF_SGD, _TORCH_ADAM_DEFAULTS)
 LION = Algorithm("Lion", 1, _lion_rule, ("betas",), (*_OF_ADAM, *_OF_SGD), {})
 SGD = Algorithm("SGD", 1, _sgd_rule, ("momentum",), (*_OF_ADAM, "betas"), _TORCH_DEFAULTS)

@@ -70,24 +70,15 @@ def _compare_states(got: State, expected: State, variant: Variant) -> None:
         for name, slack, what in zip(variant.field_names, (1.0, 1e-3), ("first", "second"), strict=False):
             _compare_floats(got[name], expected[name], slack, f"{what} moments", variant)
         return
-    compare = _compare_quantized_pair if variant.moments == 2 else _compare_quantized_single
-    compare(got, expected, variant)
     _require((got["codes"] == expected["codes"]).float().mean() >= _LEAST_SHARE_EQUAL, "the codes", variant)
-
-
-def _compare_quantized_single(got: State, expected: State, variant: Variant) -> None:
-    got_unit, unit = (state["headers"].view(torch.float32) for state in (got, expected))
-    _require(torch.isclose(got_unit, unit, rtol=1e-5, atol=0), "the grids of moments", variant)
-    (got_moment,), (moment,) = (decode([state["codes"], state["headers"]], variant.bits) for state in (got, expected))
-    _require((got_moment - moment).abs() <= 1.5 * unit, "moments", variant)
-
-
-def _compare_quantized_pair(got: State, expected: State, variant: Variant) -> None:
-    first, second = variant.field_names
-    got_first, got_second = decode([got[first], got[second]], variant.bits)
-    first_moment, second_moment = decode([expected[first], expected[second]], variant.bits)
-    unit, origin, gap = split_headers(expected[second])
-    _require((split_headers(got[second])[1] - origin).abs() <= _OCTAVE // 8, "the grids of second moments", variant)
+    got_moments, moments = (decode([state["codes"], state["headers"]], variant.bits) for state in (got, expected))
+    (got_unit, got_origin, _), (unit, origin, gap) = (split_headers(state["headers"]) for state in (got, expected))
+    if variant.moments == 1:
+        _require(torch.isclose(got_unit, unit, rtol=1e-5, atol=0), "the grids of moments", variant)
+        _require((got_moments[0] - moments[0]).abs() <= 1.5 * unit, "moments", variant)
+        return
+    (got_first, got_second), (first_moment, second_moment) = got_moments, moments
+    _require((got_origin - origin).abs() <= _OCTAVE // 8, "the grids of second moments", variant)
     distance = (got_second.view(torch.int32) - second_moment.view(torch.int32)).abs()
     _require(distance <= gap + gap // 8 + 512, "second moments", variant)
     # Each side is within one of its own codes of the true value.

@@ -1,4 +1,4 @@
-"""The layout of one parameter's state, and a step's batch of them. docs/formats.md has the former, as version 1.
+"""One parameter's state (version 1 of docs/formats.md), a step's batch of them, and the store that they live in.
 
 `moments` is how many a rule keeps for each element: two for Adam, one for Lion and SGD. Without momentum SGD keeps
 only its step count, at a width of 0.
@@ -26,6 +26,10 @@ class Field(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
 
 
 def width_for(count: int, state_bits: int) -> int:
@@ -64,7 +68,7 @@ def fields(shape: Sequence[int], bits: int, moments: int = 2) -> tuple[Field, ..
 def state_bytes(count: int, state_bits: int, moments: int = 2) -> int:
     """The size of the state of a parameter with `count` elements."""
     bits = width_for(count, state_bits) if moments else 0
-    return sum(prod(field.shape) * field.dtype.itemsize for field in fields([count], bits, moments))
+    return sum(field.nbytes for field in fields([count], bits, moments))
 
 
 def state_of(shape: Sequence[int], bits: int, tensors: dict[str, Tensor]) -> State:
@@ -136,3 +140,30 @@ class Batch:
 
 
 Update = Callable[[Batch], None]  # changes the weights and the state's tensors, but not its step counts
+
+
+class Store:
+    """Keeps the state in the memory of its parameter's device. `Offload` overrides this to keep it in a file."""
+
+    def reserve(self, fields: Sequence[Field]) -> None:
+        """Told of each new group's state before any of it is made."""
+
+    def zeros(self, field: Field, device: torch.device) -> Tensor:
+        """One tensor of the state of a parameter on `device`."""
+        return torch.zeros(field.shape, dtype=field.dtype, device=device)
+
+    def holds(self, tensor: Tensor, device: torch.device) -> bool:
+        """Whether `zeros` could have made it. Other state is copied in."""
+        return tensor.device == device
+
+    def sync(self) -> None:
+        """Called before anything but a step reads or writes the state."""
+
+    def begin(self, states: Sequence[State], *, backward: bool) -> None:
+        """A step starts. `states` is its likely access order."""
+
+    def step(self, batch: Batch, update: Update) -> None:
+        update(batch)
+
+    def end(self) -> None:
+        """The step is over, or has failed."""

@@ -11,7 +11,7 @@ from tinsmith.errors import UsageError
 from tinsmith.optim import shards
 from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.encoding import decode_chunks
-from tinsmith.optim.options import FOREIGN_OPTIONS, Group, check_foreign_options
+from tinsmith.optim.options import FOREIGN_OPTIONS, Group, check_foreign_options, numbered
 from tinsmith.optim.rules import LION, SGD, Algorithm
 from tinsmith.optim.state import FORMAT_VERSION, WIDTHS, State, field_names, fields, is_quantized, shape_of
 
@@ -32,23 +32,26 @@ def read_state_dict(
     merged = [_merge_group(*pair, allocator.algorithm) for pair in zip(saved["param_groups"], groups, strict=True)]
 
     states: dict[Tensor, State] = {}
-    index = 0
-    for options, group in zip(merged, groups, strict=True):
-        for key, parameter in zip(options["params"], group["params"], strict=True):
-            source = saved["state"].get(key)
-            if source and any(value is not None for value in source.values()):  # torch's SGD may save None
-                source = checked_state(source, parameter, allocator.algorithm, f"the saved state of parameter {key!r}")
-                states[parameter] = _copy_unless_live(source, live.get(parameter), parameter, options, index, allocator)
-            index += 1
+    keys = [key for group in merged for key in group["params"]]
+    for index, (key, (number, parameter)) in enumerate(zip(keys, numbered(groups), strict=True)):
+        source, group = saved["state"].get(key), merged[number]
+        if not source or all(value is None for value in source.values()):  # torch's SGD may save None
+            continue
+        source = checked_state(source, parameter, allocator.algorithm, f"the saved state of parameter {key!r}")
+        # A distributed checkpoint loads into the live tensors, which then need no copy.
+        own = live.get(parameter) or {}
+        is_alike = own.get("bits") == source["bits"] and allocator.is_usable(own, parameter, group)
+        if is_alike and all(map(_same_memory, allocator.tensors(own), allocator.tensors(source))):
+            states[parameter] = own | {"step": source["step"]}
+        else:
+            states[parameter] = allocator.copy(source, parameter, group, index)
     return merged, states
 
 
 def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
-    version = saved.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise UsageError(
-            f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}", "upgrade it"
-        )
+    if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        cause = f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}"
+        raise UsageError(cause, "upgrade it")
     signs = [f"no {name}" for name in algorithm.required if name not in saved]
     signs += [name for name in algorithm.refused if name in saved]
     if signs:
@@ -89,17 +92,6 @@ def checked_state(saved: Mapping[str, Any], parameter: Tensor, algorithm: Algori
         if not plain or tensor.shape != expected or (is_quantized(bits) and tensor.dtype != dtype):
             raise UsageError(f"{what} is damaged: {name!r} must be a plain {dtype} tensor of shape {list(expected)}")
     return state
-
-
-def _copy_unless_live(
-    source: State, live: State | None, parameter: Tensor, group: Group, index: int, allocator: StateAllocator
-) -> State:
-    """A copy of checked state. But distributed checkpoints load into the live tensors, which then need no copy."""
-    if live and live["bits"] == source["bits"] and allocator.is_usable(live, parameter, group):
-        pairs = zip(allocator.tensors(live), allocator.tensors(source), strict=True)
-        if all(_same_memory(ours, theirs) for ours, theirs in pairs):
-            return live | {"step": source["step"]}
-    return allocator.copy(source, parameter, group, index)
 
 
 def _same_memory(one: Tensor, other: Tensor) -> bool:

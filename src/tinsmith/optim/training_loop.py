@@ -57,29 +57,20 @@ def loss_scaling_error(sign: str) -> UsageError:
     return UsageError(cause, "train in bfloat16, or leave step_in_backward out")
 
 
-def unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """The optimizer that was given to accelerate's `prepare`, or this one."""
-    wrapped: torch.optim.Optimizer = getattr(optimizer, "optimizer", optimizer)
-    return wrapped
-
-
 def check_single_process(optimizer: torch.optim.Optimizer, *, search: bool) -> None:
     """Only a search finds DDP in a group of one process, and that is too slow for every step."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return
     if distributed.get_world_size() > 1 or (search and _is_replicated(optimizer)):
-        raise UsageError(
-            "step_in_backward cannot be used with DistributedDataParallel (DDP) or in a group of processes: it "
-            "would update the weights before the gradients are averaged",
-            "leave it out",
-        )
+        cause = "step_in_backward cannot be used with DistributedDataParallel (DDP) or in a group of processes"
+        raise UsageError(f"{cause}: it would update the weights before the gradients are averaged", "leave it out")
 
 
 def check_accelerate(optimizer: torch.optim.Optimizer) -> None:
     """During a backward pass accelerate, and so Trainer, knows what a plain loop shows only at its `step()`."""
     module = sys.modules.get("accelerate.optimizer")
     for wrapper in _instances(module.AcceleratedOptimizer) if module else ():
-        if unwrapped(wrapper) is not optimizer:
+        if wrapper.optimizer is not optimizer:
             continue
         if wrapper.scaler is not None and wrapper.scaler.is_enabled():
             raise loss_scaling_error(", which fp16 mixed precision brings")
