@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tinsmith.backends import current_backend
-from tinsmith.nn.adapter_weights import AdapterWeights
-from tinsmith.nn.frozen_linear import FrozenLinear
+from tinsmith.nn.frozen_linear import AdapterWeights, FrozenLinear
 from tinsmith.nn.instances import can_bypass, override_methods
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
 from tinsmith.nn.recomputation import with_module_state

@@ -68,9 +68,8 @@ def _named(model: nn.Module, skip: Iterable[str]) -> Iterator[nn.Module]:
     for ending in [skip] if isinstance(skip, str) else skip:
         found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{ending}")]
         if not found:
-            raise UsageError(
-                Phrase("{skip} names {!r}, but no module's name ends in that", ending), "see model.named_modules()"
-            )
+            cause = Phrase("{skip} names {!r}, but no module's name ends in that", ending)
+            raise UsageError(cause, "see model.named_modules()")
         yield from found
 
 
@@ -85,9 +84,6 @@ def _heads_and_adapters(model: nn.Module) -> Iterator[nn.Module]:
             if isinstance(head := type(module).get_output_embeddings(module), nn.Module):  # type: ignore[attr-defined]
                 yield head
             if getattr(type(module), "base_model_prefix", None) in module._modules:
-                yield from (child for child in module.children() if _is_head(child))
-
-
-def _is_head(child: nn.Module) -> bool:
-    """Of the children of a model for a task. The others are models themselves."""
-    return not any(hasattr(type(part), "base_model_prefix") for part in child.modules())
+                for child in module.children():  # of a model for a task: each is a model itself, or a head
+                    if not any(hasattr(type(part), "base_model_prefix") for part in child.modules()):
+                        yield child
