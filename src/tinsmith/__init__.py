@@ -4,44 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tinsmith import audit, errors, ops, optim
-    from tinsmith.backends import use_backend
-    from tinsmith.devices import device
-    from tinsmith.models.loading import from_pretrained
-    from tinsmith.models.merge import merge
-    from tinsmith.models.patching.report import PatchReport
-    from tinsmith.models.quantized import quantize
-    from tinsmith.ops.attention import replace_sdpa
-    from tinsmith.patching import patch
+    from tinsmith import audit as audit
+    from tinsmith import errors as errors
+    from tinsmith import ops as ops
+    from tinsmith import optim as optim
+    from tinsmith.backends import use_backend as use_backend
+    from tinsmith.devices import device as device
+    from tinsmith.models.loading import from_pretrained as from_pretrained
+    from tinsmith.models.merging import merge as merge
+    from tinsmith.models.patching import PatchReport as PatchReport
+    from tinsmith.models.quantized import quantize as quantize
+    from tinsmith.ops.attention import replace_sdpa as replace_sdpa
+    from tinsmith.patching import patch as patch
 
-__all__ = [
-    "PatchReport",
-    "audit",
-    "device",
-    "errors",
-    "from_pretrained",
-    "merge",
-    "ops",
-    "optim",
-    "patch",
-    "quantize",
-    "replace_sdpa",
-    "use_backend",
-]
 __version__ = "0.1.0"
 
 # Names load on first use, so that `tinsmith --help` does not wait for torch.
 _SUBMODULES = ("audit", "errors", "ops", "optim")
 _FUNCTIONS = {
-    "PatchReport": "models.patching.report",
+    "PatchReport": "models.patching",
     "device": "devices",
     "from_pretrained": "models.loading",
-    "merge": "models.merge",
+    "merge": "models.merging",
     "patch": "patching",
     "quantize": "models.quantized",
     "replace_sdpa": "ops.attention",
     "use_backend": "backends",
 }
+__all__ = sorted([*_SUBMODULES, *_FUNCTIONS])
 
 
 def __getattr__(name: str) -> Any:

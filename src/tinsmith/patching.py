@@ -5,10 +5,9 @@ from transformers import PreTrainedModel
 
 from tinsmith.errors import UsageError
 from tinsmith.models import patching
-from tinsmith.models.patching.report import PatchReport
 
 
-def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
+def patch(model: nn.Module, *, keep_logits: bool = False) -> patching.PatchReport:
     """Move a model's attention, RoPE, RMSNorm, gated MLPs, loss and adapters onto the fused ops, in place.
 
     Only this instance changes, and its weights do not. A module that is not known to do the same maths is left alone.
@@ -29,9 +28,8 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
 
         return patch_diffusion(model)
     if not isinstance(model, nn.Module):
-        raise UsageError(
-            f"tinsmith.patch takes a model, not a {type(model).__name__}", "of a pipeline, give its .model"
-        )
+        cause = f"tinsmith.patch takes a model, not a {type(model).__name__}"
+        raise UsageError(cause, "of a pipeline, give its .model")
     return patching.patch(model, keep_logits=keep_logits)
 
 

@@ -50,11 +50,9 @@ def _move(partial: Path, target: Path) -> None:
     """Renaming would replace a file that appeared a moment ago. It never replaces a folder that holds anything."""
     try:
         os.link(partial, target)
-    except FileExistsError:
-        if not partial.is_dir():
+    except OSError as error:  # also for a folder, and on a file system without links
+        if isinstance(error, FileExistsError) and not partial.is_dir():
             raise _taken(target) from None
-        partial.rename(target)
-    except OSError:  # a folder, or a file system without links
         partial.rename(target)
 
 

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
@@ -22,6 +22,7 @@ from tinsmith.export.gguf_architecture import EMBEDDING, HEAD, NoGgufError
 from tinsmith.export.gguf_kinds import WRITTEN
 from tinsmith.export.gguf_vocab import Vocab
 from tinsmith.models.families.shared import block
+from tinsmith.models.families.spec import Tensors
 from tinsmith.ops.rows import blocks
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class _Slot(NamedTuple):
     """A tensor's place in the file."""
 
     encoding: "GGMLQuantizationType"
-    offset: int  # from the start of the tensors
+    offset: int
     size: int
 
 
@@ -93,13 +94,14 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     start = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
+    slots = {part: slot._replace(offset=start + slot.offset) for part, slot in slots.items()}
     with path.open("r+b") as file:
-        checksums = {part: _put(file, start, slots[part], part, each) for part, each in extras.items()}
-        checksums |= _write_tensors(file, start, slots, config, expected, tensors)
+        checksums = {part: _put(file, slots[part], part, each) for part, each in extras.items()}
+        checksums |= _write_tensors(file, slots, config, expected, tensors)
         file.truncate(writer.ggml_pad(file.seek(0, os.SEEK_END), writer.data_alignment))
         os.fsync(file.fileno())
         for part, slot in slots.items():
-            if _checksum(file, start + slot.offset, slot.size) != checksums[part]:
+            if _checksum(file, slot) != checksums[part]:
                 raise OSError(errno.EIO, f"{part} reads back differently from how it was written", str(path))
 
 
@@ -112,8 +114,8 @@ def _library() -> ModuleType:
 
 
 def _declare(writer: "GGUFWriter", config: Any, parts: dict[str, Tensor], kind: str) -> dict[str, _Slot]:
-    import gguf
-
+    """Lists the tensors in the header. Their offsets count from its end, which is not yet known."""
+    gguf = _library()
     known_as = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
     names = gguf.get_tensor_name_map(known_as, config.num_hidden_layers)
     own_names, slots, offset = architecture.spec_of(config).names, {}, 0
@@ -134,12 +136,7 @@ def _declare(writer: "GGUFWriter", config: Any, parts: dict[str, Tensor], kind: 
 
 
 def _write_tensors(
-    file: BinaryIO,
-    start: int,
-    slots: dict[str, _Slot],
-    config: Any,
-    expected: dict[str, Tensor],
-    tensors: Iterable[tuple[str, Tensor]],
+    file: BinaryIO, slots: dict[str, _Slot], config: Any, expected: Tensors, tensors: Iterable[tuple[str, Tensor]]
 ) -> dict[str, int]:
     """Returns their checksums."""
     checksums: dict[str, int] = {}
@@ -150,10 +147,10 @@ def _write_tensors(
         if like is None or like.shape != tensor.shape:
             raise NoGgufError(f"its configuration has no place for {name}, of shape {tuple(tensor.shape)}")
         if is_tied_head:
-            tied_head = _put(None, start, slots[EMBEDDING], name, tensor.detach())
+            tied_head = _put(None, slots[EMBEDDING], name, tensor.detach())
         else:
             parts = architecture.arranged(config, name, tensor.detach())
-            checksums |= {part: _put(file, start, slots[part], name, each) for part, each in parts.items()}
+            checksums |= {part: _put(file, slots[part], name, each) for part, each in parts.items()}
             missing.pop(name, None)
             del parts
         del tensor  # or it would still be here while the next is made
@@ -164,33 +161,27 @@ def _write_tensors(
     return checksums
 
 
-def _put(file: BinaryIO | None, start: int, slot: _Slot, name: str, tensor: Tensor) -> int:
-    """Returns the checksum. Without a file, that is all."""
-    checksum = 0
-    if file is not None:
-        file.seek(start + slot.offset)
-    for data in _encoded(name, tensor, slot.encoding):
-        checksum = zlib.crc32(data, checksum)
-        if file is not None:
-            file.write(data)
-    return checksum
-
-
-def _encoded(name: str, tensor: Tensor, encoding: "GGMLQuantizationType") -> Iterator[bytes]:
-    import gguf
-
+def _put(file: BinaryIO | None, slot: _Slot, name: str, tensor: Tensor) -> int:
+    """Encodes the tensor into its slot, and returns the checksum. Without a file, nothing is written."""
+    checksum, encoding = 0, slot.encoding
     largest = torch.finfo(torch.float32 if encoding.name in ("F32", "BF16") else torch.float16).max
+    if file is not None:
+        file.seek(slot.offset)
     for rows in tensor.view(*[1] * (3 - tensor.dim()), *tensor.shape):  # an expert at a time
         for part in blocks(*rows.shape):
             values = rows[part].cpu().float()
             if not float(values.abs().max()) <= largest:
                 raise NoGgufError(f"{name} holds NaN, or a value too large for {encoding.name.lower()}")
-            yield gguf.quantize(values.contiguous().numpy(), encoding).tobytes()
+            data = _library().quantize(values.contiguous().numpy(), encoding).tobytes()
+            checksum = zlib.crc32(data, checksum)
+            if file is not None:
+                file.write(data)
+    return checksum
 
 
-def _checksum(file: BinaryIO, offset: int, size: int) -> int:
-    file.seek(offset)
+def _checksum(file: BinaryIO, slot: _Slot) -> int:
+    file.seek(slot.offset)
     checksum = 0
-    for done in range(0, size, _READ_BYTES):
-        checksum = zlib.crc32(file.read(min(_READ_BYTES, size - done)), checksum)
+    for done in range(0, slot.size, _READ_BYTES):
+        checksum = zlib.crc32(file.read(min(_READ_BYTES, slot.size - done)), checksum)
     return checksum

@@ -24,9 +24,7 @@ _UNROTATED = 1e30  # divides a frequency that is to be zero
 
 class NoGgufError(UsageError):
     def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"this model cannot be written as GGUF: {reason}", Phrase("export it with {format:hf} instead")
-        )
+        super().__init__(f"this model cannot be written as GGUF: {reason}", Phrase("export it with {format:hf}"))
         self.reason = reason
 
 
@@ -51,9 +49,7 @@ def check_architecture(config: Any) -> list[str]:
     width_fits = spec.partial_rope or rope.get("partial_rotary_factor", 1) == 1 or rope["rope_type"] == "proportional"
     if rope["rope_type"] not in spec.rope_types or unusual - {*spec.ignored_yarn} or not width_fits:
         raise NoGgufError(f"llama.cpp has no equal of its rotary embedding, {rope}")
-    return [
-        f"llama.cpp ignores YaRN's {key}={rope[key]} in every file, so its logits differ a little" for key in unusual
-    ]
+    return [f"llama.cpp ignores YaRN's {key}={rope[key]}, so its logits differ a little" for key in unusual]
 
 
 def settings(config: Any) -> Settings:

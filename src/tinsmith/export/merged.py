@@ -16,15 +16,15 @@ from tinsmith.devices import release_cache
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import some_of
 from tinsmith.models.adapters.folder import SavedAdapter, quantization_of
-from tinsmith.models.adapters.injection import ADAPTER_NAME, install_adapter, read_adapter
-from tinsmith.models.adapters.merging import drop_idle_adapters, fold, tower_layers
-from tinsmith.models.adapters.names import fit_names
-from tinsmith.models.files.rounding import is_finite, rounded
+from tinsmith.models.adapters.injection import ADAPTER_NAME, fit_names, install_adapter, read_adapter
 from tinsmith.models.files.stored_weights import StoredWeights, conversions, placeholder
+from tinsmith.models.files.tensor_files import is_finite
 from tinsmith.models.layer_names import unwrapped
+from tinsmith.models.merging import drop_idle_adapters, fold, tower_layers
 from tinsmith.models.streaming import assign, names_by_tensor, quantizable_weights, requantized
 from tinsmith.nn.quantized import is_conv1d
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight
+from tinsmith.optim.rounding import rounded
 
 # The other ways to start an adapter also change the weights under it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "lycoris")
@@ -73,18 +73,20 @@ class MergedWeights:
         for name in self._keys.keys() - set(names.values()) if self.breaks_ties else ():
             (key,) = revert_weight_conversion(empty, {name: torch.empty(0)})
             self._names[key] = name
+        self._counts = {key: shape.numel() for key, shape in stored.shapes.items()}  # of each key that is written
+        self._counts |= {key: self._shapes[name].numel() for key, name in self._names.items()}
         self._usual_dtype = _usual_dtype(stored)
 
     def element_count(self) -> int:
-        return sum(self._shape_of(key).numel() for key in self._all_keys())
+        return sum(self._counts.values())
 
     def size(self, dtype: torch.dtype | None) -> int:
-        return sum(self._shape_of(key).numel() * self._dtype_of(key, dtype).itemsize for key in self._all_keys())
+        return sum(count * self._dtype_of(key, dtype).itemsize for key, count in self._counts.items())
 
     def tensors(self, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         """On the CPU, under the stored keys. Without a `dtype`, each has the one that it is stored in."""
         folded: dict[str, Tensor] = {}
-        for key in self._all_keys():
+        for key in self._counts:
             name, wanted = self._names.get(key), self._dtype_of(key, dtype)
             if name is None:
                 yield key, _narrowed(key, self._stored.read(key), wanted)
@@ -101,12 +103,6 @@ class MergedWeights:
         for conversion in self._conversions:
             if is_wanted(conversion.name):
                 yield from conversion.read(self._stored, self._model).items()
-
-    def _all_keys(self) -> list[str]:
-        return list(self._stored.shapes | self._names)
-
-    def _shape_of(self, key: str) -> torch.Size:
-        return self._shapes[self._names[key]] if key in self._names else self._stored.shapes[key]
 
     def _dtype_of(self, key: str, asked: torch.dtype | None) -> torch.dtype:
         """What the base or transformers keeps in fp32 beside 16-bit weights, such as a router's bias, stays so."""
@@ -189,9 +185,8 @@ class MergedWeights:
             return self._replaced[name]
         tensor, turned = self._stored.read(self._keys[name]), name in self._transposed
         if self._keys[name] in self._stored.quantized:
-            tensor = dequantize_weight(
-                tensor.to(self._device), QuantizedLayout.of(tensor), self._trained_dtype or torch.float32
-            )
+            dtype = self._trained_dtype or torch.float32
+            tensor = dequantize_weight(tensor.to(self._device), QuantizedLayout.of(tensor), dtype)
             tensor = tensor.t() if turned else tensor
         elif name in self._quantizable and tensor.shape == self._shapes[name]:
             weight = (tensor.t() if turned else tensor).to(self._device).to(self._trained_dtype or tensor.dtype)

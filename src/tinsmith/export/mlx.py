@@ -1,73 +1,51 @@
 """A result for mlx-lm: an adapter where that on its base is the trained model, and otherwise the merged model."""
 
-import itertools
 import re
+import shlex
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from tinsmith.export.destination import writing
-from tinsmith.export.language import DTYPES, Export, open_merged, quoted, with_progress, write_generation_config
+from tinsmith.export.language import Export, open_merged, write_model
+from tinsmith.models import opening
 from tinsmith.models.adapters.folder import SavedAdapter
 from tinsmith.models.adapters.injection import read_adapter
 from tinsmith.models.families import family_of
 from tinsmith.models.families.spec import Mlx
 from tinsmith.models.files.folders import write_json
-from tinsmith.models.files.shards import write_shards
 from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope_keys
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.models.layer_names import text_name
-from tinsmith.models.opening import (
-    ModelFiles,
-    ModelUnavailableError,
-    open_generation_config,
-    open_tokenizer,
-    stop_ids_of,
-)
+from tinsmith.models.opening import ModelFiles
 
 _LORA_KEY = re.compile(r"(model\.layers\.\d+\.(?:self_attn|linear_attn|mlp)\.[\w.]+)\.lora_([AB])\.weight")
 
 
 def export_mlx(export: Export) -> list[str]:
     """Writes a folder for mlx-lm. Returns notes for the user."""
-    files = export.files
+    files, out = export.files, shlex.quote(str(export.out))
     weights, config = open_merged(export)
-    small_files, text = files.small_files(), config.get_text_config()
+    text = config.get_text_config()
     spec = family_of(text.model_type).mlx or Mlx()
-    if files.adapter is not None and export.dtype is None and export.quantize == "none":
-        converted = _as_adapter(files, files.adapter, spec) if _runs_base_right(files, small_files.config) else None
-        if converted is not None:
-            settings, tensors = converted
-            with writing(export.out, sum(each.nbytes for each in tensors.values()), is_folder=True) as folder:
-                save_tensors(tensors, folder / "adapters.safetensors")
-                write_json(folder / "adapter_config.json", settings)
-            # mlx-lm's command takes no revision, so a base from the Hub is named by its commit's folder in the cache.
-            base = quoted(files.stored_weights().paths[0].parent)
-            return [
-                f"it is an adapter; run it with: mlx_lm.generate --model {base} --adapter-path {quoted(export.out)}"
-            ]
-    dtype = None if export.dtype is None else DTYPES[export.dtype]
-    with writing(export.out, size := weights.size(dtype), is_folder=True) as folder:
-        merged = with_progress(weights.tensors(dtype), weights)
-        write_shards(folder, itertools.starmap(spec.layout, merged) if spec.layout else merged, size)
-        values = small_files.config_for(config, dtype)
-        small_files.write(folder, values, files.tokenizer)
-        write_json(folder / "config.json", _readable(values, text, spec))
-        write_generation_config(files, folder)
-    notes = [f"it is a whole model; run it with: mlx_lm.generate --model {quoted(export.out)}"]
+    adapter = files.adapter if export.dtype is None and export.quantize == "none" else None
+    if adapter and _runs_base_right(export) and (converted := _as_adapter(files, adapter, spec)):
+        settings, tensors = converted
+        with writing(export.out, sum(each.nbytes for each in tensors.values()), is_folder=True) as folder:
+            save_tensors(tensors, folder / "adapters.safetensors")
+            write_json(folder / "adapter_config.json", settings)
+        # mlx-lm's command takes no revision, so a base from the Hub is named by its commit's folder in the cache.
+        base = shlex.quote(str(files.stored_weights().paths[0].parent))
+        return [f"it is an adapter; run it with: mlx_lm.generate --model {base} --adapter-path {out}"]
+    write_model(export, weights, config, spec.layout, lambda values: _readable(values, text, spec))
+    notes = [f"it is a whole model; run it with: mlx_lm.generate --model {out}"]
     if family_of(text.model_type).mlx is None:
         notes.insert(0, f"warning: the type {text.model_type} is not tested in mlx-lm, which may not load it")
-    if _is_longrope(rope := getattr(text, "rope_parameters", None)):
-        length = rope["original_max_position_embeddings"]
-        notes.insert(
-            0, f"warning: mlx-lm takes one set of LongRoPE factors, and gets those for up to {length:,} tokens"
-        )
+    if "short_factor" in (rope := getattr(text, "rope_parameters", None) or {}):
+        limit = f"up to {rope['original_max_position_embeddings']:,} tokens"
+        notes.insert(0, f"warning: mlx-lm takes one set of LongRoPE factors, and gets those for {limit}")
     return notes
-
-
-def _is_longrope(rope: Any) -> bool:
-    return "short_factor" in (rope or {})
 
 
 def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
@@ -78,15 +56,15 @@ def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
             values = values | {"vocab_size": text.vocab_size}
         return values | {"text_config": inner}
     values = spec.older_keys(text) | (values if spec.reads_rope_parameters else with_older_rope_keys(values))
-    for key in ("rope_scaling", "rope_parameters"):  # at any length, mlx-lm takes the long factors
-        if _is_longrope(rope := values.get(key)):
+    for key in ("rope_scaling", "rope_parameters"):  # at any length, mlx-lm takes LongRoPE's long factors
+        if "short_factor" in (rope := values.get(key) or {}):
             values[key] = rope | {"long_factor": rope["short_factor"]}
     return values | ({"model_type": spec.model_type} if spec.model_type else {})
 
 
-def _runs_base_right(files: ModelFiles, values: dict[str, Any]) -> bool:
+def _runs_base_right(export: Export) -> bool:
     """With an adapter, mlx-lm takes the configuration, the weights, the template and the stop tokens from the base."""
-    text = files.config.get_text_config()
+    files, values, text = export.files, export.small_files.config, export.files.config.get_text_config()
     if (spec := family_of(text.model_type).mlx) is None or spec.layout:
         return False
     needed = _readable(values, text, spec)
@@ -99,10 +77,10 @@ def _runs_base_right(files: ModelFiles, values: dict[str, Any]) -> bool:
     if stored.quantized or not all(path.name.startswith("model") for path in stored.paths):
         return False
     try:
-        tokenizer = open_tokenizer(files.repository, files.config)
-    except ModelUnavailableError:
+        tokenizer = opening.open_tokenizer(files.repository, files.config)
+    except opening.ModelUnavailableError:
         return False
-    stops = stop_ids_of(files.config, open_generation_config(files.repository))
+    stops = opening.stop_ids_of(files.config, opening.open_generation_config(files.repository))
     return is_same_tokenizer(tokenizer, files.tokenizer) and set(files.stop_ids) <= {*stops, tokenizer.eos_token_id}
 
 

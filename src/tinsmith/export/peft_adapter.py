@@ -1,6 +1,5 @@
 """An adapter to publish: peft's files and a model card, with nothing in them that names this machine's folders."""
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,9 @@ import torch
 
 from tinsmith.errors import Phrase
 from tinsmith.export.destination import writing
-from tinsmith.models.adapters.folder import (
-    WEIGHTS,
-    WRAPPER_PREFIX,
-    SavedAdapter,
-    check_base,
-    quantization_of,
-    save_record,
-)
-from tinsmith.models.adapters.injection import read_adapter
-from tinsmith.models.adapters.names import for_either_class
+from tinsmith.models.adapters import folder as adapter_folder
+from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapter
+from tinsmith.models.adapters.injection import for_either_class, read_adapter
 from tinsmith.models.files.provenance import identify
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.models.loading import load_weights
@@ -33,27 +25,25 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
     load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))
     name, revision = _on_the_hub(adapter)
-    known = identify(adapter.base, files.stored_weights())
-    check_base(adapter, known.fingerprint)
-    digest, revision = known.fingerprint, revision or known.revision
+    known = identify(adapter.base, files.stored_weights().paths)
+    adapter_folder.check_base(adapter, known.fingerprint)
+    revision = revision or known.revision
     base_config = files.small_files().config
     is_resized = (base_config.get("text_config") or base_config).get("vocab_size") not in (None, files.vocab_size)
-    scheme, quantized = quantization_of(adapter, quantize)
+    scheme, quantized = adapter_folder.quantization_of(adapter, quantize)
     config.base_model_name_or_path, config.revision, config.inference_mode = name, revision, True
     with writing(out, sum(tensor.nbytes for tensor in tensors.values()), is_folder=True) as folder:
         save_tensors({WRAPPER_PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS)
         config.save_pretrained(str(folder))
-        changes = {"revision": revision, "fingerprint": digest, "quantize": scheme, "quantized": quantized}
-        save_record(dataclasses.replace(adapter, folder=folder, base="", **changes))  # type: ignore[arg-type]
+        record = SavedAdapter(folder, "", adapter.method, scheme, adapter.dtype, revision, known.fingerprint, quantized)
+        adapter_folder.save_record(record)
         files.tokenizer.save_pretrained(folder)
         if files.generation_config is not None:
             save_generation_config(files.generation_config, files.tokenizer, files.stop_ids, folder)
         card = _card(out.resolve().name, config, scheme, files.vocab_size if is_resized else None)
         (folder / "README.md").write_text(card, encoding="utf-8")
-    hint = Phrase(
-        "{} names no base, since {} is a folder; if it is on the Hub, give its name as {model}", out, adapter.base
-    )
-    return [] if name else [str(hint)]
+    hint = Phrase("if it is on the Hub, give its name as {model}")
+    return [] if name else [f"{out} names no base, since {adapter.base} is a folder; {hint}"]
 
 
 def _on_the_hub(adapter: SavedAdapter) -> tuple[str | None, str | None]:

@@ -52,9 +52,7 @@ def from_pretrained(
             or an adapter's base has changed since its training.
     """
     if quantize not in (None, *QUANTIZATIONS):
-        raise UsageError(
-            Phrase("from_pretrained: {quantize} must be 'int8', 'nf4', 'none' or None; got {!r}", quantize)
-        )
+        raise UsageError(Phrase("from_pretrained: {quantize} must be 'int8', 'nf4' or 'none'; got {!r}", quantize))
     dtype = options.pop("torch_dtype", None) or dtype  # as transformers used to call it
     wanted = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if wanted not in (None, "auto") and not isinstance(wanted, torch.dtype):
@@ -122,7 +120,7 @@ def open_checked_weights(
     """The stored weights for the `empty` model. Under an adapter, they must be those that it was trained on."""
     stored, adapter, provenance = source.stored_weights(), source.adapter, None
     if identified or (adapter and adapter.fingerprint):
-        provenance = identify(source.repository.name, stored, source.config)
+        provenance = identify(source.repository.name, stored.paths, source.config)
         if adapter is not None:
             check_base(adapter, provenance.fingerprint)
     if adapter is not None:

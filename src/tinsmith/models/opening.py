@@ -17,7 +17,7 @@ from tinsmith.models.adapters.folder import SavedAdapter, find_adapter
 from tinsmith.models.adapters.resizing import follow_vocab_size
 from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.small_files import SmallFiles
-from tinsmith.models.files.stored_weights import MissingWeightsError, StoredWeights, check_format, open_weights
+from tinsmith.models.files.stored_weights import StoredWeights, check_format, open_weights
 
 
 class ModelUnavailableError(UsageError):
@@ -71,11 +71,8 @@ class ModelFiles(ModelSource):
     def check_token(self, largest: int) -> None:
         """Refuses a token that has no embedding, since MPS does not check indices."""
         if largest >= self.vocab_size:
-            raise UsageError(
-                f"the tokenizer of {self.location} gives token {largest}, but the model has only "
-                f"{self.vocab_size} embeddings",
-                "use the model's own tokenizer, or resize its embeddings",
-            )
+            cause = f"the tokenizer of {self.location} gives token {largest}, but the model has only {self.vocab_size}"
+            raise UsageError(f"{cause} embeddings", "use the model's own tokenizer, or resize its embeddings")
 
 
 def open_model(location: str, base: str | None = None, revision: str | None = None) -> ModelFiles:
@@ -83,16 +80,15 @@ def open_model(location: str, base: str | None = None, revision: str | None = No
 
     `revision` is the commit that a run began from. If the Hub has lost it, the run's fingerprints judge the latest.
     """
-    if revision:
-        with suppress(ModelUnavailableError):
-            return _with_tokenizer(open_source(location, AutoModelForCausalLM, check_causal, base, revision=revision))
-    return _with_tokenizer(open_source(location, AutoModelForCausalLM, check_causal, base))
-
-
-def _with_tokenizer(source: ModelSource) -> ModelFiles:
-    location = source.location
-    has_own = Path(location, "tokenizer_config.json").is_file()
-    tokenizer = open_tokenizer(Repository(location) if has_own else source.repository, source.config)
+    hub = {"revision": revision} if revision else {}
+    try:
+        source = open_source(location, AutoModelForCausalLM, check_causal, base, **hub)
+        has_own = Path(location, "tokenizer_config.json").is_file()
+        tokenizer = open_tokenizer(Repository(location) if has_own else source.repository, source.config)
+    except ModelUnavailableError:
+        if not revision:
+            raise
+        return open_model(location, base)
     # Where the files are missing, transformers builds a tokenizer with an empty vocab rather than fail.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UsageError(f"{location} has no tokenizer", "save the model's tokenizer into the same folder")
@@ -104,7 +100,7 @@ def open_source(
 ) -> ModelSource:
     """`prepare` checks or changes the configuration, given its model's name. `hub` has the options of `Repository`."""
     adapter = find_adapter(location, base)
-    repository, config = _open_config(location, hub) if adapter is None else _open_base_config(adapter, hub)
+    repository, config = _open_config(location if adapter is None else adapter.base, hub, adapter)
     prepare(repository.name, config)
     check_format(repository.name, config)
     if adapter is not None:
@@ -113,21 +109,17 @@ def open_source(
     return ModelSource(location, repository, config, model_class, adapter, generation)
 
 
-def _open_config(name: str, hub: dict[str, Any]) -> tuple[Repository, PreTrainedConfig]:
-    with explaining_failures(name):
-        repository = Repository.open(name, **hub)
-        return repository, transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **repository.options)
-
-
-def _open_base_config(adapter: SavedAdapter, hub: dict[str, Any]) -> tuple[Repository, PreTrainedConfig]:
-    """At the revision that the adapter was trained on."""
-    if adapter.revision and not hub.get("revision"):
+def _open_config(name: str, hub: dict[str, Any], adapter: SavedAdapter | None) -> tuple[Repository, PreTrainedConfig]:
+    """Under an adapter, at the revision that it was trained on."""
+    if adapter is not None and adapter.revision and not hub.get("revision"):
         try:
-            return _open_config(adapter.base, hub | {"revision": adapter.revision})
+            return _open_config(name, hub | {"revision": adapter.revision}, None)
         except ModelUnavailableError:
             if adapter.fingerprint is None:  # with one, the latest revision will do if it has the same weights
                 raise
-    return _open_config(adapter.base, hub)
+    with explaining_failures(name):
+        repository = Repository.open(name, **hub)
+        return repository, transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **repository.options)
 
 
 def open_tokenizer(repository: Repository, config: PreTrainedConfig) -> Any:
@@ -176,9 +168,7 @@ def explaining_failures(name: str) -> Iterator[None]:
     except Exception as error:  # the libraries share no base class: a damaged tokenizer file raises a bare Exception
         cause = f"cannot load the model {name}: {first_line(error)}"
         remedy: str | Phrase
-        if isinstance(error, MissingWeightsError):
-            remedy = "Tinsmith never loads pickles (.bin, .pt), so load it once yourself and call save_pretrained"
-        elif "trust_remote_code" in str(error):
+        if "trust_remote_code" in str(error):
             cause += ". It needs code of its own, which Tinsmith never runs"
             remedy = "choose a model that transformers knows"
         elif "does not recognize this architecture" in str(error):
@@ -186,9 +176,7 @@ def explaining_failures(name: str) -> Iterator[None]:
         elif (path := Path(name)).is_dir():
             remedy = Phrase("give {model} a folder that save_pretrained wrote, with config.json, weights and tokenizer")
         else:
-            remedy = Phrase(
-                "check the name and the network (`hf auth login` for a gated model), or give {model} a folder"
-            )
+            remedy = Phrase("check the name and the network (`hf auth login` if it is gated), or give {model} a folder")
             if huggingface_hub.constants.HF_HUB_OFFLINE:
                 cause += " (HF_HUB_OFFLINE is set, so only the cache was searched)"
             if "/" in name and path.parent.is_dir():

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tinsmith.errors import UsageError
 from tinsmith.models.adapters.recording import record_when_saved, under_peft
 from tinsmith.models.files.provenance import identify, provenance_of, remember
 from tinsmith.models.layer_names import has_adapter, quantized_layers
@@ -58,11 +59,11 @@ def _identify(model: Any) -> None:
 
     is_folder, own = Path(name).is_dir(), model.state_dict()
     for folder in [name] if is_folder else hub.cached_snapshots(name):
-        with suppress(OSError):
+        with suppress(OSError, UsageError):
             stored = stored_weights.open_weights(hub.Repository(str(folder)), model.config)
             pairs = ((key, own[each]) for key, each in stored_weights.locate_keys(model, stored.shapes).items())
             if is_folder or all(not each.is_meta and stored.read(key).to(each).equal(each) for key, each in pairs):
-                remember(model, identify(name, stored))
+                remember(model, identify(name, stored.paths))
                 return
 
 

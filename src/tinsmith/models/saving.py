@@ -17,13 +17,13 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from tinsmith.models.adapters.folder import quantization_of
 from tinsmith.models.files.provenance import provenance_of
-from tinsmith.models.files.rounding import is_finite, rounded
-from tinsmith.models.files.shards import write_shards
 from tinsmith.models.files.small_files import add_older_keys
 from tinsmith.models.files.stored_weights import StoredWeights, conversions, locate_keys, used_rules
+from tinsmith.models.files.tensor_files import is_finite, write_shards
 from tinsmith.models.layer_names import has_adapter
 from tinsmith.models.opening import ModelSource, open_model
 from tinsmith.models.streaming import empty_model, quantizable_weights, requantized
+from tinsmith.optim.rounding import rounded
 
 _BLOCK = re.compile(r".*?\.\d+\.|")  # a name up to its layer's number
 _BASE_FILES = "_tinsmith_base_files"
@@ -32,14 +32,12 @@ _BASE_FILES = "_tinsmith_base_files"
 class BaseFiles:
     """How the files of its base hold a model. They stay open, so a run can end although they were moved or deleted."""
 
-    def __init__(
-        self, source: ModelSource, empty: PreTrainedModel, stored: StoredWeights, quantize: str | None
-    ) -> None:
+    def __init__(self, source: ModelSource, empty: PreTrainedModel, stored: StoredWeights, scheme: str | None) -> None:
         self.stored, self.small_files = stored, source.small_files()
         self.names = locate_keys(empty, stored.shapes)
         self.converted = {key for each in conversions(empty, stored.shapes) for key in each.patterns}
         self._rules = used_rules(empty, stored.shapes)
-        self._scheme, only = quantization_of(source.adapter, quantize)
+        self._scheme, only = quantization_of(source.adapter, scheme)
         self._quantized = set(quantizable_weights(empty, self._scheme, source.repository.name, only))
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -115,9 +113,8 @@ def saving_with_towers(base: Any) -> dict[str, Any]:
         if (known := provenance_of(self)) is None or options.get("state_dict") or has_adapter(self):
             return base.save_pretrained(self, save_directory, *arguments, **options)
         files, state = open_model(known.name, revision=known.revision), self.state_dict(keep_vars=True)
-        layout = BaseFiles(
-            files, empty_model(files.model_class, files.config, self.dtype), files.stored_weights(), None
-        )
+        empty = empty_model(files.model_class, files.config, self.dtype)
+        layout = BaseFiles(files, empty, files.stored_weights(), None)
         tensors = _under_stored_keys(self, layout, state, lambda name: state[name].detach())
         options |= {"state_dict": dict(tensors), "save_original_format": False}
         result = base.save_pretrained(self, save_directory, *arguments, **options)

@@ -47,9 +47,8 @@ def stream_model(
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
     for name, key in keys.items():
-        state[key] = placeholder(
-            expected[name].shape if key in stored.quantized else stored.shapes[key], expected[name].dtype
-        )
+        shape = expected[name].shape if key in stored.quantized else stored.shapes[key]
+        state[key] = placeholder(shape, expected[name].dtype)
     loaded: Any = type(empty).from_pretrained(
         None,
         config=empty.config,

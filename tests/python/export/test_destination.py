@@ -25,7 +25,7 @@ import collections, sys
 from pathlib import Path
 from tinsmith.cli import main
 from tinsmith.export import language, mlx
-from tinsmith.models.files import shards
+from tinsmith.models.files import tensor_files
 def resident(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 {setup}
@@ -114,7 +114,7 @@ def test_an_export_stays_within_one_shard_of_memory():
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     with_adapter(save_tiny_model("base", dtype=torch.float32, **sizes), "large")
     size = Path("base/model.safetensors").stat().st_size
-    growth = memory_of_exports("shards._LEAST_SHARD_BYTES = 1", "hf", "gguf")  # as if it were ten times as large
+    growth = memory_of_exports("tensor_files._LEAST_SHARD_BYTES = 1", "hf", "gguf")  # as if it were ten times as large
     shard = max(path.stat().st_size for path in Path("hf").glob("*.safetensors"))
     assert (len(growth), shard <= 1.01 * size / 8) == (2, True)
     # The rest is the model's modules, the adapter, and one layer in fp32.

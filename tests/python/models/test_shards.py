@@ -15,9 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from tinsmith.models.files import shards, tensor_files
-from tinsmith.models.files.shards import write_shards
-from tinsmith.models.files.tensor_files import CHUNK_BYTES, DTYPE_NAMES, save_tensors
+from tinsmith.models.files import tensor_files
+from tinsmith.models.files.tensor_files import CHUNK_BYTES, DTYPE_NAMES, save_tensors, write_shards
 
 KINDS = st.tuples(st.sampled_from(list(DTYPE_NAMES)), st.lists(st.integers(0, 7), max_size=3))
 
@@ -31,7 +30,7 @@ def test_safetensors_reads_every_dtype_aligned_whether_or_not_the_header_fits(ki
     tensors = {
         f"é.{index}": torch.arange(math.prod(shape)).view(shape).to(dtype) for index, (dtype, shape) in enumerate(kinds)
     }
-    small = mock.patch.multiple(shards, CHUNK_BYTES=24, _LEAST_SHARD_BYTES=900, _HEADER_SHARE=header_share)
+    small = mock.patch.multiple(tensor_files, CHUNK_BYTES=24, _LEAST_SHARD_BYTES=900, _HEADER_SHARE=header_share)
     with tempfile.TemporaryDirectory() as name, small:
         write_shards(Path(name), tensors.items(), 4000)
         files = {path: load_file(path) for path in Path(name).glob("*.safetensors")}

@@ -14,7 +14,7 @@ from torch import nn
 from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
 from tinsmith.models.files.folders import read_json, write_json
-from tinsmith.models.files.provenance import Provenance, fingerprint, lasting_name, provenance_of
+from tinsmith.models.files.provenance import identify, lasting_name, provenance_of
 from tinsmith.models.layer_names import quantized_layers
 
 CONFIG = "adapter_config.json"
@@ -93,11 +93,10 @@ def write_record(
     known = provenance_of(model)
     # A run from scratch has just written its base.
     if known is None and (files := sorted(Path(base).glob("model*.safetensors")) if base else []):
-        known = Provenance(base, None, fingerprint(files))
+        known = identify(base, files)
     revision, digest = (known.revision, known.fingerprint) if known else (None, None)
-    save_record(
-        SavedAdapter(folder, base, "", quantize, dtype, revision, digest, tuple(names or quantized_layers(model)))
-    )
+    quantized = tuple(names or quantized_layers(model))
+    save_record(SavedAdapter(folder, base, "", quantize, dtype, revision, digest, quantized))
 
 
 def save_record(adapter: SavedAdapter) -> None:

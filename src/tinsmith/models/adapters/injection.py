@@ -1,6 +1,7 @@
 """Adds, saves and loads peft's adapters, on any `nn.Module`. They go into the model in place, with no wrapper."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +11,18 @@ from typing import Any
 
 import peft
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line, some_of
 from tinsmith.models.adapters.folder import CONFIG, WEIGHTS, WRAPPER_PREFIX, SavedAdapter, write_record
-from tinsmith.models.adapters.names import fit_names, for_either_class
 from tinsmith.models.adapters.token_rows import row_layers
 from tinsmith.models.files.provenance import lasting_name, provenance_of
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.models.layer_names import renamer, text_name
 
 ADAPTER_NAME = "default"
 DEFAULT_RANK = 16
@@ -28,6 +30,8 @@ DEFAULT_FACTOR = 8
 _ALPHA_PER_RANK = 2
 _ALL_LINEAR = "all-linear"
 _BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
+_COPY = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
+_TOKENS, _UNDER_TOKENS = "token_adapter.trainable_tokens_delta", "token_adapter.base_layer.weight"
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,8 @@ def add_adapter(model: nn.Module, options: AdapterOptions, seed: int, task_type:
     shared: dict[str, Any] = {"r": rank, "target_modules": _targets(model, options), "task_type": task_type}
     config: Any
     if options.method == "lora":
-        config = peft.LoraConfig(
-            lora_alpha=alpha, lora_dropout=options.lora_dropout or 0.0, use_dora=options.dora, **shared
-        )
+        dropout = options.lora_dropout or 0.0
+        config = peft.LoraConfig(lora_alpha=alpha, lora_dropout=dropout, use_dora=options.dora, **shared)
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
     else:
         # peft's own start sets lokr_w1 to zero, which leaves lokr_w2 with no gradient.
@@ -107,12 +110,11 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
     own = adapter_tensors(model)
     # An adapter may bring along whole weights of the model, as for a resized embedding.
     expected = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in tensors} | own
+    shared = tensors.keys() & expected.keys()
     faults = {
         "it has no place for {} of its tensors": tensors.keys() - expected.keys(),
         "it lacks {} tensors": own.keys() - tensors.keys(),
-        "{} of its tensors have other shapes": {
-            name for name in tensors.keys() & expected.keys() if tensors[name].shape != expected[name].shape
-        },
+        "{} of its tensors have other shapes": {name for name in shared if tensors[name].shape != expected[name].shape},
     }
     for fault, names in faults.items():
         if names:
@@ -134,21 +136,16 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
     brought = {name: model.get_parameter(name) for name in vars(model).get(_BROUGHT, ())}
     tensors = brought | adapter_tensors(model)
     if not isinstance(config, peft.LoraConfig) and vars(config).pop("trainable_token_indices", None):
-        tensors = _with_whole_matrices(model, tensors)
+        # Beside any adapter but LoRA, peft loads trained rows of the embedding and the head only in their matrices.
+        tensors = {name: each for name, each in tensors.items() if ".token_adapter." not in name}
+        for name, layer in row_layers(model).items():
+            tensors[f"{name}.weight"] = layer.get_merged_weights([ADAPTER_NAME]).detach()
     if known := provenance_of(model):
         config, tensors = for_either_class(known.config, config, tensors)
         config.revision = known.revision
     save_tensors({WRAPPER_PREFIX + name: each for name, each in tensors.items()}, folder / WEIGHTS)
     config.save_pretrained(str(folder))
     write_record(folder, base, quantize, dtype, model)
-
-
-def _with_whole_matrices(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Beside any adapter but LoRA, peft loads trained rows of the embedding and the head only in their matrices."""
-    matrices = {
-        f"{name}.weight": layer.get_merged_weights([ADAPTER_NAME]).detach() for name, layer in row_layers(model).items()
-    }
-    return {name: each for name, each in tensors.items() if ".token_adapter." not in name} | matrices
 
 
 def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -161,6 +158,58 @@ def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The adapter's own tensors, under peft's names."""
     # Left to decide about the embeddings, peft would ask the Hub.
     return dict(peft.get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False))
+
+
+def fit_names(model: nn.Module, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """peft's configuration and tensors, named for this model, which may be multimodal or text-only."""
+    rename, tensors = renamer(model), _without_copies(tensors)
+    renamed = {rename(name): tensor for name, tensor in tensors.items()}
+    if renamed.keys() == tensors.keys():
+        return config, tensors
+
+    def ending(name: str) -> str:
+        """peft matches the ends of names, and this much is the same in both classes."""
+        return text_name(name).removeprefix("model.")
+
+    config = copy.copy(config)
+    for field in ("target_modules", "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern"):
+        match getattr(config, field, None):
+            case dict() as named:
+                setattr(config, field, {ending(name): value for name, value in named.items()})
+            case set() | list() as names if all(isinstance(name, str) for name in names):
+                setattr(config, field, sorted(map(ending, names)))
+    return config, renamed
+
+
+def _without_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """When peft saves resized embeddings, it adds all that is in their wrappers, and ignores that as it loads."""
+    copies = {name for name in tensors if _COPY.search(name) and _COPY.sub("", name) in tensors}
+    kept = {name: each for name, each in tensors.items() if name not in copies}
+    if (head := kept.get(f"lm_head.{_TOKENS}")) is not None and f"lm_head.{_UNDER_TOKENS}" in kept:
+        embedding = [each for name, each in kept.items() if name.endswith(_TOKENS) and each is not head]
+        if any(torch.equal(each, head) for each in embedding):  # a tied head shares the embedding's
+            del kept[f"lm_head.{_TOKENS}"]
+    return kept
+
+
+def for_either_class(base: Any, config: Any, tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    """The adapter named for other programs. `base` is all of the base's configuration.
+
+    peft loads the keys that its model has a place for and passes over the others in silence, so each tensor is there
+    under its name in the class that config.json names, and in the one that `AutoModelForCausalLM` gives.
+    """
+    if type(base) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config, tensors
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(base)]
+    published = getattr(transformers, next(iter(base.architectures or ()), ""), causal)
+    if causal.config_class is type(base) or published.config_class is not type(base):
+        return config, tensors
+    both: dict[str, Tensor] = {}
+    for model_class, its_config in ((causal, base.get_text_config()), (published, base)):
+        with torch.device("meta"):
+            config, named = fit_names(model_class._from_config(copy.deepcopy(its_config)), config, tensors)
+        both |= {name: tensor.clone() for name, tensor in named.items()}
+    return config, both
 
 
 def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:

@@ -36,11 +36,9 @@ def borrow_resized(stored: StoredWeights, empty: PreTrainedModel, adapter: Saved
             continue
         source = next((keys[alias] for alias in (name, *aliases[name]) if alias in keys), None)
         if source is None or brought.shapes[source] != own[name].shape:
-            raise UsageError(
-                f"the adapter in {adapter.folder} is for {vocab_size:,} tokens where {adapter.base} has "
-                f"{stored.shapes[key][0]:,}, and does not hold the resized {name}",
-                "save it again with save_embedding_layers=True",
-            )
+            sizes = f"{vocab_size:,} tokens where {adapter.base} has {stored.shapes[key][0]:,}"
+            cause = f"the adapter in {adapter.folder} is for {sizes}, and does not hold the resized {name}"
+            raise UsageError(cause, "save it again with save_embedding_layers=True")
         stored.borrow(key, brought, source)
 
 

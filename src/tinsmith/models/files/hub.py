@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, get_hf_file_metadata, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -65,9 +65,7 @@ class Repository:
     def ask(self, name: str, *, retry: bool) -> None:
         """Raises the client's error unless the Hub has the file."""
         url = huggingface_hub.hf_hub_url(self.name, name, revision=self.hub.get("revision"))
-        huggingface_hub.get_hf_file_metadata(
-            url, self.hub.get("token"), timeout=_TIMEOUT_SECONDS, retry_on_errors=retry
-        )
+        get_hf_file_metadata(url, self.hub.get("token"), timeout=_TIMEOUT_SECONDS, retry_on_errors=retry)
 
     def _only_the_cache_answers(self) -> bool:
         """The client would retry each optional file, for over a minute in all.
@@ -93,9 +91,7 @@ class Repository:
 
     def _look_up(self, name: str) -> object:
         """A path; None if the cache does not know the file; anything else if it knows that there is none."""
-        return huggingface_hub.try_to_load_from_cache(
-            self.name, name, self.hub.get("cache_dir"), self.hub.get("revision")
-        )
+        return try_to_load_from_cache(self.name, name, self.hub.get("cache_dir"), self.hub.get("revision"))
 
     def _cached(self, name: str) -> Path | None:
         return Path(found) if isinstance(found := self._look_up(name), str) else None

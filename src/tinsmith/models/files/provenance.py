@@ -4,14 +4,11 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from tinsmith.models.files.tensor_files import checksums
-
-if TYPE_CHECKING:
-    from tinsmith.models.files.stored_weights import StoredWeights
 
 _ATTRIBUTE = "_tinsmith_provenance"
 
@@ -40,12 +37,12 @@ def fingerprint(files: Iterable[Path]) -> str:
     return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
 
-def identify(name: str, stored: "StoredWeights", config: Any = None) -> Provenance:
-    """The provenance of the weights of the model `name`. It reads all of their files."""
+def identify(name: str, files: list[Path], config: Any = None) -> Provenance:
+    """The provenance of the weights of the model `name`. It reads all of these files."""
     # The Hub's client keeps a model's files in snapshots/COMMIT/.
-    commits = [folder.name for path in stored.paths[:1] for folder in path.parents if folder.parent.name == "snapshots"]
+    commits = [folder.name for path in files[:1] for folder in path.parents if folder.parent.name == "snapshots"]
     revision = commits[0] if commits and not Path(name).is_dir() else None
-    return Provenance(lasting_name(name), revision, fingerprint(stored.paths), config)
+    return Provenance(lasting_name(name), revision, fingerprint(files), config)
 
 
 def remember(model: nn.Module, provenance: Provenance) -> None:

@@ -17,28 +17,10 @@ from transformers.utils import CONFIG_NAME
 
 from tinsmith.models.files.folders import read_json, write_json
 
-_CARRIED = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-    "LICENSE",
-    "LICENSE.md",
-    "LICENSE.txt",
-    "USE_POLICY.md",
-    "NOTICE",
-)
-_TOKENIZER = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_PROCESSOR = [f"{part}_config.json" for part in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")]
+_CARRIED = (*_PROCESSOR, "chat_template.json", "LICENSE", "LICENSE.md", "LICENSE.txt", "USE_POLICY.md", "NOTICE")
+_VOCAB = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_TOKENIZER = ("tokenizer_config.json", *_VOCAB, "special_tokens_map.json", "chat_template.jinja")
 # The first names code, which is never copied; the second, the base's own file of weights.
 _STALE_KEYS = ("auto_map", "transformers_weights")
 

@@ -25,10 +25,6 @@ from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.tensor_files import FLOATS
 
 
-class MissingWeightsError(OSError):
-    """A model lacks a safetensors file."""
-
-
 class StoredWeights:
     """Nothing is mapped into memory: mapped pages would count against the process until the file is closed."""
 
@@ -74,7 +70,8 @@ def open_weights(repository: Repository, config: PreTrainedConfig) -> StoredWeig
 
     def fetch(*names: str) -> Path:
         if (path := repository.fetch_first(*names)) is None:
-            raise MissingWeightsError(f"it has no {names[0]}")
+            remedy = "Tinsmith never loads pickles (.bin, .pt), so load it once yourself and call save_pretrained"
+            raise UsageError(f"it has no {names[0]}", remedy)
         return path
 
     named = getattr(config, "transformers_weights", None)

@@ -51,9 +51,8 @@ class LateLogits(AbsentLogits):
     def read(self) -> Tensor:
         if self._logits is None:
             if _version_of(self._head) != self._head_version:
-                raise UsageError(
-                    "the output head has changed since this call", f"read its logits earlier, or {_REMEDY}"
-                )
+                remedy = f"read its logits earlier, or {_REMEDY}"
+                raise UsageError("the output head has changed since this call", remedy)
             casts = self._autocast is not None
             # With gradients, though the first reader may be a metric that wants none.
             with torch.enable_grad(), torch.autocast(self._hidden.device.type, self._autocast, enabled=casts):

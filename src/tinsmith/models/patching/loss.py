@@ -171,9 +171,6 @@ def _fused(base: Any) -> dict[str, Any]:
         if self._tinsmith_keeps_logits or not (self.training and torch.is_grad_enabled() and as_dict):
             output = output_class(logits=_capped(self.lm_head(hidden), logit_cap(self)), **fields)
             return output if as_dict else output.to_tuple()
-        return late_output(self, hidden, fields)
-
-    def late_output(self: Any, hidden: Tensor, fields: dict[str, Any]) -> Any:
         if not can_be_late(self.lm_head):
             return output_class(logits=ABSENT_LOGITS, **fields)
         logits = LateLogits(self.lm_head, hidden, functools.partial(_capped, cap=logit_cap(self)))

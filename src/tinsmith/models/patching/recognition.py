@@ -8,7 +8,7 @@ others match too.
 import functools
 import importlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -54,16 +54,13 @@ def _reference(family: Reference, name: str, method: str | None) -> tuple[object
 
 def _fingerprint(function: object) -> tuple[object, ...] | None:
     """None unless the function and all its decorators are the libraries' own."""
-    layers = list(_layers(function))
-    # `__module__` would not do, since a decorator copies that from what it wraps.
-    if not layers or any(each.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES for each in layers):
+    code = None
+    while isinstance(function, FunctionType):
+        # `__module__` would not do, since a decorator copies that from what it wraps.
+        if function.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES:
+            return None
+        code, function = function.__code__, getattr(function, "__wrapped__", None)
+    if code is None:
         return None
-    code = layers[-1].__code__
     constants = tuple(None if isinstance(each, str) and "\n" in each else each for each in code.co_consts)  # no docs
     return code.co_code, code.co_names, code.co_varnames, constants
-
-
-def _layers(function: object) -> Iterator[FunctionType]:
-    while isinstance(function, FunctionType):
-        yield function
-        function = getattr(function, "__wrapped__", None)

@@ -14,14 +14,42 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line
-from tinsmith.models.files.rounding import rounded
+from tinsmith.models.files.provenance import provenance_of
+from tinsmith.models.layer_names import quantized_layers
+from tinsmith.models.saving import portable_saving, saving_with_towers
+from tinsmith.nn.instances import override_methods
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear
+from tinsmith.optim.rounding import rounded
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def merge(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
-    """The work of `tinsmith.merge`."""
+    """Adds a model's active adapters to its weights, and dequantizes it. Each sum is formed in fp32 and rounded once.
+
+    Args:
+        model: Any module with peft's adapters or quantized layers, in peft's wrapper or not.
+        dtype: Of the result's parameters: `torch.bfloat16`, `torch.float16` or `torch.float32`. None keeps each one's.
+        in_place: Make no copy. `model` is then used up, and only the result may be used.
+
+    Returns:
+        A plain model, without peft's wrapper, whose parameters all require gradients. Its `save_pretrained`
+        writes what mlx-lm and Ollama read too, with the towers of a multimodal base that `from_pretrained` left out.
+
+    Raises:
+        UsageError: `dtype` is another, there is nothing to merge or dequantize, or peft cannot merge the adapter.
+    """
+    merged = merge_weights(model, dtype=dtype, in_place=in_place)
+    if isinstance(merged, PreTrainedModel):
+        override_methods(merged, portable_saving)
+        whole = known.config if (known := provenance_of(merged)) else None
+        if whole is not None and type(whole) is not type(merged.config) and merged.can_generate():
+            override_methods(merged, saving_with_towers)
+    return merged
+
+
+def merge_weights(model: nn.Module, *, dtype: torch.dtype | None = None, in_place: bool = False) -> nn.Module:
+    """`merge`, but with the model's own `save_pretrained`."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
     if dtype is not None and dtype not in _DTYPES:
@@ -102,9 +130,8 @@ def _follow_widening(model: nn.Module) -> None:
     """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so misses quantized layers."""
     for owner in model.modules():
         if isinstance(owner, PreTrainedModel) and all(each.dtype == torch.float32 for each in owner.parameters()):
-            for layer in owner.modules():
-                if isinstance(layer, QuantizedLinear):
-                    layer.float()
+            for layer in quantized_layers(owner).values():
+                layer.float()
 
 
 def _separate_trained_tokens(model: nn.Module) -> None:
