@@ -17,7 +17,7 @@ from tinsmith.bench.measuring import peaks
 from tinsmith.bench.models import LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.devices import release_cache
 from tinsmith.language import task
-from tinsmith.models.files.shards import write_shards
+from tinsmith.models.files.tensor_files import write_shards
 from tinsmith.models.from_scratch import open_config
 from tinsmith.sizes import GIB
 from tinsmith.training import run

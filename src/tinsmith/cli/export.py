@@ -86,8 +86,9 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
     export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device)
-    writers = {"hf": language.export_model, "gguf": language.export_gguf, "ollama": language.export_ollama}
-    return mlx.export_mlx(export) if kind == "mlx" else writers[kind](export)
+    if kind in ("gguf", "ollama"):
+        return language.export_gguf(export, for_ollama=kind == "ollama")
+    return mlx.export_mlx(export) if kind == "mlx" else language.export_model(export)
 
 
 def _refuse_without_adapter(adapter: object, kind: str, arguments: argparse.Namespace) -> None:

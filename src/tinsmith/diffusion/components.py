@@ -71,7 +71,7 @@ class Loader:
             quantized_from = None if adapter is None or trainable else adapter.dtype
             self._fill(model, open_stored(self.pipeline, component), scheme, location, quantized_from)
         if self.device.type != "meta" and (trainable or adapter is not None):
-            remember(model, known := identify(self.pipeline.name, open_stored(self.pipeline, component)))
+            remember(model, known := identify(self.pipeline.name, open_stored(self.pipeline, component).paths))
             if adapter is not None:
                 adapter_folder.check_base(adapter, known.fingerprint)
         if adapter is not None:

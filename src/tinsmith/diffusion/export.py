@@ -16,7 +16,7 @@ from tinsmith.diffusion.pipeline import INDEX
 from tinsmith.export.destination import writing
 from tinsmith.models.adapters.folder import check_base
 from tinsmith.models.files.provenance import fingerprint
-from tinsmith.models.files.shards import write_shards
+from tinsmith.models.files.tensor_files import write_shards
 
 
 def export_pipeline(

@@ -108,9 +108,9 @@ def _trainable(settings: Settings, loader: Loader, name: str) -> Any:
         model = loader.load(name, trainable=True)
     # peft takes seconds to import.
     if settings.method == "full" and name in pipeline.adapters:
-        from tinsmith.models.adapters.merging import merge
+        from tinsmith.models.merging import merge_weights
 
-        merge(model, in_place=True)
+        merge_weights(model, in_place=True)
     elif settings.method != "full" and name not in pipeline.adapters:
         from tinsmith.models.adapters.injection import add_adapter
 

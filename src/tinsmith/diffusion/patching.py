@@ -18,10 +18,9 @@ from transformers import PreTrainedModel
 
 from tinsmith import ops
 from tinsmith.diffusion.families import PATCHES
-from tinsmith.models.patching import checkpointing, patch
+from tinsmith.models.patching import Part, PatchReport, checkpointing, patch
 from tinsmith.models.patching.norm import is_norm
 from tinsmith.models.patching.recognition import unknown
-from tinsmith.models.patching.report import Part, PatchReport
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 

@@ -48,9 +48,9 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
     else:
         model = load_weights(files, dtype, device, settings.quantize, trainable=True)
     if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
-        from tinsmith.models.adapters.merging import merge
+        from tinsmith.models.merging import merge_weights
 
-        merge(model, in_place=True)
+        merge_weights(model, in_place=True)
     elif settings.method != "full" and files.adapter is None:
         from tinsmith.models.adapters.injection import add_adapter
 

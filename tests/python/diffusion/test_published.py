@@ -56,7 +56,7 @@ def first(saved, tmp_path_factory):
 def test_the_first_files_sample_as_in_diffusers_and_so_does_their_export(
     first, generate, tinsmith_command, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("tinsmith.models.files.shards._LEAST_SHARD_BYTES", 1)  # a real VAE is larger than a shard
+    monkeypatch.setattr("tinsmith.models.files.tensor_files._LEAST_SHARD_BYTES", 1)  # a real VAE is larger than a shard
     tinsmith_command("export", first, "--out", tmp_path / "exported", "--device", "cpu")
     assert np.abs(pixels(generate(first).out) - sampled_by_diffusers(tmp_path / "exported")).max() <= 1
     assert (tmp_path / "exported" / "feature_extractor" / "preprocessor_config.json").is_file()

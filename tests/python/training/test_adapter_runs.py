@@ -17,7 +17,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.errors import UsageError
 from tinsmith.models.adapters.folder import RECORD, WEIGHTS, find_adapter
-from tinsmith.models.files import shards, tensor_files
+from tinsmith.models.files import tensor_files
 
 from support.adapters import adapted, dequantized_twin, lokr, lora
 from support.families import eager_gemma_with_vision, eager_model, tokens_of
@@ -151,7 +151,7 @@ def test_layers_that_cannot_be_targets(finetune):
     ids=["conv1d", "dora and scales", "lokr", "tied head", "tied embedding", "saved head", "experts"],
 )
 def test_peft_s_own_adapters_load_and_export(family, scheme, config, export, monkeypatch):
-    monkeypatch.setattr(shards, "_LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr(tensor_files, "_LEAST_SHARD_BYTES", 1)
     expected = peft_adapter(config, family, scheme)
     assert_close(logits("adapter"), expected)
     assert export("adapter", "--out", "merged", "--quantize", scheme or "none")[0] == 0

@@ -98,7 +98,7 @@ def never_whole(monkeypatch):
     ],
 )
 def test_a_full_runs_checkpoint_streams_to_the_bytes_of_its_final(train, monkeypatch, family, stored, options):
-    monkeypatch.setattr("tinsmith.models.files.shards._LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr("tinsmith.models.files.tensor_files._LEAST_SHARD_BYTES", 1)
     assert train("--model", publish(family, family, dtype=stored), "--steps", 2, *options.split())[0] == 0
     assert_rebuilt_as_final()
 
