@@ -212,7 +212,7 @@ class WeightView(Tensor):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            raise UsageError("a quantized weight cannot be trained", "give its layer an adapter, or do not quantize it")
+            raise UsageError("a quantized weight cannot be trained", "add an adapter to it, or do not quantize it")
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.requires_grad = mode
