@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.families import FAMILIES, family_of
 from tinsmith.models.families.shared import head_width
-from tinsmith.models.families.spec import Gguf, Settings, Tensors
+from tinsmith.models.families.spec import Gguf, Keys, Tensors
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -52,7 +52,7 @@ def check_architecture(config: Any) -> list[str]:
     return [f"llama.cpp ignores YaRN's {key}={rope[key]}, so its logits differ a little" for key in unusual]
 
 
-def settings(config: Any) -> Settings:
+def settings(config: Any) -> Keys:
     spec, width, rope = spec_of(config), head_width(config), _rope(config)
     # Where llama.cpp slides no window, that makes no difference up to the window's length.
     window = not spec.slides and getattr(config, "sliding_window", None)

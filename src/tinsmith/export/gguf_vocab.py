@@ -191,4 +191,6 @@ def _rule(step: dict[str, Any]) -> str | None:
             return "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return pattern if pattern == _LLAMA_3 else "unknown"  # which matches all text, so that none is removed
     return "unknown"

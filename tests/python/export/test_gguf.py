@@ -94,6 +94,7 @@ TOKENIZERS = {
     "smollm": lambda _: byte_level(pre_tokenizers.Digits(individual_digits=True), use_regex=True),
     "llama-3": lambda _: byte_level(split_by(LLAMA_3), ignore_merges=True),
     "llama-3, all merges": lambda _: byte_level(split_by(LLAMA_3)),
+    "llama-3, inverted": lambda _: byte_level(pre_tokenizers.Split(Regex(LLAMA_3), "removed", invert=True)),
     "tekken": lambda _: byte_level(split_by(TEKKEN), ignore_merges=True),
     "o200k": lambda _: byte_level(split_by(O200K), ignore_merges=True),
     "qwen": lambda _: qwen(transformers.Qwen2Tokenizer),

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import tinsmith
+from tinsmith.models.families import FAMILIES
 
 from support.adapters import adapted, lokr, lora
 from support.consumers import needs_mlx, relative_error
@@ -123,6 +124,18 @@ def test_a_model_that_is_merged_and_saved_from_python_is_its_base_to_mlx_lm(fami
     assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
     assert relative_error(load_published("merged")(TOKENS).logits.detach(), expected) < 1e-4
     assert relative_error(in_mlx("merged")[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each.mlx], ids=lambda each: each.model_types[0])
+def test_a_spec_knows_mlx_lms_defaults(family):
+    from mlx_lm.models import qwen3_5
+    from mlx_lm.utils import _get_classes
+
+    (model_type,) = family.model_types
+    _, arguments = _get_classes({"model_type": family.mlx.model_type or model_type})
+    if family.mlx.model_type:  # its arguments are those of the multimodal model
+        arguments = qwen3_5.TextModelArgs
+    assert {key: getattr(arguments, key) for key in family.mlx.assumed} == family.mlx.assumed
 
 
 def test_a_type_that_is_not_tested_in_mlx_lm_is_said_to_be_so(export):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tinsmith.models.families import shared
-from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference, Refusals, Settings, Tensors
+from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx, Reference, Refusals, Tensors
 
 _LAYERS_OF_27B = 62
 REFUSALS: Refusals = shared.BIASES | {
@@ -16,7 +16,7 @@ REFUSALS: Refusals = shared.BIASES | {
 }
 
 
-def softcap_and_local_rope(config: Any) -> Settings:
+def softcap_and_local_rope(config: Any) -> Keys:
     local = config.rope_parameters.get("sliding_attention")
     return {
         "final_logit_softcapping": float(config.final_logit_softcapping or 0),

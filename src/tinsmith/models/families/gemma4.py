@@ -3,12 +3,12 @@
 from typing import Any
 
 from tinsmith.models.families import gemma3, shared
-from tinsmith.models.families.spec import Family, Gguf, Mlx, Settings
+from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx
 
 _SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 
 
-def _layers(config: Any) -> Settings:
+def _layers(config: Any) -> Keys:
     layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
     slides = [kind == "sliding_attention" for kind in config.layer_types]
     wide, narrow = layers[-1].head_dim, layers[slides.index(True) if any(slides) else 0].head_dim
@@ -26,7 +26,7 @@ def _layers(config: Any) -> Settings:
     }
 
 
-def _global_heads(config: Any) -> Settings:
+def _global_heads(config: Any) -> Keys:
     last = config.per_layer_config[config.num_hidden_layers - 1]
     heads = {"num_global_key_value_heads": last.num_key_value_heads} if config.attention_k_eq_v else {}
     return {"global_head_dim": last.head_dim} | heads

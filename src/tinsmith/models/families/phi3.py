@@ -1,12 +1,12 @@
 """Phi-3."""
 
-from tinsmith.models.families.shared import NARROW_HEADS
+from tinsmith.models.families.shared import HEADS_MUST_FILL_WIDTH
 from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
 
 GGUF = Gguf(
     "phi3",
     settings=(lambda config: {"attention.sliding_window": 0},),
-    refusals=NARROW_HEADS,
+    refusals=HEADS_MUST_FILL_WIDTH,
     rope_types=("default", "longrope"),
     partial_rope=True,
 )

@@ -1,7 +1,7 @@
 """Qwen2."""
 
-from tinsmith.models.families.shared import NARROW_HEADS
+from tinsmith.models.families.shared import HEADS_MUST_FILL_WIDTH
 from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
 
-GGUF = Gguf("qwen2", refusals=NARROW_HEADS)
+GGUF = Gguf("qwen2", refusals=HEADS_MUST_FILL_WIDTH)
 FAMILY = Family(("qwen2",), Reference("qwen2", "Qwen2"), packs=True, gguf=GGUF, mlx=Mlx({"rope_theta": 1e6}))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tinsmith.models.families import qwen3_next, shared
-from tinsmith.models.families.spec import Family, Settings, Tensors
+from tinsmith.models.families.spec import Family, Keys, Tensors
 
 
-def _three_axes(config: Any) -> Settings:
+def _three_axes(config: Any) -> Keys:
     """The frequencies are dealt in turn to time, height and width, which for text are all the position."""
     count = int(shared.head_width(config) * config.rope_parameters.get("partial_rotary_factor", 1)) // 2
     return {"rope.dimension_sections": [(count + 2) // 3, (count + 1) // 3, count // 3, 0]}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tinsmith.models.families import shared
 from tinsmith.models.families.qwen3 import ollama_parser
-from tinsmith.models.families.spec import Family, Gguf, Mlx, Refusals, Settings, Tensors
+from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx, Refusals, Tensors
 
 REFUSALS: Refusals = {
     **shared.BIASES,
@@ -18,7 +18,7 @@ REFUSALS: Refusals = {
 }
 
 
-def gated_delta(config: Any) -> Settings:
+def gated_delta(config: Any) -> Keys:
     return {
         "ssm.conv_kernel": config.linear_conv_kernel_dim,
         "ssm.state_size": config.linear_key_head_dim,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinsmith.models.families.spec import Refusals, Settings, Tensors
+from tinsmith.models.families.spec import Keys, Refusals, Tensors
 
 _LEAST_PERIOD = 6  # of a model that is too short to have a layer of full attention
 
@@ -33,12 +33,12 @@ def period(config: Any) -> int | None:
     return step if full == [(index + 1) % step == 0 for index in range(len(full))] else None
 
 
-def window(config: Any) -> Settings:
+def window(config: Any) -> Keys:
     size = None if period(config) == 1 else config.sliding_window
     return {"attention.sliding_window": size, "attention.sliding_window_pattern": period(config)}
 
 
-def experts(config: Any) -> Settings:
+def experts(config: Any) -> Keys:
     return {
         "expert_count": getattr(config, "num_experts", None) or config.num_local_experts,
         "expert_used_count": getattr(config, "top_k_experts", None) or config.num_experts_per_tok,
@@ -69,7 +69,7 @@ def norms_from_one(_: Any, name: str, tensor: Tensor) -> Tensors:
     return {name: tensor.float() + 1 if is_shifted else tensor}
 
 
-NARROW_HEADS: Refusals = {
+HEADS_MUST_FILL_WIDTH: Refusals = {
     "its attention heads do not add up to its width, as llama.cpp expects of this family": lambda config: (
         head_width(config) * config.num_attention_heads != config.hidden_size
     )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-Settings = dict[str, Any]
+Keys = dict[str, Any]  # of a GGUF file or a config.json, with their values
 Tensors = dict[str, Tensor]
 Refusals = dict[str, Callable[[Any], object]]  # a reason, and the test of a `config` that it applies to
 
@@ -31,7 +31,7 @@ class Gguf:
     """How llama.cpp's model of the family differs from a plain decoder with transformers' tensors."""
 
     architecture: str  # llama.cpp's name
-    settings: tuple[Callable[[Any], Settings], ...] = ()  # by GGUF's key, without the architecture in front
+    settings: tuple[Callable[[Any], Keys], ...] = ()  # by GGUF's key, without the architecture in front
     layout: tuple[Callable[[Any, str, Tensor], Tensors], ...] = ()  # in turn, each says what a named tensor becomes
     names: dict[str, str] = field(default_factory=dict)  # in a block, by the end of a name that `gguf` cannot map
     refusals: Refusals = field(default_factory=dict)  # where llama.cpp would compute another model
@@ -51,9 +51,9 @@ class Gguf:
 class Mlx:
     """How mlx-lm reads the family's files."""
 
-    assumed: Settings = field(default_factory=dict)  # what it takes for a key that config.json lacks
-    reads_rope_parameters: bool = False
-    older_keys: Callable[[Any], Settings] = lambda config: {}  # that it needs, and transformers no longer saves
+    assumed: Keys = field(default_factory=dict)  # what it takes for a key that config.json lacks
+    reads_rope_parameters: bool = False  # or else only rope_theta and rope_scaling
+    older_keys: Callable[[Any], Keys] = lambda config: {}  # that it needs, and transformers no longer saves
     model_type: str | None = None  # where it knows the text model only by its multimodal model's name
     vocab_size: int | None = None  # what it takes for a multimodal model's, unless the outer configuration has one
     layout: Callable[[str, Tensor], tuple[str, Tensor]] | None = None  # if it cannot read a stored tensor as it is
