@@ -27,7 +27,11 @@ _ONEDNN_CAPS_WITHOUT_BF16 = frozenset(
 def device(name: str | torch.device | None = None) -> torch.device:
     """Return the best device of this machine (MPS, else CUDA, else the CPU), or check a named one.
 
-    Raises `UsageError`, which lists the devices that there are, if `name` is not among them.
+    Args:
+        name: Such as "mps", "cuda:1" or "cpu".
+
+    Raises:
+        UsageError: This machine has no such device. The message lists those that it has.
     """
     if name is None:
         return torch.device(available_devices()[0].type)

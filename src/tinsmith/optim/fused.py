@@ -10,7 +10,7 @@ from tinsmith.native.watchdog import end_command_buffer
 from tinsmith.optim.rules import AdamRule, Rule
 from tinsmith.optim.state import Batch
 
-# macOS kills a command buffer that runs long. This much is about 40 ms on an M1.
+# macOS kills a command buffer that runs long. By an M1's published bandwidth, this much takes about 40 ms.
 _COMMAND_BUFFER_ELEMENTS = 1 << 28
 _queued = 0  # since the last end, through all calls: a step may have a group for each layer
 

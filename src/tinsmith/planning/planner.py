@@ -49,7 +49,7 @@ def device_budget(device: torch.device, local_processes: int = 1) -> Budget:
 
 
 def mac_budget(memory: int) -> Budget:
-    """Metal's recommended working set, which Apple does not document: this is the share that Macs have reported."""
+    """Metal's recommended working set, which Apple does not document: this share is from others' reports."""
     size = memory * 2 // 3 if memory <= _LARGEST_SMALL_MAC else memory * 3 // 4
     return Budget(size, f"that Metal grants on a {memory / GIB:g} GB Mac")
 

@@ -92,3 +92,11 @@ def test_the_markers_of_reasoning_and_calls_are_printed(command):
     written = "<|channel>thought\nhm<channel|><|tool_call>call:f{}<tool_call|>"
     stream = TextStream(files.tokenizer, shown=request.markers)
     assert "".join(map(stream.add, files.tokenizer.encode(written + "<|turn>"))) == written
+
+
+def test_a_continued_text_shows_its_markers_too(command):
+    files = open_model(str(save_model("gemma4_v10")))
+    stream = TextStream(files.tokenizer, shown=Prompter(files, 9, (), None).request("q").markers)
+    written = "a<|channel>b<channel|>c"
+    tokens = [*files.tokenizer.encode(written), files.tokenizer.eos_token_id]
+    assert "".join(map(stream.add, tokens)) == written

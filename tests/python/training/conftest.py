@@ -63,5 +63,5 @@ def drawing(monkeypatch):
 
 @pytest.fixture
 def no_dry_run(monkeypatch):
-    """For tests that are not about memory: its rehearsal is a fifth of a tiny run."""
+    """For tests that are not about memory: its dry run is a fifth of a tiny run."""
     monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *arguments: ActivationPeaks(0, 0, 0))

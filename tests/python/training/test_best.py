@@ -107,7 +107,7 @@ def test_going_on_with_a_finished_run_keeps_its_end_until_that_is_beaten(train, 
     shutil.copytree("run/final", "was")
     train("--resume", "--steps", 3)
     assert_same_weights("run/best", "was")
-    train("--resume", "--steps", 4)
+    assert "run/best is removed" in train("--resume", "--steps", 4)[2]
     assert not Path("run/best").exists()
 
 

@@ -1,7 +1,10 @@
 """Any checkpoint serves as a model: without the data, and without a change to its run."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import weakref
 from functools import partial
 from pathlib import Path
@@ -196,3 +199,21 @@ def test_a_damaged_checkpoint_or_another_base_is_refused(command, monkeypatch):
     assert_refused(command("--model", "full/checkpoints/step-00000004", "--out", "next"), "is damaged")
     assert_refused(command("--model", "qlora/checkpoints/step-00000004", "--out", "next"), "has changed since")
     assert not Path("next").exists()
+
+
+def test_a_kill_leaves_no_copy_of_a_checkpoints_model_behind(tmp_path):
+    shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
+    (scratch := tmp_path / "scratch").mkdir()
+    script = """if True:
+        import signal, sys
+        from tinsmith import checkpoint_models, cli
+        def rebuild(checkpoint, folder):
+            print(folder)
+            (folder / "model.safetensors").touch()
+            signal.raise_signal(signal.SIGTERM)
+        checkpoint_models._rebuild = rebuild
+        cli.main(["export", "full/checkpoints/step-00000004", "--out", "model"])
+    """
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.startswith(str(scratch)), list(scratch.iterdir())) == (143, True, [])

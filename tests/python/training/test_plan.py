@@ -148,7 +148,7 @@ def test_a_resumed_run_is_offered_only_what_it_takes(finetune, measurable):
     assert finetune(*further, *re.findall(r"add (--.*?) \(", stderr)[0].split())[0] == 0
 
 
-def test_a_model_that_cannot_be_rehearsed_is_checkpointed_and_says_so(plan, model_folder, monkeypatch):
+def test_a_model_that_has_no_dry_run_is_checkpointed_and_says_so(plan, model_folder, monkeypatch):
     monkeypatch.setattr("torch.nn.functional.embedding", lambda tokens, *_: tokens.nonzero().tolist())
     planned = plan("--model", model_folder)
     assert planned["activation_checkpointing"]
