@@ -120,7 +120,7 @@ def saving_with_towers(base: Any) -> dict[str, Any]:
         result = base.save_pretrained(self, save_directory, *arguments, **options)
         if options.get("is_main_process", True):
             config = layout.small_files.config_for(self.config, self.dtype)
-            layout.small_files.write(Path(save_directory), config, files.tokenizer)
+            layout.small_files.write(Path(save_directory), config, tokenizer=None)
         return result
 
     return {"save_pretrained": save_pretrained}

@@ -117,8 +117,9 @@ def test_a_model_that_is_merged_and_saved_from_python_is_its_base_to_mlx_lm(fami
         change_json("base/config.json", text_config=read_json("base/config.json")["text_config"] | INTERVAL)
     model = tinsmith.from_pretrained(base, quantize=quantize, torch_dtype="auto", device="cpu")
     model = adapted(model, lora(target_modules=["up_proj"])).eval()
+    tiny_tokenizer(chat_template="my own").save_pretrained("merged")
     tinsmith.merge(model).save_pretrained("merged")
-    tiny_tokenizer().save_pretrained("merged")
+    assert Path("merged/chat_template.jinja").read_text() == "my own"
     config, expected = read_json("merged/config.json"), model(TOKENS).logits.detach()
     assert (config["architectures"], "auto_map" in config) == (read_json("base/config.json")["architectures"], False)
     assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()

@@ -51,15 +51,17 @@ class SmallFiles:
                 part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, str(dtype).removeprefix("torch."))
         return values
 
-    def write(self, folder: Path, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+    def write(self, folder: Path, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Writes config.json, and the base's other files where the folder has none of its own."""
         write_json(folder / CONFIG_NAME, config)
-        for name, content in self._carried.items():
-            (folder / name).write_bytes(content)
-        if not self._copy_tokenizer(folder, tokenizer):
+        present = set(folder.iterdir())
+        for name in self._carried.keys() - {path.name for path in present}:
+            (folder / name).write_bytes(self._carried[name])
+        if tokenizer is not None and not self._copy_tokenizer(folder, tokenizer):
             for name in (*self._tokenizer, "chat_template.json"):  # a processor would take that over the new one
                 (folder / name).unlink(missing_ok=True)
             tokenizer.save_pretrained(folder)
-        for path in folder.glob("*_config.json"):
+        for path in set(folder.glob("*_config.json")) - present:
             with suppress(ValueError):  # what is no JSON is the base's own affair
                 if (kept := _without_stale_keys(values := read_json(path))) != values:
                     write_json(path, kept)
