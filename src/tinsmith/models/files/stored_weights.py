@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -22,6 +21,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.files.folders import read_json
 from tinsmith.models.files.hub import Repository
+from tinsmith.models.files.stored_tensor import TensorFile
 from tinsmith.models.files.tensor_files import FLOATS
 
 
@@ -30,33 +30,31 @@ class StoredWeights:
 
     def __init__(self, files: Iterable[str | Path]) -> None:
         self.paths = [Path(path) for path in files]
-        self.shapes: dict[str, torch.Size] = {}
-        self.dtypes: dict[str, torch.dtype] = {}  # of the floating-point tensors
-        self.quantized: set[str] = set()  # keys of bytes, which is how a quantized layer saves its weight
-        self._places: dict[str, tuple[Any, str]] = {}
-        for path in self.paths:
-            file = safe_open(path, framework="pt", backend="pread")
-            for key in file.offset_keys():
-                entry = file.get_slice(key)
-                self.shapes[key], self._places[key] = torch.Size(entry.get_shape()), (file, key)
-                if entry.get_dtype() in FLOATS:
-                    self.dtypes[key] = FLOATS[entry.get_dtype()]
-                if entry.get_dtype() == "U8" and key.endswith(".weight") and len(self.shapes[key]) == 1:
-                    self.quantized.add(key)
+        self._tensors = {key: each for path in self.paths for key, each in TensorFile(path).tensors().items()}
+        self.shapes = {key: each.shape for key, each in self._tensors.items()}
+        self.dtypes = {key: each.dtype for key, each in self._tensors.items() if each.dtype in FLOATS.values()}
+        # Keys of bytes, which is how a quantized layer saves its weight.
+        self.quantized = {
+            key
+            for key, each in self._tensors.items()
+            if each.dtype == torch.uint8 and key.endswith(".weight") and len(each.shape) == 1
+        }
 
     def read(self, key: str) -> Tensor:
-        file, name = self._places[key]
-        tensor: Tensor = file.get_tensor(name)
-        return tensor
+        return self._tensors[key].read()
+
+    def read_rows(self, key: str, start: int, stop: int) -> Tensor:
+        """`read(key)[start:stop]`, for which only those rows are read. It is safe on several threads."""
+        start, stop, _ = slice(start, stop).indices(self.shapes[key][0])
+        return self._tensors[key].rows(start, max(start, stop))
 
     def unread(self, key: str) -> Any:
         """What transformers takes in place of a tensor, and reads when it gets to it."""
-        file, name = self._places[key]
-        return file.get_slice(name)
+        return self._tensors[key]
 
     def borrow(self, key: str, other: "StoredWeights", other_key: str) -> None:
         """From now on, `key` is read from the other's files."""
-        self.shapes[key], self._places[key] = other.shapes[other_key], other._places[other_key]
+        self.shapes[key], self._tensors[key] = other.shapes[other_key], other._tensors[other_key]
 
 
 def check_format(name: str, config: PreTrainedConfig) -> None:
