@@ -67,6 +67,31 @@ TS_FUNCTION Right<Type> load_right(const Stored<Type>* corner, int pitch, int la
   return right;
 }
 
+template <int Type, bool Transposed>
+TS_FUNCTION Left<Type> load_left(const Stored<Type>* corner, int pitch, int lane) {
+  Left<Type> left;
+  if constexpr (Type == kFloat32) {
+    TS_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const int down = 8 * row + lane_row(lane);
+      const u32* const first =
+          corner + (Transposed ? lane_column(lane) * pitch + down : down * pitch + lane_column(lane));
+      left.at[0][row] = {{first[0], first[Transposed ? pitch : 1]}};
+    }
+  } else if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(left.at[0][0].words[0]), "=r"(left.at[0][1].words[0]), "=r"(left.at[1][0].words[0]),
+                   "=r"(left.at[1][1].words[0])
+                 : "r"(group_address(corner) + 2 * (((lane & 7) + (lane >> 4) * 8) * pitch + (lane & 8))));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(left.at[0][0].words[0]), "=r"(left.at[0][1].words[0]), "=r"(left.at[1][0].words[0]),
+                   "=r"(left.at[1][1].words[0])
+                 : "r"(group_address(corner) + 2 * ((lane & 15) * pitch + (lane >> 4) * 8)));
+  }
+  return left;
+}
+
 #define TS_MMA(shape_and_types)                                                                              \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sum.at[0][0]), "+f"(sum.at[0][1]), "+f"(sum.at[1][0]), "+f"(sum.at[1][1])                       \

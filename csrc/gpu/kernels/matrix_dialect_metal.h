@@ -63,6 +63,20 @@ TS_FUNCTION Right<Type> load_right(const TS_GROUP Stored<Type>* corner, int pitc
   return right;
 }
 
+template <int Type, bool Transposed>
+TS_FUNCTION Left<Type> load_left(const TS_GROUP Stored<Type>* corner, int pitch, int lane) {
+  Left<Type> left;
+  TS_UNROLL
+  for (int piece = 0; piece < Pair<Type>::kSide / 4; ++piece) {
+    const int down = 8 * (piece % 2) + lane_row(lane);
+    const int across = 8 * (piece / 2) + lane_column(lane);
+    const TS_GROUP Stored<Type>* first = corner + (Transposed ? across * pitch + down : down * pitch + across);
+    set_left(left, piece / 2, piece % 2, operand_value<Type>(u32(first[0])),
+             operand_value<Type>(u32(first[Transposed ? pitch : 1])));
+  }
+  return left;
+}
+
 TS_FUNCTION metal::simdgroup_float8x8 as_matrix(const TS_THREAD float* neighbours) {
   metal::simdgroup_float8x8 matrix;
   matrix.thread_elements()[0] = neighbours[0];
