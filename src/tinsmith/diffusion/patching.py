@@ -18,9 +18,7 @@ from transformers import PreTrainedModel
 
 from tinsmith import ops
 from tinsmith.diffusion.families import FUSED_PARTS
-from tinsmith.models.patching import Part, PatchReport, checkpointing, patch
-from tinsmith.models.patching.norm import is_norm
-from tinsmith.models.patching.recognition import unknown
+from tinsmith.models.patching import Part, PatchReport, checkpointing, norm, patch, probing
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 
@@ -57,8 +55,8 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
         yield Part("attention", name, reason)
         if any(each.rope and isinstance(module, each.attention) for each in FUSED_PARTS):
             yield Part("rope", name, reason)
-    if is_norm(module):
-        yield Part("rms_norm", name, _fuse_norm(module) or "")
+    if norm.is_candidate(module):
+        yield Part(norm.KIND, name, norm.fuse(module) or "")
     for kind, change in (item for parts in FUSED_PARTS for item in parts.changes):
         if type(module).forward is kind.forward:
             override_methods(module, change)
@@ -72,29 +70,13 @@ def _joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def _fuse_norm(module: nn.Module) -> str | None:
-    known = has_overrides(module, _normalising) or type(module).forward is nn.RMSNorm.forward
-    if not (known and runs_its_class_forward(module)):
-        return unknown(module)
-    if not isinstance(module.weight, Tensor) or module.weight.dim() != 1:
-        return "its weight is not a vector"
-    override_methods(module, _normalising)
-    return None
-
-
-def _normalising(base: Any) -> dict[str, Any]:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        output: Tensor = base.forward(self, x) if self.eps is None else ops.rms_norm(x, self.weight, self.eps)
-        return output
-
-    return {"forward": forward}
-
-
 def _fuse_attention(module: Any) -> str | None:
     """Returns why not, if the module is left as it was."""
     known = has_overrides(module, _attending) or any(type(module).forward is each.forward for each in _ATTENTIONS)
-    if not (known and runs_its_class_forward(module)):
-        return unknown(module)
+    if not runs_its_class_forward(module):
+        return probing.REPLACED
+    if not known:
+        return f"the code of {type(module).__name__} is not known to do the same maths"
     if _call_for(module) is None:
         return f"its processor, {type(module.processor).__name__}, is not known to do the same maths"
     if not _is_native(*(getattr(module.processor, name, None) for name in ("_attention_backend", "_parallel_config"))):

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-# Takes a class and returns new methods for it by name. It must be a module-level function, so that pickle can name it.
+# Takes a class and returns new methods for it by name. pickle must be able to store it, so it is a
+# module-level function or a frozen dataclass.
 Overrides = Callable[[Any], dict[str, Any]]
 
 
@@ -27,7 +28,12 @@ def override_methods(module: nn.Module, overrides: Overrides) -> None:
 
 def has_overrides(module: nn.Module, overrides: Overrides) -> bool:
     """Whether `override_methods` has given the module these methods."""
-    return overrides in getattr(type(module), "_tinsmith_overrides", ())
+    return overrides in overrides_of(module)
+
+
+def overrides_of(module: nn.Module) -> tuple[Overrides, ...]:
+    """All that `override_methods` has given the module, in order."""
+    return getattr(type(module), "_tinsmith_overrides", ())
 
 
 def runs_its_class_forward(module: nn.Module) -> bool:

@@ -42,7 +42,7 @@ def patch_and_compare(model):
         ("cohere", {"logit_scale": 0.25}, {"rope", "loss"}),
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}, {"loss"}),
         ("glm", {}, {"rope"}),
-        ("olmo2", {}, {"rope", "rms_norm"}),
+        ("olmo2", {}, {"rope"}),
         ("phi", {}, {"rope"}),
         ("llama", {"hidden_act": "gelu"}, {"glu"}),
     ],

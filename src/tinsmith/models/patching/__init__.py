@@ -1,6 +1,12 @@
-"""`tinsmith.patch`: moves one transformers model onto Tinsmith's ops, and reports what it did."""
+"""`tinsmith.patch`: moves one transformers model onto Tinsmith's ops, and reports what it did.
+
+Each file here that sets `KIND` is a part, and is found by itself. It has `is_candidate(module)`, and `fuse(module)`,
+which returns None or the reason for leaving the module. Attention, RoPE and the loss also involve the whole model.
+"""
 
 import copy
+import importlib
+import pkgutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +16,12 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinsmith.models.families import family_of
-from tinsmith.models.patching import attention, checkpointing, loss, mlp, norm, rotary
+from tinsmith.models.patching import attention, checkpointing, loss, rotary
 from tinsmith.nn import adapter_layers
 
-_KINDS = ("attention", "rope", "rms_norm", "glu", "loss", "adapter")
+_FILES: list[Any] = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+_PARTS = [each for each in _FILES if hasattr(each, "KIND")]
+_KINDS = dict.fromkeys(("attention", "rope", "rms_norm", "glu", *(each.KIND for each in _PARTS), "loss", "adapter"))
 _NO_INTERFACE = "it does not use transformers' attention interface; if it calls torch's, use tinsmith.replace_sdpa()"
 _ROUNDED_FREQUENCIES = (
     "casting the whole model has rounded its RoPE frequencies to 16 bits, which shifts the phases of distant "
@@ -37,8 +45,8 @@ class PatchReport:
     `str(report)` counts the fused parts by kind, and has a line for each reason and each note.
 
     Attributes:
-        fused: The parts that were patched. Each has a `kind` ("attention", "rope", "rms_norm", "glu", "loss" or
-            "adapter") and a `module`, which is its name in `model.named_modules()`.
+        fused: The parts that were patched. Each has a `kind`, such as "attention", "rope", "rms_norm", "glu", "loss"
+            or "adapter", and a `module`, which is its name in `model.named_modules()`.
         left: The parts that were not. Each also has a `reason`.
         notes: Advice about the model, such as that a cast has rounded its RoPE frequencies.
     """
@@ -65,10 +73,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     for name, module, owner in modules:
         if rotary.uses_rope(module):
             parts.append(Part("rope", name, rotary.fuse_rope(module, getattr(owner, "rotary_emb", None)) or ""))
-        if norm.is_norm(module):
-            parts.append(Part("rms_norm", name, norm.fuse_norm(module) or ""))
-        if mlp.is_gated_mlp(module):
-            parts.append(Part("glu", name, mlp.fuse_mlp(module) or ""))
+        parts += [Part(each.KIND, name, each.fuse(module) or "") for each in _PARTS if each.is_candidate(module)]
         if adapter_layers.patch_adapter(module):
             parts.append(Part("adapter", name))
         if module is owner and loss.has_language_head(module):

@@ -8,72 +8,84 @@ There are two ways to keep less:
 """
 
 import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
 
 from tinsmith import ops
-from tinsmith.models.families import REFERENCES
-from tinsmith.models.patching.recognition import runs_like, unknown
+from tinsmith.models.patching import probing
+from tinsmith.models.patching.stand_ins import Noise, linear_widths
 from tinsmith.nn.adapter_layers import as_frozen_linear, as_linear_function, split_frozen
 from tinsmith.nn.checkpoint import is_under_checkpoint, recompute_input
 from tinsmith.nn.chunked_mlp import ChunkedMLP, chunk_tokens
-from tinsmith.nn.instances import can_bypass, has_overrides, override_methods
+from tinsmith.nn.instances import can_bypass, overrides_of, runs_its_class_forward
 
-_SEPARATE_FAMILIES = [each for each in REFERENCES if each.mlp == "separate"]
-_JOINED_FAMILIES = [each for each in REFERENCES if each.mlp == "joined"]
-_ACTIVATIONS = {
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
+KIND = "glu"
+_ACTIVATIONS = ("silu", "gelu_tanh")
 
 
-def is_gated_mlp(module: nn.Module) -> bool:
-    return any(name in module._modules or name in module._parameters for name in ("gate_proj", "gate_up_proj"))
+def is_candidate(module: nn.Module) -> bool:
+    """It takes one input, and the widths of its linear layers are those of a gated MLP, whatever their names."""
+    return any(_layouts(module)) and len(inspect.signature(type(module).forward).parameters) <= 2
 
 
-def fuse_mlp(module: nn.Module) -> str | None:
+def fuse(module: nn.Module) -> str | None:
     """Returns why not, if the module is left as it was."""
-    if has_overrides(module, _separate_gate_up) or runs_like(module, "MLP", _SEPARATE_FAMILIES):
-        overrides, activation = _separate_gate_up, module.act_fn
-    elif has_overrides(module, _joined_gate_up) or runs_like(module, "MLP", _JOINED_FAMILIES):
-        overrides, activation = _joined_gate_up, module.activation_fn
-    else:
-        return unknown(module)
-    if type(activation) not in _ACTIVATIONS:
-        return f"its activation is {type(activation).__name__}, not SiLU or the tanh form of GELU"
-    if _name_of(activation) is None:
+    if any(isinstance(each, _Fused) for each in overrides_of(module)):
+        return None
+    others = tuple((name, type(child)) for name, child in module.named_children() if not linear_widths(child))
+    is_replaced = not all(runs_its_class_forward(module.get_submodule(name)) for name, _ in others)
+    if is_replaced or not _are_as_probed(module, others):
         return "its activation has a hook"
-    override_methods(module, overrides)
-    return None
+    variants = [_Fused(names, activation, others) for names in _layouts(module) for activation in _ACTIVATIONS]
+    return probing.fuse_first(module, variants, _calls)
 
 
-def _name_of(activation: Any) -> str | None:
-    """Its name in `ops.glu`, if that can replace it. Every call asks again, since a hook may come at any time."""
-    name = _ACTIVATIONS.get(type(activation))
-    return name if name is not None and not (activation._forward_hooks or activation._forward_pre_hooks) else None
+def _layouts(module: nn.Module) -> Iterator[tuple[str, ...]]:
+    """The names that could be those of gate, up and down; or of the first two joined, and down."""
+    widths = {name: found for name, child in module.named_children() if (found := linear_widths(child))}
+    for names in itertools.permutations(widths) if len(widths) in (2, 3) else ():
+        *first, (inner, outer) = (widths[name] for name in names)
+        if first in ([(outer, inner)] * 2, [(outer, 2 * inner)]):
+            yield names
 
 
-def _separate_gate_up(base: Any) -> dict[str, Any]:
-    def forward(self: Any, x: Tensor) -> Any:
-        if activation := _name_of(self.act_fn):
-            return _mlp(x, [self.gate_proj, self.up_proj], self.down_proj, activation)
-        return base.forward(self, x)
-
-    return {"forward": forward}
+def _calls(copy: Any, noise: Noise) -> Iterator[probing.Call]:
+    width = getattr(copy, next(_layouts(copy))[0]).in_features
+    return (((noise(1, 3, width, scale=scale),), {}) for scale in probing.SCALES[1:])
 
 
-def _joined_gate_up(base: Any) -> dict[str, Any]:
-    def forward(self: Any, hidden_states: Tensor) -> Any:
-        if activation := _name_of(self.activation_fn):
-            return _mlp(hidden_states, [self.gate_up_proj], self.down_proj, activation)
-        return base.forward(self, hidden_states)
+def _are_as_probed(module: nn.Module, others: tuple[tuple[str, type], ...]) -> bool:
+    """Of the modules that `ops.glu` replaces. Every call asks again, since a hook may come at any time."""
+    for name, kind in others:
+        child: Any = module._modules[name]
+        if child._forward_hooks or child._forward_pre_hooks or type(child) is not kind:
+            return False
+    return True
 
-    return {"forward": forward}
+
+@dataclass(frozen=True)
+class _Fused:
+    layers: tuple[str, ...]
+    activation: str
+    others: tuple[tuple[str, type], ...]
+
+    def __call__(self, base: Any) -> dict[str, Any]:
+        names, activation, others = self.layers, self.activation, self.others
+
+        def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Any:
+            if not _are_as_probed(self, others):
+                return base.forward(self, *args, **kwargs)
+            (x,) = args or kwargs.values()
+            *gate_up, down = [self._modules[name] for name in names]
+            return _mlp(x, gate_up, down, activation)
+
+        return {"forward": forward}
 
 
 def _mlp(x: Tensor, gate_up: list[Any], down: Any, activation: str) -> Any:
