@@ -2,6 +2,9 @@
 //
 // Scores are kept in powers of two. For each query the forward pass leaves two statistics: its peak score, and the
 // logarithm of the sum of 2^(score - peak). They stay apart because a huge bias would swallow the second.
+//
+// A sink is one more score in each softmax of its head, with no value. Once it is in the statistics, the gradients of
+// q, k and v need not know of it. A query that sees no key gives zeros with any sink, and stays marked as such.
 #pragma once
 
 #include "core/types.h"
@@ -17,6 +20,11 @@ TS_CONSTEXPR float kNoKeys = 1e30F;  // the second statistic of a query that see
 
 TS_CONSTEXPR int kNoBias = -1;  // beside the element types
 TS_CONSTEXPR int kBooleanBias = 3;
+
+// What the backward pass finds for each query: its two statistics, the mean of its weights' gradients, and its share of
+// its sink's gradient.
+TS_CONSTEXPR int kTermsPerQuery = 4;
+TS_CONSTEXPR int kSinkTerm = 3;
 
 TS_CONSTEXPR int kSimdRows = 16;       // how many queries or keys a SIMD group owns
 TS_CONSTEXPR int kMergeThreads = 128;  // one for each pair of the widest head's channels
@@ -53,6 +61,7 @@ struct AttentionShared {
   int bias_type;
   int has_key_mask;
   int has_segments;
+  int has_sinks;
 
   float scale;
   float score_factor;  // turns a product into a score or, under a cap, into the argument of tanh
@@ -66,7 +75,6 @@ struct AttentionShared {
   int parts;
   int split_keys;
   int first_key;  // of the first split
-  int padding;
 };
 
 struct AttentionItem {
@@ -91,11 +99,12 @@ struct AttentionOperands {
   void* segments = nullptr;
   void* output = nullptr;
   void* statistics = nullptr;
+  void* sinks = nullptr;  // a float for each head
 };
 
 struct AttentionGradients {
   void* grad_output = nullptr;
-  void* terms = nullptr;  // a GPU's scratch, of four floats for each query
+  void* terms = nullptr;  // a CPU writes only kSinkTerm, and only if there are sinks
   void* grad_query = nullptr;
   void* grad_key = nullptr;
   void* grad_value = nullptr;

@@ -133,7 +133,7 @@ int64_t count_splits(const Target& target, const Tensor& query, const Tensor& ke
 // gradients. `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations, or Metal's own if
 // zero.
 int64_t attention_slice(const Target& target, const Tensor& query, const Tensor& key, const Tensor& value,
-                        const optional<Tensor>& bias, const optional<Tensor>& key_mask,
+                        const optional<Tensor>& bias, const optional<Tensor>& sinks, const optional<Tensor>& key_mask,
                         const optional<Tensor>& segments, double scale, optional<double> softcap,
                         optional<int64_t> diagonal, optional<int64_t> window, const optional<Tensor>& grad_output,
                         const Tensor& output, const Tensor& statistics, const std::vector<Tensor>& others,
@@ -151,9 +151,11 @@ int64_t attention_slice(const Target& target, const Tensor& query, const Tensor&
   call.output = checker.heads(output, checker.output(), shared.output, "the output");
   call.statistics = checker.floats(statistics, 2, "the statistics");
   call.bias = bias ? checker.bias(*bias, shared) : call.query;
+  call.sinks = sinks ? target.array(*sinks, Dtype::kFloat32, static_cast<u64>(query.size(1)), "the sinks") : call.query;
   call.key_mask = key_mask ? checker.per_key(*key_mask, Dtype::kBool, "the key mask") : call.query;
   call.segments = segments ? checker.per_key(*segments, Dtype::kInt32, "the segments") : call.query;
   target.require(!segments || shared.queries <= shared.keys, "segments", "need as many keys as queries");
+  shared.has_sinks = sinks ? 1 : 0;
   shared.has_key_mask = key_mask ? 1 : 0;
   shared.has_segments = segments ? 1 : 0;
   shared.scale = static_cast<float>(scale);
@@ -168,7 +170,7 @@ int64_t attention_slice(const Target& target, const Tensor& query, const Tensor&
   if (grad_output) {
     const AttentionGradients gradients{
         .grad_output = checker.heads(*grad_output, checker.output(), shared.grad_output, "the output's gradient"),
-        .terms = checker.floats(others[0], 4, "the terms"),
+        .terms = checker.floats(others[0], kTermsPerQuery, "the terms"),
         .grad_query = checker.heads(others[1], checker.query(), shared.grad_query, "the gradient of q"),
         .grad_key = checker.heads(others[2], checker.key(), shared.grad_key, "the gradient of k"),
         .grad_value = checker.heads(others[3], checker.value(), shared.grad_value, "the gradient of v"),
@@ -197,8 +199,9 @@ void register_attention(Registry& registry) {
   registry.add_op<count_splits>(
       "_attention_splits(Tensor query, Tensor key, Tensor value, int? diagonal, int? window, bool emulate) -> int");
   registry.add_op<attention_slice>(
-      "_attention_slice(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? key_mask, Tensor? segments, "
-      "float scale, float? softcap, int? diagonal, int? window, Tensor? grad_output, Tensor(a!) output, "
+      "_attention_slice(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? key_mask, "
+      "Tensor? segments, float scale, float? softcap, int? diagonal, int? window, Tensor? grad_output, Tensor(a!) "
+      "output, "
       "Tensor(b!) statistics, Tensor(c!)[] others, int? metal_slice, bool emulate, int progress) -> int");
   for (const Dialect dialect : {Dialect::kMetal, Dialect::kCuda}) {
     for (const Kernel& kernel : attention_kernels(dialect)) registry.add_kernel(kernel, dialect);

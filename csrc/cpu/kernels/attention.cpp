@@ -109,10 +109,14 @@ void attention_forward(const AttentionWork& work, u64 item, AttentionScratch& sc
                      walk.value_width(), count);
     });
     for (u64 row = 0; row < walk.rows(); ++row) {
-      const float total = softmax.totals[row];
-      walk.write_total(work.call.output, work.call.shared.output, row, walk.value_width(), total == 0 ? 0 : 1 / total);
-      walk.statistics(row)[0] = total == 0 ? 0 : softmax.peaks[row];
-      walk.statistics(row)[1] = total == 0 ? kNoKeys : __builtin_log2f(total);
+      const bool empty = softmax.totals[row] == 0;
+      const float sink = walk.sink(row);
+      const float peak = sink > softmax.peaks[row] ? sink : softmax.peaks[row];
+      const float fade = power_of_two(splat(softmax.peaks[row] - peak))[0];
+      const float total = softmax.totals[row] * fade + power_of_two(splat(sink - peak))[0];
+      walk.write_total(work.call.output, work.call.shared.output, row, walk.value_width(), empty ? 0 : fade / total);
+      walk.statistics(row)[0] = empty ? 0 : peak;
+      walk.statistics(row)[1] = empty ? kNoKeys : __builtin_log2f(total);
     }
   });
 }
@@ -140,6 +144,10 @@ void attention_backward(const AttentionWork& work, u64 item, AttentionScratch& s
     for (u64 row = 0; row < walk.rows(); ++row) {
       const float factor = softmax.totals[row] >= kNoKeys ? 0 : work.call.shared.scale;
       walk.write_total(work.gradients.grad_query, work.call.shared.grad_query, row, walk.width(), factor);
+      if (work.call.shared.has_sinks == 0) continue;
+      const float weight = power_of_two(splat(walk.sink(row) - softmax.peaks[row] - softmax.totals[row]))[0];
+      static_cast<float*>(work.gradients.terms)[walk.query_index(row) * kTermsPerQuery + kSinkTerm] =
+          -weight * expected[row];
     }
   });
 }

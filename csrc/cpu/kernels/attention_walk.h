@@ -32,10 +32,18 @@ class Walk {
   // Of the present tile.
   [[nodiscard]] u64 rows() const { return rows_; }
   [[nodiscard]] const HeadRow& place(u64 row) const { return places_[row]; }
-  [[nodiscard]] float* statistics(u64 row) const {
+  [[nodiscard]] u64 query_index(u64 row) const {
     const auto heads = static_cast<u64>(shared_.key_heads) * static_cast<u64>(shared_.group_heads);
-    const u64 index = (batch_ * heads + places_[row].head) * static_cast<u64>(shared_.queries) + places_[row].row;
-    return static_cast<float*>(call_.statistics) + 2 * index;
+    return (batch_ * heads + places_[row].head) * static_cast<u64>(shared_.queries) + places_[row].row;
+  }
+  [[nodiscard]] float* statistics(u64 row) const {
+    return static_cast<float*>(call_.statistics) + 2 * query_index(row);
+  }
+  // In powers of two. An absent one weighs nothing.
+  [[nodiscard]] float sink(u64 row) const {
+    if (shared_.has_sinks == 0) return kHiddenScore;
+    const float logit = static_cast<const float*>(call_.sinks)[places_[row].head];
+    return logit < kLeastBias ? kHiddenScore : logit * kLog2OfE;
   }
 
   // Calls `work()` on each of the item's tiles, with its queries in the scratch.

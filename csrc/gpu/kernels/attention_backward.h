@@ -2,12 +2,13 @@
 //
 //   dS = P (dO V^T - mean),  mean = rowsum(dO O),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO
 //
-// One pass owns queries and one owns keys. Both compute dS, but no sum crosses groups: that needs no atomics, which
-// Metal's subset lacks for floats, and the results repeat bit for bit. The first leaves each query's terms for the
-// second.
+// A sink has no value, so its dS is -P mean. One pass owns queries and one owns keys. Both compute dS, but no sum
+// crosses groups: that needs no atomics, which Metal's subset lacks for floats, and the results repeat bit for bit. The
+// first leaves each query's terms for the second.
 #pragma once
 
 #include "gpu/kernels/attention_scores.h"
+#include "gpu/kernels/attention_sinks.h"
 #include "gpu/kernels/attention_stream.h"
 
 namespace tinsmith {
@@ -66,7 +67,7 @@ template <class Shape>
 TS_FUNCTION void attention_backward_queries(
     const TS_DEVICE typename Shape::Element* query, const TS_DEVICE typename Shape::Element* key,
     const TS_DEVICE typename Shape::Element* value, const TS_DEVICE u8* bias, const TS_DEVICE u8* key_mask,
-    const TS_DEVICE int* segments, const TS_DEVICE typename Shape::Element* grad_output,
+    const TS_DEVICE int* segments, const TS_DEVICE float* sinks, const TS_DEVICE typename Shape::Element* grad_output,
     const TS_DEVICE typename Shape::Element* output, const TS_DEVICE float* statistics, TS_DEVICE float* terms,
     TS_DEVICE typename Shape::Element* grad_query, TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
     TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
@@ -88,7 +89,10 @@ TS_FUNCTION void attention_backward_queries(
     const Terms own = {statistics[2 * index], statistics[2 * index + 1], mean};
     all.own[row] = own;
     if (walk.stored[row] && walk.first_column + lane_column(walk.lane) == 0) {
-      const uint4 words = {as_bits(own.peak), as_bits(own.log_total), as_bits(own.mean), 0U};
+      const bool has_sink = shared.has_sinks != 0 && as_bits(own.log_total) != as_bits(kNoKeys);
+      const float grad_sink =
+          has_sink ? -mean * power_of_two(sink_score(sinks, walk.head[row]) - own.peak - own.log_total) : 0.0F;
+      const uint4 words = {as_bits(own.peak), as_bits(own.log_total), as_bits(own.mean), as_bits(grad_sink)};
       reinterpret_cast<TS_DEVICE uint4*>(terms)[index] = words;
     }
   }

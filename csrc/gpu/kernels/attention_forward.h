@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpu/kernels/attention_scores.h"
+#include "gpu/kernels/attention_sinks.h"
 #include "gpu/kernels/attention_stream.h"
 
 namespace tinsmith {
@@ -47,9 +48,10 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
                                    const TS_DEVICE typename Shape::Element* key,
                                    const TS_DEVICE typename Shape::Element* value, const TS_DEVICE u8* bias,
                                    const TS_DEVICE u8* key_mask, const TS_DEVICE int* segments,
-                                   TS_DEVICE Stored<OutputType>* output, TS_DEVICE float* statistics,
-                                   TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
-                                   TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
+                                   const TS_DEVICE float* sinks, TS_DEVICE Stored<OutputType>* output,
+                                   TS_DEVICE float* statistics, TS_CONSTANT AttentionShared& shared,
+                                   TS_CONSTANT AttentionItem& item, TS_GROUP AttentionScratch<Shape>& scratch,
+                                   u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{key, value}, statistics, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
@@ -77,17 +79,18 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
   for (int row = 0; row < 2; ++row) {
     const float total = row_sum(softmax.total[row]);
     const bool empty = as_bits(total) == 0U;
+    const Ending ending = end_softmax(softmax.peak[row], total, sinks, walk.head[row], shared);
     TS_UNROLL
     for (int element = 0; element < Shape::kPart / 2; ++element) {
       if (empty && row_of(element) == row) at(softmax.mixed, element) = 0.0F;
     }
     store_row<OutputType>(output + row_offset(shared.output, batch, walk.head[row], walk.position[row]) + column,
-                          softmax.mixed, row, empty ? 0.0F : 1.0F / total,
+                          softmax.mixed, row, ending.factor,
                           walk.stored[row] ? shared.value_width - walk.first_column : 0);
     if (walk.stored[row] && column == 0) {
       const u64 index = 2 * query_index(shared, batch, walk.head[row], walk.position[row]);
-      statistics[index] = empty ? 0.0F : softmax.peak[row];
-      statistics[index + 1] = empty ? kNoKeys : logarithm(total) * kLog2OfE;
+      statistics[index] = ending.peak;
+      statistics[index + 1] = ending.log_total;
     }
   }
 }

@@ -1,16 +1,16 @@
 // Joins the splits of one query: their outputs, each weighed by its share of the softmax's total.
 #pragma once
 
-#include "gpu/kernels/attention_tiles.h"
+#include "gpu/kernels/attention_sinks.h"
 
 namespace tinsmith {
 namespace TS_LANES {
 
 template <int Type>
 TS_FUNCTION void attention_merge(const TS_DEVICE float* split_outputs, const TS_DEVICE float* split_statistics,
-                                 TS_DEVICE Stored<Type>* output, TS_DEVICE float* statistics,
-                                 TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item, u32 group,
-                                 u32 thread_index) {
+                                 const TS_DEVICE float* sinks, TS_DEVICE Stored<Type>* output,
+                                 TS_DEVICE float* statistics, TS_CONSTANT AttentionShared& shared,
+                                 TS_CONSTANT AttentionItem& item, u32 group, u32 thread_index) {
   const int column = 2 * int(thread_index);
   if (column >= shared.value_width) return;
   const int heads = shared.key_heads * shared.group_heads;
@@ -36,14 +36,13 @@ TS_FUNCTION void attention_merge(const TS_DEVICE float* split_outputs, const TS_
     mixed[1] = fused(weight, pair[1], mixed[1]);
   }
 
-  const bool empty = as_bits(total) == 0U;
-  const float factor = empty ? 0.0F : 1.0F / total;
   const int head = query / shared.queries;
+  const Ending ending = end_softmax(peak, total, sinks, head % heads, shared);
   store_pair<Type>(output + row_offset(shared.output, head / heads, head % heads, query % shared.queries) + column,
-                   rounded_pair<Type>(mixed[0] * factor, mixed[1] * factor));
+                   rounded_pair<Type>(mixed[0] * ending.factor, mixed[1] * ending.factor));
   if (column == 0) {
-    statistics[2 * u64(query)] = empty ? 0.0F : peak;
-    statistics[2 * u64(query) + 1] = empty ? kNoKeys : logarithm(total) * kLog2OfE;
+    statistics[2 * u64(query)] = ending.peak;
+    statistics[2 * u64(query) + 1] = ending.log_total;
   }
 }
 

@@ -30,9 +30,6 @@ struct AttentionShape {
   };
 };
 
-// For the statistics of a query and the mean of its weights' gradients, in that order.
-TS_CONSTEXPR int kTermsPerQuery = 4;
-
 template <class Shape>
 struct AttentionScratch {
   uint4 tiles[Shape::kStages][2][Shape::kTile * Shape::kPitch / Shape::kChunk];

@@ -32,7 +32,7 @@ Kernel described(std::string name, const char* file, std::string body, std::vect
 
 Kernel merge_kernel(int type) {
   return described(std::string("merge_") + type_name(type), "merge", "merge<" + std::to_string(type) + ">",
-                   {{"float", false}, {"float", false}, writes(type), {"float", true}});
+                   {{"float", false}, {"float", false}, {"float", false}, writes(type), {"float", true}});
 }
 
 std::string shape_type(AttentionPass pass, int type, const AttentionSizes& sizes) {
@@ -56,11 +56,12 @@ Kernel pass_kernel(AttentionPass pass, int type, const AttentionSizes& sizes, bo
   Kernel kernel;
   if (pass == kForward || pass == kDecoding) {
     const int output = pass == kDecoding ? kFloat32 : type;
-    slots.insert(slots.end(), {writes(output), {"float", true}});
+    slots.insert(slots.end(), {{"float", false}, writes(output), {"float", true}});
     kernel =
         described(name, "forward", "forward<tinsmith::lanes::" + shape + ", " + std::to_string(output) + ">", slots);
   } else {
-    if (pass == kBackwardQueries) slots.insert(slots.end(), {read, read, {"float", false}, {"float", true}, written});
+    if (pass == kBackwardQueries)
+      slots.insert(slots.end(), {{"float", false}, read, read, {"float", false}, {"float", true}, written});
     if (pass == kBackwardKeys) slots.insert(slots.end(), {read, {"float", false}, written, written});
     kernel = described(name, "backward", stem + "<tinsmith::lanes::" + shape + ">", slots);
   }
@@ -95,7 +96,7 @@ void merge(Device& device, const AttentionCall& call, const AttentionSplits& spl
   const auto queries = static_cast<u32>(shared.batch * shared.key_heads * shared.group_heads * shared.queries);
   Batch batch(shared);
   for (u32 first = 0; first < queries; first += kMostSliceGroups) {
-    batch.add({splits.outputs, splits.statistics, call.output, call.statistics}, AttentionItem{first, 0},
+    batch.add({splits.outputs, splits.statistics, call.sinks, call.output, call.statistics}, AttentionItem{first, 0},
               std::min(kMostSliceGroups, queries - first));
   }
   device.launch(merge_kernel(call.type), batch);
@@ -106,22 +107,24 @@ void merge(Device& device, const AttentionCall& call, const AttentionSplits& spl
 u64 attention_forward(Device& device, const AttentionCall& call, const AttentionSplits& splits, u64 progress) {
   const auto first = static_cast<u32>(progress);
   if (attention_splits(call.shared) == 0) {
-    return launch_slice(device, call, kForward, first, call.output, call.statistics);
+    return launch_slice(device, call, kForward, first, call.sinks, call.output, call.statistics);
   }
   AttentionCall split_call = call;
+  split_call.shared.has_sinks = 0;  // they count once, in the merge
   HeadStrides& strides = split_call.shared.output;
   strides.row = static_cast<u64>(call.shared.value_width);
   strides.head = strides.row * static_cast<u64>(call.shared.queries);
   strides.batch = strides.head * static_cast<u64>(call.shared.key_heads) * static_cast<u64>(call.shared.group_heads);
-  const u32 next = launch_slice(device, split_call, kDecoding, first, splits.outputs, splits.statistics);
+  const u32 next = launch_slice(device, split_call, kDecoding, first, call.sinks, splits.outputs, splits.statistics);
   if (next == 0) merge(device, call, splits);
   return next;
 }
 
 u64 attention_backward(Device& device, const AttentionCall& call, const AttentionGradients& gradients, u64 progress) {
   if (progress < kSecondPass) {
-    const u32 next = launch_slice(device, call, kBackwardQueries, static_cast<u32>(progress), gradients.grad_output,
-                                  call.output, call.statistics, gradients.terms, gradients.grad_query);
+    const u32 next =
+        launch_slice(device, call, kBackwardQueries, static_cast<u32>(progress), call.sinks, gradients.grad_output,
+                     call.output, call.statistics, gradients.terms, gradients.grad_query);
     if (next != 0) return next;
     if (progress != 0) return kSecondPass;  // a call that is small enough for one slice goes on without a pause
   }

@@ -17,7 +17,8 @@ def test_opcheck(path):
     q = q[:, :, :queries].detach().requires_grad_()
     ids = torch.arange(20, dtype=torch.int32, device=path.device).expand(2, -1) // 8
     bias = random(1, 2, 1, 20).to(path.device).requires_grad_(path.backend == "torch")
-    arguments = (q, k, v, bias, ids < 2, ids, None, 0.3, 4.0, 20 - queries, 9, 0.0, path.backend)
+    sinks = random(2).to(path.device).requires_grad_()
+    arguments = (q, k, v, bias, sinks, ids < 2, ids, None, 0.3, 4.0, 20 - queries, 9, 0.0, path.backend)
     torch.library.opcheck(torch.ops.tinsmith.attention, arguments)
     with torch.no_grad():
         output, statistics = torch.ops.tinsmith.attention(*arguments)
@@ -131,6 +132,10 @@ Q, K, V = heads(4, 6)
         ((Q, K, V), {"key_padding_mask": torch.ones(2, 4, dtype=torch.bool)}, r"\[2, 6\]"),
         ((Q, K, V), {"key_padding_mask": torch.zeros(2, 6)}, "boolean or integer"),
         ((K, Q, Q), {"segment_ids": torch.zeros(2, 4, dtype=torch.long)}, "as many keys"),
+        ((Q, K, V), {"sinks": torch.zeros(3)}, r"\[heads\] = \[2\]"),
+        ((Q, K, V), {"sinks": torch.zeros(2, dtype=torch.long)}, "floating-point"),
+        ((Q, K, V), {"sinks": torch.zeros(2, device="meta")}, "on cpu"),
+        ((Q, K, V), {"sinks": [0.0, 0.0]}, "a tensor"),
         ((Q, K, V), {"bias": torch.zeros(6, 4)}, "broadcast"),
         ((Q, K, V), {"bias": torch.ones(4, 6, dtype=torch.bool)}, "key_padding_mask"),
     ],

@@ -96,15 +96,16 @@ def test_the_backward_pass_keeps_the_back_end_of_the_forward(gpu_runner):
         (2, lambda value: value.half(), "wrong shape or dtype"),
         (0, lambda query: query.mT.contiguous().mT, "contiguous rows"),
         (3, lambda _: torch.zeros(1, 1, 3, 20), "broadcast"),
-        (4, lambda _: torch.ones(2, 19, dtype=torch.bool), "key mask"),
-        (12, lambda statistics: statistics[:1], "wrong size"),
-        (16, lambda _: 99, "no such slice"),
+        (4, lambda _: torch.zeros(3), "the sinks"),
+        (5, lambda _: torch.ones(2, 19, dtype=torch.bool), "key mask"),
+        (13, lambda statistics: statistics[:1], "wrong size"),
+        (17, lambda _: 99, "no such slice"),
     ],
 )
 def test_the_binding_checks_its_arguments(gpu_runner, index, wrong, message):
     q, k, v = (tensor.to(gpu_runner.device) for tensor in heads(20))
     results = [attention(q, k, v), q.new_empty(2, 2, 20, 2)]
-    arguments = [q, k, v, None, None, None, 1.0, None, None, None, None, *results, [], None, q.is_cpu, 0]
+    arguments = [q, k, v, None, None, None, None, 1.0, None, None, None, None, *results, [], None, q.is_cpu, 0]
     value = wrong(arguments[index])
     arguments[index] = value.to(q.device) if isinstance(value, torch.Tensor) else value
     with pytest.raises((ValueError, RuntimeError), match=message):

@@ -80,6 +80,8 @@ def calls(draw):
         options["bias"] = random(
             *(draw(st.sampled_from([1, size])) for size in (batch, key_count * group, queries, keys))
         )
+    if draw(st.booleans()):
+        options["sinks"] = (3 * random(key_count * group, seed=5)).requires_grad_()
     dtype = draw(st.sampled_from(DTYPES))
     return heads(queries, keys, batch=batch, count=key_count * group, key_count=key_count, dtype=dtype), options
 

@@ -24,7 +24,18 @@ def heads(queries, keys=None, *, batch=2, count=2, key_count=None, width=16, val
 
 
 def stored_scores(
-    q, k, v, *, causal=False, scale=None, window=None, softcap=None, key_padding_mask=None, segment_ids=None, bias=None
+    q,
+    k,
+    v,
+    *,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    key_padding_mask=None,
+    segment_ids=None,
+    bias=None,
+    sinks=None,
 ):
     queries, keys = q.shape[2], k.shape[2]
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
@@ -43,11 +54,14 @@ def stored_scores(
     if segment_ids is not None:
         seen = seen & (segment_ids[:, None, keys - queries :, None] == segment_ids[:, None, None, :])
     alive = seen.any(3, keepdim=True)
-    return (scores.masked_fill(~seen & alive, -math.inf).softmax(3) * alive) @ v
+    scores = scores.masked_fill(~seen & alive, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    return (scores.softmax(3)[..., :keys] * alive) @ v
 
 
 def with_gradients(function, tensors, device="cpu", dtype=None, **options):
-    """The output, then the gradient of each tensor and of a bias that needs one, all on the CPU."""
+    """The output, then the gradient of each tensor and of each option that needs one, all on the CPU."""
 
     def moved(value):
         if not isinstance(value, torch.Tensor):
@@ -64,7 +78,9 @@ def with_gradients(function, tensors, device="cpu", dtype=None, **options):
 
 
 def assert_near(got, expected, dtype):
-    for name, mine, theirs in zip(("output", "dq", "dk", "dv", "dbias"), got, expected, strict=False):
+    for name, mine, theirs in zip(
+        ("output", "dq", "dk", "dv", "an option's gradient", "another's"), got, expected, strict=False
+    ):
         assert mine.shape == theirs.shape, name
         if theirs.numel():
             error = float((mine.double() - theirs).abs().max())

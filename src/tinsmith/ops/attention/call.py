@@ -13,15 +13,16 @@ class Call(NamedTuple):
     query: Tensor  # [batch, heads, queries, width]
     key: Tensor  # [batch, key heads, keys, width]
     value: Tensor  # [batch, key heads, keys, value width]
-    bias: Tensor | None  # four axes that broadcast to the scores; if boolean, False hides a key
-    key_mask: Tensor | None  # [batch, keys], boolean
-    segments: Tensor | None  # [batch, keys], int32; the queries have the last of them
-    seed: Tensor | None  # of the dropout, on the CPU
-    scale: float
-    softcap: float | None
-    diagonal: int | None  # query i sees no key past i + diagonal
-    window: int | None  # nor any up to i + diagonal - window
-    dropout: float
+    bias: Tensor | None = None  # four axes that broadcast to the scores; if boolean, False hides a key
+    sinks: Tensor | None = None  # [heads], of the statistics' dtype
+    key_mask: Tensor | None = None  # [batch, keys], boolean
+    segments: Tensor | None = None  # [batch, keys], int32; the queries have the last of them
+    seed: Tensor | None = None  # of the dropout, on the CPU
+    scale: float = 1.0
+    softcap: float | None = None
+    diagonal: int | None = None  # query i sees no key past i + diagonal
+    window: int | None = None  # nor any up to i + diagonal - window
+    dropout: float = 0.0
 
 
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:

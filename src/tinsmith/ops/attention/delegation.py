@@ -15,7 +15,7 @@ _MOST_SHORT_KEYS = 256
 
 def suits(call: Call, backend: str) -> bool:
     query, key, value = call.query, call.key, call.value
-    if call.softcap is not None or call.window is not None or call.segments is not None:
+    if call.softcap is not None or call.window is not None or call.segments is not None or call.sinks is not None:
         return False
     # torch aligns the first query with the first key, and scales after it has masked.
     if (call.diagonal is not None and call.diagonal != 0) or call.scale <= 0:

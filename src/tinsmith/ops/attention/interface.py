@@ -10,7 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.native.dtypes import FLOAT_DTYPES
 from tinsmith.ops.attention import delegation, op
 from tinsmith.ops.attention.call import Call
-from tinsmith.ops.rows import autocast_dtype
+from tinsmith.ops.rows import autocast_dtype, wide_dtype
 
 
 def attention(
@@ -26,6 +26,7 @@ def attention(
     segment_ids: Tensor | None = None,
     bias: Tensor | None = None,
     dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """softmax(cap(q k^T scale) + bias) v over the keys that each query sees, without storing the scores.
 
@@ -41,6 +42,7 @@ def attention(
             last ids.
         bias: Broadcasts to `[batch, heads, queries, keys]`. Minus infinity hides a key.
         dropout_p: The share of the softmax's weights to drop.
+        sinks: `[heads]`. One more logit in each softmax of its head, with no value. It is not scaled, capped or masked.
 
     Returns:
         `[batch, heads, queries, width of v]`. A query that sees no key gives zeros, and has no gradient.
@@ -59,6 +61,8 @@ def attention(
         raise UsageError(f"attention: softcap must be positive and finite, or None for no cap; got {softcap}")
     if bias is not None:
         require(bias.is_floating_point(), "bias must be floating-point; give a boolean mask as key_padding_mask")
+    if sinks is not None:
+        _check_sinks(sinks, q)
     if key_padding_mask is not None:
         key_padding_mask = _per_key(key_padding_mask, "key_padding_mask", k, torch.bool)
     if segment_ids is not None:
@@ -66,7 +70,8 @@ def attention(
         segment_ids = _per_key(segment_ids, "segment_ids", k, torch.int32)
     diagonal = k.shape[2] - q.shape[2] if causal else None
     scale = default_scale(q) if scale is None else float(scale)
-    return attend(Call(q, k, v, bias, key_padding_mask, segment_ids, None, scale, softcap, diagonal, window, dropout_p))
+    tensors = (q, k, v, bias, sinks, key_padding_mask, segment_ids)
+    return attend(Call(*tensors, None, scale, softcap, diagonal, window, dropout_p))
 
 
 def attend(call: Call) -> Tensor:
@@ -114,6 +119,15 @@ def _describe(tensor: Tensor) -> str:
     return f"{list(tensor.shape)} ({tensor.dtype}, {tensor.device})"
 
 
+def _check_sinks(sinks: Tensor, query: Tensor) -> None:
+    require(isinstance(sinks, Tensor), "sinks must be a tensor")
+    if sinks.shape != query.shape[1:2] or not sinks.is_floating_point() or sinks.device != query.device:
+        raise UsageError(
+            f"attention: sinks must be [heads] = {[query.shape[1]]}, floating-point, on {query.device}; "
+            f"got {_describe(sinks)}"
+        )
+
+
 def _per_key(tensor: Tensor, name: str, key: Tensor, dtype: torch.dtype) -> Tensor:
     batch, _, keys, _ = key.shape
     fits = tensor.dim() == 2 and tensor.shape[1] == keys and (tensor.shape[0] == batch or tensor.shape[0] == 1)
@@ -149,6 +163,7 @@ def _simplified(call: Call) -> Call:
         key=call.key.to(dtype),
         value=call.value.to(dtype),
         bias=None if call.bias is None else _with_four_axes(call.bias, call.query, call.key),
+        sinks=None if call.sinks is None else call.sinks.to(wide_dtype(dtype)),
         diagonal=None if hides_nothing else call.diagonal,
         window=window,
     )

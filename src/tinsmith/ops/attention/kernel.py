@@ -16,7 +16,9 @@ WIDTHS = (64, 128, 256)
 _WIDTH_MULTIPLE = 8
 _ALIGNMENT = 16  # bytes
 _MOST_ROW_STRIDE = 2**27
+# As in csrc/core/attention.h.
 _TERMS_PER_QUERY = 4
+_SINK_TERM = 3
 
 _metal_slice: int | None = None
 
@@ -62,14 +64,14 @@ def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor
     statistics = _copy_unless(statistics.is_contiguous(), statistics)  # a saved-tensor hook may change its layout
     terms = statistics.new_empty(*statistics.shape[:3], _TERMS_PER_QUERY)
     _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, *gradients], emulate)
-    return gradients
+    return gradients if call.sinks is None else [*gradients, terms[..., _SINK_TERM].sum((0, 2))]
 
 
 def _run(
     call: Call, grad_output: Tensor | None, output: Tensor, statistics: Tensor, others: list[Tensor], emulate: bool
 ) -> None:
     run_slice = library.ops()._attention_slice
-    inputs = (*call[:6], call.scale, call.softcap, call.diagonal, call.window)
+    inputs = (*call[:7], call.scale, call.softcap, call.diagonal, call.window)
     progress = 0
     while progress := run_slice(*inputs, grad_output, output, statistics, others, _metal_slice, emulate, progress):
         end_command_buffer(output.device)
@@ -79,8 +81,9 @@ def _readable(call: Call) -> Call:
     bias = call.bias
     if bias is not None and bias.dtype not in (torch.bool, torch.float32, call.query.dtype):
         bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())].float()
-    key_mask, segments = (None if mask is None else mask.contiguous() for mask in (call.key_mask, call.segments))
-    return Call(_aligned(call.query), _aligned(call.key), _aligned(call.value), bias, key_mask, segments, *call[6:])
+    sinks, key_mask, segments = (None if each is None else each.contiguous() for each in call[4:7])
+    query, key, value = map(_aligned, call[:3])
+    return Call(query, key, value, bias, sinks, key_mask, segments, *call[7:])
 
 
 def _aligned(heads: Tensor) -> Tensor:

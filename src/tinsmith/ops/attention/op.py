@@ -14,10 +14,10 @@ from tinsmith.ops.registration import register
 
 # A `Call`, then the name of the back end.
 _ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? key_mask, Tensor? segments, Tensor? seed, "
-    "float scale, float? softcap, SymInt? diagonal, SymInt? window, float dropout, str backend"
+    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, Tensor? key_mask, Tensor? segments, "
+    "Tensor? seed, float scale, float? softcap, SymInt? diagonal, SymInt? window, float dropout, str backend"
 )
-_TENSOR_FIELDS = 7
+_TENSOR_FIELDS = 8
 
 
 def _route(call: Call, backend: str, *, bias_trains: bool) -> Route:
@@ -43,6 +43,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(
     grad_output: Tensor, output: Tensor, statistics: Tensor, bias_trains: bool, *arguments: Any
 ) -> list[Tensor]:
+    """The gradients of q, k and v; then of the bias, if it trains; then of the sinks, if there are any."""
     call = Call(*arguments[:-1])
     chosen = _route(call, arguments[-1], bias_trains=bias_trains)
     if chosen is not Route.PORTABLE:
@@ -57,8 +58,8 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _fake_backward(_grad: Tensor, _output: Tensor, _rows: Tensor, bias_trains: bool, *arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
-    grad_bias = [call.bias.new_empty(call.bias.shape)] if bias_trains and call.bias is not None else []
-    return empty_gradients(call) + grad_bias
+    others = (call.bias if bias_trains else None, call.sinks)
+    return empty_gradients(call) + [each.new_empty(each.shape) for each in others if each is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -68,10 +69,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)  # or the statistics would get a tensor of zeros
 
 
-def _autograd(ctx: Any, grad_output: Tensor | None, _: None) -> list[Tensor]:
+def _autograd(ctx: Any, grad_output: Tensor | None, _: None) -> list[Tensor | None]:
+    if grad_output is None:
+        return []
     output, statistics, *tensors = ctx.saved_tensors
-    arguments = (output, statistics, ctx.needs_input_grad[3], *tensors, *ctx.scalars)
-    return [] if grad_output is None else backward(grad_output, *arguments)
+    bias_trains, sinks_train = ctx.needs_input_grad[3:5]
+    found = backward(grad_output, output, statistics, bias_trains, *tensors, *ctx.scalars)
+    return [*found[:3], found[3] if bias_trains else None, found[-1] if sinks_train else None]
 
 
 forward = register("attention", _forward, _fake, _autograd, _save, f"({_ARGUMENTS}) -> (Tensor, Tensor)")

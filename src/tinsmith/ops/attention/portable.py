@@ -47,6 +47,12 @@ class _Pass:
     def write_rows(self, tensor: Tensor, heads: Heads, queries: Span, rows: Tensor) -> None:
         tensor[heads.batch, heads.query, queries.indices] = self.by_head(rows)[:, :, : queries.size]
 
+    def sink_scores(self, sinks: Tensor, heads: Heads, queries: Span) -> Tensor:
+        """`[key heads, group * queries, 1]`."""
+        return (
+            (sinks[heads.query, None] * _LOG2_E).expand(-1, queries.padded).reshape(-1, self._group * queries.padded, 1)
+        )
+
     def by_head(self, stacked: Tensor) -> Tensor:
         return torch.unflatten(stacked, 2, (self._group, -1)).flatten(1, 2)
 
@@ -105,6 +111,11 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
                 total = total * fade + weights.sum(3, keepdim=True)
                 mixed.mul_(fade).add_((weights if tile.kept is None else weights * tile.kept) @ tile.value)
             empty = total == 0
+            if call.sinks is not None:
+                sink = walk.sink_scores(call.sinks, heads, queries)
+                earlier, peak = peak, torch.maximum(peak, sink)
+                fade = (earlier - peak).exp2()
+                mixed, total = mixed.mul_(fade), total * fade + (sink - peak).exp2()
             walk.write_rows(output, heads, queries, (mixed / total).masked_fill_(empty, 0))
             summary = [peak.masked_fill(empty, 0), total.log2().masked_fill(empty, _NO_KEYS)]
             walk.write_rows(statistics, heads, queries, torch.cat(summary, 3))
@@ -115,6 +126,7 @@ def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor
     gradients = grad_query, grad_key, grad_value = empty_gradients(call)
     walk = _Pass(call)
     bias_sum = call.bias.new_zeros(call.bias.shape, dtype=walk.dtype) if bias_trains and call.bias is not None else None
+    grad_sinks = None if call.sinks is None else call.sinks.new_zeros(call.sinks.shape)
     if call.query.shape[1] == 0:
         grad_key.zero_(), grad_value.zero_()
     for heads in walk.tiling.heads():
@@ -127,6 +139,9 @@ def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor
             query = walk.read_rows(call.query, heads, queries).masked_fill_(empty, 0)
             grad_rows = walk.read_rows(grad_output, heads, queries).masked_fill_(empty, 0)
             expected = (grad_rows * walk.read_rows(output, heads, queries)).sum(3, keepdim=True)
+            if call.sinks is not None and grad_sinks is not None:
+                sink_weight = (walk.sink_scores(call.sinks, heads, queries) - peak - log_total).exp2()
+                grad_sinks[heads.query] -= walk.by_head((sink_weight * expected).masked_fill_(empty, 0)).sum((0, 2, 3))
             query_sum = torch.zeros_like(query)
             for keys in walk.tiling.keys(heads, queries):
                 tile = walk.tile(query, heads, queries, keys)
@@ -147,4 +162,5 @@ def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor
             walk.write_rows(grad_query, heads, queries, (query_sum * call.scale).masked_fill_(empty, 0))
         grad_key[heads.batch, heads.key] = key_sum.mul_(call.scale)
         grad_value[heads.batch, heads.key] = value_sum
-    return gradients if bias_sum is None or call.bias is None else [*gradients, bias_sum.to(call.bias.dtype)]
+    grad_bias = None if bias_sum is None or call.bias is None else bias_sum.to(call.bias.dtype)
+    return gradients + [each for each in (grad_bias, grad_sinks) if each is not None]

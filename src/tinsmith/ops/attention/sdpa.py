@@ -70,7 +70,9 @@ def scaled_dot_product_attention(
         if boolean and _hides_keys_only(attn_mask, key):
             key_mask, attn_mask = attn_mask.reshape(-1, key.shape[2]).expand(key.shape[0], -1), None
     scale = default_scale(query) if scale is None else float(scale)
-    output = attend(Call(query, key, value, attn_mask, key_mask, None, None, scale, None, diagonal, None, dropout_p))
+    output = attend(
+        Call(query, key, value, attn_mask, key_mask=key_mask, scale=scale, diagonal=diagonal, dropout=dropout_p)
+    )
     return output if rank == 4 else output.reshape((*batch, *output.shape[1:])[-rank:])
 
 

@@ -37,7 +37,7 @@ def _plain_call(random: Random, queries: int, keys: int, variant: Variant) -> Ca
     """Two heads to a key head, strided, and narrower than the variant."""
     shapes = [(1, queries, 2), (1, keys, 1), (1, keys, 1)]
     query, key, value = (random(variant.dtype, *shape, variant.width).transpose(1, 2)[..., 8:] for shape in shapes)
-    return Call(query, key, value, None, None, None, None, variant.width**-0.5, None, None, None, 0.0)
+    return Call(query, key, value, scale=variant.width**-0.5)
 
 
 def _masked_call(random: Random, queries: int, keys: int, variant: Variant) -> Call:
@@ -47,6 +47,7 @@ def _masked_call(random: Random, queries: int, keys: int, variant: Variant) -> C
     return call._replace(
         value=call.value.masked_fill(~present[..., None], math.nan),
         bias=random(torch.float32, 1, 2, queries, keys),
+        sinks=torch.tensor([5.0, 1.0], dtype=torch.float32, device="cpu"),  # above most peaks, and below
         key_mask=present,
         segments=(positions >= keys // 3).int(),
         softcap=3.0,
@@ -62,7 +63,7 @@ def _probe_layout(place: Place, variant: Variant) -> None:
     key = torch.eye(count, variant.width, dtype=variant.dtype, device="cpu")[None, None, picks.flip(0)]
     value = Random(CPU.device)(variant.dtype, 1, 1, count, variant.width)
     query = key[:, :, picks] * (picks[:, None] + 1)  # peaks far apart show up a reduction that mixes rows
-    call = Call(query, key, value, None, None, None, None, 200.0, None, None, None, 0.0)
+    call = Call(query, key, value, scale=200.0)
     output, _ = kernel.forward(_moved(call, place), emulate=place.emulate)
     if not torch.allclose(output.cpu(), value[:, :, picks], rtol=1e-5, atol=1e-6):
         raise RuntimeError(
@@ -79,7 +80,7 @@ def _compare(place: Place, variant: Variant, call: Call, *, backward: bool) -> N
         grad_output = Random(CPU.device)(variant.dtype, *expected[0].shape)
         gradients = kernel.backward(moved, grad_output.to(place.device), *results, emulate=place.emulate)
         pairs += zip(gradients, portable.backward(call, grad_output, *expected, bias_trains=False), strict=True)
-    for name, (got, wanted) in zip(("outputs", "dQ", "dK", "dV"), pairs, strict=False):
+    for name, (got, wanted) in zip(("outputs", "dQ", "dK", "dV", "the sinks' gradients"), pairs, strict=False):
         error = (got.cpu().float() - wanted.float()).abs().max()
         if not error <= _TOLERANCES[variant.dtype] * wanted.float().abs().max():
             shape = f"{call.query.shape[2]} queries and {call.key.shape[2]} keys"
