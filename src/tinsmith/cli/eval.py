@@ -81,7 +81,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     models = [*_base(arguments, files.base or start_of_run(Path(files.location)), open_named), (arguments.model, files)]
     # The same for both, so that what differs is what training changed.
     precision = precision_for(arguments, files)
-    quantize = arguments.quantize or (files.adapter.quantize if files.adapter else "none")
+    quantize = files.scheme(arguments.quantize)
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
     name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
     lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tinsmith.checkpoint_models import as_model
 from tinsmith.cli.options import model_argument
+from tinsmith.messages import note
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.settings import CHOICES
 
@@ -24,7 +25,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     option("--model", type=model_argument, required=True, metavar="ID|DIR", help=kinds)
     option("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first of these that there is)")
     option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
-    option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as an adapter was trained)")
+    option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as trained or published)")
 
 
 def locate(name: str) -> str:
@@ -65,6 +66,8 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     from tinsmith.planning.plan import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
+        for text in files.describe_format(files.scheme(quantize)):
+            note(text)
         model = load_weights(files, precision.dtype, precision.device, quantize)
         for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token
             layer.merge()

@@ -10,10 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import CONFIG_NAME
 
 from tinsmith.errors import UsageError
+from tinsmith.models.files.configs import config_from, plain_config
 from tinsmith.models.files.folders import read_json
 from tinsmith.models.files.hub import Repository
-from tinsmith.models.files.stored_weights import check_format
 from tinsmith.models.opening import ModelFiles, check_causal, explaining_failures
+from tinsmith.models.wrappers import language_class
 
 _SPECIAL_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # ids 0, 1 and 2, as in Llama
 # The layers of llama2.c's 15M model, most of whose weights are a vocabulary that this one does without.
@@ -47,13 +48,15 @@ def open_config(location: str | None) -> ModelFiles:
     if tokenizer is None:
         tokenizer = _byte_tokenizer()
         values |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    config = _config(name, values, tokenizer)
+    values = _with_model_type(name, values, tokenizer)
+    with explaining_failures(name):
+        config, published = plain_config(repository, config_from(values), values)
     check_causal(name, config)
-    check_format(name, config)
-    return ModelFiles(name, repository, config, transformers.AutoModelForCausalLM, None, None, tokenizer)
+    kind = language_class(config, towers=True)
+    return ModelFiles(name, repository, config, kind, None, None, tokenizer, published=published)
 
 
-def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+def _with_model_type(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     if "model_type" not in values:
         # transformers would keep a misspelt key as an attribute, and build the model at its default size.
         if unknown := sorted(values.keys() - transformers.LlamaConfig().to_dict().keys() - {"rope_theta"}):
@@ -63,9 +66,7 @@ def _config(name: str, values: dict[str, Any], tokenizer: PreTrainedTokenizerBas
         values = {"model_type": "llama", "vocab_size": len(tokenizer)} | tokens | _SMALL_LLAMA | values
     if str(values["model_type"]) not in transformers.CONFIG_MAPPING:
         raise UsageError(f"transformers knows no model_type {values['model_type']!r}, which {name} names", "try llama")
-    with explaining_failures(name):
-        config: PreTrainedConfig = transformers.CONFIG_MAPPING[str(values["model_type"])].from_dict(values)
-    return config
+    return values
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -82,5 +83,6 @@ def fresh_model(files: ModelFiles, dtype: torch.dtype, device: torch.device, see
     """Built where it trains and in its dtype, so that no second copy ever exists."""
     torch.manual_seed(seed)
     with device:
-        model: PreTrainedModel = files.model_class.from_config(files.config, dtype=dtype, trust_remote_code=False)
+        kind = language_class(files.config, towers=True)  # there are no files to copy them from
+        model: PreTrainedModel = kind.from_config(files.config, dtype=dtype, trust_remote_code=False)
     return model

@@ -3,21 +3,25 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.constants
 import transformers
+from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from tinsmith.errors import Phrase, UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import first_line
-from tinsmith.models.adapters.folder import SavedAdapter, find_adapter
+from tinsmith.models import wrappers
+from tinsmith.models.adapters.folder import WEIGHTS, SavedAdapter, find_adapter, quantization_of
 from tinsmith.models.adapters.resizing import follow_vocab_size
+from tinsmith.models.files.configs import plain_config
+from tinsmith.models.files.formats.published import Published
 from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.small_files import SmallFiles
-from tinsmith.models.files.stored_weights import StoredWeights, check_format, open_weights
+from tinsmith.models.files.stored_weights import StoredWeights, open_weights
 
 
 class ModelUnavailableError(UsageError):
@@ -34,6 +38,7 @@ class ModelSource:
     model_class: Any
     adapter: SavedAdapter | None
     generation_config: GenerationConfig | None
+    published: Published = field(default_factory=Published, kw_only=True)  # the format of the repository's files
 
     @property
     def base(self) -> str | None:
@@ -42,11 +47,33 @@ class ModelSource:
 
     def stored_weights(self) -> StoredWeights:
         with explaining_failures(self.repository.name):
-            return open_weights(self.repository, self.config)
+            return open_weights(self.repository, self.config, self.published)
 
     def small_files(self) -> SmallFiles:
         with explaining_failures(self.repository.name):
-            return SmallFiles(self.repository.fetch_optional)
+            return SmallFiles(self.repository.fetch_optional, self.published)
+
+    def scheme(self, asked: str | None) -> str:
+        """How frozen weights are held: as asked, or as the adapter was trained, or else nearest to the files."""
+        return asked or (self.published.scheme if self.adapter is None else self.adapter.quantize)
+
+    def quantization(self, empty: nn.Module, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
+        """That scheme, and the names of the `empty` model's weights that it is for. None is all that can be."""
+        if asked is None and self.adapter is None and self.published.library:
+            return self.published.scheme, tuple(self.published.not_skipped(dict(empty.named_parameters())))
+        return quantization_of(self.adapter, asked)
+
+    def describe_format(self, scheme: str) -> list[str]:
+        """Notes on what becomes of another library's checkpoint, if it is held in `scheme`."""
+        name, published, notes = self.repository.name, self.published, []
+        if published.library and scheme == "none":
+            notes.append(f"{name} is quantized as {published}, and its weights are dequantized as they are read")
+        elif published.library:
+            exact = f"{Setting('quantize', 'none')} keeps their exact values, in more memory"
+            notes.append(f"{name} is quantized as {published}, and its weights are converted to {scheme}; {exact}")
+        if published.text_type is not None:
+            notes.append(f"{name} has no towers that transformers can use, so only its text model is read")
+        return notes
 
 
 @dataclass(frozen=True)
@@ -75,10 +102,13 @@ class ModelFiles(ModelSource):
             raise UsageError(f"{cause} embeddings", "use the model's own tokenizer, or resize its embeddings")
 
 
-def open_model(location: str, base: str | None = None, revision: str | None = None) -> ModelFiles:
+def open_model(
+    location: str, base: str | None = None, revision: str | None = None, *, towers: bool = True
+) -> ModelFiles:
     """Opens a causal language model or its adapter. `base` replaces the model that the adapter names.
 
     `revision` is the commit that a run began from. If the Hub has lost it, the run's fingerprints judge the latest.
+    A multimodal model is built without its `towers`, unless its adapter has tensors for them.
     """
     hub = {"revision": revision} if revision else {}
     try:
@@ -88,11 +118,20 @@ def open_model(location: str, base: str | None = None, revision: str | None = No
     except ModelUnavailableError:
         if not revision:
             raise
-        return open_model(location, base)
+        return open_model(location, base, towers=towers)
     # Where the files are missing, transformers builds a tokenizer with an empty vocab rather than fail.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UsageError(f"{location} has no tokenizer", "save the model's tokenizer into the same folder")
+    if wrappers.is_wrapper(source.config) and not towers and not _adapts_towers(source.adapter):
+        source = replace(source, model_class=wrappers.language_class(source.config, towers=False))
     return ModelFiles(**vars(source), tokenizer=tokenizer)
+
+
+def _adapts_towers(adapter: SavedAdapter | None) -> bool:
+    if adapter is None:
+        return False
+    with adapter.reading():
+        return wrappers.names_a_tower(StoredWeights([adapter.folder / WEIGHTS]).shapes)
 
 
 def open_source(
@@ -101,12 +140,15 @@ def open_source(
     """`prepare` checks or changes the configuration, given its model's name. `hub` has the options of `Repository`."""
     adapter = find_adapter(location, base)
     repository, config = _open_config(location if adapter is None else adapter.base, hub, adapter)
+    with explaining_failures(repository.name):
+        config, published = plain_config(repository, config)
     prepare(repository.name, config)
-    check_format(repository.name, config)
+    if model_class is AutoModelForCausalLM:
+        model_class = wrappers.language_class(config, towers=True)
     if adapter is not None:
         follow_vocab_size(config, adapter, model_class)
     generation = (adapter and open_generation_config(Repository(location))) or open_generation_config(repository)
-    return ModelSource(location, repository, config, model_class, adapter, generation)
+    return ModelSource(location, repository, config, model_class, adapter, generation, published=published)
 
 
 def _open_config(name: str, hub: dict[str, Any], adapter: SavedAdapter | None) -> tuple[Repository, PreTrainedConfig]:
@@ -144,7 +186,8 @@ def stop_ids_of(config: PreTrainedConfig, generation: GenerationConfig | None) -
 def check_causal(name: str, config: PreTrainedConfig) -> None:
     # BERT and its kin load as "causal" models, yet see the tokens that they are asked to predict.
     sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or sees_ahead:
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or wrappers.is_wrapper(config)
+    if not is_known or config.is_encoder_decoder or sees_ahead:
         cause = f"{name} is a {config.model_type} model, not a causal language model"
         raise UsageError(cause, Phrase("give {model} one such as Llama, Qwen or GPT-2"))
 

@@ -112,7 +112,7 @@ def saving_with_towers(base: Any) -> dict[str, Any]:
     def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
         if (known := provenance_of(self)) is None or options.get("state_dict") or has_adapter(self):
             return base.save_pretrained(self, save_directory, *arguments, **options)
-        files, state = open_model(known.name, revision=known.revision), self.state_dict(keep_vars=True)
+        files, state = open_model(known.name, revision=known.revision, towers=True), self.state_dict(keep_vars=True)
         empty = empty_model(files.model_class, files.config, self.dtype)
         layout = BaseFiles(files, empty, files.stored_weights(), None)
         tensors = _under_stored_keys(self, layout, state, lambda name: state[name].detach())

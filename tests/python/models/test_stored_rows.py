@@ -26,5 +26,5 @@ def test_a_file_that_shrinks_while_it_is_open_is_refused(tmp_path):
     save_file({"weight": torch.ones(64, 64)}, tmp_path / "file")
     stored = StoredWeights([tmp_path / "file"])
     os.truncate(tmp_path / "file", 1000)
-    with pytest.raises(UsageError, match="cut short"):
+    with pytest.raises(UsageError, match="written to since"):
         stored.read("weight")

@@ -3,6 +3,7 @@
 Its errors are those of an HTTP library, which differs between its versions; hence the broad handlers.
 """
 
+import fnmatch
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -61,6 +62,17 @@ class Repository:
     def fetch_optional(self, name: str) -> Path | None:
         """A run must not wait for a Hub that fails, over files that most models do not have."""
         return self._cached(name) if self.cached_only else self.fetch_first(name)
+
+    def names(self, pattern: str) -> list[str]:
+        """Of its files that match a glob, in order."""
+        if Path(self.name).is_dir():
+            return sorted(path.name for path in Path(self.name).glob(pattern))
+        if self.cached_only and (config := self._cached(constants.CONFIG_NAME)):
+            return Repository(str(config.parent)).names(pattern)
+        listed = huggingface_hub.list_repo_files(
+            self.name, revision=self.hub.get("revision"), token=self.hub.get("token")
+        )
+        return sorted(fnmatch.filter(listed, pattern))
 
     def ask(self, name: str, *, retry: bool) -> None:
         """Raises the client's error unless the Hub has the file."""

@@ -15,7 +15,9 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME
 
+from tinsmith.models.files.configs import config_from
 from tinsmith.models.files.folders import read_json, write_json
+from tinsmith.models.files.formats.published import Published
 
 _PROCESSOR = [f"{part}_config.json" for part in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")]
 _CARRIED = (*_PROCESSOR, "chat_template.json", "LICENSE", "LICENSE.md", "LICENSE.txt", "USE_POLICY.md", "NOTICE")
@@ -28,16 +30,17 @@ _STALE_KEYS = ("auto_map", "transformers_weights")
 class SmallFiles:
     """`fetch` gives the path of one of the base's files, or None. They are read now: a base may move during a run."""
 
-    def __init__(self, fetch: Callable[[str], Path | None]) -> None:
-        paths = {name: path for name in (CONFIG_NAME, *_CARRIED, *_TOKENIZER) if (path := fetch(name))}
-        self.config: dict[str, Any] = _without_stale_keys(read_json(paths[CONFIG_NAME]))
+    def __init__(self, fetch: Callable[[str], Path | None], published: Published) -> None:
+        carried = [name for name in _CARRIED if published.text_type is None or name not in _PROCESSOR]
+        paths = {name: path for name in (CONFIG_NAME, *carried, *_TOKENIZER) if (path := fetch(name))}
+        self.config: dict[str, Any] = _without_stale_keys(published.plain_config(read_json(paths[CONFIG_NAME])))
         self._carried = {name: paths[name].read_bytes() for name in _CARRIED if name in paths}
         self._tokenizer = {name: paths[name].absolute() for name in _TOKENIZER if name in paths}
 
     def config_for(self, changed: PreTrainedConfig, dtype: torch.dtype | None = None) -> dict[str, Any]:
         """The base's config.json, with the vocab size and the ties of `changed`."""
         values = copy.deepcopy(self.config)
-        original = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+        original = config_from(values)
         text = values.get("text_config") or values
         if (size := changed.get_text_config().vocab_size) != original.get_text_config().vocab_size:
             text["vocab_size"] = size

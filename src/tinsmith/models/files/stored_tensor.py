@@ -48,7 +48,12 @@ class StoredTensor:
 class FileTensor(StoredTensor):
     """One whose bytes lie in a file as they are."""
 
-    bytes: Callable[[int, int], Tensor]  # likewise, as uint8
+    file: "TensorFile"
+    offset: int  # of its first byte
+
+    def bytes(self, start: int, stop: int) -> Tensor:
+        """A range of them, as uint8."""
+        return self.file.fill(torch.empty(stop - start, dtype=torch.uint8, device="cpu"), self.offset + start)
 
 
 Tensors = dict[str, StoredTensor]
@@ -59,11 +64,11 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         safe_open(path, framework="pt", backend="pread")  # which checks the header against the file's size
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        length = int.from_bytes(os.pread(self._descriptor, _LENGTH_BYTES, 0), "little")
-        self._header = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
-        self._start = _LENGTH_BYTES + length
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        length = int.from_bytes(os.pread(self.descriptor, _LENGTH_BYTES, 0), "little")
+        self._header = json.loads(os.pread(self.descriptor, length, _LENGTH_BYTES))
+        self._start, self._first_stamp = _LENGTH_BYTES + length, self._stamp()
         self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
 
     def tensors(self) -> Tensors:
@@ -76,26 +81,27 @@ class TensorFile:
         entry = self._header[key]
         if entry["dtype"] not in _DTYPES:
             raise UsageError(f"{key} is stored as {entry['dtype']}, which Tinsmith does not read", "take the original")
-        shape, dtype, offset = torch.Size(entry["shape"]), _DTYPES[entry["dtype"]], entry["data_offsets"][0]
-        row_bytes = shape[1:].numel() * dtype.itemsize
+        shape, dtype = torch.Size(entry["shape"]), _DTYPES[entry["dtype"]]
+        offset, row_bytes = self._start + entry["data_offsets"][0], shape[1:].numel() * dtype.itemsize
 
         def rows(start: int, stop: int) -> Tensor:
-            return self._fill(
-                torch.empty((stop - start, *shape[1:]), dtype=dtype, device="cpu"), offset + start * row_bytes
-            )
+            empty = torch.empty((stop - start, *shape[1:]), dtype=dtype, device="cpu")
+            return self.fill(empty, offset + start * row_bytes)
 
-        def stretch(start: int, stop: int) -> Tensor:
-            return self._fill(torch.empty(stop - start, dtype=torch.uint8, device="cpu"), offset + start)
+        return FileTensor(shape, dtype, rows, self, offset)
 
-        return FileTensor(shape, dtype, rows, stretch)
-
-    def _fill(self, tensor: Tensor, offset: int) -> Tensor:
-        left, offset = tensor.view(-1).view(torch.uint8).numpy().data, self._start + offset
-        while left:
-            if not (count := os.preadv(self._descriptor, [left[:_MOST_READ_BYTES]], offset)):
-                raise UsageError(f"{self._path} has been cut short since it was opened", "restore it")
+    def fill(self, tensor: Tensor, offset: int) -> Tensor:
+        """Reads the bytes from `offset` on into a contiguous tensor on the CPU, and returns it."""
+        left = tensor.view(-1).view(torch.uint8).numpy().data
+        while left and (count := os.preadv(self.descriptor, [left[:_MOST_READ_BYTES]], offset)):
             left, offset = left[count:], offset + count
+        if left or self._stamp() != self._first_stamp:
+            raise UsageError(f"{self.path} has been written to since it was opened", "restore it, and run this again")
         return tensor
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 def computed(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[int, int], Tensor]) -> StoredTensor:

@@ -1,12 +1,12 @@
-"""A model's safetensors files, read a tensor at a time, and the places that their tensors have in a model.
+"""A model's stored tensors, read one at a time, and the names that they have in a transformers model.
 
-Loading and export see weights only through `StoredWeights`. So a reader for another library's quantized checkpoints
-is a subclass of it, which `open_weights` chooses by the configuration and `check_format` lets pass.
+Loading and export see weights only through `StoredWeights`. There, another library's checkpoint looks like one of
+floats that transformers saved: formats/ has the readers.
 """
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,27 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from tinsmith.errors import Phrase, UsageError
+from tinsmith.errors import UsageError
 from tinsmith.models.files.folders import read_json
+from tinsmith.models.files.formats.published import Published
+from tinsmith.models.files.formats.reading import plain_tensors
 from tinsmith.models.files.hub import Repository
-from tinsmith.models.files.stored_tensor import TensorFile
+from tinsmith.models.files.stored_tensor import TensorFile, Tensors
 from tinsmith.models.files.tensor_files import FLOATS
 
 
 class StoredWeights:
     """Nothing is mapped into memory: mapped pages would count against the process until the file is closed."""
 
-    def __init__(self, files: Iterable[str | Path]) -> None:
+    def __init__(
+        self, files: Iterable[str | Path], convert: Callable[[Tensors, dict[str, str]], Tensors] | None = None
+    ) -> None:
+        """`convert` takes the files' tensors and their metadata, and gives the tensors to show in their place."""
         self.paths = [Path(path) for path in files]
-        self._tensors = {key: each for path in self.paths for key, each in TensorFile(path).tensors().items()}
+        opened = [TensorFile(path) for path in self.paths]
+        self._tensors = {key: each for file in opened for key, each in file.tensors().items()}
+        if convert is not None and opened:
+            self._tensors = convert(self._tensors, opened[0].metadata)
         self.shapes = {key: each.shape for key, each in self._tensors.items()}
         self.dtypes = {key: each.dtype for key, each in self._tensors.items() if each.dtype in FLOATS.values()}
         # Keys of bytes, which is how a quantized layer saves its weight.
@@ -57,26 +65,33 @@ class StoredWeights:
         self.shapes[key], self._tensors[key] = other.shapes[other_key], other._tensors[other_key]
 
 
-def check_format(name: str, config: PreTrainedConfig) -> None:
-    """Refuses weights that `open_weights` cannot read, before any are fetched."""
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} holds quantized weights", Phrase("give {model} the 16- or 32-bit original"))
+def open_weights(repository: Repository, config: PreTrainedConfig, published: Published | None = None) -> StoredWeights:
+    """Fetches a model's safetensors files, and reads their headers. `published` is their format, if not plain."""
+    published = published or Published()
+
+    def convert(tensors: Tensors, metadata: dict[str, str]) -> Tensors:
+        return plain_tensors(tensors, published, config, saved_by_mlx=metadata.get("format") == "mlx")
+
+    return StoredWeights(_weight_files(repository, config, published), convert)
 
 
-def open_weights(repository: Repository, config: PreTrainedConfig) -> StoredWeights:
-    """Fetches a model's safetensors files, and reads their headers."""
-
-    def fetch(*names: str) -> Path:
-        if (path := repository.fetch_first(*names)) is None:
-            remedy = "Tinsmith never loads pickles (.bin, .pt), so load it once yourself and call save_pretrained"
-            raise UsageError(f"it has no {names[0]}", remedy)
-        return path
-
+def _weight_files(repository: Repository, config: PreTrainedConfig, published: Published) -> list[Path]:
     named = getattr(config, "transformers_weights", None)
-    path = fetch(named) if named else fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
-    if path.suffix != ".json":
-        return StoredWeights([path])
-    return StoredWeights(map(fetch, sorted(set(read_json(path)["weight_map"].values()))))
+    names: Sequence[str] = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+    paths = [first := repository.fetch_first(*names)]
+    if first is not None and first.suffix == ".json":
+        names = sorted(set(read_json(first)["weight_map"].values()))
+        paths = [repository.fetch_first(name) for name in names]
+    # mlx-lm takes whatever files there are. Old ones have no index, and some have that of the model they came from.
+    if None in paths and published.library == "MLX":
+        for pattern in ("model*.safetensors", "weights*.safetensors"):
+            if found := repository.names(pattern):
+                names, paths = found, [repository.fetch_first(name) for name in found]
+                break
+    if None in paths:
+        remedy = "Tinsmith never loads pickles (.bin, .pt), so load it once yourself and call save_pretrained"
+        raise UsageError(f"it has no {names[paths.index(None)]}", remedy if first is None else "fetch it again")
+    return list(filter(None, paths))
 
 
 def locate_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
