@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tinsmith import devices
+from tinsmith.optim.accumulation import GradientSums
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.task import Batch, Task
 
@@ -90,12 +91,14 @@ def _accumulate_gradients(task: Task, batches: list[Batch], in_backward: bool) -
     task.model.train()
     targets = sum(batch.target_count for batch in batches)
     total = torch.zeros((), dtype=torch.float32, device=task.precision.device)
+    sums = GradientSums(task.model.parameters(), len(batches))
     with task.precision.computing():
         for batch in batches:
             loss = batch.summed_loss() / targets
             # Asking makes the host wait, which is worth it only where the backward pass cannot be undone.
             if not in_backward or math.isfinite(loss.item()):
-                loss.backward()
+                with sums.adding():
+                    loss.backward()
             total += loss.detach()
     return total.item()
 
