@@ -35,11 +35,17 @@ TS_FUNCTION const TS_DEVICE u32* codes_at(const TS_DEVICE u32* quantized, u64 we
   return quantized + kCodesOffset / 4U + weight / u32(32 / Bits);
 }
 
+TS_FUNCTION u32 grid_at(const TS_DEVICE u32* quantized, TS_CONSTANT QuantizedLayout& shape, u64 weight) {
+  return quantized[shape.grids_offset / 4U + weight / kWeightBlock / kGroupBlocks];
+}
+
+TS_FUNCTION u32 scale_at(const TS_DEVICE u32* quantized, TS_CONSTANT QuantizedLayout& shape, u64 weight) {
+  return u32(reinterpret_cast<const TS_DEVICE u8*>(quantized)[shape.scales_offset + weight / kWeightBlock]);
+}
+
 template <int Bits>
 TS_FUNCTION float factor_at(const TS_DEVICE u32* quantized, TS_CONSTANT QuantizedLayout& shape, u64 weight) {
-  const u64 block = weight / kWeightBlock;
-  return block_factor<Bits>(quantized[shape.grids_offset / 4U + block / kGroupBlocks],
-                            u32(reinterpret_cast<const TS_DEVICE u8*>(quantized)[shape.scales_offset + block]));
+  return block_factor<Bits>(grid_at(quantized, shape, weight), scale_at(quantized, shape, weight));
 }
 
 // The slow way, for widths that leave runs out of step with the words of codes.

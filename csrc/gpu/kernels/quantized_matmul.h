@@ -41,6 +41,26 @@ TS_FUNCTION void add_span(TS_THREAD float* sums, const TS_DEVICE Stored<Type>* i
   for (u32 row = 0; row < kMatmulRows; ++row) sums[row] = fused(parts[row], factors[row], sums[row]);
 }
 
+// Adds a lane's share of the input's products with the rows that begin at `starts`.
+template <int Type, int Bits>
+TS_FUNCTION void add_rows(TS_THREAD float* sums, const TS_DEVICE Stored<Type>* input, const TS_DEVICE u32* quantized,
+                          TS_CONSTANT QuantizedLayout& shape, const TS_THREAD u64* starts, u32 width, u32 wide,
+                          u32 lane, TS_GROUP LevelTable& table) {
+  if (wide != 0U) {
+    for (u32 column = lane * kMatmulSpan; column < width; column += u32(kSimdWidth) * kMatmulSpan) {
+      add_span<Type, Bits>(sums, input, quantized, shape, starts, column, table);
+    }
+  } else {
+    for (u32 column = lane; column < width; column += u32(kSimdWidth)) {
+      const float value = value_of<Type>(u32(input[column]));
+      TS_UNROLL
+      for (u32 row = 0; row < kMatmulRows; ++row) {
+        sums[row] = fused(weight_at<Bits>(quantized, shape, starts[row] + column, table), value, sums[row]);
+      }
+    }
+  }
+}
+
 template <int Type, int Bits>
 TS_FUNCTION void quantized_matmul(const TS_DEVICE Stored<Type>* inputs, const TS_DEVICE u32* quantized,
                                   const TS_DEVICE Stored<Type>* biases, TS_DEVICE Stored<Type>* outputs,
@@ -60,19 +80,7 @@ TS_FUNCTION void quantized_matmul(const TS_DEVICE Stored<Type>* inputs, const TS
     starts[row] = (item.first + (first_row + row < item.count ? first_row + row : first_row)) * shared.shape.columns;
     sums[row] = 0.0F;
   }
-  if (item.wide != 0U) {
-    for (u32 column = lane * kMatmulSpan; column < width; column += u32(kSimdWidth) * kMatmulSpan) {
-      add_span<Type, Bits>(sums, input, quantized, shared.shape, starts, column, table);
-    }
-  } else {
-    for (u32 column = lane; column < width; column += u32(kSimdWidth)) {
-      const float value = value_of<Type>(u32(input[column]));
-      TS_UNROLL
-      for (u32 row = 0; row < kMatmulRows; ++row) {
-        sums[row] = fused(weight_at<Bits>(quantized, shared.shape, starts[row] + column, table), value, sums[row]);
-      }
-    }
-  }
+  add_rows<Type, Bits>(sums, input, quantized, shared.shape, starts, width, item.wide, lane, table);
   TS_UNROLL
   for (u32 row = 0; row < kMatmulRows; ++row) {
     const float sum = reduce_sum<kSimdWidth>(sums[row]);
