@@ -26,8 +26,8 @@ TS_CONSTEXPR int kBooleanBias = 3;
 TS_CONSTEXPR int kTermsPerQuery = 4;
 TS_CONSTEXPR int kSinkTerm = 3;
 
-TS_CONSTEXPR int kSimdRows = 16;       // how many queries or keys a SIMD group owns
-TS_CONSTEXPR int kMergeThreads = 128;  // one for each pair of the widest head's channels
+TS_CONSTEXPR int kSimdRows = 16;       // how many queries or keys a team of SIMD groups owns
+TS_CONSTEXPR int kMergeThreads = 256;  // one for each pair of the widest head's channels
 
 // In elements. A row is one token of one head, and is contiguous.
 struct HeadStrides {

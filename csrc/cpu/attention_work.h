@@ -11,7 +11,7 @@ namespace tinsmith::cpu {
 
 inline constexpr int kMostTileRows = 32;
 inline constexpr int kTileKeys = 64;
-inline constexpr int kMostWidth = 256;
+inline constexpr int kMostWidth = 512;
 
 struct AttentionWork {
   AttentionOperands call;

@@ -37,7 +37,7 @@ class Checker {
     target_.require(all_queries() < kMostRows && key_[2] < kMostRows, "the queries and keys", "must be under 2^28");
     for (const int64_t width : {query_[3], value_[3]}) {
       target_.require(width % kWidthMultiple == 0 && width <= kWidestHead, "a head's width",
-                      "must be a multiple of 8 up to 256");
+                      "must be a multiple of 8 up to 512");
     }
   }
 
@@ -130,8 +130,7 @@ int64_t count_splits(const Target& target, const Tensor& query, const Tensor& ke
 
 // The forward pass writes `output` and `statistics`; its `others` are none, or the splits' outputs and statistics.
 // With `grad_output` it is the backward pass, which reads those two; its `others` are the terms and the three
-// gradients. `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations, or Metal's own if
-// zero.
+// gradients. `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations.
 int64_t attention_slice(const Target& target, const Tensor& query, const Tensor& key, const Tensor& value,
                         const optional<Tensor>& bias, const optional<Tensor>& sinks, const optional<Tensor>& key_mask,
                         const optional<Tensor>& segments, double scale, optional<double> softcap,
@@ -142,9 +141,7 @@ int64_t attention_slice(const Target& target, const Tensor& query, const Tensor&
   AttentionCall call{{.shared = geometry(checker, diagonal, window), .type = target.operand(query, "q").type}};
   AttentionShared& shared = call.shared;
   call.tuning = metal_slice || target.gpu() == nullptr ? Dialect::kMetal : target.gpu()->dialect();
-  if (call.tuning == Dialect::kMetal) {
-    call.slice_operations = metal_slice.value_or(0) > 0 ? static_cast<u64>(metal_slice.value_or(0)) : kSliceOperations;
-  }
+  call.slice_operations = static_cast<u64>(metal_slice.value_or(0));
   call.query = checker.heads(query, checker.query(), shared.query, "q");
   call.key = checker.heads(key, checker.key(), shared.key, "k");
   call.value = checker.heads(value, checker.value(), shared.value, "v");

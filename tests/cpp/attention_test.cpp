@@ -110,7 +110,7 @@ void check(const Case& test) {
 TEST_P(Attention, MatchesDoubles) {
   check({.length = 1, .width = 8, .window = 1, .cap = 0});
   check({.length = 90, .width = 24, .window = 90, .cap = 0});
-  check({.length = 11, .width = 256, .window = 11, .cap = 2});
+  check({.length = 11, .width = 512, .window = 11, .cap = 2});
   check({.length = 350, .width = 8, .window = 5, .cap = 0});  // in two parts
 }
 

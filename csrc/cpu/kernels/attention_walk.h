@@ -115,7 +115,8 @@ class Walk {
 
   // Writes a row of the scratch's total, times a factor.
   void write_total(void* tensor, const HeadStrides& strides, u64 row, u64 width, float factor) const {
-    float values[cpu::kMostWidth] = {};
+    float values[cpu::kMostWidth];
+    clear(values, (width + kWidth - 1) / kWidth * kWidth);
     // Even a NaN gives way to a factor of zero.
     for (u64 channel = 0; channel < width && factor != 0; ++channel) {
       values[channel] = scratch_.total[channel * kTileRows + row] * factor;

@@ -9,7 +9,7 @@
 
 #include "gpu/kernels/attention_scores.h"
 #include "gpu/kernels/attention_sinks.h"
-#include "gpu/kernels/attention_stream.h"
+#include "gpu/kernels/attention_team.h"
 
 namespace tinsmith {
 namespace TS_LANES {
@@ -51,6 +51,33 @@ TS_FUNCTION void softmax_backward(TS_THREAD Sums<Shape::kStep>& weights, TS_THRE
   }
 }
 
+template <class Shape>
+TS_FUNCTION void take_both(TS_THREAD Member<Shape>& member, const TS_DEVICE typename Shape::Element* first,
+                           TS_CONSTANT HeadStrides& first_strides, const TS_DEVICE typename Shape::Element* second,
+                           TS_CONSTANT HeadStrides& second_strides, const TS_THREAD Walk& walk,
+                           TS_CONSTANT AttentionShared& shared) {
+  if (walk.side == 0) take_own(member.own[0], first, first_strides, shared.width, walk);
+  if (walk.side == Shape::kSides - 1)
+    take_own(member.own[Shape::kHeld - 1], second, second_strides, shared.value_width, walk);
+}
+
+template <class Shape>
+TS_FUNCTION void sum_gradients(TS_THREAD Member<Shape>& member, TS_THREAD StepTerms<Shape>& all,
+                               const TS_THREAD Stream<Shape>& stream, Cursor cursor, const TS_THREAD Walk& walk,
+                               TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
+  for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
+    await_tile(stream, cursor, 0, walk, shared, scratch);
+    TS_ROLLED
+    for (int row = 0; row < Shape::kTile; row += Shape::kStep) {
+      if (!sees_step<Shape>(walk, cursor.start + row)) continue;
+      Step<Shape> step = step_products(member, stream, cursor, row, walk, shared, scratch);
+      all.streamed = &scratch.terms[cursor.stage][row + lane_column(walk.lane)];
+      softmax_backward(step.of[0], step.of[1], all, stream.masks, cursor.head, cursor.start + row, walk, shared);
+      add_step(member, step, stream, cursor, row, walk, shared, scratch);
+    }
+  }
+}
+
 template <int Type>
 TS_FUNCTION float row_product(const TS_DEVICE Stored<Type>* left, const TS_DEVICE Stored<Type>* right, int width) {
   float sum = 0.0F;
@@ -74,11 +101,9 @@ TS_FUNCTION void attention_backward_queries(
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{key, value}, statistics, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
-  Cursor cursor = first_tile(stream, walk, shared, scratch);
-  Own<Shape> queries;
-  Own<Shape> own_grad_output;
-  take_own(queries, query, shared.query, shared.width, walk);
-  take_own(own_grad_output, grad_output, shared.grad_output, shared.value_width, walk);
+  const Cursor cursor = first_tile(stream, walk, shared, scratch);
+  Member<Shape> member = {};
+  take_both(member, query, shared.query, grad_output, shared.grad_output, walk, shared);
 
   StepTerms<Shape> all = {};
   TS_UNROLL
@@ -97,19 +122,8 @@ TS_FUNCTION void attention_backward_queries(
     }
   }
 
-  Sums<Shape::kPart> sums = {};
-  for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
-    await_tile(stream, cursor, walk, shared, scratch);
-    TS_ROLLED
-    for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
-      if (!sees_step<Shape>(walk, cursor.start + step)) continue;
-      Sums<Shape::kStep> weights = products(queries, tile_row(scratch, cursor, 0, step), walk.lane);
-      Sums<Shape::kStep> grad_scores = products(own_grad_output, tile_row(scratch, cursor, 1, step), walk.lane);
-      softmax_backward(weights, grad_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
-      add_weighted<Shape>(sums, grad_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
-    }
-  }
-  store_own<Shape>(grad_query, shared.grad_query, shared.width, sums, shared.scale, walk);
+  sum_gradients(member, all, stream, cursor, walk, shared, scratch);
+  store_own<Shape>(grad_query, shared.grad_query, shared.width, member.results[0], shared.scale, walk);
 }
 
 template <class Shape>
@@ -125,29 +139,17 @@ TS_FUNCTION void attention_backward_keys(const TS_DEVICE typename Shape::Element
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{query, grad_output}, terms, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
-  Cursor cursor = first_tile(stream, walk, shared, scratch);
-  Own<Shape> keys;
-  Own<Shape> values;
-  take_own(keys, key, shared.key, shared.width, walk);
-  take_own(values, value, shared.value, shared.value_width, walk);
+  const Cursor cursor = first_tile(stream, walk, shared, scratch);
+  Member<Shape> member = {};
+  take_both(member, key, shared.key, value, shared.value, walk, shared);
 
-  Sums<Shape::kPart> key_sums = {};
-  Sums<Shape::kPart> value_sums = {};
-  for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
-    await_tile(stream, cursor, walk, shared, scratch);
-    TS_ROLLED
-    for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
-      if (!sees_step<Shape>(walk, cursor.start + step)) continue;
-      Sums<Shape::kStep> weights = products(keys, tile_row(scratch, cursor, 0, step), walk.lane);
-      Sums<Shape::kStep> grad_scores = products(values, tile_row(scratch, cursor, 1, step), walk.lane);
-      const StepTerms<Shape> all = {{}, &scratch.terms[cursor.stage][step + lane_column(walk.lane)]};
-      softmax_backward(weights, grad_scores, all, masks, cursor.head, cursor.start + step, walk, shared);
-      add_weighted<Shape>(value_sums, weights, tile_row(scratch, cursor, 1, step) + walk.first_column, walk.lane);
-      add_weighted<Shape>(key_sums, grad_scores, tile_row(scratch, cursor, 0, step) + walk.first_column, walk.lane);
-    }
+  StepTerms<Shape> all = {};
+  sum_gradients(member, all, stream, cursor, walk, shared, scratch);
+  if (walk.side == 0)
+    store_own<Shape>(grad_value, shared.grad_value, shared.value_width, member.results[0], 1.0F, walk);
+  if (walk.side == Shape::kSides - 1) {
+    store_own<Shape>(grad_key, shared.grad_key, shared.width, member.results[Shape::kHeld - 1], shared.scale, walk);
   }
-  store_own<Shape>(grad_key, shared.grad_key, shared.width, key_sums, shared.scale, walk);
-  store_own<Shape>(grad_value, shared.grad_value, shared.value_width, value_sums, 1.0F, walk);
 }
 
 }  // namespace TS_LANES

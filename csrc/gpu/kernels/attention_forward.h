@@ -6,21 +6,20 @@
 
 #include "gpu/kernels/attention_scores.h"
 #include "gpu/kernels/attention_sinks.h"
-#include "gpu/kernels/attention_stream.h"
+#include "gpu/kernels/attention_team.h"
 
 namespace tinsmith {
 namespace TS_LANES {
 
-template <class Shape>
 struct Softmax {
   float peak[2];
   float total[2];  // of this lane's columns
-  Sums<Shape::kPart> mixed;
 };
 
 // Turns the scores into weights against the new peak, and fades what was summed against the old one.
 template <class Shape>
-TS_FUNCTION void weigh(TS_THREAD Softmax<Shape>& softmax, TS_THREAD Sums<Shape::kStep>& scores) {
+TS_FUNCTION void weigh(TS_THREAD Softmax& softmax, TS_THREAD Result<Shape>& mixed,
+                       TS_THREAD Sums<Shape::kStep>& scores) {
   float peak[2] = {softmax.peak[0], softmax.peak[1]};
   float fade[2];
   TS_UNROLL
@@ -40,7 +39,8 @@ TS_FUNCTION void weigh(TS_THREAD Softmax<Shape>& softmax, TS_THREAD Sums<Shape::
     softmax.total[row_of(element)] += at(scores, element);
   }
   TS_UNROLL
-  for (int element = 0; element < Shape::kPart / 2; ++element) at(softmax.mixed, element) *= fade[row_of(element)];
+  for (int element = 0; element < Shape::kFolds * Shape::kPart / 2; ++element)
+    at(mixed, element) *= fade[row_of(element)];
 }
 
 template <class Shape, int OutputType>
@@ -56,20 +56,20 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
   const Stream<Shape> stream = {{key, value}, statistics, masks};
   const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
   Cursor cursor = first_tile(stream, walk, shared, scratch);
-  Own<Shape> queries;
-  take_own(queries, query, shared.query, shared.width, walk);
+  Member<Shape> member = {};
+  take_own(member.own[0], query, shared.query, shared.width, walk);
 
-  Softmax<Shape> softmax = {{kLeastPeak, kLeastPeak}, {0.0F, 0.0F}, {}};
+  Softmax softmax = {{kLeastPeak, kLeastPeak}, {0.0F, 0.0F}};
   for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
-    await_tile(stream, cursor, walk, shared, scratch);
+    await_tile(stream, cursor, 0, walk, shared, scratch);
     TS_ROLLED
-    for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
-      if (!sees_step<Shape>(walk, cursor.start + step)) continue;
-      Sums<Shape::kStep> scores = products(queries, tile_row(scratch, cursor, 0, step), walk.lane);
+    for (int row = 0; row < Shape::kTile; row += Shape::kStep) {
+      if (!sees_step<Shape>(walk, cursor.start + row)) continue;
+      Step<Shape> step = step_products(member, stream, cursor, row, walk, shared, scratch);
       Sums<Shape::kStep> no_slopes = {};
-      make_scores<Shape>(scores, no_slopes, masks, cursor.head, cursor.start + step, walk, shared);
-      weigh(softmax, scores);
-      add_weighted<Shape>(softmax.mixed, scores, tile_row(scratch, cursor, 1, step) + walk.first_column, walk.lane);
+      make_scores<Shape>(step.of[0], no_slopes, masks, cursor.head, cursor.start + row, walk, shared);
+      weigh<Shape>(softmax, member.results[0], step.of[0]);
+      add_step(member, step, stream, cursor, row, walk, shared, scratch);
     }
   }
 
@@ -81,12 +81,12 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
     const bool empty = as_bits(total) == 0U;
     const Ending ending = end_softmax(softmax.peak[row], total, sinks, walk.head[row], shared);
     TS_UNROLL
-    for (int element = 0; element < Shape::kPart / 2; ++element) {
-      if (empty && row_of(element) == row) at(softmax.mixed, element) = 0.0F;
+    for (int element = 0; element < Shape::kFolds * Shape::kPart / 2; ++element) {
+      if (empty && row_of(element) == row) at(member.results[0], element) = 0.0F;
     }
-    store_row<OutputType>(output + row_offset(shared.output, batch, walk.head[row], walk.position[row]) + column,
-                          softmax.mixed, row, ending.factor,
-                          walk.stored[row] ? shared.value_width - walk.first_column : 0);
+    store_row<Shape, OutputType>(output + row_offset(shared.output, batch, walk.head[row], walk.position[row]) + column,
+                                 member.results[0], row, ending.factor,
+                                 walk.stored[row] ? shared.value_width - walk.first_column : 0);
     if (walk.stored[row] && column == 0) {
       const u64 index = 2 * query_index(shared, batch, walk.head[row], walk.position[row]);
       statistics[index] = ending.peak;

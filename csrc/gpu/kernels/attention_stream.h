@@ -48,19 +48,19 @@ TS_FUNCTION bool takes_part(const TS_THREAD Stream<Shape>& stream, int head, int
 }
 
 template <class Shape>
-TS_FUNCTION void fetch(const TS_THREAD Stream<Shape>& stream, Cursor cursor, const TS_THREAD Walk& walk,
+TS_FUNCTION void fetch(const TS_THREAD Stream<Shape>& stream, Cursor cursor, int fold, const TS_THREAD Walk& walk,
                        TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
   const int threads = Shape::kSimdGroups * kSimdWidth;
-  const int row_chunks = Shape::kWidth / Shape::kChunk;
+  const int row_chunks = Shape::kFold / Shape::kChunk;
   const int rounds = (Shape::kTile * row_chunks + threads - 1) / threads;
   const int rows = lesser(walk.streamed.stop - cursor.start, Shape::kTile);
   const bool has_holes = walk.irregular || (Shape::kOwnsKeys != 0 && shared.bias_type != kNoBias);
   TS_CONSTANT HeadStrides& first_strides = Shape::kOwnsKeys != 0 ? shared.query : shared.key;
   TS_CONSTANT HeadStrides& second_strides = Shape::kOwnsKeys != 0 ? shared.grad_output : shared.value;
   const TS_DEVICE uint4* first = reinterpret_cast<const TS_DEVICE uint4*>(
-      stream.tensors[0] + row_offset(first_strides, walk.batch, cursor.head, cursor.start));
+      stream.tensors[0] + row_offset(first_strides, walk.batch, cursor.head, cursor.start) + fold * Shape::kFold);
   const TS_DEVICE uint4* second = reinterpret_cast<const TS_DEVICE uint4*>(
-      stream.tensors[1] + row_offset(second_strides, walk.batch, cursor.head, cursor.start));
+      stream.tensors[1] + row_offset(second_strides, walk.batch, cursor.head, cursor.start) + fold * Shape::kFold);
 
   u32 holes = 0;  // a bit for each round
   TS_ROLLED
@@ -75,7 +75,7 @@ TS_FUNCTION void fetch(const TS_THREAD Stream<Shape>& stream, Cursor cursor, con
     const u32 chunk = index % u32(row_chunks);
     if (rounds * threads == Shape::kTile * row_chunks || row < u32(Shape::kTile)) {
       const bool wanted = int(row) < rows && (holes >> round & 1U) == 0U;
-      const int column = int(chunk) * Shape::kChunk;
+      const int column = fold * Shape::kFold + int(chunk) * Shape::kChunk;
       // The host keeps a tile's span below 2^32 chunks.
       start_copy(&scratch.tiles[cursor.stage][0][index + row],
                  first + (row * u32(first_strides.row / u64(Shape::kChunk)) + chunk), wanted && column < shared.width);
@@ -95,22 +95,22 @@ template <class Shape>
 TS_FUNCTION Cursor first_tile(const TS_THREAD Stream<Shape>& stream, const TS_THREAD Walk& walk,
                               TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
   const Cursor cursor = {walk.key_head * (Shape::kOwnsKeys != 0 ? shared.group_heads : 1), walk.streamed.first, 0};
-  if (Shape::kStages == 2 && has_tile<Shape>(cursor, walk, shared)) fetch(stream, cursor, walk, shared, scratch);
+  if (Shape::kStages == 2 && has_tile<Shape>(cursor, walk, shared)) fetch(stream, cursor, 0, walk, shared, scratch);
   return cursor;
 }
 
-// Returns when the tile can be read. With two stages, the next is then on its way.
+// Returns when that fold of the tile can be read. With two stages, the next tile is then on its way.
 template <class Shape>
-TS_FUNCTION void await_tile(const TS_THREAD Stream<Shape>& stream, Cursor cursor, const TS_THREAD Walk& walk,
+TS_FUNCTION void await_tile(const TS_THREAD Stream<Shape>& stream, Cursor cursor, int fold, const TS_THREAD Walk& walk,
                             TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
   if (Shape::kStages == 1) {
     group_barrier();
-    fetch(stream, cursor, walk, shared, scratch);
+    fetch(stream, cursor, fold, walk, shared, scratch);
   }
   await_copies();
   group_barrier();
   const Cursor next = next_tile<Shape>(cursor, walk);
-  if (Shape::kStages == 2 && has_tile<Shape>(next, walk, shared)) fetch(stream, next, walk, shared, scratch);
+  if (Shape::kStages == 2 && has_tile<Shape>(next, walk, shared)) fetch(stream, next, 0, walk, shared, scratch);
 }
 
 template <class Shape>

@@ -32,10 +32,13 @@ struct Interval {
 struct Walk {
   int thread_index;
   int lane;
+  int team;
+  int side;   // the first own tensor that this member holds
+  int share;  // of its width
   int batch;
   int key_head;
   int split;
-  int first_column;  // of the group's part of the width
+  int first_column;  // of the member's part of a result
 
   // The lane's two rows. Those past the end repeat the last, and are not stored.
   int position[2];
@@ -43,7 +46,7 @@ struct Walk {
   bool stored[2];
 
   Interval streamed;     // all that the group can see
-  Interval seen_by_any;  // by a row of this SIMD group, going by positions
+  Interval seen_by_any;  // by a row of this team, going by positions
   Interval seen_by_all;
   bool irregular;  // whether padding or segments hide something within `streamed`
 };
@@ -124,7 +127,9 @@ TS_FUNCTION void survey(TS_THREAD Walk& walk, Interval owned, Masks masks, TS_CO
 // Finds the group's place in the grid of core/attention.h. Returns its tile.
 template <class Shape>
 TS_FUNCTION int locate(TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared, int group) {
-  walk.first_column = int(Shape::kPart) == int(Shape::kWidth) ? 0 : group % shared.parts * Shape::kPart;
+  const int part = Shape::kSummers * Shape::kPart == Shape::kFold ? 0 : group % shared.parts;
+  walk.first_column =
+      (part * Shape::kSummers + (walk.side * Shape::kShares + walk.share) % Shape::kSummers) * Shape::kPart;
   walk.split = group / shared.parts % shared.splits;
   const int index = group / (shared.parts * shared.splits);
   const int bundle_start = index / (shared.bundle * shared.tiles) * shared.bundle;
@@ -141,8 +146,12 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
   Walk walk;
   walk.thread_index = int(thread_index);
   walk.lane = int(thread_index % u32(kSimdWidth));
-  const int first_row = locate<Shape>(walk, shared, int(group)) * Shape::kSimdGroups * kSimdRows;
-  const int simd_row = first_row + int(thread_index / u32(kSimdWidth)) * kSimdRows;
+  const u32 simd_group = thread_index / u32(kSimdWidth);
+  walk.team = int(simd_group / u32(Shape::kMembers));
+  walk.side = int(simd_group / u32(Shape::kShares) % u32(Shape::kSides));
+  walk.share = int(simd_group % u32(Shape::kShares));
+  const int first_row = locate<Shape>(walk, shared, int(group)) * Shape::kTeams * kSimdRows;
+  const int simd_row = first_row + walk.team * kSimdRows;
   const int heads = Shape::kOwnsKeys != 0 ? 1 : shared.group_heads;
   const int last_row = (Shape::kOwnsKeys != 0 ? shared.keys : shared.queries) * heads - 1;
   TS_UNROLL
@@ -153,8 +162,7 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
     walk.stored[which] = row <= last_row;
   }
 
-  const Interval owned = {first_row / heads,
-                          lesser(first_row + Shape::kSimdGroups * kSimdRows - 1, last_row) / heads + 1};
+  const Interval owned = {first_row / heads, lesser(first_row + Shape::kTeams * kSimdRows - 1, last_row) / heads + 1};
   const int split_start = shared.first_key + walk.split * shared.split_keys;
   const Interval keys = {split_start, lesser(split_start + shared.split_keys, shared.keys)};
   const Interval queries = {0, shared.queries};
@@ -168,6 +176,7 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
   walk.seen_by_any = overlap(reach<Shape>(shared, simd_first, simd_last), walk.streamed);
   walk.seen_by_all = overlap(reach<Shape>(shared, simd_last, simd_first), walk.streamed);
   if (simd_row > last_row) walk.seen_by_any.stop = 0;
+  if (Shape::kMembers > 1) walk.seen_by_any = walk.streamed;  // a step has barriers then, which no team may skip
   return walk;
 }
 
@@ -192,21 +201,23 @@ TS_FUNCTION void take_own(TS_THREAD Own<Shape>& own, const TS_DEVICE typename Sh
                           TS_CONSTANT HeadStrides& strides, int width, const TS_THREAD Walk& walk) {
   TS_UNROLL
   for (int row = 0; row < 2; ++row) {
-    const TS_DEVICE typename Shape::Element* first = tensor + own_offset(walk, strides, row);
+    const TS_DEVICE typename Shape::Element* first =
+        tensor + own_offset(walk, strides, row) + walk.share * Shape::kShare;
     TS_UNROLL
-    for (int column = 0; column < Shape::kWidth; column += 8) {
-      own.at[column / 8][row] = load_pair<Shape::kType>(first + column, column < width);
+    for (int column = 0; column < Shape::kFolds * Shape::kShare; column += 8) {
+      const int place = unfolded<Shape, Shape::kShare>(column);
+      own.at[column / 8][row] = load_pair<Shape::kType>(first + place, place < width - walk.share * Shape::kShare);
     }
   }
 }
 
 template <class Shape>
 TS_FUNCTION void store_own(TS_DEVICE typename Shape::Element* tensor, TS_CONSTANT HeadStrides& strides, int width,
-                           TS_THREAD Sums<Shape::kPart>& sums, float factor, const TS_THREAD Walk& walk) {
+                           TS_THREAD Result<Shape>& sums, float factor, const TS_THREAD Walk& walk) {
   TS_UNROLL
   for (int row = 0; row < 2; ++row) {
-    store_row<Shape::kType>(tensor + own_offset(walk, strides, row) + walk.first_column, sums, row, factor,
-                            walk.stored[row] ? width - walk.first_column : 0);
+    store_row<Shape, Shape::kType>(tensor + own_offset(walk, strides, row) + walk.first_column, sums, row, factor,
+                                   walk.stored[row] ? width - walk.first_column : 0);
   }
 }
 

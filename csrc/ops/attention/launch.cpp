@@ -37,7 +37,8 @@ Kernel merge_kernel(int type) {
 
 std::string shape_type(AttentionPass pass, int type, const AttentionSizes& sizes) {
   std::string text = "AttentionShape<" + std::to_string(type) + (pass == kBackwardKeys ? ", true" : ", false");
-  for (const int size : {sizes.width, sizes.simd_groups, sizes.tile, sizes.step, sizes.stages, sizes.part}) {
+  for (const int size : {own_tensors(pass), sizes.width, sizes.teams, sizes.tile, sizes.step, sizes.stages, sizes.part,
+                         sizes.shares, sizes.sides, sizes.folds}) {
     text.append(", ").append(std::to_string(size));
   }
   return text + ">";
@@ -66,8 +67,8 @@ Kernel pass_kernel(AttentionPass pass, int type, const AttentionSizes& sizes, bo
     kernel = described(name, "backward", stem + "<tinsmith::lanes::" + shape + ">", slots);
   }
   kernel.scratch = "AttentionScratch<" + shape + ">";
-  kernel.scratch_bytes = sizes.scratch_bytes(type);
-  kernel.threads = static_cast<u32>(sizes.simd_groups) * kSimdThreads;
+  kernel.scratch_bytes = sizes.scratch_bytes(pass, type);
+  kernel.threads = static_cast<u32>(sizes.simd_groups()) * kSimdThreads;
   kernel.resident_groups = static_cast<u32>(sizes.resident_groups);
   return kernel;
 }
@@ -137,7 +138,7 @@ std::vector<Kernel> attention_kernels(Dialect dialect) {
   std::vector<Kernel> kernels;
   for (const int type : {kFloat32, kBFloat16, kFloat16}) {
     kernels.push_back(merge_kernel(type));
-    for (const int width : {64, 128, kWidestHead}) {
+    for (const int width : kPaddedWidths) {
       for (const AttentionPass pass : {kForward, kDecoding, kBackwardQueries, kBackwardKeys}) {
         kernels.push_back(pass_kernel(pass, type, attention_sizes(pass, type, width, dialect), false));
       }

@@ -12,35 +12,37 @@ namespace tinsmith::ops {
 namespace {
 
 // A line for each pass, in the order of AttentionPass, and an entry for each width.
-using SizeTable = std::array<std::array<AttentionSizes, 3>, 4>;
+using SizeTable = std::array<std::array<AttentionSizes, kPaddedWidths.size()>, 4>;
 
-// Metal has 32 KiB of group memory. No lane sums more than 64 floats, which leaves it registers for the rest.
+// Metal has 32 KiB of group memory, and about 128 words for a lane, of which its matrices may take 112.
+// clang-format off
 constexpr SizeTable kMetalNarrow = {{
-    {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 32, 32, 1, 128, 3}, {256, 4, 16, 16, 1, 128, 2}}},
-    {{{64, 1, 16, 16, 1, 64, 1}, {128, 1, 16, 16, 1, 128, 1}, {256, 1, 16, 16, 1, 128, 1}}},
-    {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 32, 32, 1, 128, 2}, {256, 4, 16, 16, 1, 128, 2}}},
-    {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 32, 1, 64, 2}, {256, 4, 16, 16, 1, 64, 2}}},
+  {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 32, 32, 1, 128, 3},       {256, 4, 16, 16, 1, 128, 1, 2},    {512, 2, 16, 16, 1, 64, 1, 4, 1, 2}}},
+  {{{64, 1, 16, 16, 1, 64, 1}, {128, 1, 16, 16, 1, 128, 1},       {256, 1, 16, 16, 1, 128, 1, 2},    {512, 1, 16, 16, 1, 64, 1, 4, 1, 2}}},
+  {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 16, 16, 2, 64, 2, 1, 2},  {256, 2, 16, 16, 1, 64, 2, 2, 2},  {512, 1, 16, 16, 1, 32, 2, 4, 2, 2}}},
+  {{{64, 4, 32, 16, 2, 64, 3}, {128, 2, 16, 16, 2, 128, 3, 1, 2}, {256, 2, 16, 16, 1, 128, 1, 2, 2}, {512, 1, 16, 16, 1, 64, 1, 4, 2, 2}}},
 }};
 constexpr SizeTable kMetalFloat = {{
-    {{{64, 4, 32, 32, 1, 64, 2}, {128, 4, 16, 16, 1, 128, 2}, {256, 4, 8, 8, 1, 128, 2}}},
-    {{{64, 1, 16, 16, 1, 64, 1}, {128, 1, 8, 8, 1, 128, 1}, {256, 1, 8, 8, 1, 128, 1}}},
-    {{{64, 4, 32, 32, 1, 64, 2}, {128, 4, 16, 16, 1, 128, 2}, {256, 4, 8, 8, 1, 128, 2}}},
-    {{{64, 4, 32, 16, 1, 64, 2}, {128, 4, 16, 16, 1, 64, 2}, {256, 4, 8, 8, 1, 64, 2}}},
+  {{{64, 4, 32, 32, 1, 64, 2},       {128, 4, 16, 16, 1, 64, 1, 2},    {256, 2, 8, 8, 1, 64, 1, 4},    {512, 1, 8, 8, 1, 32, 1, 8, 1, 2}}},
+  {{{64, 1, 16, 16, 1, 64, 1},       {128, 1, 8, 8, 1, 64, 1, 2},      {256, 1, 8, 8, 1, 64, 1, 4},    {512, 1, 8, 8, 1, 32, 1, 8, 1, 2}}},
+  {{{64, 4, 32, 16, 1, 64, 2},       {128, 4, 16, 16, 1, 64, 1, 1, 2}, {256, 2, 8, 8, 1, 64, 1, 2, 2}, {512, 1, 8, 8, 1, 32, 1, 4, 2, 2}}},
+  {{{64, 4, 32, 16, 1, 64, 1, 1, 2}, {128, 2, 16, 16, 1, 64, 1, 2, 2}, {256, 1, 8, 8, 1, 64, 1, 4, 2}, {512, 1, 8, 8, 1, 32, 1, 4, 2, 2}}},
 }};
 
 // Every CUDA card with these tensor cores grants a group 99 KiB. The 16-bit sizes were the fastest tried on an H200.
 constexpr SizeTable kCudaNarrow = {{
-    {{{64, 4, 64, 64, 2, 64, 3}, {128, 4, 64, 64, 2, 128, 2}, {256, 8, 32, 16, 2, 256, 1}}},
-    {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 16, 16, 2, 128, 1}, {256, 1, 16, 16, 2, 256, 1}}},
-    {{{64, 4, 64, 32, 2, 64, 3}, {128, 4, 64, 32, 2, 128, 2}, {256, 8, 32, 16, 2, 128, 1}}},
-    {{{64, 4, 64, 64, 2, 64, 2}, {128, 4, 64, 16, 2, 128, 2}, {256, 8, 32, 16, 2, 64, 1}}},
+  {{{64, 4, 64, 64, 2, 64, 3}, {128, 4, 64, 64, 2, 128, 2}, {256, 8, 32, 16, 2, 256, 1}, {512, 4, 16, 16, 2, 256, 1, 2}}},
+  {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 16, 16, 2, 128, 1}, {256, 1, 16, 16, 2, 256, 1}, {512, 1, 16, 16, 2, 128, 1, 4}}},
+  {{{64, 4, 64, 32, 2, 64, 3}, {128, 4, 64, 32, 2, 128, 2}, {256, 8, 32, 16, 2, 128, 1}, {512, 2, 16, 16, 2, 128, 1, 2, 2}}},
+  {{{64, 4, 64, 64, 2, 64, 2}, {128, 4, 64, 16, 2, 128, 2}, {256, 8, 32, 16, 2, 64, 1},  {512, 2, 16, 16, 2, 256, 1, 2, 2}}},
 }};
 constexpr SizeTable kCudaFloat = {{
-    {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 32, 2, 128, 2}, {256, 4, 8, 8, 2, 128, 1}}},
-    {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 8, 8, 2, 128, 1}, {256, 1, 8, 8, 2, 128, 1}}},
-    {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 16, 2, 128, 2}, {256, 4, 8, 8, 2, 128, 1}}},
-    {{{64, 4, 32, 16, 2, 64, 2}, {128, 4, 32, 16, 2, 64, 2}, {256, 4, 8, 8, 2, 64, 1}}},
+  {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 32, 2, 128, 2}, {256, 4, 8, 8, 2, 128, 1}, {512, 2, 8, 8, 2, 128, 1, 4}}},
+  {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 8, 8, 2, 128, 1},   {256, 1, 8, 8, 2, 128, 1}, {512, 1, 8, 8, 2, 128, 1, 4}}},
+  {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 16, 2, 128, 2}, {256, 4, 8, 8, 2, 128, 1}, {512, 1, 8, 8, 2, 64, 1, 4, 2}}},
+  {{{64, 4, 32, 16, 2, 64, 2}, {128, 4, 32, 16, 2, 64, 2},  {256, 4, 8, 8, 2, 64, 1},  {512, 1, 8, 8, 2, 128, 1, 4, 2}}},
 }};
+// clang-format on
 
 constexpr int kCachedHeads = 16;  // whose keys and values a CUDA card's cache holds together, roughly
 constexpr int kDecodingGroups = 1024;
@@ -64,16 +66,21 @@ u64 group_operations(const AttentionShared& shared, AttentionPass pass, const At
                             owns_keys ? shared.queries : shared.keys);
   const auto streamed = static_cast<u64>(std::max((stop - first) / shared.splits, sizes.tile)) *
                         static_cast<u64>(owns_keys ? shared.group_heads : 1);
-  const int score_matmuls = owns_keys || pass == AttentionPass::kBackwardQueries ? 2 : 1;
-  const int columns = score_matmuls * sizes.width + (owns_keys ? 2 : 1) * sizes.part;
+  const int columns = own_tensors(pass) * sizes.width + (owns_keys ? 2 : 1) * sizes.folds * sizes.summed(pass);
   return 2 * streamed * static_cast<u64>(sizes.rows()) * static_cast<u64>(columns);
 }
 
 }  // namespace
 
-u32 AttentionSizes::scratch_bytes(int type) const {
+u32 AttentionSizes::scratch_bytes(AttentionPass pass, int type) const {
   constexpr int kChunk = kWideBytes;
-  return static_cast<u32>(stages * tile * (2 * (width * element_bytes(type) + kChunk) + kChunk) + simd_groups * kChunk);
+  const int tiles = stages * tile * (2 * (width / folds * element_bytes(type) + kChunk) + kChunk);
+  const int posts = shares * sides == 1 ? kChunk : own_tensors(pass) * shares * rows() * step * element_bytes(kFloat32);
+  return static_cast<u32>(tiles + posts + simd_groups() * kChunk);
+}
+
+int own_tensors(AttentionPass pass) {
+  return pass == AttentionPass::kForward || pass == AttentionPass::kDecoding ? 1 : 2;
 }
 
 AttentionSizes attention_sizes(AttentionPass pass, int type, int width, Dialect tuning) {
@@ -100,7 +107,7 @@ u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSiz
   // In one bundle, neighbouring groups cost the same, so that a slice ends on all cores at once.
   shared.bundle = tuning == Dialect::kMetal ? heads : std::min(heads, kCachedHeads);
   shared.tiles = rounded_up_quotient(rows, sizes.rows());
-  shared.parts = rounded_up_quotient(summed, sizes.part);
+  shared.parts = rounded_up_quotient(std::min(summed, sizes.width / sizes.folds), sizes.summed(pass));
   shared.splits = pass == AttentionPass::kDecoding ? attention_splits(shared) : 1;
   shared.first_key = first_seen_key(shared);
   shared.split_keys =

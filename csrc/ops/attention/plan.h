@@ -1,6 +1,8 @@
 // The sizes of attention's tiles on each kind of GPU, its grid, and its slices.
 #pragma once
 
+#include <array>
+
 #include "core/attention.h"
 #include "dispatch/target.h"
 
@@ -8,21 +10,33 @@ namespace tinsmith::ops {
 
 enum class AttentionPass { kForward, kDecoding, kBackwardQueries, kBackwardKeys };
 
-inline constexpr int kWidestHead = 256;
+inline constexpr int kWidestHead = 512;
+inline constexpr std::array kPaddedWidths = {64, 128, 256, kWidestHead};
 
-// gpu/kernels/attention_tiles.h has the form that these are the sizes of.
+// gpu/kernels/attention_tiles.h and attention_team.h have the form that these are the sizes of.
 struct AttentionSizes {
-  int width;            // to which heads are padded: 64, 128 or 256
-  int simd_groups;      // each owns kSimdRows rows
-  int tile;             // streamed rows in group memory
-  int step;             // streamed rows whose scores are in registers
-  int stages;           // with two, a tile is fetched while the one before it is used
-  int part;             // of the width, that a group sums; each part computes the scores again
+  int width;   // to which heads are padded
+  int teams;   // of SIMD groups; each owns kSimdRows rows
+  int tile;    // streamed rows in group memory
+  int step;    // streamed rows whose scores are in registers
+  int stages;  // with two, a tile is fetched while the one before it is used
+  int part;    // of each fold, that a member sums. If a team leaves columns, other groups score again for them.
   int resident_groups;  // as in Kernel
+  int shares = 1;       // into which a team's members divide the width of the own rows
+  int sides = 1;        // with two, a member of a backward pass holds only one of the own tensors
+  int folds = 1;        // in which the width passes through group memory
 
-  [[nodiscard]] int rows() const { return simd_groups * kSimdRows; }
-  [[nodiscard]] u32 scratch_bytes(int type) const;
+  [[nodiscard]] int rows() const { return teams * kSimdRows; }
+  [[nodiscard]] int simd_groups() const { return teams * shares * sides; }
+  // The columns of each fold of a result that a group sums.
+  [[nodiscard]] int summed(AttentionPass pass) const {
+    return part * shares * (pass == AttentionPass::kBackwardKeys ? 1 : sides);
+  }
+  [[nodiscard]] u32 scratch_bytes(AttentionPass pass, int type) const;
 };
+
+// Queries; or two of queries, keys, values and the output's gradient.
+int own_tensors(AttentionPass pass);
 
 AttentionSizes attention_sizes(AttentionPass pass, int type, int width, Dialect tuning);
 
@@ -36,8 +50,6 @@ u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSiz
 u32 slice_end(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 first,
               u64 operations);
 
-// Of a slice on Metal: 35 ms at an M1's 2 TFLOP/s.
-inline constexpr u64 kSliceOperations = u64{1} << 36;
 inline constexpr u32 kMostSliceGroups = 1U << 22;
 
 }  // namespace tinsmith::ops

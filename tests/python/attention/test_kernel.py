@@ -66,7 +66,7 @@ def test_tiles_that_are_hidden_whole_are_skipped(path, options, half):
 @pytest.mark.parametrize(
     ("width", "options", "obstacle"),
     [
-        (512, {}, "width 512"),
+        (520, {}, "width 520"),
         (12, {}, "width 12"),
         (16, {"dropout_p": 0.5}, "dropout"),
         (16, {"bias": random(9, 9).requires_grad_()}, "gradient of a bias"),

@@ -41,7 +41,7 @@ def test_each_mask(path, mask):
     ("dtype", "width"),
     [
         (dtype, width)
-        for dtype, widths in zip(DTYPES, [(8, 128, 136), (64, 72, 256), (40, 96, 248)], strict=True)
+        for dtype, widths in zip(DTYPES, [(8, 128, 136, 504), (64, 72, 256, 512), (40, 96, 248, 264)], strict=True)
         for width in widths
     ],
     ids=str,
@@ -51,7 +51,7 @@ def test_each_dtype_and_width(path, dtype, width):
     check(path.device, heads(1, 150, batch=1, width=width, dtype=dtype), bias=random(150, dtype=dtype))
 
 
-@pytest.mark.parametrize(("width", "value_width"), [(24, 40), (192, 128), (16, 200)])
+@pytest.mark.parametrize(("width", "value_width"), [(24, 40), (192, 128), (16, 200), (512, 24), (72, 392)])
 def test_values_of_another_width(path, width, value_width):
     check(path.device, heads(33, 50, batch=1, width=width, value_width=value_width, dtype=torch.bfloat16))
 

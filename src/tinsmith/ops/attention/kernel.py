@@ -1,6 +1,7 @@
 """Hands a call to the kernel (csrc/ops/attention.cpp)."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -11,7 +12,7 @@ from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.native.watchdog import end_command_buffer
 from tinsmith.ops.attention.call import Call, empty_gradients, empty_results
 
-WIDTHS = (64, 128, 256)
+WIDTHS = (64, 128, 256, 512)
 
 _WIDTH_MULTIPLE = 8
 _ALIGNMENT = 16  # bytes
@@ -19,19 +20,34 @@ _MOST_ROW_STRIDE = 2**27
 # As in csrc/core/attention.h.
 _TERMS_PER_QUERY = 4
 _SINK_TERM = 3
+# A slice takes about 35 ms on an M1, whose 8 cores do 2 TFLOP/s. No later Mac has slower cores.
+_SLICE_OPERATIONS_PER_CORE = 2**33
+_LEAST_CORES = 8
 
 _metal_slice: int | None = None
 
 
 @contextlib.contextmanager
-def as_on_metal(slice_operations: int = 0) -> Iterator[None]:
-    """Use Metal's tiles and slices on CUDA too, to test and time them. Tests can also ask for smaller slices."""
+def as_on_metal(operations: int = 0) -> Iterator[None]:
+    """Use Metal's tiles and slices on CUDA too, to test and time them. Tests can give a slice's `operations`."""
     global _metal_slice
-    before, _metal_slice = _metal_slice, slice_operations
+    before, _metal_slice = _metal_slice, operations
     try:
         yield
     finally:
         _metal_slice = before
+
+
+@functools.cache
+def slice_operations(device: torch.device) -> int:
+    """How much work may lie between two ends of the command buffer. An M1's share would leave a larger GPU idle."""
+    cores = 0  # which is also what a virtual Mac reports
+    if device.type == "cuda":
+        cores = torch.cuda.get_device_properties(device).multi_processor_count
+    elif device.type == "mps":
+        with contextlib.suppress(RuntimeError):
+            cores = torch.backends.mps.get_core_count()
+    return max(cores, _LEAST_CORES) * _SLICE_OPERATIONS_PER_CORE
 
 
 def unsupported(call: Call, *, bias_trains: bool) -> str | None:
@@ -72,8 +88,10 @@ def _run(
 ) -> None:
     run_slice = library.ops()._attention_slice
     inputs = (*call[:7], call.scale, call.softcap, call.diagonal, call.window)
+    has_own_tiles = output.is_cuda and _metal_slice is None
+    operations = None if has_own_tiles else _metal_slice or slice_operations(output.device)
     progress = 0
-    while progress := run_slice(*inputs, grad_output, output, statistics, others, _metal_slice, emulate, progress):
+    while progress := run_slice(*inputs, grad_output, output, statistics, others, operations, emulate, progress):
         end_command_buffer(output.device)
 
 
