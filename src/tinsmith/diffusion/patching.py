@@ -20,6 +20,7 @@ from tinsmith import ops
 from tinsmith.diffusion.families import FUSED_PARTS
 from tinsmith.models.patching import Part, PatchReport, checkpointing, norm, patch, probing
 from tinsmith.nn import adapter_layers
+from tinsmith.nn.embedding_gradient import sum_lookups_in_fp32
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 
 _ATTENTIONS: list[Any] = [attention_processor.Attention, *(kind for each in FUSED_PARTS for kind in each.attention)]
@@ -40,6 +41,7 @@ def patch_diffusion(model: Any) -> PatchReport:
     if not isinstance(model, nn.Module):
         model = nn.ModuleDict({name: each for name, each in model.components.items() if isinstance(each, nn.Module)})
     parts = list(_fuse(model, ""))
+    sum_lookups_in_fp32(model)
     return PatchReport(tuple(part for part in parts if not part.reason), tuple(part for part in parts if part.reason))
 
 

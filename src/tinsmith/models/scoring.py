@@ -1,15 +1,17 @@
 """How likely a causal language model finds a batch's targets, with as few logits in memory as the model allows."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from tinsmith.models.patching import keeps_samples_apart
-from tinsmith.models.patching.loss import IGNORED, has_fused_loss, loss_at
+from tinsmith.models.patching.balancing import records_routers
+from tinsmith.models.patching.head_maths import IGNORED, HeadMaths
+from tinsmith.models.patching.loss import fused_head, head_loss, run_trunk
+from tinsmith.models.patching.packing import keeps_samples_apart, packed_inputs
 
 _PROBE_SHAPE = (2, 4)
 _PROBE_INDICES = (6, 1, 3)
@@ -31,35 +33,64 @@ class Scorer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self.packs = keeps_samples_apart(model) and has_fused_loss(model)  # whether samples may share a row
+
+    @functools.cached_property
+    def packs(self) -> bool:
+        """Whether samples may share a row."""
+        # A model's own balancing loss needs a padding mask, and given one, transformers looks for no samples.
+        is_masked = records_routers(self._model, {}) and self._fused_head(balances=True) is None
+        return not is_masked and keeps_samples_apart(self._model)
 
     def cross_entropy(self, tokens: Tokens) -> Tensor:
-        """The sum over the targets. The fused loss makes its gradients at once, so this is the faster call."""
-        return self._losses(tokens, "sum")
+        """The sum over the targets. The fused loss makes its gradients at once, so this is the faster call.
+
+        In training mode, a mixture whose configuration has `output_router_logits` adds its balancing loss for the
+        batch, times `router_aux_loss_coef`, once for each target. So a step has the mean of its batches' terms.
+        """
+        return self._losses(tokens, "sum", balances=self._model.training and records_routers(self._model, {}))
 
     def log_probs(self, tokens: Tokens) -> Tensor:
         """The log-probability of each target, as fp32 [targets]. That of padding is 0."""
-        return -self._losses(tokens, "none")
+        return -self._losses(tokens, "none", balances=False)
 
-    def _losses(self, tokens: Tokens, reduction: str) -> Tensor:
-        if has_fused_loss(self._model):
-            return loss_at(self._model, *tokens, reduction)
-        logits = (self._logits_at if self.skips_positions else self._all_logits)(tokens.input_ids, tokens.indices)
-        return functional.cross_entropy(logits.float(), tokens.labels, ignore_index=IGNORED, reduction=reduction)
+    def _fused_head(self, *, balances: bool) -> HeadMaths | None:
+        maths = fused_head(self._model)
+        return None if maths is None or (balances and maths.balancing is None) else maths
 
-    def _all_logits(self, input_ids: Tensor, indices: Tensor) -> Tensor:
-        logits: Tensor = self._model(input_ids=input_ids, use_cache=False).logits
-        return logits.flatten(0, 1).index_select(0, indices)
+    def _losses(self, tokens: Tokens, reduction: str, *, balances: bool) -> Tensor:
+        model, term = self._model, None
+        inputs: dict[str, Any] = {"input_ids": tokens.input_ids, "use_cache": False} | packed_inputs(
+            tokens.position_ids
+        )
+        if records_routers(model, {}):
+            inputs["output_router_logits"] = balances
+        if maths := self._fused_head(balances=balances):
+            outputs, weight = run_trunk(model, maths, inputs)
+            hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, tokens.indices)
+            losses = head_loss(model, maths, hidden, tokens.labels, weight=weight, reduction=reduction)
+            if balances and (balancing := maths.balancing) and balancing.top_k and outputs.get("router_logits"):
+                term = balancing.coefficient * balancing.loss(outputs.router_logits, _is_token(tokens))
+        else:
+            inputs |= {"attention_mask": _is_token(tokens).long()} if balances else {}
+            logits, outputs = (self._logits_at if self.skips_positions else self._all_logits)(inputs, tokens.indices)
+            losses = functional.cross_entropy(logits.float(), tokens.labels, ignore_index=IGNORED, reduction=reduction)
+            if balances and outputs.get("aux_loss") is not None:
+                term = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * outputs.aux_loss
+        return losses if term is None else losses + term * (tokens.labels != IGNORED).sum()
 
-    def _logits_at(self, input_ids: Tensor, indices: Tensor) -> Tensor:
+    def _all_logits(self, inputs: dict[str, Any], indices: Tensor) -> tuple[Tensor, Any]:
+        outputs = self._model(**inputs)
+        return outputs.logits.flatten(0, 1).index_select(0, indices), outputs
+
+    def _logits_at(self, inputs: dict[str, Any], indices: Tensor) -> tuple[Tensor, Any]:
         """The head sees only the chosen hidden states. What the model does after it, such as a cap, is still done."""
 
         def select(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return (arguments[0].flatten(0, 1).index_select(0, indices).unsqueeze(0), *arguments[1:])
 
         with self._model.get_output_embeddings().register_forward_pre_hook(select):
-            logits: Tensor = self._model(input_ids=input_ids, use_cache=False).logits
-        return logits.flatten(0, 1)
+            outputs = self._model(**inputs)
+        return outputs.logits.flatten(0, 1), outputs
 
     @functools.cached_property
     def skips_positions(self) -> bool:
@@ -68,15 +99,27 @@ class Scorer:
         if model.get_output_embeddings() is None:
             return False
         input_ids = torch.arange(_PROBE_SHAPE[0] * _PROBE_SHAPE[1], device=model.device).view(_PROBE_SHAPE)
-        indices = torch.tensor(_PROBE_INDICES, device=model.device)
+        inputs, indices = (
+            {"input_ids": input_ids, "use_cache": False},
+            torch.tensor(_PROBE_INDICES, device=model.device),
+        )
         model.eval()
         try:
             with torch.no_grad():
-                expected = self._all_logits(input_ids, indices).float()
-                found = self._logits_at(input_ids, indices).float()
+                expected = self._all_logits(inputs, indices)[0].float()
+                found = self._logits_at(inputs, indices)[0].float()
         except (IndexError, RuntimeError):  # the model relies on the shape of its logits
             return False
         finally:
             model.train(was_training)
         limit = _PROBE_TOLERANCE * expected.abs().max()
         return found.shape == expected.shape and bool((found - expected).abs().max() <= limit)
+
+
+def _is_token(tokens: Tokens) -> Tensor:
+    """[rows, length], False for padding. A sample ends with a target, so padding is what follows a row's last one."""
+    rows, length = tokens.input_ids.shape
+    device = tokens.indices.device
+    is_in_row = tokens.indices // length == torch.arange(rows, device=device)[:, None]
+    ends = ((tokens.indices % length + 1) * (is_in_row & (tokens.labels != IGNORED))).amax(1, keepdim=True)
+    return torch.arange(length, device=device) < ends

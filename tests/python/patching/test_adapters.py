@@ -106,7 +106,8 @@ def test_256_chunks_through_an_adapted_head_add_up_in_fp32(monkeypatch):
 
     def gradient(count):
         model.zero_grad()
-        loss.head_loss(model.get_base_model(), hidden[:count], targets[:count]).backward()
+        inner = model.get_base_model()
+        loss.head_loss(inner, loss.fused_head(inner), hidden[:count], targets[:count]).backward()
         return model.lm_head.lora_B["default"].weight.grad
 
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 1)

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.models.loading import checkpoint_activations
-from tinsmith.models.patching.loss import loss_at
-from tinsmith.nn.tied_embedding import embed_tied
+from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.nn.embedding_gradient import shared_gradient
 
 from support.rows import random
 from support.tiny_model import VOCABULARY_SIZE, tiny_model
@@ -42,6 +42,11 @@ def gradient_of(embedding, tokens, lookup):
     return embedding.weight.grad.cpu().double()
 
 
+def embed_tied(embedding, weight, tokens):
+    with shared_gradient(embedding) as tied:
+        return embedding(tokens), tied.weight
+
+
 def plainly(embedding, weight, tokens):
     return embedding(tokens), weight
 
@@ -49,7 +54,7 @@ def plainly(embedding, weight, tokens):
 def summed(model, device="cpu"):
     tokens = TOKENS.to(device)
     places = torch.arange(tokens.numel(), device=device).view_as(tokens)[:, :-1].flatten()
-    return loss_at(model, tokens, None, places, tokens[:, 1:].flatten())
+    return Scorer(model).cross_entropy(Tokens(tokens, None, places, tokens[:, 1:].flatten()))
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=12), st.sampled_from([None, 0, 3, -VOCAB_SIZE + 1]))

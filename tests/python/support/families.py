@@ -1,4 +1,4 @@
-"""A tiny model of each family that `tinsmith.patch` knows, batches for them, and the eager model as their oracle."""
+"""Tiny models of the dense families, batches for them, and the eager model as their oracle."""
 
 import contextlib
 import copy
@@ -9,17 +9,14 @@ import torch
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
 import tinsmith
-from tinsmith.models import families
 
-from support.published import traits
 from support.tiny_model import VOCABULARY_SIZE, tiny_model
 
 IGNORED = -100
 LENGTH = 14
 OPS = ("attention", "rope", "rms_norm", "glu", "linear_cross_entropy")
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = [kind for family in families.FAMILIES if family.reference for kind in family.model_types]
-# Where the fused ops need other traits than those of TINY_MODELS, and so strong that leaving one out would show.
+# Traits so strong that leaving one out would show.
 _TRAITS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 4},
@@ -31,12 +28,12 @@ _TRAITS = {
     "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 6},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }
+FAMILIES = list(_TRAITS)
 
 
 def eager_model(family="llama", **changes):
     """In training mode, with weights large enough that attention is far from uniform and no norm is the identity."""
-    own = traits(family)[1] if family in FAMILIES and family not in _TRAITS else _TRAITS.get(family, {})
-    return _stirred(tiny_model(family, **own | changes))
+    return _stirred(tiny_model(family, **_TRAITS.get(family, {}) | changes))
 
 
 def eager_gemma_with_vision():

@@ -16,7 +16,8 @@ from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.models.adapters.injection import AdapterOptions, add_adapter
 from tinsmith.models.adapters.token_rows import row_layers, train_rows, untrained_tokens
-from tinsmith.models.patching.loss import has_fused_loss, loss_at
+from tinsmith.models.patching.loss import fused_head
+from tinsmith.models.scoring import Scorer, Tokens
 
 from support.runs import assert_same_run, killed_after_step, write_chats
 from support.tiny_model import tiny_model, tiny_tokenizer
@@ -58,11 +59,11 @@ def test_the_fused_loss_and_its_gradients_are_pefts_in_float64(model_type, tied)
     reference, targets = copy.deepcopy(model).double(), TOKENS[0].roll(-1).where(torch.arange(10) > 1, -100)
     expected = functional.cross_entropy(reference(TOKENS).logits[0], targets, reduction="sum")
     tinsmith.patch(model)
-    assert has_fused_loss(model)
+    assert fused_head(model)
     for layer in row_layers(model).values():
         layer.get_merged_weights = None  # which would copy the matrix
     with mps_audit() as audit:
-        loss = loss_at(model, TOKENS, None, torch.arange(10), targets)
+        loss = Scorer(model).cross_entropy(Tokens(TOKENS, None, torch.arange(10), targets))
         loss.backward()
     expected.backward()
     assert not audit.findings

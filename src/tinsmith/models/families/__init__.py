@@ -10,7 +10,6 @@ FAMILIES: list[Family] = [
     for module in pkgutil.iter_modules(__path__)
     if module.name not in ("shared", "spec")
 ]
-REFERENCES = [family.reference for family in FAMILIES if family.reference]
 
 
 def family_of(model_type: str) -> Family:

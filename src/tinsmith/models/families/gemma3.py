@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tinsmith.models.families import shared
-from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx, Reference, Refusals, Tensors
+from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx, Refusals, Tensors
 
 _LAYERS_OF_27B = 62
 REFUSALS: Refusals = shared.BIASES | {
@@ -45,5 +45,4 @@ MLX = Mlx(
     older_keys=lambda config: {"sliding_window_pattern": shared.first_full_layer(config)},
     vocab_size=262208,
 )
-_REFERENCE = Reference("gemma3", "Gemma3", norm="offset", heads=("ForCausalLM", "ForConditionalGeneration"))
-FAMILY = Family(("gemma3_text",), _REFERENCE, packs=True, gguf=GGUF, mlx=MLX)
+FAMILY = Family(("gemma3_text",), gguf=GGUF, mlx=MLX)

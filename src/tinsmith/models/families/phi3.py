@@ -1,7 +1,7 @@
 """Phi-3."""
 
 from tinsmith.models.families.shared import HEADS_MUST_FILL_WIDTH
-from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
+from tinsmith.models.families.spec import Family, Gguf, Mlx
 
 GGUF = Gguf(
     "phi3",
@@ -11,4 +11,4 @@ GGUF = Gguf(
     partial_rope=True,
 )
 MLX = Mlx({"rope_theta": 1e4, "partial_rotary_factor": 1.0})
-FAMILY = Family(("phi3",), Reference("phi3", "Phi3", mlp="joined"), packs=True, gguf=GGUF, mlx=MLX)
+FAMILY = Family(("phi3",), gguf=GGUF, mlx=MLX)

@@ -1,7 +1,7 @@
 """Qwen3."""
 
 from tinsmith.models.families.shared import BIASES
-from tinsmith.models.families.spec import Family, Gguf, Mlx, Reference
+from tinsmith.models.families.spec import Family, Gguf, Mlx
 
 
 def ollama_parser(prompt: str) -> dict[str, str]:
@@ -12,4 +12,4 @@ def ollama_parser(prompt: str) -> dict[str, str]:
 
 
 GGUF = Gguf("qwen3", refusals=BIASES, ollama=ollama_parser)
-FAMILY = Family(("qwen3",), Reference("qwen3", "Qwen3"), packs=True, gguf=GGUF, mlx=Mlx(reads_rope_parameters=True))
+FAMILY = Family(("qwen3",), gguf=GGUF, mlx=Mlx(reads_rope_parameters=True))

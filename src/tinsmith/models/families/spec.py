@@ -1,29 +1,14 @@
-"""What Tinsmith knows of one family of language models. `config` is that of the text model throughout."""
+"""What no probe can learn of a family of language models. `config` is that of the text model throughout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
 Keys = dict[str, Any]  # of a GGUF file or a config.json, with their values
 Tensors = dict[str, Tensor]
 Refusals = dict[str, Callable[[Any], object]]  # a reason, and the test of a `config` that it applies to
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The family's classes in transformers, which the tests hold the fused ops against.
-
-    `patch` fuses a module of any model whose code is that of one of these classes.
-    """
-
-    folder: str  # under transformers.models
-    prefix: str  # of the classes' names, such as "Llama"
-    norm: Literal["plain", "offset"] | None = "plain"  # "offset" scales by 1 + weight
-    mlp: Literal["separate", "joined"] | None = "separate"  # gate_proj and up_proj, or one gate_up_proj
-    rope: bool = True
-    heads: tuple[str, ...] = ("ForCausalLM",)  # the ends of the names of the classes that compute the loss
 
 
 @dataclass(frozen=True)
@@ -62,7 +47,5 @@ class Mlx:
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]  # of the text model's configuration
-    reference: Reference | None = None
-    packs: bool = False  # tokens meet only in attention, so that samples may share a row
     gguf: Gguf | None = None  # without it, GGUF and Ollama are refused
     mlx: Mlx | None = None  # without it, mlx-lm gets a merged model with the older keys for RoPE

@@ -15,9 +15,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tinsmith.models.families import family_of
-from tinsmith.models.patching import attention, checkpointing, loss, rotary
+from tinsmith.models.patching import attention, checkpointing, loss, rotary, samples
 from tinsmith.nn import adapter_layers
+from tinsmith.nn.embedding_gradient import sum_lookups_in_fp32
 
 _FILES: list[Any] = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
 _PARTS = [each for each in _FILES if hasattr(each, "KIND")]
@@ -71,15 +71,17 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     modules = list(_modules_with_owners(model))
     parts = _fuse_attention(model, modules)
     for name, module, owner in modules:
-        if rotary.uses_rope(module):
-            parts.append(Part("rope", name, rotary.fuse_rope(module, getattr(owner, "rotary_emb", None)) or ""))
+        if (reason := rotary.fuse_rope(module, owner)) is not None:
+            parts.append(Part("rope", name, reason))
         parts += [Part(each.KIND, name, each.fuse(module) or "") for each in _PARTS if each.is_candidate(module)]
         if adapter_layers.patch_adapter(module):
             parts.append(Part("adapter", name))
         if module is owner and loss.has_language_head(module):
             parts.append(Part("loss", name, loss.fuse_loss(module, keep_logits=keep_logits) or ""))
+    sum_lookups_in_fp32(model)
     fused = tuple(part for part in parts if not part.reason)
     if fused:
+        _mark_samples(modules, fused)
         for outermost in _outermost_models(model):
             checkpointing.patch_checkpointing(outermost)
             attention.patch_paged_cache(outermost)
@@ -87,12 +89,16 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
     return PatchReport(fused, tuple(part for part in parts if part.reason), (_ROUNDED_FREQUENCIES,) if rounded else ())
 
 
-def keeps_samples_apart(model: PreTrainedModel) -> bool:
-    """Whether rows may be packed. Outside the families, tokens may also meet in a convolution or a recurrence."""
-    config = model.config.get_text_config()
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-        return False
-    return family_of(config.model_type).packs and config._attn_implementation == attention.IMPLEMENTATION
+def _mark_samples(modules: list[tuple[str, Any, Any]], fused: tuple[Part, ...]) -> None:
+    kinds = {each.KIND for each in _PARTS if getattr(each, "READS_SEQ_IDX", False)}
+    mixing, attending = ({part.module for part in fused if part.kind in each} for each in (kinds, {"attention"}))
+    owned: dict[Any, dict[str, nn.Module]] = {}
+    for name, module, owner in modules:
+        owned.setdefault(owner, {})[name] = module
+    for owner, own in owned.items():
+        causal = {name for name in own.keys() & attending if getattr(own[name], "is_causal", False)}
+        if owner is not None:
+            samples.mark_samples(owner, own.values(), {own[name] for name in causal | own.keys() & mixing})
 
 
 def _modules_with_owners(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:

@@ -12,29 +12,31 @@ from transformers.masking_utils import eager_mask
 
 from tinsmith import ops
 from tinsmith.errors import UsageError
-from tinsmith.models.families import REFERENCES
-from tinsmith.models.families.spec import Reference
+from tinsmith.models.patching import probing
 from tinsmith.models.patching.masks import CausalMask, make_mask, segments_between
-from tinsmith.models.patching.recognition import code_of, is_like
+from tinsmith.models.patching.samples import convolves_tokens
+from tinsmith.models.patching.stand_ins import Noise, signature, stand_in
 from tinsmith.nn.instances import override_methods
 
 IMPLEMENTATION = "tinsmith"
 # For models that know only the eager attention's masks: dense, added to the scores, and hiding nothing if absent.
 _WITH_EAGER_MASKS = "tinsmith_additive"
 _REPLACEABLE = (None, "eager", "sdpa", "flex_attention", IMPLEMENTATION, _WITH_EAGER_MASKS)
-_STANDARD_ATTENTION = (*REFERENCES, Reference("bert", "Bert"), Reference("t5", "T5"))
-_UNSUPPORTED = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
-}
+_UNSUPPORTED = {"indices": "sparse attention", "block_indices": "sparse attention"}
+_SINKS = ("s_aux", "sinks")
+_IMPLIED = {"sliding_window", "output_attentions"}  # by the mask, or refused in the call
+_PROBED_HEADS, _PROBED_LENGTH = 4, 5
 
 
 def uses_interface(module: nn.Module) -> bool:
-    # A subclass may wrap the method that does.
-    codes = (code_of(vars(owner)["forward"]) for owner in type(module).__mro__ if "forward" in vars(owner))
-    return any(code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+    return _interface_caller(module) is not None
+
+
+def _interface_caller(module: nn.Module) -> Any:
+    """The `forward` that looks the attention up, without its decorators. A subclass may wrap it."""
+    forwards = (inspect.unwrap(vars(owner)["forward"]) for owner in type(module).__mro__ if "forward" in vars(owner))
+    functions = (each for each in forwards if hasattr(each, "__code__"))
+    return next((each for each in functions if "ALL_ATTENTION_FUNCTIONS" in each.__code__.co_names), None)
 
 
 def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
@@ -49,23 +51,56 @@ def obstacle(module: nn.Module, owner: PreTrainedModel) -> str | None:
         return "its configuration asks for the attention weights"
     if current == "eager" and any(map(_mixes_padding_in, owner.modules())):
         return "a convolution reads what the eager attention gives to padding; load the model with sdpa"
-    forward = inspect.unwrap(type(module).forward)
+    forward = _interface_caller(module)
     constants = tree_leaves(forward.__code__.co_consts)
     for keyword, feature in _UNSUPPORTED.items():
         if keyword in constants:
             return f"it uses {feature}"
     if "sdpa" in constants:
         return "it has code of its own for each kind of attention"
-    eager = forward.__globals__.get("eager_attention_forward")
-    if owner._supports_sdpa or is_like(eager, "eager_attention_forward", _STANDARD_ATTENTION):
-        return None
-    return "its attention is not known to be the standard one"
+    key = (signature(module), _attends_as_usual)
+    return None if probing.remembered(key, lambda: _attends_as_usual(module, forward)) else probing.differs(module)
+
+
+def _attends_as_usual(module: Any, forward: Any) -> bool:
+    """Whether the model's eager attention gives what ours does, with each option that its `forward` names."""
+    eager = next(
+        forward.__globals__[name] for name in forward.__code__.co_names if name.endswith("eager_attention_forward")
+    )
+    named, noise = tree_leaves(forward.__code__.co_consts), Noise(1)
+    taken = {each.name for each in inspect.signature(eager).parameters.values() if each.kind != each.VAR_KEYWORD}
+    if taken.intersection(named) - set(inspect.signature(_attend).parameters) - _IMPLIED:
+        return False
+    # The number of heads does not bear on the maths, so long as some share their keys.
+    groups = min(getattr(module, "num_key_value_groups", 1), 2)
+    has_sinks = isinstance(getattr(module, "sinks", None), Tensor)
+    changes = {"num_key_value_groups": groups} | ({"sinks": torch.Size([_PROBED_HEADS])} if has_sinks else {})
+    copy, width, length = stand_in(module, changes), getattr(module, "head_dim", 16), _PROBED_LENGTH
+    options = {
+        "scaling": getattr(module, "scaling", None) or 0.7 * width**-0.5,
+        "softcap": getattr(module, "attn_logit_softcapping", None) or getattr(module, "softcap", None),
+        "position_bias": noise(1, _PROBED_HEADS, length, length),
+    }
+    options = {name: value for name, value in options.items() if name in named}
+    sinks = {name: copy.sinks for name in _SINKS if name in named and has_sinks}
+    mask = _additive(torch.ones(1, 1, length, length, dtype=torch.bool).tril(), torch.float32)
+
+    def calling(attend: Any) -> Any:
+        return lambda *inputs, **keywords: attend(copy, *inputs, mask, **keywords, **sinks)[0]
+
+    # Scores of about 1, and then raised by hundreds, where a cap or a clamp shows and the softmax is not yet one-hot.
+    unit = (options.get("scaling", width**-0.5) * width**0.5) ** -0.5
+    for shift, tolerance in ((0.0, probing.TOLERANCE), ((300 / width**0.5) ** 0.5, 100 * probing.TOLERANCE)):
+        query, key, value = (noise(1, _PROBED_HEADS // each, length, width) for each in (1, groups, groups))
+        inputs = ((query / (1 + shift) + shift) * unit, (key / (1 + shift) + shift) * unit, value * (1 + 300 * shift))
+        if not probing.same_results(calling(eager), calling(_attend), (inputs, options), tolerance):
+            return False
+    return True
 
 
 def _mixes_padding_in(module: nn.Module) -> bool:
     """Padding that sees no token gets zeros from us and from sdpa. Most models clear it before they mix along a row."""
-    mixes = any(isinstance(child, nn.Conv1d) and child.groups > 1 for child in module.children())
-    return mixes and not hasattr(inspect.getmodule(type(module)), "apply_mask_to_padding_states")
+    return convolves_tokens(module) and not hasattr(inspect.getmodule(type(module)), "apply_mask_to_padding_states")
 
 
 def implementation_for(owner: PreTrainedModel) -> str:
@@ -112,6 +147,9 @@ def _attend(
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     _check(others)
@@ -120,7 +158,7 @@ def _attend(
     is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if isinstance(attention_mask, CausalMask):
         causal, keys, window = is_causal or attention_mask.overlaid, attention_mask.keys, attention_mask.window
-        padding, segments = attention_mask.padding, attention_mask.segments(position_ids)
+        padding, segments = attention_mask.padding, attention_mask.segments(position_ids, seq_idx)
         if window is not None and not causal:
             bias, window = _two_sided_window(window, query, keys, bias), None
     elif attention_mask is None:
@@ -151,6 +189,7 @@ def _attend(
         segment_ids=None if segments is None else segments.to(query.device),
         bias=bias,
         dropout_p=dropout if module.training else 0.0,
+        sinks=sinks if s_aux is None else s_aux,
     )
     return output.transpose(1, 2).contiguous(), None
 

@@ -1,72 +1,91 @@
 """The loss of a causal language model, without its logits."""
 
-import dataclasses
-import functools
+import contextlib
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.utils.generic import TransformersKwargs
 
 from tinsmith import ops
 from tinsmith.models.adapters.token_rows import TrainedRows
-from tinsmith.models.families import REFERENCES
+from tinsmith.models.patching import probing
+from tinsmith.models.patching.balancing import records_routers
+from tinsmith.models.patching.head_maths import (
+    IGNORED,
+    LOSS_OPTIONS,
+    HeadMaths,
+    head_name,
+    learn_head,
+    mean_loss,
+    named_arguments,
+)
 from tinsmith.models.patching.late_logits import ABSENT_LOGITS, LateLogits, can_be_late, with_late_logits
-from tinsmith.models.patching.recognition import runs_like, unknown
 from tinsmith.nn.checkpoint import checkpoint
-from tinsmith.nn.instances import can_bypass, has_overrides, override_methods
+from tinsmith.nn.embedding_gradient import shared_gradient
+from tinsmith.nn.instances import can_bypass, has_overrides, override_methods, runs_its_class_forward
 from tinsmith.nn.recomputation import with_module_state
-from tinsmith.nn.tied_embedding import embed_tied
 
-IGNORED = -100
-_CAP = "final_logit_softcapping"
 _CHUNK_LOGITS = 1 << 26  # 256 MiB in fp32
 
 
 def has_language_head(model: Any) -> bool:
-    return has_overrides(model, _fused) or ("lm_head" in model._modules and model.can_generate())
+    return has_overrides(model, _fused) or (model.can_generate() and head_name(model) is not None)
 
 
 def fuse_loss(model: Any, *, keep_logits: bool) -> str | None:
     """Returns why not, if the model is left as it was."""
-    is_known = any(runs_like(model, head, [family]) for family in REFERENCES for head in family.heads)
-    if not is_known and not has_overrides(model, _fused):
-        return unknown(model)
-    if reason := _obstacle(model):
+    if not has_overrides(model, _fused) and not runs_its_class_forward(model):
+        return probing.REPLACED
+    if reason := _obstacle(model, str(head_name(model))):
         return reason
+    if (maths := learn_head(model, getattr(model, "_tinsmith_unfused", type(model)))) is None:
+        return probing.differs(model)
     override_methods(model, _fused)
-    model._tinsmith_keeps_logits = keep_logits
+    vars(model).update(_tinsmith_keeps_logits=keep_logits, _tinsmith_head=(_numbers_of(model), maths))
     return None
 
 
-def has_fused_loss(model: nn.Module) -> bool:
-    """Whether `loss_at` works on this model now."""
-    return has_overrides(model, _fused) and _obstacle(model) is None
+def fused_head(model: Any) -> HeadMaths | None:
+    """What the model does around its trunk, if its loss can be fused at this moment."""
+    if not has_overrides(model, _fused):
+        return None
+    numbers, maths = model._tinsmith_head
+    if not torch.compiler.is_compiling() and numbers != (now := _numbers_of(model)):
+        maths = learn_head(model, model._tinsmith_unfused)
+        vars(model)["_tinsmith_head"] = (now, maths)
+    return None if maths is None or _obstacle(model, maths.head) else maths
 
 
-def loss_at(
-    model: Any, tokens: Tensor, positions: Tensor | None, indices: Tensor, targets: Tensor, reduction: str = "sum"
-) -> Tensor:
-    """The cross-entropy of a model with `has_fused_loss`, whose head sees only these indices of the flattened rows.
+def run_trunk(model: Any, maths: HeadMaths, inputs: dict[str, Any]) -> tuple[Any, Tensor | None]:
+    """The trunk's output, and the `weight` for `head_loss`: a tied head must share the embedding's gradient."""
+    embedding, head = model.get_input_embeddings(), model._modules[maths.head]
+    trunk, inputs = model.get_submodule(maths.trunk), dict(maths.defaults, return_dict=True, **inputs)
+    if type(head) is nn.Linear and getattr(embedding, "weight", None) is head.weight:
+        with shared_gradient(embedding) as tied:
+            return trunk(**inputs), tied.weight
+    with _called_as(embedding, rows.embed) if (rows := TrainedRows.of(embedding)) else contextlib.nullcontext():
+        return trunk(**inputs), None
 
-    `tokens` and `positions` are [rows, length], `indices` and `targets` [count], and `reduction` is "sum" or "none".
-    """
-    embedding, weight = model.get_input_embeddings(), None
-    if type(model.lm_head) is nn.Linear and getattr(embedding, "weight", None) is model.lm_head.weight:
-        embedded, weight = embed_tied(embedding, model.lm_head.weight, tokens)
-        inputs = {"inputs_embeds": embedded}
-    elif rows := TrainedRows.of(embedding):
-        inputs = {"inputs_embeds": rows.embed(tokens)}
-    else:
-        inputs = {"input_ids": tokens}
-    hidden = model.base_model(**inputs, position_ids=positions, use_cache=False).last_hidden_state
-    return head_loss(model, hidden.flatten(0, 1).index_select(0, indices), targets, weight=weight, reduction=reduction)
+
+@contextlib.contextmanager
+def _called_as(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    """The trunk must make the call itself, since it may need the tokens for more, as Gemma 4's does."""
+    is_ours = vars(module).setdefault("forward", forward) is forward
+    try:
+        yield
+    finally:
+        if is_ours:
+            del vars(module)["forward"]
 
 
 def head_loss(
     model: Any,
+    maths: HeadMaths,
     hidden: Tensor,
     targets: Tensor,
     ignore_index: int = IGNORED,
@@ -74,25 +93,31 @@ def head_loss(
     reduction: str = "sum",
 ) -> Tensor:
     """The cross-entropy of hidden states against the token that follows each. `weight` replaces a linear head's."""
-    head, cap = _active_head(model.lm_head), model._tinsmith_logit_cap()
-    targets = targets.to(hidden.device)
+    head, targets = _active_head(model._modules[maths.head]), targets.to(hidden.device)
     if type(head) is nn.Linear:
-        weight = head.weight if weight is None else weight
-        return ops.linear_cross_entropy(
-            hidden, weight, targets, bias=head.bias, ignore_index=ignore_index, reduction=reduction, softcap=cap
-        )
-    if (rows := TrainedRows.of(head)) and type(rows.base) is nn.Linear:
-        losses = rows.losses(hidden, targets, ignore_index, cap)
+        options: dict[str, Any] = {"softcap": maths.cap, "logit_scale": maths.scale, "reduction": reduction}
+        hidden, weight = _as_input_of(head, hidden), head.weight if weight is None else weight
+        return ops.linear_cross_entropy(hidden, weight, targets, bias=head.bias, ignore_index=ignore_index, **options)
+    rows = TrainedRows.of(head)
+    if rows and type(rows.base) is nn.Linear and (maths.scale == 1 or rows.base.bias is None):
+        losses = rows.losses(hidden if maths.scale == 1 else hidden * maths.scale, targets, ignore_index, maths.cap)
     else:
-        losses = _through_module(head, hidden, targets, ignore_index, cap, model.config.get_text_config().vocab_size)
+        losses = _through_module(head, maths, hidden, targets, ignore_index, model.config.get_text_config().vocab_size)
     return losses.sum() if reduction == "sum" else losses
 
 
-def _obstacle(model: Any) -> str | None:
+def _numbers_of(model: Any) -> list[Any]:
+    """A cap or a coefficient may be changed after the patch. The head is then probed again."""
+    owners = (model, model.config, model.config.get_text_config())
+    numbers = [each for owner in owners for each in vars(owner).items() if type(each[1]) in (int, float)]
+    return [*numbers, records_routers(model, {})]
+
+
+def _obstacle(model: Any, name: str) -> str | None:
     """Asked again in every call, since the head may get an adapter or a hook at any time."""
     if model.loss_function is not ForCausalLMLoss:
         return "it has a loss function of its own"
-    head = model.lm_head
+    head = model._modules[name]
     if not can_bypass(head) or not can_bypass(_active_head(head)):
         return "its output head has a hook, which must see the logits"
     if not isinstance(head, nn.Linear) and not type(head).__module__.startswith("peft."):
@@ -109,8 +134,17 @@ def _active_head(head: Any) -> Any:
     return head
 
 
+def _as_input_of(head: nn.Module, hidden: Tensor) -> Tensor:
+    """Some models keep their residual stream in fp32, and some their head."""
+    if type(head) is not nn.Linear or hidden.dtype == head.weight.dtype:
+        return hidden
+    return (
+        hidden if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type) else hidden.to(head.weight.dtype)
+    )
+
+
 def _through_module(
-    head: nn.Module, hidden: Tensor, targets: Tensor, ignore_index: int, cap: float | None, vocab_size: int
+    head: nn.Module, maths: HeadMaths, hidden: Tensor, targets: Tensor, ignore_index: int, vocab_size: int
 ) -> Tensor:
     """For a head with an adapter or quantized weights: it takes a chunk of tokens at a time, under a checkpoint."""
     # The chunks' gradients add up in these fp32 copies, and are rounded once.
@@ -119,7 +153,7 @@ def _through_module(
 
     def chunk_loss(states: Tensor, labels: Tensor) -> Tensor:
         weights = {name: each.to(narrow[name].dtype) for name, each in wide.items()}
-        logits = _capped(torch.func.functional_call(head, weights, (states,)).float(), cap)
+        logits = maths.finish(torch.func.functional_call(head, weights, (states,)).float())
         return functional.cross_entropy(logits[0], labels, ignore_index=ignore_index, reduction="none")
 
     size = max(1, _CHUNK_LOGITS // vocab_size)
@@ -128,57 +162,57 @@ def _through_module(
     return torch.cat([checkpoint(loss_of, states, labels.long()) for states, labels in chunks])
 
 
-def _capped(logits: Tensor, cap: float | None) -> Tensor:
-    return logits if cap is None else torch.tanh(logits / cap) * cap
+def _fields(model: Any, maths: HeadMaths, outputs: Any, labels: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of the model's output, but for the logits."""
+    hidden = outputs.last_hidden_state
 
+    def summed(targets: Tensor, ignore_index: int) -> Tensor:
+        return head_loss(model, maths, hidden, targets.reshape(hidden.shape[:-1]), ignore_index)
 
-def _mean_loss(model: Any, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-    ignore_index = options.get("ignore_index", IGNORED)
-    targets = options.get("shift_labels")
-    if targets is None:
-        targets = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    total = head_loss(model, hidden, targets.reshape(hidden.shape[:-1]), ignore_index)
-    # Trainer counts the targets of all the batches whose gradients it adds up.
-    count = options.get("num_items_in_batch")
-    if count is None:
-        count = (targets != ignore_index).sum()
-    if isinstance(count, Tensor):
-        count = count.to(total.device, total.dtype)
-        return total / count.masked_fill(count == 0, 1)
-    return total / (count or 1)
+    fields = {name: getattr(outputs, source, None) for name, source in maths.fields}
+    fields["loss"] = loss = mean_loss(summed, labels, options)
+    if maths.balancing and maths.balancing.top_k and (routed := getattr(outputs, "router_logits", None)):
+        fields["aux_loss"] = term = maths.balancing.loss(routed, options.get("attention_mask"))
+        fields["loss"] = loss + maths.balancing.coefficient * term.to(loss.device)
+    return fields
 
 
 def _fused(base: Any) -> dict[str, Any]:
-    signature = inspect.signature(base.forward)
-    positional = list(signature.parameters)[1:]
-    source = inspect.unwrap(base.forward)
-    names = source.__code__.co_names
-    trunk, caps = "transformer" if "transformer" in names else "model", _CAP in names
-    output_class = next(source.__globals__[name] for name in names if "CausalLMOutput" in name)
-    late_class = with_late_logits(output_class)
-    passed_on = [field.name for field in dataclasses.fields(output_class) if field.name not in ("loss", "logits")]
+    signature, named = inspect.signature(base.forward), named_arguments(base)[1:]
+    # A probe cannot try the keywords that a user's own class may take out of `**kwargs`.
+    is_transformers = inspect.unwrap(base.forward).__module__.startswith("transformers.")
+    usual = frozenset(
+        ("input_ids", "attention_mask", "inputs_embeds", "use_cache", *TransformersKwargs.__annotations__)
+    )
+
+    def was_probed(maths: HeadMaths, name: str) -> bool:
+        if name in LOSS_OPTIONS:
+            return name in maths.loss_options
+        return name in maths.passed if name in named else is_transformers or name in usual
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        options = dict(zip(positional, args, strict=False), **kwargs)
+        given = dict(zip(named, args, strict=False), **kwargs)
+        options = {name: value for name, value in given.items() if value is not None}
         labels, kept = options.pop("labels", None), options.pop("logits_to_keep", 0)
-        if labels is None or not isinstance(kept, int) or kept != 0 or _obstacle(self) is not None:
+        as_dict = options.pop("return_dict", self.config.return_dict)
+        maths = None if labels is None or not isinstance(kept, int) or kept != 0 else fused_head(self)
+        if (
+            maths is None
+            or not all(was_probed(maths, name) for name in options)
+            or (maths.balancing is None and records_routers(self, options))
+        ):
             return base.forward(self, *args, **kwargs)
-        as_dict = options.pop("return_dict", None)
-        as_dict = self.config.return_dict if as_dict is None else as_dict
-        outputs = getattr(self, trunk)(**options, return_dict=True)
-        hidden = outputs.last_hidden_state
-        fields = {"loss": _mean_loss(self, hidden, labels, options)} | {name: outputs.get(name) for name in passed_on}
+        passed = {name: value for name, value in options.items() if maths.passes_others or name in maths.passed}
+        outputs = self.get_submodule(maths.trunk)(**dict(maths.defaults) | passed, return_dict=True)
+        fields, head = _fields(self, maths, outputs, labels, options), self._modules[maths.head]
+        hidden = _as_input_of(head, outputs.last_hidden_state)
         if self._tinsmith_keeps_logits or not (self.training and torch.is_grad_enabled() and as_dict):
-            output = output_class(logits=_capped(self.lm_head(hidden), logit_cap(self)), **fields)
+            output = maths.output_class(logits=maths.finish(head(hidden)), **fields)
             return output if as_dict else output.to_tuple()
-        if not can_be_late(self.lm_head):
-            return output_class(logits=ABSENT_LOGITS, **fields)
-        logits = LateLogits(self.lm_head, hidden, functools.partial(_capped, cap=logit_cap(self)))
-        return late_class(logits=logits, **fields)
-
-    def logit_cap(self: Any) -> float | None:
-        return getattr(self.config, _CAP) if caps else None
+        if not can_be_late(head):
+            return maths.output_class(logits=ABSENT_LOGITS, **fields)
+        return with_late_logits(maths.output_class)(logits=LateLogits(head, hidden, maths.finish), **fields)
 
     # Trainer and `generate` read the signature. With functools.wraps, accelerate would unwrap this method away.
     vars(forward)["__signature__"], forward.__doc__ = signature, base.forward.__doc__
-    return {"forward": forward, "_tinsmith_logit_cap": logit_cap, "_tinsmith_keeps_logits": False}
+    return {"forward": forward, "_tinsmith_unfused": base}

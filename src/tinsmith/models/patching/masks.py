@@ -32,20 +32,21 @@ class CausalMask:
         self.keys = request["q_offset"] + request["q_length"] - request["kv_offset"]
         self.padding = _key_padding(request, self.keys)
 
-    def segments(self, position_ids: Tensor | None) -> Tensor | None:
+    def segments(self, position_ids: Tensor | None, seq_idx: Tensor | None) -> Tensor | None:
         """A number for each sample that is packed into a row; None if no row holds two.
 
         transformers finds them only when there is neither a padding mask nor a cache, and it makes a cache by default.
         """
         if self._segments is not None:
             return self._segments
-        if position_ids is None or position_ids.dim() != 2 or not position_ids.shape[1] == self.keys == self.shape[2]:
+        marks = position_ids if seq_idx is None else seq_idx
+        if marks is None or marks.dim() != 2 or not marks.shape[1] == self.keys == self.shape[2]:
             return None
         if torch.compiler.is_compiling():
-            return _restarts(position_ids, self.padding)
-        if self._restarts_of is not position_ids:  # once for all layers, since the host waits for the answer
-            found = _restarts(position_ids, self.padding)
-            self._restarts_of, self._restarts = position_ids, found if found.any() else None
+            return marks if marks is seq_idx else restarts(marks, self.padding)
+        if self._restarts_of is not marks:  # once for all layers, since the host waits for the answer
+            found = marks if marks is seq_idx else restarts(marks, self.padding)
+            self._restarts_of, self._restarts = marks, found if (found != found[:, :1]).any() else None
         return self._restarts
 
     def dense(self) -> Tensor:
@@ -165,9 +166,13 @@ def segments_between(bounds: Tensor, shape: tuple[int, int], padding: Tensor | N
     return torch.searchsorted(bounds.long(), indices, right=True, out_int32=True).view(shape)
 
 
-def _restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:
-    """How many samples end before each token. The positions of padding are arbitrary, and start nothing."""
-    real = torch.ones_like(position_ids, dtype=torch.bool) if padding is None else padding.to(position_ids.device)
-    falls = (position_ids < position_ids.roll(1, 1)) & real.roll(1, 1)
-    starts = ((position_ids == 0) | falls) & real & (real.cumsum(1) > 1)
+def restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:
+    """How many samples end before each token. The positions of padding are arbitrary, and start nothing.
+
+    Multimodal positions are [axes, rows, length]. Within an image some axes fall or are 0, but never all.
+    """
+    axes = position_ids if position_ids.dim() == 3 else position_ids[None]
+    real = torch.ones_like(axes[0], dtype=torch.bool) if padding is None else padding.to(position_ids.device)
+    falls = (axes < axes.roll(1, 2)).all(0) & real.roll(1, 1)
+    starts = ((axes == 0).all(0) | falls) & real & (real.cumsum(1) > 1)
     return starts.cumsum(1, dtype=torch.int32)

@@ -31,12 +31,14 @@ _ACTIVATIONS = ("silu", "gelu_tanh")
 
 def is_candidate(module: nn.Module) -> bool:
     """It takes one input, and the widths of its linear layers are those of a gated MLP, whatever their names."""
-    return any(_layouts(module)) and len(inspect.signature(type(module).forward).parameters) <= 2
+    if not any(_layouts(module)):
+        return False
+    return _is_fused(module) or len(inspect.signature(type(module).forward).parameters) == 2
 
 
 def fuse(module: nn.Module) -> str | None:
     """Returns why not, if the module is left as it was."""
-    if any(isinstance(each, _Fused) for each in overrides_of(module)):
+    if _is_fused(module):
         return None
     others = tuple((name, type(child)) for name, child in module.named_children() if not linear_widths(child))
     is_replaced = not all(runs_its_class_forward(module.get_submodule(name)) for name, _ in others)
@@ -44,6 +46,10 @@ def fuse(module: nn.Module) -> str | None:
         return "its activation has a hook"
     variants = [_Fused(names, activation, others) for names in _layouts(module) for activation in _ACTIVATIONS]
     return probing.fuse_first(module, variants, _calls)
+
+
+def _is_fused(module: nn.Module) -> bool:
+    return any(isinstance(each, _Fused) for each in overrides_of(module))
 
 
 def _layouts(module: nn.Module) -> Iterator[tuple[str, ...]]:

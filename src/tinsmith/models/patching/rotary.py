@@ -1,41 +1,56 @@
 """RoPE. No module applies it: an attention's `forward` calls `apply_rotary_pos_emb`, a function of its source file.
 
-So a patched attention runs its own `forward` with that one global name bound to `ops.rope`; see `with_globals`.
+So a patched attention runs its own `forward` with that one global name bound to `ops.rope`; see `with_globals`. The
+probe runs a stand-in of the attention on the model's own angles, and notes the function's arguments. It then looks for
+the `_Rotation` that gives what the function gives for those.
 """
 
 import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tinsmith import ops
-from tinsmith.models.families import REFERENCES
-from tinsmith.models.patching.recognition import code_of, runs_like, unknown
-from tinsmith.nn.instances import has_overrides, override_methods, with_globals
+from tinsmith.models.patching import probing
+from tinsmith.models.patching.stand_ins import Noise, linear_widths, signature, stand_in
+from tinsmith.nn.instances import override_methods, overrides_of, runs_its_class_forward, with_globals
 
-_WITH_ROPE = [each for each in REFERENCES if each.rope]
-_FUNCTION = "apply_rotary_pos_emb"
-_PROBE_SHAPE = (2, 3, 5, 8)  # batch, heads, length, head width
+_FUNCTION = re.compile(r"_?apply_\w*(rotary|rope)\w*")
+_POSITIONS = (0, 1, 2, 37, 1000, 5001, 70_003)  # the last are beyond the context, where some models rescale
+_ROWS = 2
+_AXES = 3  # of multimodal RoPE: time, height and width
+# Which of a table's columns hold each angle once. transformers repeats it for both channels of its pair.
+_COLUMNS: dict[str, Callable[[Tensor], Tensor]] = {
+    "first half": lambda table: table[..., : table.shape[-1] // 2],
+    "even": lambda table: table[..., ::2],
+    "all": lambda table: table,
+}
 
 
-def uses_rope(module: nn.Module) -> bool:
-    code = code_of(type(module).forward)
-    return code is not None and any(name.startswith("apply_") and "rotary" in name for name in code.co_names)
-
-
-def fuse_rope(attention: nn.Module, rotary_emb: nn.Module | None) -> str | None:
-    """`rotary_emb` makes the cosines and sines. Returns why not, if `attention` is left as it was."""
-    if has_overrides(attention, _fused_rope):
+def fuse_rope(attention: nn.Module, owner: nn.Module | None) -> str | None:
+    """Returns "" once it is fused, and otherwise why not. None if the module rotates nothing, as some layers do."""
+    if any(isinstance(each, _Fused) for each in overrides_of(attention)):
+        return ""
+    code = getattr(inspect.unwrap(type(attention).forward), "__code__", None)
+    if not (names := [name for name in getattr(code, "co_names", ()) if _FUNCTION.fullmatch(name)]):
         return None
-    if not runs_like(attention, "Attention", _WITH_ROPE):
-        return unknown(attention)
-    if rotary_emb is None or not runs_like(rotary_emb, "RotaryEmbedding", _WITH_ROPE) or rotary_emb._forward_hooks:
-        return "its angles come from a module that is not known"
-    if not _rotates_halves(inspect.unwrap(type(attention).forward).__globals__[_FUNCTION]):
-        return "it pairs or turns the channels in another way"
-    override_methods(attention, _fused_rope)
-    return None
+    if not runs_its_class_forward(attention):
+        return probing.REPLACED
+    sources = [] if owner is None else [each for each in owner.children() if "Rotary" in type(each).__name__]
+    if any(each._forward_hooks or not runs_its_class_forward(each) for each in sources):
+        return "the module that makes its angles has a hook"
+    key = (signature(attention), tuple(map(signature, sources)), _learn)
+    found = probing.remembered(key, lambda: _learn(attention, sources, names))
+    if found is None:
+        return probing.differs(attention)
+    if found.rotations:
+        override_methods(attention, found)
+    return "" if found.rotations else None
 
 
 def has_rounded_frequencies(module: nn.Module) -> bool:
@@ -43,32 +58,111 @@ def has_rounded_frequencies(module: nn.Module) -> bool:
     return any(name.endswith("inv_freq") and buffer.element_size() < 4 for name, buffer in buffers)
 
 
-def _fused_rope(base: Any) -> dict[str, Any]:
-    return {"forward": with_globals(base.forward, {_FUNCTION: _apply_rope})}
+@dataclass(frozen=True)
+class _Rotation:
+    """Stands for `function(*tensors, cos, sin)`, where the tensors are queries and keys, or one of them."""
+
+    tensors: int
+    columns: str
+    pairs: str  # "halves" of the rotated channels, "neighbours", or neighbours that are "sorted" into halves
+    heads_axis: int
+    rest: tuple[Any, ...]  # the arguments after the tables, which must be as they were in the probe
+    keywords: tuple[tuple[str, Any], ...]
+
+    def in_place_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        count, columns, pairs, turned = self.tensors, _COLUMNS[self.columns], self.pairs, self.heads_axis == 2
+        rest, keywords = self.rest, dict(self.keywords)
+
+        def rotate(*args: Any, **kwargs: Any) -> Any:
+            inputs, tables = args[:count], args[count : count + 2]
+            if args[count + 2 :] != rest or kwargs != keywords or tables[0].dim() != 3:
+                return function(*args, **kwargs)
+            if turned:
+                inputs = tuple(x.transpose(1, 2) for x in inputs)
+            if pairs == "sorted":
+                inputs = tuple(x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in inputs)
+            x: Any = inputs if count == 2 else inputs[0]
+            output = ops.rope(x, columns(tables[0]), columns(tables[1]), interleaved=pairs == "neighbours")
+            if not turned:
+                return output
+            return tuple(each.transpose(1, 2) for each in output) if count == 2 else output.transpose(1, 2)
+
+        return rotate
 
 
-def _apply_rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """transformers' tables hold each angle twice, once for each channel of its pair. `ops.rope` takes it once."""
-    pairs = cos.shape[-1] // 2
-    return ops.rope((query, key), cos[..., :pairs], sin[..., :pairs])
+@dataclass(frozen=True)
+class _Fused:
+    rotations: tuple[tuple[str, _Rotation], ...]  # by the name of the function that each replaces
+
+    def __call__(self, base: Any) -> dict[str, Any]:
+        scope = inspect.unwrap(base.forward).__globals__
+        ours = {name: rotation.in_place_of(scope[name]) for name, rotation in self.rotations}
+        return {"forward": with_globals(base.forward, ours)}
 
 
-def _rotates_halves(function: Any) -> bool:
-    """Whether the model's function pairs channel i with channel i + pairs, on a whole head and on half of one.
+def _learn(attention: nn.Module, sources: list[nn.Module], names: list[str]) -> _Fused | None:
+    scope, copy = inspect.unwrap(type(attention).forward).__globals__, stand_in(attention).eval()
+    calls: dict[str, list[probing.Call]] = {}
 
-    It is run and not read, since the `kernels` package turns it into a module.
-    """
-    x = torch.arange(torch.Size(_PROBE_SHAPE).numel(), dtype=torch.float32, device="cpu").sin().view(_PROBE_SHAPE)
-    width = x.shape[-1]
-    for pairs in (width // 2, width // 4):
-        angles = 3 * x[:, 0, :, :pairs]
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-        first, second, rest = x.split((pairs, pairs, width - 2 * pairs), -1)
-        expected = torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1)
-        try:
-            query, key = function(x, -x, angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2))
-        except RuntimeError:
-            return 2 * pairs < width  # it cannot rotate a part of a head, so the model never asks it to
-        if not all(each.shape == x.shape and torch.allclose(each, expected, atol=1e-5) for each in (query, -key)):
-            return False
-    return True
+    def noting(name: str) -> Callable[..., Any]:
+        def note(*args: Any, **kwargs: Any) -> Any:
+            result = scope[name](*args, **kwargs)
+            calls.setdefault(name, []).append((args, kwargs))
+            return result
+
+        return note
+
+    forward, has_run = with_globals(type(attention).forward, {name: noting(name) for name in names}), False
+    for arguments in _attention_arguments(copy, sources):
+        # It may fail later on, as where it takes its keys from another layer.
+        has_run |= probing.attempt(torch.no_grad()(forward), copy, **arguments) is not None
+    rotations = {name: _rotation_of(scope[name], noted) for name, noted in calls.items()}
+    found = tuple((name, rotation) for name, rotation in rotations.items() if rotation)
+    return _Fused(found) if len(found) == len(rotations) and (found or has_run) else None
+
+
+def _attention_arguments(copy: Any, sources: list[nn.Module]) -> Iterator[dict[str, Any]]:
+    _, first, *others = inspect.signature(type(copy).forward).parameters.values()
+    required = {each.name: None for each in others if each.default is each.empty and each.kind != each.VAR_KEYWORD}
+    widths = [found[0] for found in map(linear_widths, copy.children()) if found]
+    width = getattr(getattr(copy, "config", None), "hidden_size", None)
+    hidden = Noise(1)(_ROWS, len(_POSITIONS), width if width in widths else widths[0])
+    text = torch.tensor(_POSITIONS) + torch.arange(_ROWS)[:, None]
+    given = required | {first.name: hidden, "position_ids": text}
+    if not sources:
+        yield given
+    for source in map(stand_in, sources):
+        kinds: list[Any] = [()]
+        if "layer_type" in inspect.signature(source.forward).parameters:
+            own = getattr(copy, "layer_type", None)
+            kinds = [(each,) for each in ([own] if own else sorted(set(source.config.layer_types)))]
+        for kind, positions in itertools.product(kinds, (text, text + 11 * torch.arange(_AXES)[:, None, None])):
+            tables = probing.attempt(source, hidden, positions, *kind)
+            # A model with one axis gives a table for each of the three, or none.
+            if tables is not None and (positions is text or tables[0].shape[:-1] == text.shape):
+                yield given | {"position_embeddings": tables}
+
+
+def _rotation_of(function: Callable[..., Any], noted: list[probing.Call]) -> _Rotation | None:
+    (args, kwargs), noise = noted[0], Noise(2)
+    count = sum(isinstance(each, Tensor) and each.dim() == 4 for each in args)
+    rest = args[count + 2 :]
+    if count not in (1, 2) or not all(isinstance(each, int | None) for each in (*rest, *kwargs.values())):
+        return None
+
+    def agrees(rotation: _Rotation) -> bool:
+        ours = rotation.in_place_of(lambda *_, **__: None)
+        for (given, keywords), scale in zip(noted * 2, sorted(probing.SCALES[1:] * len(noted)), strict=True):
+            inputs = tuple(noise(*each.shape, scale=scale) for each in given[:count])
+            own, fused = (_with_tables(each, given[count:], keywords) for each in (function, ours))
+            if not probing.same_results(own, fused, (inputs, {})):
+                return False
+        return True
+
+    forms = itertools.product(_COLUMNS, ("halves", "neighbours", "sorted"), (1, 2))
+    rotations = (_Rotation(count, *form, rest, tuple(kwargs.items())) for form in forms)
+    return next((each for each in rotations if probing.attempt(agrees, each)), None)
+
+
+def _with_tables(function: Callable[..., Any], rest: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[..., Any]:
+    return lambda *inputs: function(*inputs, *rest, **keywords)

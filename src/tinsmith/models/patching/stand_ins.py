@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 _RANK = 8
-_EMBEDDING_ROWS = 256
+_EMBEDDING_ROWS = 128
 _MOST_VALUES = 1 << 22
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 # What accelerate and torch.compile bind to the real module, and what says only how a module is run or was loaded.
@@ -137,8 +137,12 @@ def _made_up(shape: torch.Size, noise: Noise) -> Tensor:
     return values.sign() / 4 + values.tanh() / 2
 
 
-def signature(module: nn.Module, *, deep: bool = True) -> Hashable:
-    """Equal for two modules whose stand-ins compute alike. It holds their code, which a library may replace."""
+def signature(module: nn.Module, *, deep: bool = True, any_layer: bool = False) -> Hashable:
+    """Equal for two modules whose stand-ins compute alike. It holds their code, which a library may replace.
+
+    Unless it is `deep`, it leaves out the module's children. With `any_layer`, a `layer_idx` counts only as it does
+    in a layer that takes a cache.
+    """
     known: dict[int, Hashable] = {}
 
     def of_module(source: Any, descends: bool = True) -> Hashable:
@@ -146,7 +150,7 @@ def signature(module: nn.Module, *, deep: bool = True) -> Hashable:
         if widths := linear_widths(source):
             return widths, getattr(source, "bias", None) is not None
         settings = {name: value for name, value in vars(source).items() if name not in _NOT_MATHS}
-        if isinstance(settings.get("layer_idx"), int) and _takes_keywords(type(source).forward):
+        if isinstance(settings.get("layer_idx"), int) and (any_layer or _takes_keywords(type(source).forward)):
             settings["layer_idx"] = _settings_of_layer(settings.get("config"), settings["layer_idx"])
         children = {name: each for name, each in source._modules.items() if descends and each is not None}
         parts = tuple((name, of_module(child)) for name, child in children.items())

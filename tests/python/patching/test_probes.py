@@ -1,4 +1,4 @@
-"""What is not known to be the same maths is left alone, and reported."""
+"""What a probe finds to be the same maths is fused. All else is left alone, and reported."""
 
 import copy
 import functools
@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 import tinsmith
 from tinsmith.errors import UsageError
-from tinsmith.models.patching import keeps_samples_apart
+from tinsmith.models.patching.packing import keeps_samples_apart
 
 from support.families import (
     assert_same,
@@ -37,33 +37,32 @@ def patch_and_compare(model):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes", "left"),
+    ("model_type", "changes", "norms", "mlps"),
     [
-        ("cohere", {"logit_scale": 0.25}, {"rope", "loss"}),
-        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}, {"loss"}),
-        ("glm", {}, {"rope"}),
-        ("olmo2", {}, {"rope"}),
-        ("phi", {}, {"rope"}),
-        ("llama", {"hidden_act": "gelu"}, {"glu"}),
+        ("cohere", {"logit_scale": 0.25}, 0, 2),
+        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}, 5, 2),
+        ("glm", {}, 5, 2),
+        ("olmo2", {}, 9, 2),
+        ("phi", {}, 0, 0),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}, 5, 0),
     ],
-    ids=["scaled logits", "divided logits", "interleaved pairs", "another norm", "a bias on the head", "exact GELU"],
+    ids=["scaled logits", "divided logits", "interleaved pairs", "another norm", "a bias on the head", "sinks"],
 )
-def test_other_models_get_the_attention_and_what_else_is_the_same(model_type, changes, left):
-    found, calls = patch_and_compare(eager_model(model_type, **changes))
-    assert set(found) == left
-    assert calls["attention"] == 2
+def test_the_same_maths_in_other_words_is_fused(model_type, changes, norms, mlps):
+    left, calls = patch_and_compare(eager_model(model_type, **changes))
+    assert not left
+    assert (calls["attention"], calls["rope"], calls["linear_cross_entropy"], calls["rms_norm"]) == (2, 2, 1, norms)
+    assert calls["glu"] >= 2 * mlps  # once more in backward
 
 
-def test_attention_with_sinks_is_left():
-    left, calls = patch_and_compare(eager_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1))
-    assert "sinks" in left["attention"]
-    assert not calls["attention"]
+def test_the_exact_gelu_is_told_from_its_tanh_form():
+    assert set(patch_and_compare(eager_model(hidden_act="gelu"))[0]) == {"glu"}
 
 
-def test_a_model_off_the_interface_is_left():
+def test_attention_off_the_interface_is_left():
     left, calls = patch_and_compare(eager_model("bloom"))
     assert "replace_sdpa" in left["attention"]
-    assert not calls
+    assert set(calls) == {"linear_cross_entropy"}
 
 
 @pytest.mark.parametrize("model_type", ["bert", "t5", "pegasus_x"])
