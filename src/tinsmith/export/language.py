@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from tinsmith.errors import UsageError
 from tinsmith.export import gguf, gguf_kinds, ollama
@@ -103,7 +103,7 @@ def export_gguf(export: Export, *, for_ollama: bool = False) -> list[str]:
 def open_merged(export: Export) -> tuple[MergedWeights, PreTrainedConfig]:
     """The weights, and the configuration that describes them."""
     files = export.files
-    empty = empty_model(AutoModelForCausalLM, files.config, torch.float32)
+    empty = empty_model(files.model_class, files.config, torch.float32)
     stored, _ = open_checked_weights(files, empty)
     names = locate_keys(empty, stored.shapes)
     aliases = names_by_tensor(empty)

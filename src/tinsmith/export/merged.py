@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from tinsmith.devices import release_cache
 from tinsmith.errors import Phrase, UsageError
+from tinsmith.export.merged_experts import MergedExperts
 from tinsmith.messages import some_of
 from tinsmith.models.adapters.folder import SavedAdapter, quantization_of
 from tinsmith.models.adapters.injection import ADAPTER_NAME, fit_names, install_adapter, read_adapter
@@ -22,6 +23,7 @@ from tinsmith.models.files.tensor_files import is_finite
 from tinsmith.models.layer_names import unwrapped
 from tinsmith.models.merging import drop_idle_adapters, fold, tower_layers
 from tinsmith.models.streaming import assign, names_by_tensor, quantizable_weights, requantized
+from tinsmith.nn.expert_adapters import is_parameter_adapter
 from tinsmith.nn.quantized import is_conv1d
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight
 from tinsmith.optim.rounding import rounded
@@ -59,6 +61,7 @@ class MergedWeights:
         self._trained_dtype = None if adapter is None else adapter.dtype
         self._quantizable = set(quantizable_weights(empty, self._scheme, "the model", only))
         self._quantizable -= {f"{name}.weight" for name in tower_layers(empty)}
+        self._experts = MergedExperts(empty, stored, self._scheme, only, self._trained_dtype, device)
         self._untrimmed = 0
         self._replaced: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
@@ -66,7 +69,7 @@ class MergedWeights:
         if adapter is not None:
             self._install(empty, adapter, aliases)
         changed = {f"{name}.weight" for name in self._layers} | self._replaced.keys() | self._rows.keys()
-        if lost := (changed | self._quantizable) - self._keys.keys():
+        if lost := (changed | self._quantizable) - self._keys.keys() | self._experts.unreadable():
             cause = f"the model's files hold {len(lost)} of the changed weights in another form ({some_of(lost)})"
             raise UsageError(cause, _MERGE_IN_MEMORY)
         self.breaks_ties = any(not self._stay_equal(name, alias) for name in changed for alias in aliases[name])
@@ -75,6 +78,7 @@ class MergedWeights:
             self._names[key] = name
         self._counts = {key: shape.numel() for key, shape in stored.shapes.items()}  # of each key that is written
         self._counts |= {key: self._shapes[name].numel() for key, name in self._names.items()}
+        self._counts |= self._experts.counts_of_bytes()
         self._usual_dtype = _usual_dtype(stored)
 
     def element_count(self) -> int:
@@ -86,9 +90,13 @@ class MergedWeights:
     def tensors(self, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         """On the CPU, under the stored keys. Without a `dtype`, each has the one that it is stored in."""
         folded: dict[str, Tensor] = {}
+        stacks = self._experts.names_by_key()
         for key in self._counts:
             name, wanted = self._names.get(key), self._dtype_of(key, dtype)
-            if name is None:
+            if key in stacks:
+                for each, tensor in self._experts.as_stored(stacks[key], key, wanted):
+                    yield each, _narrowed(each, tensor, wanted)
+            elif name is None:
                 yield key, _narrowed(key, self._stored.read(key), wanted)
             else:
                 yield key, _narrowed(name, self._merged(name, wanted, folded), wanted)
@@ -98,10 +106,14 @@ class MergedWeights:
     ) -> Iterator[tuple[str, Tensor]]:
         """As the model has them: under its names, with each layer's experts stacked. Sums stay fp32 by default."""
         folded: dict[str, Tensor] = {}
+        stacks = dict.fromkeys(self._experts.names_by_key().values())
         for name in filter(is_wanted, self._names.values()):
-            yield name, self._merged(name, dtype or torch.float32, folded).cpu()
+            if name not in stacks:
+                yield name, self._merged(name, dtype or torch.float32, folded).cpu()
+        for name in filter(is_wanted, stacks):
+            yield name, self._experts.whole(name, dtype or torch.float32)
         for conversion in self._conversions:
-            if is_wanted(conversion.name):
+            if is_wanted(conversion.name) and conversion.name not in stacks:
                 yield from conversion.read(self._stored, self._model).items()
 
     def _dtype_of(self, key: str, asked: torch.dtype | None) -> torch.dtype:
@@ -119,8 +131,9 @@ class MergedWeights:
     def _install(self, model: nn.Module, adapter: SavedAdapter, aliases: dict[str, list[str]]) -> None:
         config, tensors = fit_names(model, *read_adapter(adapter))
         starts = [getattr(config, name, True) for name in ("init_lora_weights", "init_weights")]
-        if getattr(config, "target_parameters", None) or any(start not in _PLAIN_STARTS for start in starts):
-            raise UsageError(f"the adapter in {adapter.folder} cannot be merged a layer at a time", _MERGE_IN_MEMORY)
+        refusal = UsageError(f"the adapter in {adapter.folder} cannot be merged a layer at a time", _MERGE_IN_MEMORY)
+        if any(start not in _PLAIN_STARTS for start in starts):
+            raise refusal
         # What the file holds beside the adapter takes the place of the model's own, and needs no wrapper here.
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
         for key in [key for key in tensors if prefix not in key]:
@@ -138,6 +151,9 @@ class MergedWeights:
                 rows = torch.tensor(indices), values.data
                 self._rows[f"{name}.weight"] = shared.setdefault(tokens.tied_adapter or tokens, rows)
                 model.set_submodule(name, tokens.base_layer)
+        self._experts.take_adapters(model)
+        if any(map(is_parameter_adapter, model.modules())):  # of anything but experts
+            raise refusal
         drop_idle_adapters(model)
         self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BaseTunerLayer)}
 

@@ -67,6 +67,8 @@ def _runs_base_right(export: Export) -> bool:
     files, values, text = export.files, export.small_files.config, export.files.config.get_text_config()
     if (spec := family_of(text.model_type).mlx) is None or spec.layout:
         return False
+    if files.published.library not in ("", "MLX") or files.published.text_type:
+        return False
     needed = _readable(values, text, spec)
     if needed.get("vocab_size") != values.get("vocab_size"):
         return False
@@ -85,9 +87,9 @@ def _runs_base_right(export: Export) -> bool:
 
 
 def _as_adapter(files: ModelFiles, adapter: SavedAdapter, spec: Mlx) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
-    """mlx-lm's settings and tensors. None unless this is plain LoRA of one scale, in the text model's blocks."""
+    """mlx-lm's settings and tensors. None unless this is plain LoRA of one scale, in the blocks' linear layers."""
     config, tensors = read_adapter(adapter)
-    if adapter.method != "lora" or config.rank_pattern or config.alpha_pattern:
+    if adapter.method != "lora" or config.rank_pattern or config.alpha_pattern or config.target_parameters:
         return None
     text = files.config.get_text_config()
     is_wrapped = text is not files.config or spec.model_type

@@ -13,6 +13,7 @@ from tinsmith.models.adapters.folder import WEIGHTS, WRAPPER_PREFIX, SavedAdapte
 from tinsmith.models.adapters.injection import for_either_class, read_adapter
 from tinsmith.models.files.provenance import identify
 from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
@@ -22,7 +23,7 @@ _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: str | None) -> list[str]:
     """Writes the adapter to the new folder `out`. Returns notes for the user."""
-    load_weights(files, torch.float32, torch.device("meta"))  # refuses an adapter that does not fit
+    model = load_weights(files, torch.float32, torch.device("meta"), quantize)  # refuses an adapter that does not fit
     config, tensors = for_either_class(files.config, *read_adapter(adapter))
     name, revision = _on_the_hub(adapter)
     known = identify(adapter.base, files.stored_weights().paths)
@@ -30,7 +31,7 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
     revision = revision or known.revision
     base_config = files.small_files().config
     is_resized = (base_config.get("text_config") or base_config).get("vocab_size") not in (None, files.vocab_size)
-    scheme, quantized = adapter_folder.quantization_of(adapter, quantize)
+    scheme, quantized = files.scheme(quantize), tuple(quantized_layers(model))
     config.base_model_name_or_path, config.revision, config.inference_mode = name, revision, True
     with writing(out, sum(tensor.nbytes for tensor in tensors.values()), is_folder=True) as folder:
         save_tensors({WRAPPER_PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS)

@@ -4,12 +4,19 @@ Qwen3.5's text is trained as `model.layers`, and the class in its config.json ha
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 from torch import nn
 
+from tinsmith.nn.quantization import quantized_parts
 from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.nn.quantized_experts import Stack
 
+# In place of a list of the weights to quantize: those of the time when experts were not, and some routers were.
+EVERY_LINEAR_LAYER = ("*.weight",)
+
+_Value = TypeVar("_Value")
 _TEXT_PART = re.compile(r"(?<![^.])language_model\.")
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?![^.])")
 
@@ -22,6 +29,14 @@ def unwrapped(name: str) -> str:
 def text_name(name: str) -> str:
     """The name in the class that has only the text part."""
     return _TEXT_PART.sub("", name)
+
+
+def listed(weights: Mapping[str, _Value], only: Collection[str] | None) -> dict[str, _Value]:
+    """Those of the named weights that `only` names, in either class. None names all."""
+    if only == EVERY_LINEAR_LAYER:
+        return {name: each for name, each in weights.items() if name.endswith(".weight")}
+    wanted = set(map(text_name, weights if only is None else only))
+    return {name: each for name, each in weights.items() if text_name(name) in wanted}
 
 
 def renamer(model: nn.Module) -> Callable[[str], str]:
@@ -43,7 +58,7 @@ def has_adapter(model: nn.Module) -> bool:
     return any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
 
 
-def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
-    """By the names that their weights have without an adapter."""
-    layers = model.named_modules()
-    return {f"{unwrapped(name)}.weight": layer for name, layer in layers if isinstance(layer, QuantizedLinear)}
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear | Stack]:
+    """The linear layers and the stacks of experts, by the names that their weights have without an adapter."""
+    parts = ((name, quantized_parts(module)) for name, module in model.named_modules())
+    return {f"{unwrapped(name)}.{key}": part for name, own in parts for key, part in own.items()}

@@ -1,6 +1,7 @@
 """`tinsmith.merge`: folds peft's adapters into the weights of any `nn.Module`."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from peft import PeftMixedModel, PeftModel
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -17,8 +18,12 @@ from tinsmith.messages import first_line
 from tinsmith.models.files.provenance import provenance_of
 from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.saving import portable_saving, saving_with_towers
+from tinsmith.models.stored_stacks import stacked
+from tinsmith.nn.expert_adapters import adapted_experts
+from tinsmith.nn.experts import ExpertAdapter
 from tinsmith.nn.instances import override_methods
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear
+from tinsmith.nn.quantized_experts import Stack, quantized_stacks, stacks_of
 from tinsmith.optim.rounding import rounded
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -54,7 +59,7 @@ def merge_weights(model: nn.Module, *, dtype: torch.dtype | None = None, in_plac
         raise UsageError(f"tinsmith.merge takes a model, not a {type(model).__name__}")
     if dtype is not None and dtype not in _DTYPES:
         raise UsageError(Phrase("tinsmith.merge: {dtype} must be torch.bfloat16, float16 or float32; got {}", dtype))
-    if not any(isinstance(module, BaseTunerLayer | QuantizedLinear) for module in model.modules()):
+    if not any(isinstance(module, BaseTunerLayer) for module in model.modules()) and not quantized_layers(model):
         raise UsageError("this model has neither an adapter to merge nor a quantized layer", "use it as it is")
     if any(isinstance(each, PeftModel) and not isinstance(each.base_model, BaseTuner) for each in model.modules()):
         raise UsageError("this adapter adds to the model's inputs and not to its weights", "use it unmerged")
@@ -98,6 +103,19 @@ def fold(layer: Any, dtype: torch.dtype | None = None) -> nn.Module:
     return base
 
 
+@torch.no_grad()
+def fold_experts(
+    stack: Stack, matrices: Iterable[Tensor], adapters: list[ExpertAdapter], dtype: torch.dtype | None = None
+) -> Iterator[Tensor]:
+    """Each expert's matrix of this stack with its adapters in it, as `fold` rounds it."""
+    own = [each for each in adapters if each.stack == stack.name]
+    for index, matrix in enumerate(matrices):
+        total = matrix.to(torch.float32, copy=True) if own else matrix
+        for _, lora_a, lora_b, scale in own:
+            total += stack.turned(lora_b[index].to(total) @ lora_a[index].to(total)) * scale
+        yield rounded(total, matrix.dtype, dtype or matrix.dtype) if own else matrix
+
+
 def tower_layers(model: Any) -> dict[str, nn.Module]:
     """By name, the modules of a multimodal model that text never passes through."""
     if not isinstance(model, PreTrainedModel) or "text_config" not in model.config.sub_configs:
@@ -130,8 +148,9 @@ def _follow_widening(model: nn.Module) -> None:
     """peft's `prepare_model_for_kbit_training` casts one parameter after another, and so misses quantized layers."""
     for owner in model.modules():
         if isinstance(owner, PreTrainedModel) and all(each.dtype == torch.float32 for each in owner.parameters()):
-            for layer in quantized_layers(owner).values():
-                layer.float()
+            for layer in owner.modules():
+                if isinstance(layer, QuantizedLinear):
+                    layer.float()
 
 
 def _separate_trained_tokens(model: nn.Module) -> None:
@@ -145,11 +164,21 @@ def _separate_trained_tokens(model: nn.Module) -> None:
 
 def _plain(module: Any, dtype: torch.dtype | None) -> nn.Module:
     module = _unwrapped(module)
+    if adapted := adapted_experts(module):
+        module, adapters = adapted
+        for stack in stacks_of(module):
+            if stack.layout is not None:
+                stack.dequantize_()
+            weight = stack.weight.detach()
+            merged = stacked(fold_experts(stack, weight, adapters, dtype), len(weight), weight.device)
+            setattr(module, stack.name, nn.Parameter(merged))
     if isinstance(module, AuxiliaryTrainingWrapper | BaseTunerLayer):
         own_way = getattr(module, "unload_and_optionally_merge_module", None)
         module = own_way(merge=True, safe_merge=False, adapter_names=None) if own_way else fold(module, dtype)
     if isinstance(module, QuantizedLinear):
         module.dequantize_()
+    for stack in quantized_stacks(module):
+        stack.dequantize_()
     if isinstance(module, DequantizedConv1D):
         with torch.device("meta"):
             turned = Conv1D(module.out_features, module.in_features)

@@ -22,6 +22,8 @@ from tinsmith.models.files.formats.published import Published
 from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.small_files import SmallFiles
 from tinsmith.models.files.stored_weights import StoredWeights, open_weights
+from tinsmith.models.layer_names import EVERY_LINEAR_LAYER
+from tinsmith.nn.quantization import routers_of
 
 
 class ModelUnavailableError(UsageError):
@@ -39,6 +41,8 @@ class ModelSource:
     adapter: SavedAdapter | None
     generation_config: GenerationConfig | None
     published: Published = field(default_factory=Published, kw_only=True)  # the format of the repository's files
+    # False for a run that began when only linear layers were quantized, and that must go on over the same weights.
+    quantizes_experts: bool = field(default=True, kw_only=True)
 
     @property
     def base(self) -> str | None:
@@ -60,8 +64,11 @@ class ModelSource:
     def quantization(self, empty: nn.Module, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
         """That scheme, and the names of the `empty` model's weights that it is for. None is all that can be."""
         if asked is None and self.adapter is None and self.published.library:
-            return self.published.scheme, tuple(self.published.not_skipped(dict(empty.named_parameters())))
-        return quantization_of(self.adapter, asked)
+            routers = tuple(f"{name}." for name in routers_of(empty))
+            names = self.published.not_skipped(dict(empty.named_parameters()))
+            return self.published.scheme, tuple(name for name in names if not name.startswith(routers))
+        scheme, only = quantization_of(self.adapter, asked)
+        return scheme, EVERY_LINEAR_LAYER if only is None and not self.quantizes_experts else only
 
     def describe_format(self, scheme: str) -> list[str]:
         """Notes on what becomes of another library's checkpoint, if it is held in `scheme`."""

@@ -16,13 +16,14 @@ from tinsmith.nn import quantization
 from tinsmith.nn.instances import override_methods
 from tinsmith.nn.quantization import Model
 from tinsmith.nn.quantized import QuantizedLinear, was_dequantized
+from tinsmith.nn.quantized_experts import Stack
 
 
 def quantize(model: Model, scheme: str, *, skip: Iterable[str] = ()) -> Model:
-    """Quantizes the weights of a model's linear layers in place, and freezes those layers.
+    """Quantizes the weights of a model's linear layers and experts in place, and freezes those layers.
 
     Args:
-        model: Any module, with or without peft's adapters. Heads, tied weights and adapters stay as they are.
+        model: Any module, with or without peft's adapters. Heads, routers, tied weights and adapters stay as they are.
         scheme: "int8" or "nf4".
         skip: Further modules to leave as they are, by the ends of their names, such as "mlp.down_proj".
 
@@ -78,6 +79,8 @@ def _quantized_methods(base: Any) -> dict[str, Any]:
         if is_quantized(self) and any(map(was_dequantized, self.modules())):
             tensors, layers = dict(options.get("state_dict") or self.state_dict()), quantized_layers(self)
             options["state_dict"] = tensors | {key: _as_saved(layer) for key, layer in layers.items() if key in tensors}
+        elif any(isinstance(each, Stack) for each in quantized_layers(self).values()) and not has_adapter(self):
+            options["save_original_format"] = False  # which would cut their bytes into a tensor for each expert
         return base.save_pretrained(self, save_directory, *arguments, **options)
 
     # transformers refuses these two casts for a quantized model, but neither touches our quantized bytes.
@@ -85,6 +88,6 @@ def _quantized_methods(base: Any) -> dict[str, Any]:
     return {"is_quantized": property(is_quantized), "save_pretrained": save_pretrained, **casts}
 
 
-def _as_saved(layer: QuantizedLinear) -> Tensor:
+def _as_saved(layer: QuantizedLinear | Stack) -> Tensor:
     weight = layer.dequantized().cpu()
-    return weight.t().contiguous() if layer.was_conv1d else weight
+    return weight.t().contiguous() if isinstance(layer, QuantizedLinear) and layer.was_conv1d else weight

@@ -145,7 +145,10 @@ def _under_stored_keys(
             written.add(state[name])
             blocks[_BLOCK.findall(name)[0]].append(name)
     for names in blocks.values():  # a conversion may join several tensors of one layer, and it copies them
-        converted = revert_weight_conversion(model, {name: read(name) for name in names})
+        # The bytes of quantized experts cannot be cut into a tensor for each.
+        whole = [name for name in names if state[name].dtype == torch.uint8 and not name.endswith(".weight")]
+        yield from ((name, read(name)) for name in whole)
+        converted = revert_weight_conversion(model, {name: read(name) for name in names if name not in whole})
         for key in list(converted):
             yield key, converted.pop(key)
 

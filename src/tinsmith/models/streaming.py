@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import some_of
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
-from tinsmith.models.layer_names import text_name
+from tinsmith.models.layer_names import listed
 from tinsmith.nn.quantization import quantizable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
@@ -89,12 +89,10 @@ def quantizable_weights(
     model: nn.Module, quantize: str, location: str, only: Collection[str] | None = None
 ) -> dict[str, nn.Module]:
     """The layers to quantize, by the names of their weights. `only` is what an adapter's record lists."""
-    layers = {} if quantize == "none" else quantizable_layers(model)
+    layers = {} if quantize == "none" else quantizable_layers(model, routers=only is not None)
     if quantize != "none" and not layers:
         raise UsageError(f"{location} has no linear layer to quantize", Phrase("leave out {quantize}"))
-    wanted = None if only is None else set(map(text_name, only))
-    named = {f"{name}.weight": layer for name, layer in layers.items()}
-    return {name: layer for name, layer in named.items() if wanted is None or text_name(name) in wanted}
+    return listed({f"{name}.weight": layer for name, layer in layers.items()}, only)
 
 
 def requantized(weight: Tensor, scheme: str) -> Tensor:

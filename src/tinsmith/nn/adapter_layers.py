@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tinsmith.backends import current_backend
+from tinsmith.nn.expert_adapters import is_parameter_adapter, patch_expert_adapter
+from tinsmith.nn.experts import is_on_kernels
 from tinsmith.nn.frozen_linear import AdapterWeights, FrozenLinear
 from tinsmith.nn.instances import can_bypass, override_methods
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
+from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.nn.recomputation import with_module_state
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
@@ -27,6 +30,8 @@ _PATCH_LATER = "_tinsmith_patches_adapters"  # on a linear layer
 
 def patch_adapter(layer: nn.Module) -> bool:
     """Patches a LoRA or LoKr layer and returns True. A linear layer is marked, so that a later adapter is patched."""
+    if is_parameter_adapter(layer):
+        return patch_expert_adapter(layer, layer.base_layer)
     if type(layer) is nn.Linear or is_conv1d(layer):
         vars(layer)[_PATCH_LATER] = True
     overrides = {_LORA: _lora_methods, _LOKR: _lokr_methods}.get(_kind(layer))
@@ -38,7 +43,9 @@ def patch_adapter(layer: nn.Module) -> bool:
 def patch_quantized_adapters(model: nn.Module) -> None:
     """Makes the adapters that were added before their layers were quantized like those that are added afterwards."""
     for module in model.modules():
-        if isinstance(module._modules.get("base_layer"), QuantizedLinear):
+        if is_parameter_adapter(module):
+            patch_adapter(module)
+        elif isinstance(module._modules.get("base_layer"), QuantizedLinear):
             patch_adapter(module)
             for part in module.modules():
                 if vars(part).get("fan_in_fan_out"):  # a Conv1D's weight is no longer transposed
@@ -46,12 +53,17 @@ def patch_quantized_adapters(model: nn.Module) -> None:
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "base_layer" and (isinstance(child, QuantizedLinear) or hasattr(child, _PATCH_LATER)):
+    if name == "base_layer" and is_parameter_adapter(parent):
+        if child is not None and any(map(is_on_kernels, child.modules())):
+            patch_expert_adapter(parent, child)
+    elif name == "base_layer" and (isinstance(child, QuantizedLinear) or hasattr(child, _PATCH_LATER)):
         patch_adapter(parent)
     elif name == "original_module" and child is not None and _kind(parent) == _TRAINED_COPY:
         for layer in child.modules():
             if isinstance(layer, QuantizedLinear):  # peft is about to train a copy, and would find no weight in it
                 layer.dequantize_()
+            for stack in quantized_stacks(layer):
+                stack.dequantize_()
 
 
 # peft offers no way for a layer to learn that it is being wrapped. Other modules pass through this untouched.

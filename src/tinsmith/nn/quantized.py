@@ -24,8 +24,12 @@ def is_conv1d(module: object) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
+def mark_dequantized(module: nn.Module) -> None:
+    vars(module)[_DEQUANTIZED] = True
+
+
 def was_dequantized(module: nn.Module) -> bool:
-    """Whether it was a `QuantizedLinear` until its weight was written to, as by a merge."""
+    """Whether a weight of its own was quantized until it was written to, as by a merge."""
     return _DEQUANTIZED in vars(module)
 
 
@@ -63,7 +67,7 @@ class QuantizedLinear(nn.Linear):
         cast(Self, layer)._set_up(quantized, layout, weight.dtype, was_conv1d)
 
     def _set_up(self, quantized: Tensor, layout: QuantizedLayout, dtype: torch.dtype, was_conv1d: bool) -> None:
-        self.register_buffer("quantized", _aligned(quantized), persistent=False)
+        self.register_buffer("quantized", aligned_bytes(quantized), persistent=False)
         self.layout, self.weight_dtype, self.was_conv1d = layout, dtype, was_conv1d
         self.out_features, self.in_features = layout.rows, layout.columns
         if self.bias is not None:
@@ -75,7 +79,7 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return WeightView(self)
+        return WeightView(self, (self.out_features, self.in_features))
 
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.quantized, self.layout, self.bias)
@@ -108,7 +112,7 @@ class QuantizedLinear(nn.Linear):
             parameter = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)
         cast(nn.Module, self).__class__ = DequantizedConv1D if self.was_conv1d else nn.Linear
         del self.quantized, self.layout, self.weight_dtype, self.was_conv1d
-        vars(self)[_DEQUANTIZED] = True
+        mark_dequantized(self)
         self._parameters.pop(_PLACEHOLDER, None)
         self._parameters = {"weight": parameter, **self._parameters}
 
@@ -126,7 +130,7 @@ class QuantizedLinear(nn.Linear):
         layout = self.layout if quantized.is_meta else QuantizedLayout.of(quantized)
         if layout[1:] != self.layout[1:]:
             raise UsageError(f"the quantized weight has the shape {layout[1:]}, and the layer needs {self.layout[1:]}")
-        self.quantized, self.layout = _aligned(quantized), layout
+        self.quantized, self.layout = aligned_bytes(quantized), layout
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         quantized = self.quantized
@@ -176,25 +180,26 @@ class WeightView(Tensor):
     peft merges an adapter, and quantizing the sum again would round nearly all of the adapter away.
     """
 
-    layer: QuantizedLinear
+    layer: Any  # a QuantizedLinear, or a Stack of experts
 
     @staticmethod
-    def __new__(cls, layer: QuantizedLinear) -> "WeightView":
-        shape = (layer.out_features, layer.in_features)
+    def __new__(cls, layer: Any, shape: tuple[int, ...]) -> "WeightView":
         view = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=layer.quantized.device)
         view.layer = layer
         return view
 
     def _is_quantized(self) -> bool:
-        return "quantized" in self.layer._buffers
+        return getattr(self.layer, "layout", None) is not None
 
     def _read(self) -> Tensor:
-        return self.layer.dequantized() if self._is_quantized() else self.layer.weight.data
+        weight: Tensor = self.layer.dequantized() if self._is_quantized() else self.layer.weight.data
+        return weight
 
     def _for_writing(self) -> Tensor:
         if self._is_quantized():
             self.layer.dequantize_()
-        return self.layer.weight
+        weight: Tensor = self.layer.weight
+        return weight
 
     @property
     def data(self) -> Tensor:
@@ -202,7 +207,7 @@ class WeightView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not (isinstance(value, WeightView) and value.layer is self.layer):
+        if not (isinstance(value, WeightView) and value.layer == self.layer):
             self._for_writing().data = value._read() if isinstance(value, WeightView) else value
 
     @property
@@ -255,7 +260,7 @@ class DequantizedConv1D(nn.Linear):
         super()._load_from_state_dict(transposed, prefix, *rest)
 
 
-def _aligned(quantized: Tensor) -> Tensor:
+def aligned_bytes(quantized: Tensor) -> Tensor:
     """A tensor that is mapped from a file may begin anywhere."""
     start = quantized.data_ptr() if quantized.device.type == "cpu" else quantized.storage_offset()
     return quantized if start % _ALIGNMENT == 0 and quantized.is_contiguous() else quantized.clone()

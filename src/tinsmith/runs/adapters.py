@@ -7,7 +7,8 @@ from torch import nn
 
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.models.adapters.folder import SavedAdapter
-from tinsmith.nn.quantized import QuantizedLinear
+from tinsmith.models.layer_names import quantized_layers
+from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.runs.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def adapter_options(settings: Settings) -> "AdapterOptions":
 def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.Module) -> list[str]:
     """Notes on what the options alone do not tell."""
     scheme = quantization_scheme(model)
-    notes = [] if scheme == "none" else [f"the linear layers are frozen and quantized to {scheme}"]
+    parts = "linear layers and the experts" if any(map(quantized_stacks, model.modules())) else "linear layers"
+    notes = [] if scheme == "none" else [f"the {parts} are frozen and quantized to {scheme}"]
     if adapter is not None and settings.method == "full":
         merged = f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained"
         notes.append(f"{merged}; {Setting('method', adapter.method)} would go on training the adapter")
@@ -35,7 +37,7 @@ def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.M
 
 
 def quantization_scheme(model: nn.Module) -> str:
-    return next((module.scheme for module in model.modules() if isinstance(module, QuantizedLinear)), "none")
+    return next((each.scheme for each in quantized_layers(model).values()), "none")
 
 
 def check_continuation(settings: Settings, adapter: SavedAdapter) -> None:

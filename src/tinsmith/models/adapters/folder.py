@@ -15,7 +15,7 @@ from tinsmith.errors import UsageError
 from tinsmith.messages import first_line
 from tinsmith.models.files.folders import read_json, write_json
 from tinsmith.models.files.provenance import identify, lasting_name, provenance_of
-from tinsmith.models.layer_names import quantized_layers
+from tinsmith.models.layer_names import EVERY_LINEAR_LAYER, quantized_layers
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -71,9 +71,9 @@ def find_adapter(location: str, base: str | None = None) -> SavedAdapter | None:
 
 
 def quantization_of(adapter: SavedAdapter | None, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
-    """The scheme for the weights under an adapter, and which of them it is for; None is all that can be quantized."""
+    """The scheme for the weights under an adapter, and which of them it is for; None is those of `quantize`."""
     if adapter is not None and asked in (None, adapter.quantize):
-        return adapter.quantize, adapter.quantized
+        return adapter.quantize, EVERY_LINEAR_LAYER if adapter.quantized is None else adapter.quantized
     return asked or "none", None
 
 

@@ -17,7 +17,9 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line, some_of
+from tinsmith.models import wrappers
 from tinsmith.models.adapters.folder import CONFIG, WEIGHTS, WRAPPER_PREFIX, SavedAdapter, write_record
+from tinsmith.models.adapters.targets import as_target_layers, choose_targets
 from tinsmith.models.adapters.token_rows import row_layers
 from tinsmith.models.files.provenance import lasting_name, provenance_of
 from tinsmith.models.files.stored_weights import StoredWeights
@@ -28,7 +30,7 @@ ADAPTER_NAME = "default"
 DEFAULT_RANK = 16
 DEFAULT_FACTOR = 8
 _ALPHA_PER_RANK = 2
-_ALL_LINEAR = "all-linear"
+_TARGETS = ("target_modules", "target_parameters")
 _BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
 _COPY = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
 _TOKENS, _UNDER_TOKENS = "token_adapter.trainable_tokens_delta", "token_adapter.base_layer.weight"
@@ -36,7 +38,7 @@ _TOKENS, _UNDER_TOKENS = "token_adapter.trainable_tokens_delta", "token_adapter.
 
 @dataclass(frozen=True)
 class AdapterOptions:
-    """None stands for the default. A target layer is the end of a module's name."""
+    """None stands for the default. A target layer is the end of the name of a module, or of a stack of experts."""
 
     method: str
     rank: int | None = None
@@ -52,12 +54,16 @@ def add_adapter(model: nn.Module, options: AdapterOptions, seed: int, task_type:
     rank = options.rank or DEFAULT_RANK
     alpha: Any = options.alpha or _ALPHA_PER_RANK * rank
     alpha = int(alpha) if alpha == int(alpha) else alpha
-    shared: dict[str, Any] = {"r": rank, "target_modules": _targets(model, options), "task_type": task_type}
+    modules, stacks = choose_targets(model, options.target_layers)
+    _check_fit(model, options, modules, stacks)
+    shared: dict[str, Any] = {"r": rank, "target_modules": modules, "task_type": task_type}
+    if wrappers.has_left_out_towers(model):  # so that the adapter fits the whole model too
+        shared["exclude_modules"] = wrappers.IN_A_TOWER
     config: Any
     if options.method == "lora":
         dropout = options.lora_dropout or 0.0
         config = peft.LoraConfig(lora_alpha=alpha, lora_dropout=dropout, use_dora=options.dora, **shared)
-        config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
+        config.fan_in_fan_out, config.target_parameters = any(map(_is_transposed, model.modules())), stacks or None
     else:
         # peft's own start sets lokr_w1 to zero, which leaves lokr_w2 with no gradient.
         factor = options.factor or DEFAULT_FACTOR
@@ -88,13 +94,12 @@ def read_options(saved: SavedAdapter) -> AdapterOptions:
     """What a saved adapter was made with."""
     with saved.reading():
         config = peft.PeftConfig.from_pretrained(str(saved.folder)).to_dict()
-    targets = config.get("target_modules") or ()
     return AdapterOptions(
         saved.method,
         config.get("r"),
         config.get("lora_alpha") or config.get("alpha"),
         config.get("decompose_factor"),
-        (targets,) if isinstance(targets, str) else tuple(targets),
+        as_target_layers(config),
         config.get("lora_dropout"),
         bool(config.get("use_dora")),
     )
@@ -129,8 +134,9 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
     """Writes what `peft.PeftModel.from_pretrained` reads. The rest describes the weights under the adapter."""
     config = copy.copy(model.peft_config[ADAPTER_NAME])
     config.base_model_name_or_path, config.inference_mode = lasting_name(base), True
-    if isinstance(config.target_modules, set):
-        config.target_modules = sorted(config.target_modules)
+    for field in _TARGETS:
+        if isinstance(names := getattr(config, field, None), set):
+            setattr(config, field, sorted(names))
     if hasattr(config, "fan_in_fan_out"):  # to peft, a quantized layer is never transposed
         config.fan_in_fan_out = any(map(_is_transposed, model.modules()))
     brought = {name: model.get_parameter(name) for name in vars(model).get(_BROUGHT, ())}
@@ -172,7 +178,7 @@ def fit_names(model: nn.Module, config: Any, tensors: dict[str, Tensor]) -> tupl
         return text_name(name).removeprefix("model.")
 
     config = copy.copy(config)
-    for field in ("target_modules", "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern"):
+    for field in (*_TARGETS, "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern"):
         match getattr(config, field, None):
             case dict() as named:
                 setattr(config, field, {ending(name): value for name, value in named.items()})
@@ -212,28 +218,14 @@ def for_either_class(base: Any, config: Any, tensors: dict[str, Tensor]) -> tupl
     return config, both
 
 
-def _targets(model: nn.Module, options: AdapterOptions) -> str | list[str]:
-    layers = dict(model.named_modules())
-    wanted = [] if options.target_layers in (None, (_ALL_LINEAR,)) else list(options.target_layers or ())
-    # peft is content if any one of the names matches.
-    for target in wanted:
-        if not any(name == target or name.endswith(f".{target}") for name in layers):
-            linear = {name.rpartition(".")[2] for name, each in layers.items() if isinstance(each, nn.Linear | Conv1D)}
-            remedy = Phrase("{target_layers} takes {}", ", ".join(sorted(linear)))
-            raise UsageError(f"the model has no layer {target!r}", remedy)
+def _check_fit(model: nn.Module, options: AdapterOptions, modules: str | list[str], stacks: list[str]) -> None:
     if options.method == "lokr":
-        ends = tuple(f".{target}" for target in wanted) or ""
-        if any(_is_transposed(layer) and f".{name}".endswith(ends) for name, layer in layers.items()):
+        ends = "" if isinstance(modules, str) else tuple(f".{target}" for target in modules)
+        if any(_is_transposed(layer) and f".{name}".endswith(ends) for name, layer in model.named_modules()):
             raise UsageError("peft has no LoKr for transposed layers, as in GPT-2", Phrase("give {method:lora}"))
-    return wanted or _attention_beside_experts(layers) or _ALL_LINEAR
-
-
-def _attention_beside_experts(layers: dict[str, nn.Module]) -> list[str]:
-    """peft's "all-linear" would take in stacked experts too, whose adapters can be neither fused nor exported."""
-    if not any(name.endswith(".experts") for name in layers):
-        return []
-    linear = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
-    return sorted({name.rpartition(".")[2] for name in linear if "attn." in name or "attention." in name})
+    if stacks and (options.method != "lora" or options.dora or options.lora_dropout):
+        remedy = Phrase("give {method:lora} without {dora} and {lora_dropout}, or other {target_layers}")
+        raise UsageError("peft has only plain LoRA for experts", remedy)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -41,11 +41,11 @@ class StoredWeights:
             self._tensors = convert(self._tensors, opened[0].metadata)
         self.shapes = {key: each.shape for key, each in self._tensors.items()}
         self.dtypes = {key: each.dtype for key, each in self._tensors.items() if each.dtype in FLOATS.values()}
-        # Keys of bytes, which is how a quantized layer saves its weight.
+        # Keys of bytes, which is how a quantized layer saves its weight, and quantized experts their stacks.
         self.quantized = {
             key
             for key, each in self._tensors.items()
-            if each.dtype == torch.uint8 and key.endswith(".weight") and len(each.shape) == 1
+            if each.dtype == torch.uint8 and key.endswith((".weight", "_proj")) and len(each.shape) == 1
         }
 
     def read(self, key: str) -> Tensor:

@@ -1,7 +1,7 @@
 """Quantizes a weight, and dequantizes any rectangle of it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,17 +36,28 @@ def quantize_weight(weight: Tensor, scheme: str, device: torch.device | str | No
     if weight.dim() != 2 or weight.numel() == 0:
         raise UsageError(f"quantize: the weight must be a matrix that is not empty; got {tuple(weight.shape)}")
     layout = QuantizedLayout(SCHEMES[scheme], *weight.shape)
-    quantized = layout.allocate(weight.device if device is None else torch.device(device))
+    return quantize_pieces([weight], layout, weight.device if device is None else torch.device(device))
+
+
+def quantize_pieces(pieces: Iterable[Tensor], layout: QuantizedLayout, device: torch.device) -> Tensor:
+    """The bytes of the matrix whose rows these matrices hold in turn. Only one of them is needed at a time."""
+    quantized = layout.allocate(device)
     if quantized.is_meta:
         return quantized
-    weight, width = weight.detach(), layout.columns
-    dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
-    kernel = QUANTIZE.select(dtype, quantized.device, current_backend())
-    step = _PORTABLE_CHUNK_GROUPS if kernel is portable.quantize else _CHUNK_GROUPS
-    for group in range(0, layout.groups, step):
-        start, end = group * GROUP, min((group + step) * GROUP, weight.numel())
-        values = weight[start // width : -(-end // width)].reshape(-1)[start % width :][: end - start]
-        kernel(values.to(dtype).contiguous().to(quantized.device), quantized, *layout, group)
+    done, left = 0, None  # a group may begin in one piece and end in the next
+    for piece in pieces:
+        dtype = torch.float32 if piece.dtype == torch.float64 else piece.dtype
+        kernel = QUANTIZE.select(dtype, quantized.device, current_backend())
+        step = _PORTABLE_CHUNK_GROUPS if kernel is portable.quantize else _CHUNK_GROUPS
+        for rows in piece.detach().split(max(1, step * GROUP // layout.columns)):
+            values = rows.reshape(-1).to(dtype).contiguous().to(quantized.device)
+            values = values if left is None else torch.cat([left, values])
+            count = len(values) if done + len(values) == layout.rows * layout.columns else len(values) // GROUP * GROUP
+            if count:
+                kernel(values[:count], quantized, *layout, done // GROUP)
+            done, left = done + count, values[count:].clone() if count < len(values) else None
+    if done != layout.rows * layout.columns:
+        raise UsageError(f"quantize: the pieces do not make a matrix of {layout.rows} x {layout.columns}")
     if int(layout.parts(quantized)[2].max()) >= portable.UNQUANTIZABLE_BITS:
         raise UsageError(UNQUANTIZABLE)
     return quantized
