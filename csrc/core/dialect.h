@@ -17,6 +17,7 @@
 #define TS_CONSTEXPR inline constexpr
 #define TS_THREAD
 #define TS_CONSTANT const
+#define TS_DEVICE
 #define TS_UNROLL _Pragma("GCC unroll 16")
 #define TS_ROLLED _Pragma("GCC unroll 1")
 

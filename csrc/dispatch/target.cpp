@@ -57,10 +57,19 @@ void* Target::buffer(const Tensor& tensor, u64 bytes, const char* name) const {
 }
 
 void* Target::array(const Tensor& tensor, Dtype dtype, u64 count, const char* name) const {
+  void* const handle = elements(tensor, dtype, count, name);
+  require(locate(tensor, name).wide(), name, "must be contiguous and aligned to 16 bytes");
+  return handle;
+}
+
+void* Target::elements(const Tensor& tensor, Dtype dtype, u64 count, const char* name) const {
   static constexpr std::array kRules = {"must be float32", "must be bfloat16", "must be float16", "must be int64",
                                         "must be int32",   "must be uint8",    "must be boolean"};
   require(tensor.dtype == dtype, name, kRules.at(static_cast<std::size_t>(dtype)));
-  return buffer(tensor, count * tensor.element_size, name);
+  const Operand result = locate(tensor, name);
+  require(result.count == count, name, "has the wrong size");
+  require(!result.strided(), name, "must be contiguous");
+  return result.handle;
 }
 
 u32 Target::axis_size(const Tensor& tensor, std::int64_t axis) const {

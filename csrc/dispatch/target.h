@@ -51,6 +51,9 @@ class Target {
   [[nodiscard]] void* buffer(const Tensor& tensor, u64 bytes, const char* name) const;
   [[nodiscard]] void* array(const Tensor& tensor, Dtype dtype, u64 count, const char* name) const;
 
+  // The same, for a kernel that moves one element at a time, and so needs no alignment.
+  [[nodiscard]] void* elements(const Tensor& tensor, Dtype dtype, u64 count, const char* name) const;
+
   // Kernels count within one axis in 32 bits.
   [[nodiscard]] u32 axis_size(const Tensor& tensor, std::int64_t axis) const;
 

@@ -34,4 +34,16 @@ void slice_rows(u64 rows, u64 cost, bool wide, const Add& add) {
   }
 }
 
+// Launches a kernel in which each SIMD group does one of the work's items.
+template <class Shared>
+void launch_stretches(Device& device, Kernel kernel, const Shared& shared, const Work& work,
+                      std::initializer_list<void*> buffers) {
+  kernel.op = work.op;
+  Batch batch(shared);
+  // However short an item is, it takes a whole SIMD group.
+  slice_rows(work.items, std::max<u64>(work.item_size, kRowThreads / kStretchItems), false,
+             [&](const RowSlice& items) { batch.add(buffers, items, divide_up(items.count, kStretchItems)); });
+  device.launch(kernel, batch);
+}
+
 }  // namespace tinsmith::gpu
