@@ -8,7 +8,8 @@ import torch
 
 from tinsmith import devices
 from tinsmith.bench.models import Workload
-from tinsmith.bench.step import FULL, StepBenchmark
+from tinsmith.bench.stacks import FULL
+from tinsmith.bench.step import StepBenchmark
 
 MODELS = {"tiny": "tiny", "llama-1b": "Llama-3.2-1B", "mistral-7b": "Mistral 7B"}
 STACKS = {

@@ -17,6 +17,8 @@ QUICK = {
     "rope": Benchmark("ops:rope", "RoPE"),
     "rms_norm": Benchmark("ops:rms_norm", "RMSNorm"),
     "glu": Benchmark("ops:glu", "SwiGLU"),
+    "gated_delta": Benchmark("linear_attention:gated_delta", "the gated delta rule"),
+    "causal_conv": Benchmark("linear_attention:causal_conv", "the short causal convolution"),
     "loss": Benchmark("ops:loss", "the output head and the loss"),
     "quantized": Benchmark("quantized:run", "a layer of int8 or NF4 weights"),
     "step": Benchmark("step:full", "a training step of Llama-3.2-1B", ("steps",)),
@@ -27,6 +29,8 @@ _BOTH, _TEXT, _PHOTOS = ("steps", "model"), "a file of English text", "any photo
 LONG = {
     "step_7b": Benchmark("step:checkpointed", "a training step of Mistral 7B", ("steps",)),
     "adapter_step": Benchmark("step:adapted", "a step of LoRA on Llama-3-8B as NF4", ("steps",)),
+    "hybrid_step": Benchmark("step:hybrid", "a step of LoRA on Qwen3.5-9B as NF4", ("steps",)),
+    "mixture_step": Benchmark("step:mixture", "the same on a quarter of Qwen3-30B-A3B", ("steps",)),
     "demo_step": Benchmark("demo_step:run", "the demo's training step", _BOTH),
     "run_7b": Benchmark("whole_run:full", "the memory of a whole run of Mistral 7B"),
     "offload_run": Benchmark("whole_run:offloaded", "the same with its state on disk"),

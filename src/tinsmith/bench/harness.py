@@ -2,10 +2,12 @@
 
 import contextlib
 import gc
+import importlib
 import io
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -111,6 +113,10 @@ class Request:
         if size > usable_memory(self.device):
             raise NotMeasuredError(f"would not fit: it needs about {size / GIB:.0f} GiB")
 
+    def require_disk(self, size: float) -> None:
+        if size > shutil.disk_usage(self.scratch or tempfile.gettempdir()).free:
+            raise NotMeasuredError(f"skipped: it needs {size / GIB:.0f} GiB of disk; give --scratch another folder")
+
     def tinsmith(self, *arguments: object, **options: object) -> str:
         """What a command prints, when it is run in this process and on this device."""
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in {"device": self.device, **options}.items()]
@@ -150,7 +156,15 @@ def failure_note(error: Exception) -> str:
     return f"fails here: {type(error).__name__}: {first_line(error)[:80]}"
 
 
-def in_subprocess(function: Callable[..., T], *arguments: object) -> T:
-    """In a new process, whose patches, memory and crashes are its own. It prints to stderr."""
+def in_subprocess(function: Callable[..., T], *arguments: object, importing: str = "tinsmith") -> T:
+    """In a new process, whose patches, memory and crashes are its own. It prints to stderr.
+
+    `importing` is a package that it imports before any other can load transformers, as Unsloth asks.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
+        pool.submit(_import, importing).result()
         return pool.submit(function, *arguments).result()
+
+
+def _import(package: str) -> None:
+    importlib.import_module(package)

@@ -15,7 +15,7 @@ from tinsmith.devices import usable_memory
 from tinsmith.sizes import GIB
 
 # As in a training step, the host queues calls ahead of a GPU. One that it cannot queue fast enough is still slow.
-_QUEUED_CALLS = 10
+QUEUED_CALLS = 10
 _MOST_ERROR = 0.02  # relative to the first contender; bf16 peers round after every step
 
 _WIDTH, _MLP_WIDTH, _EPS = 4096, 14336, 1e-6
@@ -44,15 +44,15 @@ def _for_each_workload(ops: Callable[..., Iterator[Op]]) -> Callable[[Request], 
 
     def run(request: Request) -> Iterator[Table]:
         device = request.device
-        bandwidth, calls = copy_bytes_per_millisecond(device), 1 if device.type == "cpu" else _QUEUED_CALLS
+        bandwidth, calls = copy_bytes_per_millisecond(device), 1 if device.type == "cpu" else QUEUED_CALLS
         for tokens, dtype in _workloads(device):
             for op in ops(tokens, dtype, device):
-                yield _compare(request, op, tokens, op.moved_bytes / bandwidth, calls)
+                yield compare(request, op, tokens, op.moved_bytes / bandwidth, calls)
 
     return run
 
 
-def _compare(request: Request, op: Op, tokens: int, floor_milliseconds: float | None = None, calls: int = 1) -> Table:
+def compare(request: Request, op: Op, tokens: int, floor_milliseconds: float | None = None, calls: int = 1) -> Table:
     expected: list[Tensor] = []
 
     def measure(function: Callable[..., Any]) -> Row:
@@ -170,4 +170,4 @@ def loss(request: Request) -> Iterator[Table]:
         "Liger": lambda hidden, weight: _liger(fused, hidden, weight, target)[0],
     }
     op = Op("Head and loss", f"{_VOCAB_SIZE:,} vocab, width {_LOSS_WIDTH:,}", contenders, [hidden, weight])
-    yield _compare(request, op, tokens)
+    yield compare(request, op, tokens)

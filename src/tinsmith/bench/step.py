@@ -5,9 +5,10 @@ import importlib.util
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,87 +16,78 @@ from torch import Tensor, nn
 import tinsmith
 from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, in_subprocess
 from tinsmith.bench.measuring import dtype_name, peaks, seconds
-from tinsmith.bench.models import LLAMA_1B, LLAMA_8B, MISTRAL, Workload, largest_that_fits
-from tinsmith.bench.quantized import peer_layer
+from tinsmith.bench.models import HYBRID, LLAMA_1B, LLAMA_8B, MISTRAL, MIXTURE, Workload, largest_that_fits
+from tinsmith.bench.stacks import ADAPTED, FULL, QLORA, RANK, TINSMITH, Stack, prepare
 from tinsmith.devices import release_cache
-from tinsmith.models.loading import checkpoint_activations
 from tinsmith.optim import step_in_backward
 from tinsmith.sizes import GIB
 
 _RATE = 1e-5
-_RANK = 16
 _MOST_LOSS_ERROR = 0.01
 _MOST_GRADIENT_ERROR = 0.2  # two kinds of NF4 give two slightly different models
-_TINSMITH = "tinsmith.optim:AdamW"
-
-
-@dataclass(frozen=True)
-class Stack:
-    kernels: str  # the package that the model's come from
-    optimizer: str = "torch.optim:AdamW"
-    bytes_per_parameter: float = 8  # of bf16 weights, gradients and state
-    options: dict[str, Any] = field(default_factory=lambda: {"fused": True})
-    in_backward: bool = False
-    adapter: str | None = None  # on NF4 weights
-    fp32_adapter: bool = False
-    backend: str = "auto"
-
-
-FULL = {
-    "transformers + torch's AdamW": Stack("transformers"),
-    "tinsmith + torch's AdamW": Stack("tinsmith"),
-    "tinsmith, 8-bit": Stack("tinsmith", _TINSMITH, 6.05, {"state_bits": 8}),
-    "tinsmith, 8-bit, in backward": Stack("tinsmith", _TINSMITH, 4.05, {"state_bits": 8}, in_backward=True),
-    "tinsmith, 4-bit, in backward": Stack("tinsmith", _TINSMITH, 3.1, {"state_bits": 4}, in_backward=True),
-    "Liger + torch's AdamW": Stack("liger_kernel"),
-    "Liger + FlashOptim, in backward": Stack("liger_kernel", "flashoptim:FlashAdamW", 5.1, {}, in_backward=True),
-    "Liger + bitsandbytes, 8-bit": Stack("liger_kernel", "bitsandbytes.optim:AdamW8bit", 6.05, {}),
-}
-_LORA = Stack("tinsmith", _TINSMITH, 2, {}, adapter="lora")  # the model is built before it is quantized
-_ADAPTED = {
-    "tinsmith": _LORA,
-    "tinsmith, its own attention kernel": replace(_LORA, backend="native"),
-    "tinsmith, fp32 adapters": replace(_LORA, fp32_adapter=True),
-    "tinsmith, LoKr": replace(_LORA, adapter="lokr"),
-    "peft + bitsandbytes": Stack("transformers", bytes_per_parameter=2, adapter="lora"),
-    "peft + bitsandbytes + Liger": Stack("liger_kernel", bytes_per_parameter=2, adapter="lora"),
-}
+_ON_NF4 = f"rank {RANK} on NF4, checkpointed"
+_LONGER = 4
 
 
 def full(request: Request) -> Iterator[Table]:
-    yield _compare(request, "in full", FULL, *LLAMA_1B, checkpoint=False)
+    return _compare(request, "in full", FULL, *LLAMA_1B, checkpoint=False)
 
 
 def checkpointed(request: Request) -> Iterator[Table]:
-    yield _compare(request, "in full, checkpointed", FULL, MISTRAL, checkpoint=True)
+    return _compare(request, "in full, checkpointed", FULL, MISTRAL)
 
 
 def adapted(request: Request) -> Iterator[Table]:
-    yield _compare(request, f"rank {_RANK} on NF4, checkpointed", _ADAPTED, *LLAMA_8B, checkpoint=True)
+    return _compare(request, _ON_NF4, ADAPTED, *LLAMA_8B)
 
 
-def _compare(request: Request, manner: str, stacks: dict[str, Stack], *sizes: Workload, checkpoint: bool) -> Table:
+def hybrid(request: Request) -> Iterator[Table]:
+    return _compare(request, _ON_NF4, QLORA, HYBRID, also_longer=True)
+
+
+def mixture(request: Request) -> Iterator[Table]:
+    return _compare(request, f"{_ON_NF4}, adapters on attention", QLORA, MIXTURE)
+
+
+def _compare(
+    request: Request,
+    manner: str,
+    stacks: dict[str, Stack],
+    *sizes: Workload,
+    checkpoint: bool = True,
+    also_longer: bool = False,
+) -> Iterator[Table]:
+    """`also_longer` adds a table of Tinsmith's stacks on longer rows."""
     device, dtype = request.device, request.dtype
     workload, note = largest_that_fits(device, *sizes)
     count = sum(shape.numel() for shape in workload.shapes().values())
     steps = request.steps or (20 if device.type == "cuda" else 5)
-    benchmark = StepBenchmark(workload, device, dtype, checkpoint, steps)
 
     def measure(stack: Stack) -> Row:
-        quantizer = "bitsandbytes" if stack.adapter and stack.kernels != "tinsmith" else "tinsmith"
-        for package in (stack.kernels, stack.optimizer.replace(":", ".").partition(".")[0], quantizer):
+        for package in stack.packages:
             if not importlib.util.find_spec(package):  # sooner than a new process would find out
                 raise NotMeasuredError(f"not installed ({package})")
         request.require_memory(count * stack.bytes_per_parameter * dtype.itemsize / 2 + 2 * GIB)
-        planned = _planned(request, benchmark, stack) if stack.optimizer == _TINSMITH and not stack.fp32_adapter else {}
-        # Liger changes transformers for the whole process. Off CUDA, the process's memory is part of the figure.
-        alone = stack.kernels == "liger_kernel" or device.type != "cuda"
-        result = in_subprocess(benchmark.measure, stack) if alone else benchmark.measure(stack)
+        if stack.loads_files and not any(files.iterdir()):
+            request.require_disk(count * dtype.itemsize)
+            workload.save_random(files, device, dtype)
+        planned = _planned(request, benchmark, stack) if stack.optimizer == TINSMITH and not stack.fp32_adapter else {}
+        if stack.changes_transformers or device.type != "cuda":  # off CUDA, the process's memory is part of the figure
+            result = in_subprocess(benchmark.measure, stack, importing=stack.kernels)
+        else:
+            result = benchmark.measure(stack)
         benchmark.reference = benchmark.reference or result
         return replace(result.row, figures=result.row.figures | planned)
 
-    title = f"A training step, {dtype_name(dtype)}, {workload}, {manner}; the median of {steps}"
-    return Table(title, request.rows(measure, stacks), note=note)
+    cases = [(workload, stacks)]
+    if also_longer and device.type == "cuda":
+        ours = {name: stack for name, stack in stacks.items() if stack.kernels == "tinsmith"}
+        cases.append((replace(workload, length=_LONGER * workload.length), ours))
+    with request.folder() as files:
+        for sized, contenders in cases:
+            benchmark = StepBenchmark(sized, device, dtype, checkpoint, steps, files)
+            title = f"A training step, {dtype_name(dtype)}, {sized}, {manner}; the median of {steps}"
+            yield Table(title, request.rows(measure, contenders), f"{sized.length:,} tokens" * also_longer, note)
 
 
 class StepResult(NamedTuple):
@@ -114,10 +106,11 @@ class StepBenchmark:
     dtype: torch.dtype
     checkpoint: bool
     steps: int
+    files: Path | None = None  # of the model, for the stacks that load it
     reference: StepResult | None = None
 
     def measure(self, stack: Stack) -> StepResult:
-        model = self._model(stack)
+        model = prepare(stack, self.workload, self.files, self.device, self.dtype, self.checkpoint)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = resolve_name(stack.optimizer)(trained, lr=_RATE, **stack.options)
         shape = (self.steps + 3, self.workload.rows, self.workload.length)
@@ -125,10 +118,12 @@ class StepBenchmark:
         batches = tokens.to(self.device).unbind()
         losses: list[Tensor] = []
         norms: list[Tensor] = []
+        needs_autocast = stack.kernels == "unsloth" and stack.fp32_adapter
 
         def step() -> None:
             batch = batches[len(losses)]
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            with torch.autocast(self.device.type, self.dtype, enabled=needs_autocast):
+                loss = model(input_ids=batch, labels=batch, use_cache=False).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -138,7 +133,7 @@ class StepBenchmark:
             embedded.requires_grad_().register_hook(lambda gradient: norms.append(gradient.float().norm()))
 
         with tinsmith.use_backend(stack.backend), contextlib.ExitStack() as undo:
-            if stack.in_backward and stack.optimizer == _TINSMITH:
+            if stack.in_backward and stack.optimizer == TINSMITH:
                 undo.callback(step_in_backward(optimizer).remove)
             elif stack.in_backward:
                 undo.callback(resolve_name("flashoptim:enable_gradient_release")(model, optimizer).remove)
@@ -158,42 +153,10 @@ class StepBenchmark:
         figures = {"tokens/s": batches[0].numel() / median} | peak.figures()
         return StepResult(Row(milliseconds=median * 1e3, figures=figures), loss, norm, losses[-1].item())
 
-    def _model(self, stack: Stack) -> Any:
-        if stack.kernels == "liger_kernel":
-            resolve_name("liger_kernel.transformers:apply_liger_kernel_to_llama")()
-        model = self.workload.random_model(self.device, self.dtype)
-        if self.checkpoint:
-            checkpoint_activations(model)
-        if stack.adapter:
-            model = _with_adapter(model, stack)
-        if stack.kernels == "tinsmith":
-            tinsmith.patch(model)
-        return model.train()
-
-
-def _with_adapter(model: Any, stack: Stack) -> Any:
-    import peft  # it takes seconds
-
-    dtype = torch.float32 if stack.fp32_adapter else model.dtype
-    if stack.kernels == "tinsmith":
-        tinsmith.quantize(model, "nf4")
-    else:
-        for name, layer in model.model.layers.named_modules():
-            if type(layer) is nn.Linear:
-                model.model.layers.set_submodule(name, peer_layer(layer.weight.detach()))
-        model.is_loaded_in_4bit = True  # which makes peft use its layers for bitsandbytes
-    shared: dict[str, Any] = {"r": _RANK, "target_modules": "all-linear"}
-    lora = peft.LoraConfig(lora_alpha=2 * _RANK, **shared)
-    lokr = peft.LoKrConfig(alpha=2 * _RANK, decompose_factor=8, **shared)
-    model = peft.get_peft_model(model, lokr if stack.adapter == "lokr" else lora)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
-    return model
-
 
 def _planned(request: Request, benchmark: StepBenchmark, stack: Stack) -> dict[str, float]:
     switch = ("off", "on")
+    adapter = {"method": stack.adapter, "quantize": "nf4", "target_layers": ",".join(benchmark.workload.adapted)}
     with request.folder() as folder:
         benchmark.workload.config().save_pretrained(folder)
         return request.planned(
@@ -202,5 +165,5 @@ def _planned(request: Request, benchmark: StepBenchmark, stack: Stack) -> dict[s
             seq_len=benchmark.workload.length,
             activation_checkpointing=switch[benchmark.checkpoint],
             step_in_backward=switch[stack.in_backward],
-            **({"method": stack.adapter, "quantize": "nf4"} if stack.adapter else stack.options),
+            **(adapter if stack.adapter else stack.options),
         )

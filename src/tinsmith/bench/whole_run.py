@@ -12,14 +12,13 @@ from unittest import mock
 
 import torch
 
-from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, in_subprocess
+from tinsmith.bench.harness import Request, Row, Table, check, in_subprocess
 from tinsmith.bench.measuring import peaks
 from tinsmith.bench.models import LLAMA_8B, MISTRAL, Workload, largest_that_fits
 from tinsmith.devices import release_cache
 from tinsmith.language import task
 from tinsmith.models.files.tensor_files import write_shards
 from tinsmith.models.from_scratch import open_config
-from tinsmith.sizes import GIB
 from tinsmith.training import run
 from tinsmith.training.storage.saving import Saver
 
@@ -55,9 +54,7 @@ def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options
         model, data, out = folder / "model", folder / "data.txt", folder / "run"
         shapes = workload.shapes()
         count = sum(shape.numel() for shape in shapes.values())
-        needed = count * (4.1 if "method" in options else _DISK_BYTES_PER_PARAMETER)
-        if shutil.disk_usage(folder).free < needed:
-            raise NotMeasuredError(f"skipped: it needs {needed / GIB:.0f} GiB of disk; give --scratch another folder")
+        request.require_disk(count * (4.1 if "method" in options else _DISK_BYTES_PER_PARAMETER))
         workload.config().save_pretrained(model)
         open_config(None).tokenizer.save_pretrained(model)  # a token for each byte
         if not flags:

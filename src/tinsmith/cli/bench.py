@@ -23,7 +23,17 @@ from tinsmith.errors import UsageError
 if TYPE_CHECKING:
     from tinsmith.bench.harness import Request, Table
 
-_PEERS = ("transformers", "diffusers", "peft", "bitsandbytes", "liger-kernel", "flashoptim", "torchao")
+_PEERS = (
+    "transformers",
+    "diffusers",
+    "peft",
+    "bitsandbytes",
+    "liger-kernel",
+    "flashoptim",
+    "torchao",
+    "unsloth",
+    "fla-core",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

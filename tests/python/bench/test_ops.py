@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tinsmith.bench import ops
+from tinsmith.bench import linear_attention, ops
 
 
 @pytest.mark.parametrize("name", ["rope", "rms_norm", "glu", "loss"])
@@ -30,3 +30,12 @@ def test_a_contender_with_a_wrong_gradient_is_not_timed(monkeypatch, bench):
     first, other, _ = bench("glu")[0]["rows"]
     assert first["milliseconds"] is not None
     assert (other["milliseconds"], other["note"]) == (None, "wrong: off by 100%")
+
+
+@pytest.mark.parametrize("name", ["gated_delta", "causal_conv"])
+def test_the_linear_attention_ops_agree_with_their_peers(monkeypatch, bench, name):
+    monkeypatch.setattr(linear_attention, "_LENGTHS", {"cpu": (9,)})
+    monkeypatch.setattr(linear_attention, "_WIDTH", 8)
+    monkeypatch.setattr(linear_attention, "copy_bytes_per_millisecond", lambda _: 1e6)
+    (table,) = bench(name)
+    assert all(row["milliseconds"] for row in table["rows"] if not row["name"].startswith("fla"))

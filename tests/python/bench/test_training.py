@@ -11,7 +11,8 @@ from tinsmith.bench import data, generation, models, optimizer, pretraining, ste
 from tinsmith.cli.options import SAMPLE
 from tinsmith.sizes import GIB
 
-from support.tiny_model import save_tiny_model
+from support.published import traits
+from support.tiny_model import save_tiny_model, tiny_model
 
 TINY = models.Workload("tiny", 2, 16)
 
@@ -22,7 +23,9 @@ def in_subprocess(monkeypatch):
     calls = []
     monkeypatch.setattr(models, "_SMALL", [TINY])
     for module in (step, whole_run):
-        monkeypatch.setattr(module, "in_subprocess", lambda function, *given: calls.append(given) or function(*given))
+        monkeypatch.setattr(
+            module, "in_subprocess", lambda function, *given, **_: calls.append(given) or function(*given)
+        )
     return calls
 
 
@@ -59,6 +62,16 @@ def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, in_s
 def test_adapters_agree_at_their_first_step(bench):
     rows = rows_of(*bench("adapter_step", "--steps", 1, "--only", "fp32", "--only", "LoKr"))
     assert [row["note"] for row in rows.values()] == ["", ""]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("hybrid_step", "qwen3_5_text"), ("mixture_step", "qwen3_moe")])
+def test_todays_models_are_loaded_from_files_and_leave_none(bench, monkeypatch, tmp_path, name, kind):
+    monkeypatch.setattr(models.Workload, "config", lambda _: tiny_model(kind, **traits(kind)[1]).config)
+    rows = rows_of(*bench(name, "--steps", 1, "--only", "tinsmith"))
+    assert [(row["note"], list(row["figures"])[::2]) for row in rows.values()] == 2 * [
+        ("", ["tokens/s", "GiB planned"])
+    ]
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
