@@ -125,7 +125,8 @@ def check_distinct(parameters: list[Tensor]) -> None:
 
 def _first_element(parameter: Tensor) -> tuple[int, int] | None:
     """Its storage and offset, if it has any."""
-    if torch.nn.parameter.is_lazy(parameter) or type(parameter.data) is not Tensor:
+    is_on_disk = getattr(parameter, "is_table", False)  # asking for its data would read it in
+    if is_on_disk or torch.nn.parameter.is_lazy(parameter) or type(parameter.data) is not Tensor:
         return None
     if parameter.layout != torch.strided or parameter.is_meta or parameter.numel() == 0:
         return None

@@ -32,7 +32,8 @@ def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
     for weight in {layer.weight for layer in layers}:
         rows = weight[torch.tensor(tokens, device=weight.device)].float()
         lengths, nearest = [], []
-        for chunk in weight.split(_CHUNK_ROWS):
+        for numbers in torch.arange(len(weight), device=weight.device).split(_CHUNK_ROWS):
+            chunk = weight[numbers]  # unlike a slice, this leaves a table on disk
             squares = chunk.float().square().sum(1)
             distances = rows.square().sum(1, keepdim=True) + squares - 2 * rows @ chunk.float().T
             lengths.append(squares.cpu())
