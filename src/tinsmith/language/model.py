@@ -11,6 +11,7 @@ from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
+from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.nn.quantization import quantize
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
@@ -40,13 +41,26 @@ def open_configuration(settings: Settings) -> ModelFiles:
     return from_scratch.open_config(location)
 
 
-def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """On the meta device it has the same layers and sizes, and no weights are read."""
+def asked_scheme(settings: Settings, files: ModelFiles) -> str | None:
+    """Unasked, another library's quantized base stays quantized only where it is frozen and not sharded."""
+    needs_floats = settings.method == "full" or settings.parallel == "fsdp"
+    return settings.quantize or ("none" if needs_floats and files.adapter is None else None)
+
+
+def build_model(
+    settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device, *, sharded: bool = False
+) -> PreTrainedModel:
+    """On the meta device it has the same layers and sizes, and no weights are read.
+
+    If it will be `sharded`, its matrices stay in their files until then, unless an adapter must be merged into them.
+    """
     if settings.from_scratch:
         model = from_scratch.fresh_model(files, dtype, device, settings.seed)
         model = quantize(model, settings.quantize) if settings.quantize and settings.quantize != "none" else model
     else:
-        model = load_weights(files, dtype, device, settings.quantize, trainable=True)
+        is_full = settings.method == "full"
+        options = {"tables_on_disk": not is_full, "sharded": sharded and not (is_full and files.adapter)}
+        model = load_weights(files, dtype, device, asked_scheme(settings, files), trainable=True, **options)
     if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
         from tinsmith.models.merging import merge_weights
 
@@ -54,7 +68,8 @@ def build_model(settings: Settings, files: ModelFiles, dtype: torch.dtype, devic
     elif settings.method != "full" and files.adapter is None:
         from tinsmith.models.adapters.injection import add_adapter
 
-        add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
+        with one_at_a_time(model):
+            add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
     return model
 
 

@@ -19,9 +19,9 @@ from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
-from tinsmith.language.model import build_model, open_configuration, open_files, save_trained
+from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
 from tinsmith.language.workload import LanguageWorkload, plan_rows
-from tinsmith.messages import some_of
+from tinsmith.messages import note, some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching import patch
@@ -29,7 +29,8 @@ from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.planning.plan import Plan, fit, make_plan
 from tinsmith.planning.planner import Planner, Workload, planner_here
 from tinsmith.precision import Precision, choose_precision
-from tinsmith.runs.adapters import describe_start
+from tinsmith.processes import launched
+from tinsmith.runs.adapters import describe_start, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
 from tinsmith.runs.settings import Settings
 from tinsmith.training.task import Batch, Passes, Task
@@ -115,7 +116,8 @@ def load_language_task(
     fingerprint = resumed.fingerprints.get("data") if resumed else None
     dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
     with fit(plan).explaining_out_of_memory():
-        model = build_model(settings, files, precision.dtype, precision.device)
+        sharded = settings.parallel == "fsdp" and launched().joined
+        model = build_model(settings, files, precision.dtype, precision.device, sharded=sharded)
     notes, untrained = [], []
     has_rows = resumed is None or any("token_adapter" in name for name in resumed.tensors)
     if settings.method != "full" and not settings.from_scratch and has_rows:
@@ -130,6 +132,7 @@ def load_language_task(
         notes.append(f"the chat template is saved with {options} as its default, so prompts match the training")
     base = None if settings.from_scratch else files.base or files.location
     task = LanguageTask(model, encoder, dataset, precision, base, settings.objective)
+    task.notes += files.describe_format(quantization_scheme(model))
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
     task.notes += describe_missing_gguf(files.config, files.tokenizer)
     task.prompting = {**task.prompting, "trained_tokens": untrained}
@@ -139,10 +142,11 @@ def load_language_task(
 
 def plan_language(settings: Settings, source: Source | None, planner_for: Callable[[Workload], Planner]) -> Plan:
     """Without data, every row is as long as one of text, and the model's configuration is enough."""
+    files = open_configuration(settings) if source is None else open_files(settings)
+    for text in files.describe_format(files.scheme(asked_scheme(settings, files))):
+        note(text)
     if source is None:
-        files = open_configuration(settings)
         length = row_lengths(settings.seq_len, files.context_length, settings.model).text
         return make_plan(planner_for(LanguageWorkload(files, length)), settings)
-    files = open_files(settings)
     encoder = encoder_for(source, files.tokenizer, files.stop_ids)
     return plan_rows(settings, files, source, encoder, planner_for, HELD_OUT_TOKENS)[1]

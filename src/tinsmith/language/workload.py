@@ -5,10 +5,8 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-import transformers
 
 from tinsmith import objectives
 from tinsmith.data.dataset import Dataset, load_dataset
@@ -22,6 +20,7 @@ from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
 from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.models.wrappers import concrete_class
 from tinsmith.planning.plan import Plan, make_plan
 from tinsmith.planning.planner import Changes, MetaStep, Planner, Workload
 from tinsmith.runs.settings import Settings
@@ -42,11 +41,12 @@ class LanguageWorkload:
 
     @property
     def can_checkpoint(self) -> bool:
-        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.files.config)]
-        return bool(kind.supports_gradient_checkpointing)
+        return bool(concrete_class(self.files.config).supports_gradient_checkpointing)
 
     def meta_step(self, settings: Settings, dtype: torch.dtype, rows: int, checkpoints: bool) -> MetaStep:
-        model = build_model(settings, self.files, dtype, torch.device("meta")).train()
+        model = build_model(
+            settings, self.files, dtype, torch.device("meta"), sharded=settings.parallel == "fsdp"
+        ).train()
         patch(model)
         if checkpoints:
             checkpoint_activations(model)

@@ -1,6 +1,7 @@
 """Loads the weights of a model that has been opened, with its adapter. `tinsmith.from_pretrained` does both."""
 
 import copy
+import functools
 import os
 from typing import Any
 
@@ -9,17 +10,19 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tinsmith import devices
 from tinsmith.errors import Phrase, Setting, UsageError, renaming
-from tinsmith.models.adapters.folder import QUANTIZATIONS, check_base, quantization_of
+from tinsmith.models.adapters.folder import QUANTIZATIONS, check_base
 from tinsmith.models.adapters.recording import record_when_saved
 from tinsmith.models.adapters.resizing import borrow_resized
+from tinsmith.models.deferring import defer_tables
 from tinsmith.models.files.folders import local_folder
 from tinsmith.models.files.provenance import Provenance, identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.opening import ModelSource, explaining_failures, open_source
 from tinsmith.models.quantized import declare_quantized
 from tinsmith.models.saving import BaseFiles, portable_saving
-from tinsmith.models.streaming import empty_model, stream_model
-from tinsmith.nn import quantization
+from tinsmith.models.sharded_loading import deferred_model, expect_shards
+from tinsmith.models.streaming import empty_model, quantizable_weights, quantize_layer, stream_model
+from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.nn.instances import override_methods
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir")
@@ -38,7 +41,7 @@ def from_pretrained(
 
     Args:
         location: A name on the Hub, or the folder of a model, an adapter or a run.
-        quantize: "int8", "nf4" or "none". None is as the adapter was trained, or as the model was saved.
+        quantize: "int8", "nf4" or "none". None is as the adapter was trained, or nearest to how the model was saved.
         dtype: Of what is not quantized: a dtype or its name. None and "auto" are the adapter's, or else the model's.
         device: None is what `tinsmith.device()` gives.
         model_class: One of transformers' model classes or Auto classes.
@@ -46,9 +49,10 @@ def from_pretrained(
 
     Returns:
         The model in evaluation mode. An adapter is in its layers, frozen, with no wrapper around the model.
+        If it is quantized, a large untied embedding stays in its file until it trains or its `weight` is read.
 
     Raises:
-        UsageError: An argument is invalid, the files are missing, damaged, pickled or quantized by another library,
+        UsageError: An argument is invalid, the files are missing, damaged, pickled or in a format that is not read,
             or an adapter's base has changed since its training.
     """
     if quantize not in (None, *QUANTIZATIONS):
@@ -69,7 +73,8 @@ def from_pretrained(
         source = open_source(os.fspath(local_folder(location) or location), model_class, override, None, **hub)
         trained_as = source.adapter and source.adapter.dtype
         chosen: Any = wanted if isinstance(wanted, torch.dtype) else trained_as or source.config.dtype or torch.float32
-        model = load_weights(source, chosen, target, quantize, identified=True)
+        is_quantized = source.scheme(quantize) != "none"
+        model = load_weights(source, chosen, target, quantize, identified=True, tables_on_disk=is_quantized)
     record_when_saved(model, trained_as or model.dtype)
     declare_quantized(model)
     override_methods(model, portable_saving)
@@ -84,23 +89,36 @@ def load_weights(
     *,
     trainable: bool = False,
     identified: bool = False,
+    tables_on_disk: bool = True,
+    sharded: bool = False,
 ) -> PreTrainedModel:
     """The model in evaluation mode, with its adapter if it has one. For the meta device no weights are read.
 
     A `quantize` of None is what the adapter was trained on. An `identified` model knows its `Provenance`, for the
     record of an adapter. A `trainable` one does too, and keeps its `BaseFiles` for `save_model`.
+    `tables_on_disk` defers the large untied embeddings. For a model that will be `sharded`, all matrices are deferred.
     """
     adapter = source.adapter
-    scheme, only = quantization_of(adapter, quantize)
     with explaining_failures(source.location):
         empty = empty_model(source.model_class, source.config, dtype).eval()
+    scheme, only = source.quantization(empty, quantize)
     if device.type == "meta":
-        model: PreTrainedModel = empty if scheme == "none" else quantization.quantize(empty, scheme)
+        model: PreTrainedModel = empty
+        for name, layer in quantizable_weights(model, scheme, source.repository.name, only).items():
+            quantize_layer(name, layer, scheme, device)
+        if tables_on_disk and source.published.library != "MLX":  # which quantizes its tables too
+            defer_tables(model, None, device)
+        if sharded:
+            expect_shards(model)
     else:
         stored, provenance = open_checked_weights(source, empty, identified=identified or trainable)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
         quantized_from = None if adapter is None or trainable else adapter.dtype
-        model = stream_model(empty, stored, device, scheme, source.repository.name, quantized_from, only)
+        defer = functools.partial(defer_tables, stored=stored, device=device) if tables_on_disk else None
+        if sharded and scheme == "none" and not stored.quantized:
+            model = deferred_model(empty, stored, device, source.repository.name, defer)
+        else:
+            model = stream_model(empty, stored, device, scheme, source.repository.name, quantized_from, only, defer)
         if provenance is not None:
             remember(model, provenance)
         if trainable:
@@ -108,7 +126,8 @@ def load_weights(
     if adapter is not None:
         from tinsmith.models.adapters.injection import load_adapter  # peft takes seconds to import
 
-        load_adapter(model, adapter, trainable=trainable)
+        with one_at_a_time(model):
+            load_adapter(model, adapter, trainable=trainable)
     if source.generation_config is not None and model.can_generate():
         model.generation_config = copy.deepcopy(source.generation_config)
     return model

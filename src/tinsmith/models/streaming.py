@@ -5,7 +5,7 @@ transformers builds the model around placeholders, which settles its ties, buffe
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import some_of
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
 from tinsmith.models.layer_names import listed
+from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.nn.quantization import quantizable_layers, weight_of
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
@@ -37,18 +38,49 @@ def stream_model(
     location: str,
     quantized_from: torch.dtype | None = None,
     only: Collection[str] | None = None,
+    defer: Callable[[PreTrainedModel], None] | None = None,
 ) -> PreTrainedModel:
     """A model like the `empty` one, with the stored weights. `location` is theirs, for messages.
 
     `quantized_from` is what a weight is cast to before it is quantized, if not to the model's dtype.
     `only` names the weights to quantize, if not all that can be.
+    `defer` may give the model some `DeferredParameter`s before anything is read, and those are not.
     """
-    keys = _deferred_keys(empty, stored)
+    keys = unseen_keys(empty, stored)
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
     for name, key in keys.items():
         shape = expected[name].shape if key in stored.quantized else stored.shapes[key]
         state[key] = placeholder(shape, expected[name].dtype)
+    model = build_around(empty, state, location)
+    if defer is not None:
+        defer(model)
+
+    aliases = names_by_tensor(model)
+    pending = quantizable_weights(model, quantize, location, only)
+    # The largest go first, while the device is still empty.
+    for name in sorted(keys, key=lambda name: -expected[name].numel()):
+        if keys[name] in stored.quantized:
+            layer = model.get_submodule(name.removesuffix(".weight"))
+            _adopt_quantized(layer, stored.read(keys[name]).to(device), quantize)
+            pending.pop(name, None)
+            continue
+        if isinstance(unfilled := model.get_parameter_or_buffer(name), DeferredParameter):
+            continue
+        dtype = unfilled.dtype
+        read_as = quantized_from if quantized_from and name in pending else dtype
+        assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
+        if name in pending:
+            quantize_layer(name, layer := pending.pop(name), quantize, device)
+            vars(layer)["weight_dtype"] = dtype
+    for name, layer in pending.items():  # transformers has put these together from several tensors
+        quantize_layer(name, layer, quantize, device)
+    model.to(device)
+    return model
+
+
+def build_around(empty: PreTrainedModel, state: dict[str, Any], location: str) -> PreTrainedModel:
+    """Has transformers load a model like `empty` from tensors, placeholders or unread ones, under their stored keys."""
     loaded: Any = type(empty).from_pretrained(
         None,
         config=empty.config,
@@ -63,25 +95,6 @@ def stream_model(
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
     check_complete([name for name, *_shapes in loaded[1]["mismatched_keys"]], missing, location)
     model.name_or_path = model.config.name_or_path = location
-
-    aliases = names_by_tensor(model)
-    pending = quantizable_weights(model, quantize, location, only)
-    # The largest go first, while the device is still empty.
-    for name in sorted(keys, key=lambda name: -expected[name].numel()):
-        if keys[name] in stored.quantized:
-            layer = model.get_submodule(name.removesuffix(".weight"))
-            _adopt_quantized(layer, stored.read(keys[name]).to(device), quantize)
-            pending.pop(name, None)
-            continue
-        dtype = model.get_parameter_or_buffer(name).dtype
-        read_as = quantized_from if quantized_from and name in pending else dtype
-        assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
-        if name in pending:
-            quantize_layer(name, layer := pending.pop(name), quantize, device)
-            vars(layer)["weight_dtype"] = dtype
-    for name, layer in pending.items():  # transformers has put these together from several tensors
-        quantize_layer(name, layer, quantize, device)
-    model.to(device)
     return model
 
 
@@ -128,7 +141,7 @@ def names_by_tensor(model: nn.Module) -> dict[str, list[str]]:
     return {name: group for group in groups.values() for name in group}
 
 
-def _deferred_keys(model: PreTrainedModel, stored: StoredWeights) -> dict[str, str]:
+def unseen_keys(model: PreTrainedModel, stored: StoredWeights) -> dict[str, str]:
     """By name, the key of each tensor that transformers need not see."""
     aliases = names_by_tensor(model)
     keys = {name: key for key, name in locate_keys(model, stored.shapes).items() if name in aliases}

@@ -176,7 +176,8 @@ def one_at_a_time(model: nn.Module) -> Iterator[None]:
     twins: dict[Any, DeferredParameter] = {each: copy.deepcopy(each) for each in unread}
 
     def put_back(*_: object) -> None:
-        for weight in [each for each in twins if type(each) is nn.Parameter]:
+        filled: list[Any] = [each for each in twins if type(each) is nn.Parameter]
+        for weight in filled:
             twin = twins.pop(weight)
             if weight.dtype == twin.dtype and torch.equal(weight.detach().cpu(), twin.read()):
                 weight.data = _no_values(weight.shape, weight.dtype, weight.device)

@@ -15,12 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tinsmith.backends import use_backend
+from tinsmith.models.sharded_loading import loads_in_shards
+from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.ops.attention import replace_sdpa
 from tinsmith.ops.cross_entropy_chunks import logit_bytes
+from tinsmith.optim.accumulation import reduces_in_fp32, residual_bytes
 from tinsmith.optim.offload_file import buffer_bytes
 from tinsmith.optim.state import state_bytes
 from tinsmith.runs.optimizers import RULES
 from tinsmith.runs.settings import Settings
+
+_DDP_BUCKET_BYTES = 25 << 20  # torch's default
 
 
 class ActivationPeaks(NamedTuple):
@@ -119,17 +124,22 @@ def memory_use(
     """In each of so many `processes` on a `device` of that type. Without `peaks`, activations are left out."""
     shards, offloads = processes if settings.parallel == "fsdp" else 1, settings.offload_dir is not None
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    weights = _bytes_in_memory(model)
     gradients = sum(parameter.nbytes for parameter in trained)
     state = (
         sum(state_bytes(each.numel(), settings.state_bits, RULES[settings.optimizer].moments) for each in trained)
         // shards
     )
     releasing, keeping, clipping = peaks or (0, 0, 0)
-    loaded = weights  # a model is sharded only once it is whole
+    loaded = 0 if loads_in_shards(model) else weights
+    reduced = 2 * (_DDP_BUCKET_BYTES + max((parameter.nbytes for parameter in trained), default=0))  # two buckets
     if shards > 1:
         whole = _gathered(model, weights)
-        weights, gradients = (size // shards + whole * size // loaded for size in (weights, gradients))
+        reduced = whole * gradients // weights
+        weights, gradients = weights // shards + whole, gradients // shards + reduced
+    if reduces_in_fp32(processes) and any(parameter.dtype == torch.bfloat16 for parameter in trained):
+        gradients += 2 * min(reduced, gradients)
+    gradients += sum(residual_bytes(parameter, settings.grad_accum) for parameter in trained) // shards
     if in_backward:
         gradients = max((parameter.nbytes for parameter in trained), default=0)
         passing = clipping if settings.clipping_norm else releasing
@@ -142,10 +152,15 @@ def memory_use(
     return MemoryUse(weights, held, gradients, activations, state if offloads else 0)
 
 
+def _bytes_in_memory(module: nn.Module) -> int:
+    held = (each for each in module.parameters() if not isinstance(each, DeferredParameter))
+    return sum(tensor.nbytes for tensor in (*held, *module.buffers()))
+
+
 def _gathered(model: nn.Module, weights: int) -> int:
     """FSDP holds whole what is in no block, the block that runs, and the one that it fetches meanwhile."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     inner = {id(part) for each in lists for block in each for part in block.modules()}
     blocks = [block for each in lists if id(each) not in inner for block in each]
-    sizes = sorted(sum(tensor.nbytes for tensor in (*block.parameters(), *block.buffers())) for block in blocks)
+    sizes = sorted(map(_bytes_in_memory, blocks))
     return max(0, weights - sum(sizes[:-2]))

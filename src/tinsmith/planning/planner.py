@@ -179,7 +179,10 @@ class Planner:
 
     def _in_passes(self, settings: Settings, rows: int | None) -> Settings:
         """Settings that need the same memory."""
-        return settings if rows is None else replace(settings, batch_size=rows * self.processes, grad_accum=2)
+        if rows is None:
+            return settings
+        passes = -(-settings.batch_size // (rows * self.processes))
+        return replace(settings, batch_size=rows * self.processes, grad_accum=settings.grad_accum * passes)
 
     def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool) -> ActivationPeaks | None:
         try:

@@ -1,11 +1,11 @@
 """A task spread over processes. Each takes its share of every batch, so a run is the same whatever their number."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, distributed, nn
@@ -13,6 +13,8 @@ from torch import Tensor, distributed, nn
 from tinsmith import devices
 from tinsmith.errors import Setting
 from tinsmith.messages import note
+from tinsmith.nn.deferred import DeferredParameter
+from tinsmith.optim.accumulation import reduces_in_fp32
 from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import trainable_parameters
@@ -76,11 +78,10 @@ class DistributedTask(Task):
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)
         self._batch_count = 0
+        self._left_sharded: set[str] = set()  # the names of the weights that saving does not need
         self._shards = mode == "fsdp"
         self._staged = self.precision.device.type not in HAS_COLLECTIVES
-        # New weights are sampled by each device's own generator, and those of unlike devices differ.
-        for parameter in trainable_parameters(self).values():
-            _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
+        self._broadcast()
         if self._shards:
             self._shard()
         elif not self._staged:
@@ -123,9 +124,10 @@ class DistributedTask(Task):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """The whole weights are on the host."""
+        """The whole weights are on the host, but for the layers under an adapter that came from the base's files."""
         wholes: dict[Tensor, nn.Parameter] = {}
-        for parameter in filter(is_sharded, self.model.parameters()):
+        needed = (each for name, each in self.model.named_parameters() if name not in self._left_sharded)
+        for parameter in filter(is_sharded, needed):
             whole = parameter.detach().full_tensor()  # type: ignore[attr-defined]
             if self._processes.is_main:
                 wholes[parameter] = nn.Parameter(whole.cpu(), parameter.requires_grad)
@@ -143,6 +145,12 @@ class DistributedTask(Task):
             for module, name, parameter in places:
                 setattr(module, name, parameter)
 
+    def _broadcast(self) -> None:
+        """New weights are sampled by each device's own generator, and those of unlike devices differ."""
+        for parameter in trainable_parameters(self).values():
+            if not isinstance(parameter, DeferredParameter):
+                _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
+
     def _replicate(self) -> None:
         # Some models leave parameters unused, such as experts. If none is, DDP gives advice that no user could take.
         self._root.unused = nn.Parameter(torch.zeros(1, device=self.precision.device))
@@ -155,14 +163,25 @@ class DistributedTask(Task):
                 find_unused_parameters=True,  # which also fixes the buckets, and so the order in which sums are formed
                 gradient_as_bucket_view=True,
             )
+        if reduces_in_fp32(self._processes.count):
+            self._root.register_comm_hook([], _average_in_fp32)
 
     def _shard(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(self.precision.device.type, (self._processes.count,))
-        for module in (*_blocks(self.model), self._root):
-            fully_shard(module, mesh=mesh)
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if reduces_in_fp32(mesh.size()) else None)
+        blocks = list(_blocks(self.model))
+        if hasattr(self.model, "peft_config"):
+            in_blocks = {id(each) for block in blocks for each in block.parameters() if _is_unread_base(each)}
+            self._left_sharded = {name for name, each in self.model.named_parameters() if id(each) in in_blocks}
+        on_disk: set[nn.Parameter] = {
+            each for each in self.model.parameters() if _is_unread_base(each) and each.is_table
+        }
+        for module in (*blocks, self._root):
+            _read_own_rows(module, on_disk, self._processes)
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=on_disk)
 
     def _average(self) -> None:
         """What DDP does, for a device that has no collectives."""
@@ -171,7 +190,48 @@ class DistributedTask(Task):
         for parameter in (parameter for parameter, used in zip(parameters, users, strict=True) if used):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            _through_host(parameter.grad, lambda values: distributed.all_reduce(values.div_(self._processes.count)))
+            _through_host(parameter.grad, self._average_on_host)
+
+    def _average_on_host(self, values: Tensor) -> None:
+        count = self._processes.count
+        wide = values.float() if reduces_in_fp32(count) else values
+        distributed.all_reduce(wide.div_(count))
+        values.copy_(wide)
+
+
+def _average_in_fp32(pending: list[Any], bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
+    """DDP's hook. A bucket waits for the one before it, so that only two have a wide copy at once."""
+    narrow: Tensor = bucket.buffer()
+    wide = narrow.float().div_(distributed.get_world_size())
+    while pending:
+        pending.pop().wait()
+    work: Any = distributed.all_reduce(wide, async_op=True)
+    if not bucket.is_last():
+        pending.append(work)
+
+    def finish(_: object) -> Tensor:
+        narrow.copy_(wide)
+        return narrow
+
+    future: torch.futures.Future[Tensor] = work.get_future().then(finish)
+    return future
+
+
+def _is_unread_base(parameter: Tensor) -> TypeGuard[DeferredParameter]:
+    return isinstance(parameter, DeferredParameter) and not parameter.requires_grad
+
+
+def _read_own_rows(module: nn.Module, left: Collection[Tensor], processes: Processes) -> None:
+    """Fills the deferred weights with the rows that FSDP2 keeps. It drops the others, which are never set."""
+    for parameter in module.parameters():
+        if isinstance(parameter, DeferredParameter) and parameter not in left:
+            count = -(-len(parameter) // processes.count)
+            own, values = (
+                slice(processes.rank * count, (processes.rank + 1) * count),
+                parameter.new_empty(parameter.shape),
+            )
+            values[own] = parameter.read(own)
+            parameter.fill(values)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

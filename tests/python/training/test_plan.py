@@ -121,13 +121,24 @@ def test_what_is_picked_is_said_and_changes_no_weight(finetune, measurable):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_processes_share_a_sharded_model_once_it_is_loaded(plan):
+def test_processes_share_a_sharded_model_unless_it_is_made_from_scratch(plan):
     options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 12}), "--memory-limit", "512GB"]
     options += ["--seq-len", 16, "--dtype", "bf16", "--parallel", "fsdp"]
     alone, sharded, scattered = (plan(*options, "--processes", count) for count in (1, 4, 1000))
     assert sharded["state_bytes"] == alone["state_bytes"] // 4
     assert alone["weights_bytes"] / 4 < sharded["weights_bytes"] < alone["weights_bytes"] * 0.6
-    assert scattered["peak_bytes"] == alone["weights_bytes"]
+    assert scattered["peak_bytes"] < sharded["peak_bytes"]
+    options += ["--processes", 1000, "--method", "lora"]
+    assert plan(*options)["peak_bytes"] < alone["weights_bytes"] / 3
+    assert plan(*options, "--from-scratch")["peak_bytes"] > alone["weights_bytes"]
+
+
+def test_a_step_of_many_passes_takes_a_byte_more_for_each_bf16_gradient(plan):
+    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 1}), "--memory-limit", "512GB"]
+    options += ["--seq-len", 16, "--dtype", "bf16", "--grad-accum"]
+    few, many = (plan(*options, passes) for passes in (4, 5))
+    assert many["gradients_bytes"] == 1.5 * few["gradients_bytes"]
+    assert many["peak_bytes"] - few["peak_bytes"] == few["gradients_bytes"] / 2
 
 
 def test_one_long_row_does_not_count_as_a_batch_of_them(plan, model_folder):

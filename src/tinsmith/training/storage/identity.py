@@ -14,6 +14,7 @@ from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.models.files.provenance import provenance_of
 from tinsmith.models.files.tensor_files import chunks
+from tinsmith.nn.deferred import DeferredParameter, row_blocks
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
 from tinsmith.runs.settings import Settings
@@ -28,8 +29,9 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
     def hashed(name: str) -> bytes:
         digest = hashlib.sha256(name.encode())
-        for chunk in chunks(tensors[name]):
-            digest.update(chunk)
+        for block in row_blocks(tensors[name]):
+            for chunk in chunks(block):
+                digest.update(chunk)
         return digest.digest()
 
     with ThreadPoolExecutor(THREADS) as pool:
@@ -51,14 +53,20 @@ def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str
         found["base"] = fingerprint({name: each for name, each in tensors.items() if not each.requires_grad})
     elif not settings.from_scratch:
         # The checkpoint replaces these weights, and a sample tells well enough if another model is named by mistake.
-        samples = {name: each.detach().reshape(-1)[:_SAMPLED_ELEMENTS] for name, each in tensors.items()}
-        found["start"] = fingerprint(samples)
+        found["start"] = fingerprint({name: _sample(each) for name, each in tensors.items()})
     # The weights' shapes do not tell the number of heads, say.
     with suppress(OSError, ValueError, RuntimeError):
         path = Path(settings.model).expanduser()
         config = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
         found["config"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
     return found
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DeferredParameter):
+        rows = tensor.read(slice(-(-_SAMPLED_ELEMENTS // tensor.shape[1:].numel())))
+        return rows.reshape(-1)[:_SAMPLED_ELEMENTS].clone()
+    return tensor.detach().reshape(-1)[:_SAMPLED_ELEMENTS]
 
 
 def check_inputs(run: Run, fingerprints: Mapping[str, str]) -> bool:
