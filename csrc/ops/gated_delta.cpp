@@ -36,19 +36,20 @@ Kernel described(const char* file, const std::string& name, const std::string& a
 }
 
 Kernel tokens_kernel(int type) {
-  Kernel kernel = described("gated_delta_tokens", "gated_delta_tokens", "<" + std::to_string(type) + ">",
-                            {reads(type),
-                             reads(type),
-                             reads(type),
-                             reads(kFloat32),
-                             reads(kFloat32),
-                             {"int", false},
-                             reads(type),
-                             writes(kFloat32),
-                             writes(type),
-                             writes(type),
-                             writes(type),
-                             writes(kFloat32)});
+  Kernel kernel =
+      described("gated_delta_tokens", "gated_delta_tokens", std::string("<").append(std::to_string(type)).append(">"),
+                {reads(type),
+                 reads(type),
+                 reads(type),
+                 reads(kFloat32),
+                 reads(kFloat32),
+                 {"int", false},
+                 reads(type),
+                 writes(kFloat32),
+                 writes(type),
+                 writes(type),
+                 writes(type),
+                 writes(kFloat32)});
   kernel.name.append("_").append(type_name(type));
   kernel.resident_groups = 4;
   return kernel;

@@ -18,7 +18,7 @@ from transformers.activations import ACT2FN
 
 from tinsmith import ops
 from tinsmith.models.patching import probing
-from tinsmith.models.patching.stand_ins import Noise
+from tinsmith.models.patching.stand_ins import Noise, functions_in
 from tinsmith.nn.instances import has_overrides, override_methods, runs_its_class_forward, with_globals
 
 KIND = "linear_attention"
@@ -43,7 +43,8 @@ def fuse(module: nn.Module) -> str | None:
     for name, own in called.items():
         if name not in _OURS:
             return f"it calls {name}, for which Tinsmith has no kernel"
-        if not probing.remembered((KIND, name, own), functools.partial(_agrees, own, *_OURS[name])):
+        key = (KIND, name, own, functions_in(own.__globals__))
+        if not probing.remembered(key, functools.partial(_agrees, own, *_OURS[name])):
             return f"a probe of {name} does not give the fused op's results"
     override_methods(module, _fused)
     return None
