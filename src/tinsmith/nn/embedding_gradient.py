@@ -47,13 +47,13 @@ def sum_lookups_in_fp32(model: nn.Module) -> None:
 
 
 @contextmanager
-def shared_gradient(embedding: nn.Module) -> Iterator[Any]:
+def shared_gradient(embedding: Any) -> Iterator[Any]:
     """Call the embedding within it. Afterwards the result's `weight` is what a tied head must use in place of its own.
 
     The gradient that reaches that is overwritten, so it must be a tensor that nothing else reads.
     """
     override_methods(embedding, _looking_up)
-    vars(embedding)[_LOOKUP] = lookup = Lookup(embedding.get_parameter("weight"))
+    vars(embedding)[_LOOKUP] = lookup = Lookup(embedding.weight)
     try:
         yield lookup
     finally:

@@ -1,11 +1,11 @@
 """A task spread over processes. Each takes its share of every batch, so a run is the same whatever their number."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -18,27 +18,10 @@ from tinsmith.optim.accumulation import reduces_in_fp32
 from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import trainable_parameters
+from tinsmith.training.sharding import gathered, shard
 from tinsmith.training.task import Batch, Task
 
 _STAGED_ELEMENTS = 16 << 20
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    """FSDP2's tensors are cut along their first axis, as `torch.chunk` cuts. Their module is slow to import."""
-    return hasattr(tensor, "device_mesh")
-
-
-def own_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
-    return part
-
-
-def own_rows(whole: Tensor, like: Any) -> Tensor:
-    """The part of `whole` that this process holds of `like`."""
-    if not is_sharded(like):
-        return whole
-    rows = -(-len(whole) // like.device_mesh.size())
-    return whole[like.device_mesh.get_local_rank() * rows :][:rows]
 
 
 def take_device(settings: Settings, processes: Processes) -> torch.device:
@@ -78,12 +61,12 @@ class DistributedTask(Task):
         self._task, self._processes = task, processes
         self._root: Any = _Root(task.model)
         self._batch_count = 0
-        self._left_sharded: set[str] = set()  # the names of the weights that saving does not need
+        self._unsaved: set[str] = set()
         self._shards = mode == "fsdp"
         self._staged = self.precision.device.type not in HAS_COLLECTIVES
         self._broadcast()
         if self._shards:
-            self._shard()
+            self._unsaved = shard(self._root, self.model, self.precision.device, processes)
         elif not self._staged:
             self._replicate()
 
@@ -122,28 +105,8 @@ class DistributedTask(Task):
 
         return Batch(summed_loss, int(targets), int(tokens))
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """The whole weights are on the host, but for the layers under an adapter that came from the base's files."""
-        wholes: dict[Tensor, nn.Parameter] = {}
-        needed = (each for name, each in self.model.named_parameters() if name not in self._left_sharded)
-        for parameter in filter(is_sharded, needed):
-            whole = parameter.detach().full_tensor()  # type: ignore[attr-defined]
-            if self._processes.is_main:
-                wholes[parameter] = nn.Parameter(whole.cpu(), parameter.requires_grad)
-        places = [
-            (module, name, parameter)
-            for module in self.model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter in wholes
-        ]
-        for module, name, parameter in places:
-            setattr(module, name, wholes[parameter])
-        try:
-            yield
-        finally:
-            for module, name, parameter in places:
-                setattr(module, name, parameter)
+    def gathered(self) -> AbstractContextManager[None]:
+        return gathered(self.model, self._processes, self._unsaved)
 
     def _broadcast(self) -> None:
         """New weights are sampled by each device's own generator, and those of unlike devices differ."""
@@ -165,23 +128,6 @@ class DistributedTask(Task):
             )
         if reduces_in_fp32(self._processes.count):
             self._root.register_comm_hook([], _average_in_fp32)
-
-    def _shard(self) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh = init_device_mesh(self.precision.device.type, (self._processes.count,))
-        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if reduces_in_fp32(mesh.size()) else None)
-        blocks = list(_blocks(self.model))
-        if hasattr(self.model, "peft_config"):
-            in_blocks = {id(each) for block in blocks for each in block.parameters() if _is_unread_base(each)}
-            self._left_sharded = {name for name, each in self.model.named_parameters() if id(each) in in_blocks}
-        on_disk: set[nn.Parameter] = {
-            each for each in self.model.parameters() if _is_unread_base(each) and each.is_table
-        }
-        for module in (*blocks, self._root):
-            _read_own_rows(module, on_disk, self._processes)
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=on_disk)
 
     def _average(self) -> None:
         """What DDP does, for a device that has no collectives."""
@@ -215,30 +161,6 @@ def _average_in_fp32(pending: list[Any], bucket: distributed.GradBucket) -> torc
 
     future: torch.futures.Future[Tensor] = work.get_future().then(finish)
     return future
-
-
-def _is_unread_base(parameter: Tensor) -> TypeGuard[DeferredParameter]:
-    return isinstance(parameter, DeferredParameter) and not parameter.requires_grad
-
-
-def _read_own_rows(module: nn.Module, left: Collection[Tensor], processes: Processes) -> None:
-    """Fills the deferred weights with the rows that FSDP2 keeps. It drops the others, which are never set."""
-    for parameter in module.parameters():
-        if isinstance(parameter, DeferredParameter) and parameter not in left:
-            count = -(-len(parameter) // processes.count)
-            own, values = (
-                slice(processes.rank * count, (processes.rank + 1) * count),
-                parameter.new_empty(parameter.shape),
-            )
-            values[own] = parameter.read(own)
-            parameter.fill(values)
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules: a model's layers."""
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from (child,) if is_block else _blocks(child)
 
 
 def _through_host(tensor: Tensor, collective: Callable[[Tensor], object]) -> None:

@@ -82,7 +82,7 @@ def keep_each_replica(*, through_host=False, terminate_rank=None):
     """Every process leaves its weights in replica-RANK.safetensors. `through_host` takes the path that MPS does."""
     from safetensors.torch import save_file
 
-    from tinsmith.training import parallel, run
+    from tinsmith.training import parallel, run, sharding
 
     real, rank = run.train, os.environ["RANK"]
     if through_host:
@@ -92,7 +92,7 @@ def keep_each_replica(*, through_host=False, terminate_rank=None):
         for record in real(task, *arguments, **options):
             if rank == terminate_rank and record.step == 3:
                 signal.raise_signal(signal.SIGTERM)
-            parts = {name: parallel.own_part(each).clone() for name, each in task.model.named_parameters()}
+            parts = {name: sharding.own_part(each).clone() for name, each in task.model.named_parameters()}
             save_file(parts, f"replica-{rank}.safetensors")
             yield record
 

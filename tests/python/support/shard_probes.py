@@ -45,7 +45,7 @@ def measure_loading():
     from tinsmith.models import deferring
     from tinsmith.training import parallel
 
-    held, build, shard = HeldBytes(), task.build_model, parallel.DistributedTask._shard
+    held, build, shard = HeldBytes(), task.build_model, parallel.shard
     deferring.LEAST_TABLE_ELEMENTS = 0
     skip_the_dry_run()
 
@@ -53,12 +53,13 @@ def measure_loading():
         held.__enter__()
         return build(*arguments, **options)
 
-    def shard_and_report(self):
-        shard(self)
+    def shard_and_report(*arguments):
+        unsaved = shard(*arguments)
         held.__exit__(None, None, None)
         Path(f"held-{os.environ['RANK']}.txt").write_text(f"{held.peak} {held.now}")
+        return unsaved
 
-    task.build_model, parallel.DistributedTask._shard = build_model, shard_and_report
+    task.build_model, parallel.shard = build_model, shard_and_report
 
 
 def known_terms(rows):
@@ -71,7 +72,7 @@ def sum_known_terms(*, through_host=False):
     """Each row's loss has a known gradient for the head. The first step's sum is left in sum-RANK.safetensors."""
     from tinsmith.language.task import LanguageTask
     from tinsmith.optim.base import Optimizer
-    from tinsmith.training import parallel
+    from tinsmith.training import parallel, sharding
     from tinsmith.training.task import Batch
 
     skip_the_dry_run()
@@ -89,7 +90,7 @@ def sum_known_terms(*, through_host=False):
 
     def report_and_step(optimizer):
         gradient = tasks[0].model.lm_head.weight.grad
-        whole = gradient.full_tensor() if parallel.is_sharded(gradient) else gradient
+        whole = gradient.full_tensor() if sharding.is_sharded(gradient) else gradient
         save_file({"sum": whole.clone()}, f"sum-{os.environ['RANK']}.safetensors")
         step(optimizer)
 

@@ -22,7 +22,7 @@ from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.runs.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
 from tinsmith.runs.resume import Run, portable_options
 from tinsmith.runs.written import THREADS, Write
-from tinsmith.training.parallel import is_sharded, own_part, own_rows
+from tinsmith.training.sharding import is_sharded, own_part, own_rows
 
 _PROMPTING = "prompting"
 _REMEDY = "make room there"
