@@ -1,6 +1,7 @@
 """The language model that a run trains: its weights, quantized or not, and its adapter."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
+from tinsmith.models.streaming import quantize_weights
 from tinsmith.nn.deferred import one_at_a_time
-from tinsmith.nn.quantization import quantize
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
 from tinsmith.runs.folder import RunFolder
@@ -23,6 +24,11 @@ from tinsmith.runs.settings import SMALL_LLAMA, Settings
 
 
 def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFiles:
+    files = _open_files(settings, resumed)
+    return replace(files, quantizes_experts=resumed is None or "experts" in resumed.fingerprints)
+
+
+def _open_files(settings: Settings, resumed: Manifest | None) -> ModelFiles:
     if settings.from_scratch:
         return from_scratch.open_config(None if settings.model == SMALL_LLAMA else settings.model)
     files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None)
@@ -56,7 +62,8 @@ def build_model(
     """
     if settings.from_scratch:
         model = from_scratch.fresh_model(files, dtype, device, settings.seed)
-        model = quantize(model, settings.quantize) if settings.quantize and settings.quantize != "none" else model
+        scheme, only = files.quantization(model, settings.quantize or "none")
+        quantize_weights(model, scheme, files.location, only)
     else:
         is_full = settings.method == "full"
         options = {"tables_on_disk": not is_full, "sharded": sharded and not (is_full and files.adapter)}

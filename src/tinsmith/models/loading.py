@@ -21,7 +21,7 @@ from tinsmith.models.opening import ModelSource, explaining_failures, open_sourc
 from tinsmith.models.quantized import declare_quantized
 from tinsmith.models.saving import BaseFiles, portable_saving
 from tinsmith.models.sharded_loading import deferred_model, expect_shards
-from tinsmith.models.streaming import empty_model, quantizable_weights, quantize_layer, stream_model
+from tinsmith.models.streaming import empty_model, quantize_weights, stream_model
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.nn.instances import override_methods
 
@@ -104,8 +104,7 @@ def load_weights(
     scheme, only = source.quantization(empty, quantize)
     if device.type == "meta":
         model: PreTrainedModel = empty
-        for name, layer in quantizable_weights(model, scheme, source.repository.name, only).items():
-            quantize_layer(name, layer, scheme, device)
+        quantize_weights(model, scheme, source.repository.name, only)
         if tables_on_disk and source.published.library != "MLX":  # which quantizes its tables too
             defer_tables(model, None, device)
         if sharded:

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import some_of
+from tinsmith.models.expert_loading import ExpertLoader, quantize_stack, wanted_stacks
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys, placeholder
 from tinsmith.models.layer_names import listed
 from tinsmith.nn.deferred import DeferredParameter
@@ -46,12 +47,14 @@ def stream_model(
     `only` names the weights to quantize, if not all that can be.
     `defer` may give the model some `DeferredParameter`s before anything is read, and those are not.
     """
-    keys = unseen_keys(empty, stored)
+    experts = ExpertLoader(empty, stored, quantize, only)
+    keys = {name: key for name, key in unseen_keys(empty, stored).items() if name not in experts.files}
     expected = empty.state_dict()
     state = {key: stored.unread(key) for key in stored.shapes}
     for name, key in keys.items():
         shape = expected[name].shape if key in stored.quantized else stored.shapes[key]
         state[key] = placeholder(shape, expected[name].dtype)
+    experts.hide(state)
     model = build_around(empty, state, location)
     if defer is not None:
         defer(model)
@@ -75,6 +78,7 @@ def stream_model(
             vars(layer)["weight_dtype"] = dtype
     for name, layer in pending.items():  # transformers has put these together from several tensors
         quantize_layer(name, layer, quantize, device)
+    experts.fill(model, device, quantized_from)
     model.to(device)
     return model
 
@@ -101,11 +105,19 @@ def build_around(empty: PreTrainedModel, state: dict[str, Any], location: str) -
 def quantizable_weights(
     model: nn.Module, quantize: str, location: str, only: Collection[str] | None = None
 ) -> dict[str, nn.Module]:
-    """The layers to quantize, by the names of their weights. `only` is what an adapter's record lists."""
+    """The linear layers to quantize, by the names of their weights. `only` is what an adapter's record lists."""
     layers = {} if quantize == "none" else quantizable_layers(model, routers=only is not None)
     if quantize != "none" and not layers:
         raise UsageError(f"{location} has no linear layer to quantize", Phrase("leave out {quantize}"))
     return listed({f"{name}.weight": layer for name, layer in layers.items()}, only)
+
+
+def quantize_weights(model: nn.Module, scheme: str, location: str, only: Collection[str] | None = None) -> None:
+    """Quantizes what `stream_model` would, in a model that already has its weights, or is on the meta device."""
+    for name, layer in quantizable_weights(model, scheme, location, only).items():
+        quantize_layer(name, layer, scheme, weight_of(layer).device)
+    for name, stack in wanted_stacks(model, scheme, only).items():
+        quantize_stack(name, stack, stack.weight.detach(), scheme, stack.weight.device)
 
 
 def requantized(weight: Tensor, scheme: str) -> Tensor:

@@ -132,7 +132,9 @@ def test_decoding_a_token_at_a_time_gives_the_same_logits():
     with CPU.running("expert_matmul"), torch.inference_mode():
         made = model.generate(TOKENS[:1], **options)
     reference = rounded_to("nf4", mixture("qwen3_moe"), quantized_layers(model))
-    assert_near({"logits": torch.cat(made.logits)}, {"logits": reference(made.sequences.clone()).logits[0, -4:-1].detach()})
+    assert_near(
+        {"logits": torch.cat(made.logits)}, {"logits": reference(made.sequences.clone()).logits[0, -4:-1].detach()}
+    )
 
 
 def test_quantized_experts_are_copied_cast_and_reloaded_as_their_bytes():

@@ -15,6 +15,7 @@ from tinsmith.messages import note
 from tinsmith.models.files.provenance import provenance_of
 from tinsmith.models.files.tensor_files import chunks
 from tinsmith.nn.deferred import DeferredParameter, row_blocks
+from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
 from tinsmith.runs.settings import Settings
@@ -54,6 +55,8 @@ def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str
     elif not settings.from_scratch:
         # The checkpoint replaces these weights, and a sample tells well enough if another model is named by mistake.
         found["start"] = fingerprint({name: _sample(each) for name, each in tensors.items()})
+    if any(map(quantized_stacks, model.modules())):  # which older runs' experts never were
+        found["experts"] = "quantized"
     # The weights' shapes do not tell the number of heads, say.
     with suppress(OSError, ValueError, RuntimeError):
         path = Path(settings.model).expanduser()

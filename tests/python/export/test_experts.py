@@ -1,0 +1,162 @@
+"""Mixtures of experts in files: quantized as they load, trained by the command, resumed, and exported."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import tinsmith
+from tinsmith.models.files.stored_weights import StoredWeights
+from tinsmith.models.layer_names import quantized_layers
+
+from support.consumers import llama_cpp_logits, needs_llama_cpp, needs_mlx, relative_error
+from support.mixtures import MIXTURES, TOKENS, assert_near, experts_of, is_stack, logits_of, mixture, rounded_to
+from support.published import publish, read_json
+from support.tiny_model import tiny_tokenizer
+
+RECORD = "run/final/tinsmith_adapter.json"
+
+
+def save(name, folder="base", *, stacked=False, dtype=torch.float32):
+    mixture(name).to(dtype).save_pretrained(folder, save_original_format=not stacked)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder, **options):
+    return tinsmith.from_pretrained(folder, device="cpu", **options)
+
+
+def assert_same_logits(first, second):
+    assert_near({"logits": logits_of(first)}, {"logits": logits_of(second)})
+
+
+@pytest.mark.parametrize(("name", "stacked"), [*((name, False) for name in MIXTURES), ("qwen3_moe", True)])
+def test_experts_are_quantized_as_they_are_read_one_at_a_time(name, stacked):
+    save(name, stacked=stacked)
+    expected, sizes = tinsmith.quantize(mixture(name), "nf4").state_dict(), []
+    experts = experts_of(mixture(name))[0]
+    one_expert = max(each[0].numel() for each in experts.parameters())
+
+    def watched(method):
+        def read(stored, key, *rows):
+            tensor = method(stored, key, *rows)
+            sizes.extend([tensor.numel()] if tensor.dim() == 3 and "conv" not in key else [])
+            return tensor
+
+        return mock.patch.object(StoredWeights, method.__name__, read)
+
+    def unread(stored, key, real=StoredWeights.unread):
+        """transformers, which would put all of a layer's experts together, must not read any."""
+        is_experts = is_stack(key) or (key.split(".")[-3:-2] in (["0"], ["1"]) and ".experts." in key)
+        return None if is_experts else real(stored, key)
+
+    with (
+        watched(StoredWeights.read),
+        watched(StoredWeights.read_rows),
+        mock.patch.object(StoredWeights, "unread", unread),
+    ):
+        model = load("base", quantize="nf4")
+    assert max(sizes, default=0) <= one_expert
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_a_quantized_mixture_is_saved_loaded_and_exported(name, export):
+    model = load(save(name), quantize="int8")
+    model.save_pretrained("saved")
+    tiny_tokenizer().save_pretrained("saved")
+    assert Path("saved/model.safetensors").stat().st_size < 0.5 * Path("base/model.safetensors").stat().st_size
+    assert logits_of(load("saved")).equal(logits_of(model))
+    export("saved", "--out", "exported", "--dtype", "f32")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("exported"), model)
+    tinsmith.merge(model).save_pretrained("merged")
+    assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_default_lora_trains_and_leaves_the_experts_and_routers_alone(name, finetune):
+    save(name)
+    finetune("--method", "lora", "--quantize", "nf4")
+    tensors = load_file("run/final/adapter_model.safetensors")
+    assert all(each.any() for each in tensors.values())
+    assert not [key for key in tensors if ".experts." in key or "router" in key or ".gate." in key]
+    quantized = read_json(RECORD)["quantized"]
+    assert sum(map(is_stack, quantized)) == 2 * len(experts_of(mixture(name)))
+    in_peft = peft.PeftModel.from_pretrained(rounded_to("nf4", mixture(name), quantized), "run/final")
+    assert_same_logits(load("run"), in_peft)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "scheme"),
+    [
+        ("qwen3_moe", "q_proj,gate_proj,up_proj,down_proj", "nf4"),
+        ("qwen3_5_moe", "experts", "none"),
+        ("gpt_oss", "experts,v_proj", "int8"),
+        ("mixtral", "down_proj", "none"),
+        ("gemma4_moe", "experts.down_proj", "nf4"),
+        ("nemotron_h", "experts", "nf4"),
+    ],
+)
+def test_lora_on_experts_loads_in_peft_and_is_exported(name, targets, scheme, finetune, export):
+    save(name)
+    finetune("--method", "lora", "--rank", 2, "--quantize", scheme, "--target-layers", targets)
+    tensors = load_file("run/final/adapter_model.safetensors")
+    assert all(each.any() for each in tensors.values())
+    assert {".experts." in key for key in tensors} == {True, "q_proj" not in targets and "v_proj" not in targets}
+    trained, base = load("run"), rounded_to(scheme, mixture(name), read_json(RECORD)["quantized"])
+    assert relative_error(logits_of(trained), logits_of(base)) > 0.01
+    export("run", "--out", "adapter", "--format", "peft")
+    assert read_json("adapter/tinsmith_adapter.json")["quantized"] == read_json(RECORD)["quantized"]
+    assert_same_logits(peft.PeftModel.from_pretrained(base, "adapter"), trained)
+    export("run", "--out", "merged", "--quantize", scheme)
+    assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("merged"), trained)
+
+
+@needs_mlx
+def test_mlx_lm_runs_the_exported_experts(finetune, export):
+    import mlx.core
+    import mlx_lm
+
+    publish("qwen3_5_moe", "base")  # multimodal, with its experts stacked
+    finetune("--method", "lora", "--rank", 2, "--target-layers", "experts")
+    export("run", "--out", "exported", "--format", "mlx")
+    logits = mlx_lm.load("exported")[0](mlx.core.array(TOKENS.numpy()))
+    assert relative_error(torch.from_numpy(np.array(logits)), logits_of(load("run"))) < 1e-4
+
+
+@needs_llama_cpp
+def test_llama_cpp_runs_the_exported_experts(finetune, export):
+    publish("qwen3_moe", "base")
+    finetune("--method", "lora", "--rank", 2, "--quantize", "nf4", "--target-layers", "experts")
+    export("run", "--out", "model.gguf", "--format", "gguf", "--quantize", "nf4")
+    expected = load("run")(**tiny_tokenizer()("tin kettles", return_tensors="pt")).logits[0, -1].detach()
+    assert relative_error(llama_cpp_logits("model.gguf", "tin kettles"), expected) < 0.01
+
+
+@pytest.mark.parametrize("options", ["--dora", "--lora-dropout 0.1", "--method lokr"])
+def test_other_adapters_on_experts_are_refused(options, finetune):
+    save("mixtral")
+    errors = finetune("--method", "lora", "--target-layers", "experts", *options.split(), status=2)
+    assert "only plain LoRA for experts" in errors
+
+
+@pytest.mark.parametrize("record", [{"format": 1}, {"format": 2, "quantized": None}])
+def test_an_older_record_means_every_linear_layer_and_no_expert(record, finetune, export):
+    save("gemma4_moe")
+    finetune("--method", "lora", "--target-layers", "q_proj")
+    Path(RECORD).write_text(json.dumps(record | {"quantize": "nf4", "dtype": "float32"}))
+    layers = mixture("gemma4_moe").model.named_modules(prefix="model")
+    linear = [f"{name}.weight" for name, layer in layers if isinstance(layer, torch.nn.Linear)]
+    assert list(quantized_layers(load("run"))) == linear
+    assert any("router" in name for name in linear)
+    export("run", "--out", "merged", "--quantize", "nf4")
+    expected = peft.PeftModel.from_pretrained(rounded_to("nf4", mixture("gemma4_moe"), linear), "run/final")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("merged"), expected)

@@ -1,0 +1,57 @@
+"""Runs on mixtures of experts: what they need of memory, and resuming them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tinsmith.cli import main
+from tinsmith.models.published import published_config
+from tinsmith.sizes import GIB
+
+from support.mixtures import is_stack, mixture
+from support.published import read_json
+from support.runs import assert_same_run, killed_after_step, losses
+from support.tiny_model import tiny_tokenizer
+
+OLDER_RUN = Path(__file__).with_name("fixtures") / "run_before_quantized_experts"
+
+
+@pytest.mark.parametrize(("name", "target"), [("Qwen3-30B-A3B", 17.5), ("gpt-oss-20b", 13.5)])
+def test_the_planned_peak_of_qlora(name, target, capsys):
+    published_config(name).save_pretrained("base")
+    options = "--model base --method lora --quantize nf4 --batch-size 1 --seq-len 2048 --dtype bf16 --device cpu"
+    assert main(["plan", "--json", *options.split(), "--activation-checkpointing", "on"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["activations_bytes"] > 0  # so the dry run has run
+    assert plan["peak_bytes"] <= target * GIB
+
+
+@pytest.mark.usefixtures("no_dry_run")
+@pytest.mark.parametrize("start", ["--model base", "--model base/config.json --from-scratch"])
+def test_lora_on_quantized_experts_resumes_bit_for_bit(start, finetune):
+    mixture("qwen3_moe").save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    options = f"{start} --method lora --quantize nf4 --target-layers experts --steps 4 --save-every 2".split()
+    assert finetune(*options, "--out", "whole")[0] == 0
+    with killed_after_step(3):
+        finetune(*options)
+    assert finetune(*options, "--resume")[0] == 0
+    assert_same_run("whole", "run")
+    assert any(map(is_stack, read_json("run/final/tinsmith_adapter.json")["quantized"]))
+
+
+@pytest.mark.usefixtures("no_dry_run")
+def test_a_run_from_before_experts_were_quantized_goes_on_without(command):
+    """It was killed after step 3, and `losses.json` is of the unbroken run. Never write them anew."""
+    shutil.copytree(OLDER_RUN, Path(), dirs_exist_ok=True)
+    with killed_after_step(5):  # so that it also resumes from a checkpoint of its own
+        command("--resume", "--out", "run")
+    status, _, stderr = command("--resume", "--out", "run")
+    assert status == 0
+    assert "resuming after step 4" in stderr
+    assert losses() == pytest.approx(read_json("losses.json"), rel=1e-4)
+    quantized = read_json("run/final/tinsmith_adapter.json")["quantized"]
+    assert len(quantized) == 4
+    assert not any(map(is_stack, quantized))
