@@ -94,7 +94,9 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     for (name, each), perplexity in zip(models, perplexities, strict=True):
         note(f"scoring {name} in {held_as} on {precision.device}")
         scores: Scores = {"model": name}
-        with running(each, precision, quantize) as model:
+        # Unasked, the layers that a base's publisher left unquantized stay so, as they do in training.
+        asked = arguments.quantize if each.scheme(None) == quantize else quantize
+        with running(each, precision, asked) as model:
             if tasks:  # first, on the model as transformers runs it
                 with precision.computing():
                     scores["tasks"] = tasks.of(model, each.tokenizer, arguments.batch_size or 1)

@@ -31,7 +31,9 @@ def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFile
 def _open_files(settings: Settings, resumed: Manifest | None) -> ModelFiles:
     if settings.from_scratch:
         return from_scratch.open_config(None if settings.model == SMALL_LLAMA else settings.model)
-    files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None)
+    # A run that began with a multimodal model's towers in memory has them, or their adapters, in its checkpoints.
+    towers = resumed is not None and "towers" not in resumed.fingerprints
+    files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None, towers=towers)
     if files.adapter is not None and settings.method != "full":
         check_continuation(settings, files.adapter)
     return files

@@ -52,7 +52,7 @@ def open_config(location: str | None) -> ModelFiles:
     with explaining_failures(name):
         config, published = plain_config(repository, config_from(values), values)
     check_causal(name, config)
-    kind = language_class(config, towers=True)
+    kind = language_class(config, towers=False)
     return ModelFiles(name, repository, config, kind, None, None, tokenizer, published=published)
 
 

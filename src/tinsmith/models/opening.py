@@ -76,8 +76,10 @@ class ModelSource:
         if published.library and scheme == "none":
             notes.append(f"{name} is quantized as {published}, and its weights are dequantized as they are read")
         elif published.library:
-            exact = f"{Setting('quantize', 'none')} keeps their exact values, in more memory"
-            notes.append(f"{name} is quantized as {published}, and its weights are converted to {scheme}; {exact}")
+            notes.append(f"{name} is quantized as {published}, and its weights are converted to {scheme}")
+            if scheme == "nf4" and published.bits <= 4 and published.settings.get("bnb_4bit_quant_type") != "nf4":
+                better = f"{Setting('quantize', 'int8')} loses next to nothing, in twice the memory"
+                notes[-1] += f", which rounds them a second time; {better}"
         if published.text_type is not None:
             notes.append(f"{name} has no towers that transformers can use, so only its text model is read")
         return notes
@@ -110,7 +112,7 @@ class ModelFiles(ModelSource):
 
 
 def open_model(
-    location: str, base: str | None = None, revision: str | None = None, *, towers: bool = True
+    location: str, base: str | None = None, revision: str | None = None, *, towers: bool = False
 ) -> ModelFiles:
     """Opens a causal language model or its adapter. `base` replaces the model that the adapter names.
 
@@ -218,6 +220,8 @@ def explaining_failures(name: str) -> Iterator[None]:
     except Exception as error:  # the libraries share no base class: a damaged tokenizer file raises a bare Exception
         cause = f"cannot load the model {name}: {first_line(error)}"
         remedy: str | Phrase
+        if cause.endswith(":") and isinstance(error.__cause__, Exception):  # a field of config.json, and why it fails
+            cause += f" {first_line(error.__cause__)}"
         if "trust_remote_code" in str(error):
             cause += ". It needs code of its own, which Tinsmith never runs"
             remedy = "choose a model that transformers knows"

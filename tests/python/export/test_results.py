@@ -25,7 +25,8 @@ from support.tiny_model import save_tiny_model, tiny_tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 # Sampling settings without do_sample, which transformers loads and refuses to save.
 GENERATION = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05, "pad_token_id": 1}
-TOWERS = ("visual.", "vision_tower.", "multi_modal_projector.", "embed_vision.")
+TOWERS = ("visual.", "vision_tower.", "multi_modal_projector.", "embed_vision.", "vision_embedder.", "embed_audio.")
+OUTPUTS = {"gpt2": "h.1.attn.c_attn", "lfm2": "layers.1.self_attn.out_proj", "nemotron_h": "layers.2.mixer.o_proj"}
 ATTENTION = ("q_proj", "o_proj")
 
 
@@ -80,7 +81,7 @@ def test_a_result_is_its_base_with_only_the_trained_tensors_changed(family, fine
     assert changed_keys("full", "run/final") == set()
     assert relative_error(logits(load_published("full", dtype=torch.float32)), before) > 0.05
 
-    layer = "h.1.attn.c_attn" if family == "gpt2" else "layers.1.self_attn.o_proj"
+    layer = OUTPUTS.get(family, "layers.1.self_attn.o_proj")
     finetune("--method", "lora", "--quantize", "nf4", "--target-layers", layer, "--lr", 0.2, "--out", "qlora")
     export("qlora", "--out", "merged")
     assert changed_keys("merged") == {key for key in keys if key.endswith(f"{layer}.weight")} != set()
@@ -97,6 +98,7 @@ def test_a_full_run_s_files_hold_the_weights_that_were_trained(family, finetune)
     (path,) = Path("run/checkpoints").glob("*/*.safetensors")
     saved = dict(AutoModelForCausalLM.from_pretrained("run/final").named_parameters())
     trained = {key.removeprefix("weight/"): each for key, each in load_file(path).items() if key.startswith("weight/")}
+    saved = {name: each for name, each in saved.items() if not any(tower in name for tower in TOWERS)}
     assert saved.keys() == trained.keys()
     assert [name for name in saved if not torch.equal(saved[name], trained[name])] == []
 

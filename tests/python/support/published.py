@@ -38,6 +38,7 @@ _GEMMA_3 = {
     },
 }
 _GEMMA_4 = {**_SLIDING, "global_head_dim": 32, "pad_token_id": 2, "vocab_size_per_layer_input": VOCABULARY_SIZE}
+_VL_ROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
 # Each has whatever sets it apart turned on. The first of each pair is the type of the text model.
 TINY_MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
@@ -105,8 +106,60 @@ TINY_MODELS = {
             "rope_parameters": {"rope_type": "yarn", **SCALED},
         },
     ),
-    "gpt2": ("gpt2", {}),
+    "gpt2": ("gpt2", {"n_ctx": 128}),
     "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "mistral3": ("ministral3", {"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1, **SCALED}}),
+    "qwen3_vl": ("qwen3_vl_text", {"head_dim": 16, "rope_parameters": _VL_ROPE}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "block_dim": 64}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "n_group": 2,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+            "qk_rope_head_dim": 16,
+            "qk_nope_head_dim": 32,
+            "v_head_dim": 24,
+        },
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"],
+            "mamba_n_heads": 8,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 8,
+            "num_local_experts": 4,
+            "shared_intermediate_size": 64,
+            "position_embedding_type": "nope",
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+            "num_hidden_layers": 4,
+            "n_groups": 2,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 16,
+            "ssm_state_size": 16,
+            "chunk_size": 8,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 64,
+        },
+    ),
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -115,6 +168,14 @@ MULTIMODAL = {
     "qwen3_5_moe": {"vision_config": _QWEN_TOWER | {"patch_size": 2, "num_position_embeddings": 4}},
     "gemma3": {"vision_config": _TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16},
+        "audio_config": {"audio_embed_dim": 16},
+    },
+    "mistral3": {"vision_config": _TOWER | {"head_dim": 8, "image_size": 8, "patch_size": 4}},
+    "qwen3_vl": {
+        "vision_config": _QWEN_TOWER | {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+    },
 }
 
 
@@ -144,11 +205,12 @@ def lively(model):
 @functools.cache
 def _model(family):
     model_type, changes = traits(family)
-    model = tiny_model(model_type, **changes)
+    # Qwen3-VL's text model has no class with a head, and is a Qwen3 with three axes of positions.
+    model = tiny_model("qwen3" if model_type == "qwen3_vl_text" else model_type, **changes)
     if family in MULTIMODAL:
-        text, ties = model.config, model.config.tie_word_embeddings
+        text, ties = model.config.to_dict() | {"model_type": model_type}, model.config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(
-            family, text_config=text.to_dict(), tie_word_embeddings=ties, **MULTIMODAL[family]
+            family, text_config=text, tie_word_embeddings=ties, **MULTIMODAL[family]
         )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -169,6 +231,8 @@ def publish(family, folder, *, dtype=torch.float32, tokenizer=None):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     change_json(folder / "config.json", dtype=str(dtype).removeprefix("torch."))
     change_json(folder / "generation_config.json", eos_token_id=[1, END_OF_TURN_ID], _from_model_config=None)
+    if family == "granitemoehybrid":  # transformers saves other names for them, which mlx-lm does not know
+        change_json(folder / "config.json", layer_types=traits(family)[1]["layer_types"])
     if family in MULTIMODAL:
         change_json(folder / "preprocessor_config.json", image_mean=[0.5, 0.4, 0.3])
     return folder

@@ -121,3 +121,27 @@ def computed(shape: Sequence[int], dtype: torch.dtype, compute: Callable[[int, i
 def rowwise(shape: Sequence[int], function: Callable[..., Tensor], *parts: StoredTensor) -> StoredTensor:
     """Each row comes from the same row of the parts. The dtype is that of the first."""
     return computed(shape, parts[0].dtype, lambda start, stop: function(*(each.rows(start, stop) for each in parts)))
+
+
+def transposed(matrices: Sequence[StoredTensor]) -> StoredTensor:
+    """The stack of their transposes. torch's copy is several times as fast for a matrix as for a stack."""
+    shape, dtype = torch.Size((len(matrices), *reversed(matrices[0].shape))), matrices[0].dtype
+
+    def rows(start: int, stop: int) -> Tensor:
+        result = torch.empty((stop - start, *shape[1:]), dtype=dtype, device="cpu")
+        for index in range(start, stop):
+            result[index - start].copy_(matrices[index].read().t())
+        return result
+
+    return StoredTensor(shape, dtype, rows)
+
+
+def unstacked(stack: StoredTensor) -> list[StoredTensor]:
+    """Each of its rows, as a tensor of its own."""
+
+    def part(index: int) -> StoredTensor:
+        return StoredTensor(
+            stack.shape[1:], stack.dtype, lambda start, stop: stack.rows(index, index + 1)[0, start:stop]
+        )
+
+    return list(map(part, range(stack.shape[0])))

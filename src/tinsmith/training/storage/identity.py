@@ -14,6 +14,7 @@ from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.models.files.provenance import provenance_of
 from tinsmith.models.files.tensor_files import chunks
+from tinsmith.models.wrappers import has_left_out_towers
 from tinsmith.nn.deferred import DeferredParameter, row_blocks
 from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.runs.config import options_of
@@ -47,7 +48,7 @@ def fingerprints_of(task: Task, settings: Settings) -> dict[str, str]:
 
 
 def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str]:
-    found = {}
+    found = {"towers": "on disk"} if has_left_out_towers(model) else {}
     tensors = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
     if settings.method != "full":
         # No checkpoint holds the frozen base, so every byte of it counts.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.models.files.formats.codes import damaged, decoded, nibble_values, take
-from tinsmith.models.files.stored_tensor import FileTensor, StoredTensor, Tensors, computed
+from tinsmith.models.files.stored_tensor import FileTensor, StoredTensor, Tensors, transposed
 
 _STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(?:nf4|fp4)")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -95,11 +95,4 @@ def stack_linear_experts(tensors: Tensors) -> None:
             parts = [tensors.pop(key)]
             while (following := f"{stack}s.{len(parts)}.{kind}") in tensors:
                 parts.append(take(tensors, following, shape=parts[0].shape))
-            tensors[stack if kind == "weight" else f"{stack}_bias"] = _stacked_transposed(parts)
-
-
-def _stacked_transposed(parts: list[StoredTensor]) -> StoredTensor:
-    def rows(start: int, stop: int) -> Tensor:
-        return torch.stack([each.read().t() for each in parts[start:stop]])
-
-    return computed((len(parts), *reversed(parts[0].shape)), parts[0].dtype, rows)
+            tensors[stack if kind == "weight" else f"{stack}_bias"] = transposed(parts)

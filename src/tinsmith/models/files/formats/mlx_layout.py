@@ -6,14 +6,14 @@ that are folded into Falcon-H1's weights. So a type that is not listed here is r
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.files.formats.codes import damaged, take
-from tinsmith.models.files.stored_tensor import StoredTensor, Tensors, rowwise
+from tinsmith.models.files.stored_tensor import StoredTensor, Tensors, rowwise, transposed, unstacked
 
 Step = Callable[[Tensors], None]
 
@@ -34,9 +34,9 @@ def restore(tensors: Tensors, model_type: str) -> None:
         step(tensors)
 
 
-def _starts(tensors: Tensors, end: str) -> Iterator[str]:
+def _starts(tensors: Tensors, end: str) -> list[str]:
     """What comes before `end` in each key that has it."""
-    return iter([key.removesuffix(end) for key in tensors if key.endswith(end)])
+    return [key.removesuffix(end) for key in tensors if key.endswith(end)]
 
 
 def _turned_convolutions(tensors: Tensors) -> list[str]:
@@ -47,7 +47,8 @@ def _turned_convolutions(tensors: Tensors) -> list[str]:
 
 def _convolutions(tensors: Tensors) -> None:
     for key in _turned_convolutions(tensors):
-        tensors[key] = _transposed_stack(tensors[key])
+        channels, width, _ = tensors[key].shape
+        tensors[key] = rowwise((channels, 1, width), lambda rows: rows.mT, tensors[key])
 
 
 def _shifted_norms(tensors: Tensors) -> None:
@@ -55,10 +56,6 @@ def _shifted_norms(tensors: Tensors) -> None:
     if _turned_convolutions(tensors):
         for key in list(filter(_SHIFTED_NORMS.search, tensors)):
             tensors[key] = rowwise(tensors[key].shape, lambda weight: weight - 1, tensors[key])
-
-
-def _transposed_stack(stack: StoredTensor) -> StoredTensor:
-    return rowwise((stack.shape[0], stack.shape[2], stack.shape[1]), lambda rows: rows.mT, stack)
 
 
 def _from_whole(shape: tuple[int, ...], function: Callable[..., Tensor], *parts: StoredTensor) -> StoredTensor:
@@ -71,13 +68,9 @@ def _from_whole(shape: tuple[int, ...], function: Callable[..., Tensor], *parts:
 
 
 def _take_stack(tensors: Tensors, key: str) -> StoredTensor:
-    if len((stack := take(tensors, key)).shape) != 3:
+    if len((stack := take(tensors, key)).shape) != 3 or not stack.shape.numel():
         raise damaged(key, "is not a stack of matrices")
     return stack
-
-
-def _expert(stack: StoredTensor, index: int) -> StoredTensor:
-    return StoredTensor(stack.shape[1:], stack.dtype, lambda start, stop: stack.rows(index, index + 1)[0, start:stop])
 
 
 def _split_experts(tensors: Tensors, names: tuple[str, ...] = _GLU, in_mlx: tuple[str, ...] = _GLU) -> None:
@@ -85,7 +78,7 @@ def _split_experts(tensors: Tensors, names: tuple[str, ...] = _GLU, in_mlx: tupl
     for name, stacked in zip(names, in_mlx, strict=True):
         for block in _starts(tensors, end := f".switch_mlp.{stacked}.weight"):
             stack = _take_stack(tensors, block + end)
-            tensors |= {f"{block}.experts.{n}.{name}.weight": _expert(stack, n) for n in range(stack.shape[0])}
+            tensors |= {f"{block}.experts.{n}.{name}.weight": each for n, each in enumerate(unstacked(stack))}
 
 
 def _join_experts(
@@ -106,7 +99,7 @@ def _gpt_oss_experts(tensors: Tensors) -> None:
         return rowwise((*gate.shape[:-1], 2 * gate.shape[-1]), lambda *two: torch.stack(two, -1), gate, up)
 
     for experts in _starts(tensors, ".gate_proj.weight"):
-        gate, up, down = (_transposed_stack(_take_stack(tensors, f"{experts}.{name}.weight")) for name in _GLU)
+        gate, up, down = (transposed(unstacked(_take_stack(tensors, f"{experts}.{name}.weight"))) for name in _GLU)
         biases = [take(tensors, f"{experts}.{name}.bias") for name in _GLU]
         if gate.shape != up.shape or biases[0].shape != biases[1].shape:
             raise damaged(f"{experts}.up_proj", "does not have the shape of gate_proj")
@@ -149,14 +142,14 @@ def _gpt2(tensors: Tensors) -> None:
         tensor = tensors.pop(key)
         if key.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):
             tensor = _from_whole(tuple(reversed(tensor.shape)), torch.t, tensor)
-        tensors[key.replace("model.", "transformer.", 1)] = tensor
+        tensors[key.removeprefix("model.")] = tensor
 
 
 _NUMBERED = ("w1", "w3", "w2")
 _numbered_experts = functools.partial(_split_experts, names=_NUMBERED)
 _granite_experts = functools.partial(_join_experts, names=("input_linear.weight", "output_linear.weight"))
 _UNCHANGED = (
-    *("apertus", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "glm", "glm4"),
+    *("cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "glm", "glm4"),
     *(
         "gpt_bigcode",
         "granite",

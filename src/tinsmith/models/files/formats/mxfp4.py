@@ -1,12 +1,15 @@
 """gpt-oss's experts in MXFP4: blocks of 32 E2M1 numbers, each block with a power of two."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tinsmith.models.files.formats.codes import damaged, decoded, fp4_values, fp8_values, take
-from tinsmith.models.files.stored_tensor import StoredTensor, Tensors
+from tinsmith.models.files.stored_tensor import StoredTensor, Tensors, transposed
 
 _BLOCK = 32
+_BLOCK_BYTES = 16
 
 
 def decode(tensors: Tensors, dtype: torch.dtype) -> None:
@@ -17,15 +20,20 @@ def decode(tensors: Tensors, dtype: torch.dtype) -> None:
 
 def _stack(tensors: Tensors, key: str, dtype: torch.dtype) -> StoredTensor:
     """The files have [experts, out, blocks, bytes], and the model [experts, in, out]."""
-    codes = take(tensors, f"{key}_blocks", [torch.uint8])
-    if len(codes.shape) != 4 or codes.shape[3] != _BLOCK // 2:
+    codes: Any = take(tensors, f"{key}_blocks", [torch.uint8])
+    if len(codes.shape) != 4 or codes.shape[3] != _BLOCK_BYTES or not codes.shape.numel():
         raise damaged(key, f"has blocks of the shape {list(codes.shape)}, which is not that of MXFP4")
-    scales = take(tensors, f"{key}_scales", [torch.uint8], codes.shape[:3])
+    scales: Any = take(tensors, f"{key}_scales", [torch.uint8], codes.shape[:3])
     experts, outputs, blocks = scales.shape
 
-    def rows(start: int, stop: int) -> Tensor:
-        powers = fp8_values(scales.rows(start, stop), torch.float8_e8m0fnu).view(-1, 1)
-        values = fp4_values(codes.rows(start, stop)).view(-1, _BLOCK).mul_(powers)
-        return values.view(stop - start, outputs, -1).mT
+    def expert(index: int) -> StoredTensor:
+        def rows(start: int, stop: int) -> Tensor:
+            first, end = ((index * outputs + row) * blocks for row in (start, stop))
+            powers = fp8_values(scales.bytes(first, end), torch.float8_e8m0fnu)
+            return (
+                fp4_values(codes.bytes(first * _BLOCK_BYTES, end * _BLOCK_BYTES)).view(-1, _BLOCK).mul_(powers[:, None])
+            )
 
-    return decoded(key, (experts, blocks * _BLOCK, outputs), dtype, rows)
+        return decoded(key, (outputs, blocks * _BLOCK), dtype, rows)
+
+    return transposed(list(map(expert, range(experts))))
