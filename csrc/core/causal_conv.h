@@ -67,81 +67,126 @@ TS_FUNCTION void slide(TS_THREAD ConvWindow& window, F32 newest) {
   window.back[0] = newest;
 }
 
+struct ConvWalk {
+  ConvWindow weights;
+  ConvWindow inputs;
+  ConvWindow input_grads;
+  ConvWindow weight_grads;
+  F32 bias;
+  F32 bias_grad;
+  u32 seen;  // how many of the window's tokens count
+};
+
+struct ConvToken {
+  F32 x;
+  F32 grad_output;
+  bool starts;  // a sample
+};
+
+TS_FUNCTION u64 tap_offset(TS_CONSTANT CausalConvShared& shared, ConvPlace place, int back) {
+  return u64(place.channel) * shared.taps + (shared.taps - 1U - u32(back));
+}
+
+TS_FUNCTION u64 token_offset(TS_CONSTANT CausalConvShared& shared, ConvPlace place, u32 token) {
+  return (place.row * shared.length + token) * shared.channels + place.channel;
+}
+
+template <int Type, int WeightType>
+TS_FUNCTION ConvWalk start_walk(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
+                                ConvPlace place) {
+  ConvWalk walk = {};
+  walk.seen = shared.taps;
+  walk.bias = read_stretch<WeightType>(tensors.bias + place.channel, shared.has_bias * place.count, place.lane);
+  const u32 kept = shared.state_length;
+  TS_UNROLL
+  for (int j = 0; j < kConvTaps; ++j) {
+    if (u32(j) >= shared.taps) continue;
+    walk.weights.back[j] =
+        read_stretch<WeightType>(tensors.weight + tap_offset(shared, place, j), place.count, place.lane, shared.taps);
+    if (place.band != 0U || u32(j) >= kept) continue;
+    const u64 earlier = (place.row * shared.channels + place.channel) * kept + (kept - 1U - u32(j));
+    walk.inputs.back[j] = read_stretch<Type>(tensors.state + earlier, place.count, place.lane, kept);
+  }
+  return walk;
+}
+
+// Past the row's end it is zeros.
+template <int Type, int WeightType, bool Backward>
+TS_FUNCTION ConvToken read_token(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
+                                 ConvPlace place, u32 token) {
+  const u32 count = token < shared.length ? place.count : 0U;
+  const u64 index = place.row * shared.length + token;
+  const u64 at = place.row * shared.batch_stride + token * shared.token_stride + place.channel;
+  ConvToken read = {};
+  read.x = read_stretch<Type>(tensors.x + at, count, place.lane);
+  if (Backward)
+    read.grad_output = read_stretch<Type>(tensors.grad_output + token_offset(shared, place, token), count, place.lane);
+  if (shared.has_segments != 0U && token != 0U && token < shared.length)
+    read.starts = tensors.segments[index] != tensors.segments[index - 1U];
+  return read;
+}
+
+// Returns y; or in the backward pass, the gradient of the window's oldest input, which is then complete. A token
+// counts for the weight's gradient if it is `own`, and not of a neighbouring band.
+template <bool Backward>
+TS_FUNCTION F32 take_token(TS_THREAD ConvWalk& walk, ConvToken token, TS_CONSTANT CausalConvShared& shared, bool own) {
+  slide(walk.inputs, token.x);
+  walk.seen = token.starts ? 1U : walk.seen < shared.taps ? walk.seen + 1U : walk.seen;
+  F32 sum = walk.bias;
+  TS_UNROLL
+  for (int j = kConvTaps - 1; j >= 0; --j) {
+    if (u32(j) < walk.seen) sum = fused(walk.weights.back[j], walk.inputs.back[j], sum);
+  }
+  const Sigmoid opening = sigmoid(sum);
+  if (!Backward) return shared.silu != 0U ? sum * opening.value : sum;
+
+  const F32 grad_sum =
+      shared.silu != 0U ? token.grad_output * fused(sum, opening.slope, opening.value) : token.grad_output;
+  slide(walk.input_grads, splat(0.0F));
+  TS_UNROLL
+  for (int j = 0; j < kConvTaps; ++j) {
+    if (u32(j) >= walk.seen) continue;
+    walk.input_grads.back[j] = fused(walk.weights.back[j], grad_sum, walk.input_grads.back[j]);
+    if (own) walk.weight_grads.back[j] = fused(walk.inputs.back[j], grad_sum, walk.weight_grads.back[j]);
+  }
+  if (own) walk.bias_grad += grad_sum;
+  return walk.input_grads.back[kConvTaps - 1];
+}
+
 template <int Type, int WeightType, bool Backward>
 TS_FUNCTION void convolve_band(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
                                ConvPlace place) {
   const u32 reach = u32(kConvTaps - 1);
+  const u32 lag = Backward ? reach : 0U;  // of a result behind its token
   const u32 begin = place.band * kConvBand;
   const u32 end = shared.length - begin < kConvBand ? shared.length : begin + kConvBand;
-  const TS_DEVICE Stored<Type>* x = tensors.x + place.row * shared.batch_stride + place.channel;
-  const u64 first_token = place.row * shared.length;
-  const u64 first_state = (place.row * shared.channels + place.channel) * shared.state_length;
-  const F32 bias = read_stretch<WeightType>(tensors.bias + place.channel, shared.has_bias * place.count, place.lane);
-
-  ConvWindow weights = {};
-  ConvWindow inputs = {};
-  ConvWindow input_grads = {};
-  ConvWindow weight_grads = {};
-  F32 bias_grad = splat(0.0F);
-  TS_UNROLL
-  for (int j = 0; j < kConvTaps; ++j) {
-    if (u32(j) < shared.taps) {
-      const u64 tap = u64(place.channel) * shared.taps + (shared.taps - 1U - u32(j));
-      weights.back[j] = read_stretch<WeightType>(tensors.weight + tap, place.count, place.lane, shared.taps);
-    }
-    if (!Backward && begin == 0U && u32(j) < shared.state_length) {
-      const u64 earlier = first_state + (shared.state_length - 1U - u32(j));
-      inputs.back[j] = read_stretch<Type>(tensors.state + earlier, place.count, place.lane, shared.state_length);
-    }
-  }
-
-  u32 seen = shared.taps;  // how many of the window's tokens count
+  ConvWalk walk = start_walk(tensors, shared, place);
   TS_ROLLED
-  for (u32 token = begin == 0U ? 0U : begin - reach; token < (Backward ? end + reach : end); ++token) {
-    const u32 count = token < shared.length ? place.count : 0U;
-    const u64 index = first_token + token;
-    const u64 at = index * shared.channels + place.channel;
-    slide(inputs, read_stretch<Type>(x + token * shared.token_stride, count, place.lane));
-    const F32 grad_output = Backward ? read_stretch<Type>(tensors.grad_output + at, count, place.lane) : splat(0.0F);
-    const bool follows = shared.has_segments != 0U && token != 0U && token < shared.length;
-    const bool starts = follows && tensors.segments[index] != tensors.segments[index - 1U];
-    seen = starts ? 1U : seen < shared.taps ? seen + 1U : seen;
-    if (token < begin) continue;
-
-    F32 sum = bias;
+  for (u32 first = begin == 0U ? 0U : begin - reach; first < end + lag; first += kStretchesAhead) {
+    ConvToken tokens[kStretchesAhead];
     TS_UNROLL
-    for (int j = kConvTaps - 1; j >= 0; --j) sum = u32(j) < seen ? fused(weights.back[j], inputs.back[j], sum) : sum;
-    const Sigmoid opening = sigmoid(sum);
-    if (!Backward) {
-      write_stretch<Type>(tensors.output + at, count, place.lane, shared.silu != 0U ? sum * opening.value : sum);
-      continue;
-    }
-
-    const F32 grad_sum = shared.silu != 0U ? grad_output * fused(sum, opening.slope, opening.value) : grad_output;
-    slide(input_grads, splat(0.0F));
+    for (u32 k = 0U; k < kStretchesAhead; ++k)
+      tokens[k] = read_token<Type, WeightType, Backward>(tensors, shared, place, first + k);
     TS_UNROLL
-    for (int j = 0; j < kConvTaps; ++j) {
-      if (u32(j) >= seen) continue;
-      input_grads.back[j] = fused(weights.back[j], grad_sum, input_grads.back[j]);
-      if (token < end) weight_grads.back[j] = fused(inputs.back[j], grad_sum, weight_grads.back[j]);
+    for (u32 k = 0U; k < kStretchesAhead; ++k) {
+      const u32 token = first + k;
+      const F32 result = take_token<Backward>(walk, tokens[k], shared, token >= begin && token < end);
+      if (token < begin + lag || token >= end + lag) continue;
+      write_stretch<Type>(tensors.output + token_offset(shared, place, token - lag), place.count, place.lane, result);
     }
-    if (token < end) bias_grad += grad_sum;
-    if (token < begin + reach) continue;
-    write_stretch<Type>(tensors.output + (at - u64(reach) * shared.channels), place.count, place.lane,
-                        input_grads.back[kConvTaps - 1]);
   }
 
   if (!Backward || shared.sums_wanted == 0U) return;
+  const u64 weights = u64(shared.taps) * shared.channels;
   TS_DEVICE Stored<kFloat32>* sums =
-      tensors.sums + (place.row * shared.bands + place.band) * (shared.taps + 1U) * shared.channels;
+      tensors.sums + (place.row * shared.bands + place.band) * (weights + shared.channels);
   TS_UNROLL
   for (int j = 0; j < kConvTaps; ++j) {
     if (u32(j) >= shared.taps) continue;
-    const u64 tap = u64(place.channel) * shared.taps + (shared.taps - 1U - u32(j));
-    write_stretch<kFloat32>(sums + tap, place.count, place.lane, weight_grads.back[j], shared.taps);
+    write_stretch<kFloat32>(sums + tap_offset(shared, place, j), place.count, place.lane, walk.weight_grads.back[j],
+                            shared.taps);
   }
-  write_stretch<kFloat32>(sums + u64(shared.taps) * shared.channels + place.channel, place.count, place.lane,
-                          bias_grad);
+  write_stretch<kFloat32>(sums + weights + place.channel, place.count, place.lane, walk.bias_grad);
 }
 
 // Leaves the newest inputs in the state. Only the first band reads it, so only that band may call this.

@@ -8,6 +8,7 @@
 namespace tinsmith::TS_LANES {
 
 inline constexpr u32 kStretchLanes = kWidth;
+inline constexpr u32 kStretchesAhead = 1;
 
 template <int Type>
 TS_FUNCTION F32 read_stretch(const Stored<Type>* first, u32 count, u32 /*lane*/, u32 stride = 1) {

@@ -14,6 +14,7 @@ namespace tinsmith {
 namespace TS_LANES {
 
 TS_CONSTEXPR u32 kStretchLanes = 32;
+TS_CONSTEXPR u32 kStretchesAhead = 4;  // to read before the first is used, since a thread runs in order
 
 // Lanes from `count` on are zero.
 template <int Type>

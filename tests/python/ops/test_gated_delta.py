@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
-from tinsmith.ops import gated_delta
+from tinsmith.ops import causal_conv, gated_delta, gated_rms_norm
 from tinsmith.ops.gated_delta import kernel
 
 from support.rows import BF16, F32, assert_rounded_once, each_dtype, moved, random
@@ -147,6 +147,21 @@ def test_it_is_a_proper_torch_op(runner):
     leaves = [each.to(runner.device).requires_grad_() for each in (*inputs(1, 5, 1, 2, 4, 4), random(1, 2, 4, 4))]
     checks = torch.library.opcheck(torch.ops.tinsmith.gated_delta, (*leaves, None, 0.5, 1e-6, runner.backend))
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_the_layers_ops_compile_without_a_break_at_any_length():
+    def layer(x, taps, gates):
+        q, k, v = causal_conv(x, taps, activation="silu", segment_ids=(gates[..., 0] > 1).cumsum(1)).chunk(3, 2)
+        read = gated_delta(q[:, :, None], k[:, :, None], v[:, :, None], -gates.exp(), gates.sigmoid(), norm_eps=1e-6)
+        return gated_rms_norm(read[:, :, 0], v, taps[:8, 0]).square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for length in (3, 20, 1100):
+        leaves = [each.requires_grad_() for each in (random(1, length, 24), random(24, 4), random(1, length, 1))]
+        with CPU.running(*KERNELS, "causal_conv_backward", "gated_rms_norm_backward"):
+            got = torch.autograd.grad(compiled(*leaves), leaves)
+        torch.testing.assert_close(got, torch.autograd.grad(layer(*leaves), leaves))
 
 
 @pytest.mark.parametrize("runner", [CPU, PORTABLE], ids=name_of, indirect=True)

@@ -153,7 +153,32 @@ def test_the_doctor_finds_a_self_test_for_every_kernel(dialect):
     names = sorted((op.name for op in doctor.OPS), key=len, reverse=True)
     kernels = library.ops()._kernel_names(dialect).split()
     owners = {next((name for name in names if kernel.startswith(f"{name}_")), kernel) for kernel in kernels}
-    assert sorted(owners) == sorted(names)
+    assert owners <= set(names)
+    assert all(name in owners or name.removesuffix("_backward") in owners for name in names)  # some have both passes
+
+
+@pytest.mark.parametrize(
+    ("op", "variant", "kernel", "old", "new"),
+    [
+        ("gated_delta", (BF16, 32), "gated_delta_scan_32", "scratch.tiles[turn][slot]", "scratch.tiles[0][slot]"),
+        ("gated_delta_backward", (BF16, 32), "gated_delta_decays", "part < kStretchItems", "part < 1U"),
+        ("causal_conv", (BF16, BF16), "causal_conv_bf16_bf16", "token.starts ? 1U", "token.starts ? 2U"),
+        ("gated_rms_norm_backward", (BF16, BF16), "gated_rms_norm_bf16_bf16", "rank == 0U ? 0U : count", "count"),
+    ],
+    ids=lambda each: each if isinstance(each, str) and each.isidentifier() else "",
+)
+def test_the_self_tests_of_linear_attention_catch_a_fault(gpu_runner, op, variant, kernel, old, new):
+    place = routing.Place(gpu_runner.device, emulate=gpu_runner.backend == "emulator")
+    if place.emulate:
+        library.load_emulator()
+    source = library.ops()._kernel_source(kernel, gpu_runner.counted_as)
+    assert old in source
+    library.ops()._replace_source(kernel, source.replace(old, new))
+    try:
+        failure = routing.try_variant(next(each for each in doctor.OPS if each.name == op), variant, place)
+    finally:
+        library.ops()._replace_source(kernel, "")
+    assert "differs from the CPU's" in failure
 
 
 FAULTS = {
