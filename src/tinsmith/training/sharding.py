@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from tinsmith.devices import release_cache
 from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.optim.accumulation import reduces_in_fp32
 from tinsmith.processes import Processes
@@ -45,6 +46,7 @@ def shard(root: nn.Module, model: nn.Module, device: torch.device, processes: Pr
     for module in (*blocks, root):
         _read_own_rows(module, on_disk, processes)
         fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=on_disk)
+        release_cache(device)  # or the gaps that whole layers leave between the shards would add up
     return unsaved
 
 

@@ -39,15 +39,28 @@ def skip_the_dry_run():
     planner.dry_run = lambda *arguments: dry_run.ActivationPeaks(0, 0, 0)
 
 
+def keep_tables_on_disk():
+    """Even tiny ones. The run fails if one is brought in."""
+    from tinsmith.models import deferring
+    from tinsmith.nn.deferred import DeferredParameter
+
+    fill, deferring.LEAST_TABLE_ELEMENTS = DeferredParameter.fill, 0
+    skip_the_dry_run()
+
+    def fill_unless_a_table(parameter, *values):
+        assert not parameter.is_table
+        fill(parameter, *values)
+
+    DeferredParameter.fill = fill_unless_a_table
+
+
 def measure_loading():
     """Leaves in held-RANK.txt the most bytes from the start of loading until the model is sharded, and those then."""
     from tinsmith.language import task
-    from tinsmith.models import deferring
     from tinsmith.training import parallel
 
     held, build, shard = HeldBytes(), task.build_model, parallel.shard
-    deferring.LEAST_TABLE_ELEMENTS = 0
-    skip_the_dry_run()
+    keep_tables_on_disk()
 
     def build_model(*arguments, **options):
         held.__enter__()

@@ -14,7 +14,8 @@ from tinsmith.models.published import published_config
 from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.sizes import GIB
 
-from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, saved_steps
+from support import forks, shard_probes
+from support.runs import after_step, assert_refused, assert_same_run, killed_after_step, losses, saved_steps
 from support.tiny_model import tiny_model, tiny_tokenizer
 
 OPTIONS = ["--model", "base", "--method", "lora", "--quantize", "nf4", "--steps", 3, "--save-minutes", 1e-9]
@@ -66,6 +67,14 @@ def test_a_base_that_is_overwritten_stops_the_run_which_goes_on_once_it_is_resto
     shutil.copy("kept", base)
     assert finetune(*OPTIONS, "--resume")[0] == 0
     assert_same_run("run", "unbroken")
+
+
+def test_replicas_leave_it_on_disk_too(finetune, base, chat_file):
+    options = [*OPTIONS, "--data", chat_file, "--device", "cpu", "--dtype", "fp32", "--steps", 2]
+    finetune(*options, "--out", "alone")
+    statuses, outputs = forks.as_torchrun(2, [*options, "--out", "run"], shard_probes.keep_tables_on_disk)
+    assert statuses == [0, 0], outputs
+    assert losses() == pytest.approx(losses("alone"), rel=1e-4)
 
 
 @pytest.mark.parametrize("words", ["generate --prompt tin --max-new-tokens 4", "eval --data {}"])
