@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.patching.balancing import records_routers
 from tinsmith.models.patching.head_maths import IGNORED, HeadMaths
 from tinsmith.models.patching.loss import fused_head, head_loss, run_trunk
-from tinsmith.models.patching.packing import keeps_samples_apart, packed_inputs
+from tinsmith.models.patching.packing import keeps_samples_apart, looks_ahead, packed_inputs
 
 _PROBE_SHAPE = (2, 4)
 _PROBE_INDICES = (6, 1, 3)
@@ -33,13 +34,9 @@ class Scorer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-
-    @functools.cached_property
-    def packs(self) -> bool:
-        """Whether samples may share a row."""
         # A model's own balancing loss needs a padding mask, and given one, transformers looks for no samples.
-        is_masked = records_routers(self._model, {}) and self._fused_head(balances=True) is None
-        return not is_masked and keeps_samples_apart(self._model)
+        is_masked = records_routers(model, {}) and self._fused_head(balances=True) is None
+        self.packs = not is_masked and keeps_samples_apart(model)  # whether samples may share a row
 
     def cross_entropy(self, tokens: Tokens) -> Tensor:
         """The sum over the targets. The fused loss makes its gradients at once, so this is the faster call.
@@ -53,12 +50,19 @@ class Scorer:
         """The log-probability of each target, as fp32 [targets]. That of padding is 0."""
         return -self._losses(tokens, "none", balances=False)
 
+    @functools.cached_property
+    def _sees_targets(self) -> bool:
+        return not self.packs and looks_ahead(self._model)
+
     def _fused_head(self, *, balances: bool) -> HeadMaths | None:
         maths = fused_head(self._model)
         return None if maths is None or (balances and maths.balancing is None) else maths
 
     def _losses(self, tokens: Tokens, reduction: str, *, balances: bool) -> Tensor:
         model, term = self._model, None
+        if self._sees_targets:
+            cause = f"in {type(model).__name__}, as it is configured, a token sees the later ones that it is to predict"
+            raise UsageError(cause, Phrase("give {model} a causal language model, such as Llama, Qwen or GPT-2"))
         inputs: dict[str, Any] = {"input_ids": tokens.input_ids, "use_cache": False} | packed_inputs(
             tokens.position_ids
         )

@@ -2,18 +2,25 @@
 
 import copy
 import functools
+import inspect
 
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AttentionInterface, AutoConfig, AutoModel, LlamaForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import tinsmith
 from tinsmith.errors import UsageError
+from tinsmith.models.adapters.injection import AdapterOptions, add_adapter
+from tinsmith.models.patching import probing
 from tinsmith.models.patching.packing import keeps_samples_apart
+from tinsmith.models.scoring import Scorer
 
+from support import sweep
 from support.families import (
     assert_same,
     counting_ops,
@@ -24,6 +31,7 @@ from support.families import (
     stir,
     tokens_of,
 )
+from support.rows import random
 
 
 def patch_and_compare(model):
@@ -142,6 +150,149 @@ def test_something_else_than_a_transformers_model():
         tinsmith.patch("gpt2")
 
 
-def test_a_model_that_looks_both_ways_is_not_packed():
+def test_a_model_that_looks_both_ways_is_neither_packed_nor_trained():
     assert keeps_samples_apart(patched_copy(eager_model()))
-    assert not keeps_samples_apart(patched_copy(eager_model(is_causal=False)))
+    scorer = Scorer(patched_copy(eager_model(is_causal=False)))
+    assert not scorer.packs
+    with pytest.raises(UsageError, match="sees the later ones"):
+        scorer.cross_entropy(sweep.scored_batch(packed=False))
+
+
+def changed(function, change):
+    """As the next version of transformers might have it: no decorator, in the same file, under the same name."""
+
+    def later(*args, **kwargs):
+        return change(function, *args, **kwargs)
+
+    later.__module__, later.__name__, later.__signature__ = (
+        function.__module__,
+        function.__name__,
+        inspect.signature(function),
+    )
+    return later
+
+
+def clamped_scores(function, module, query, key, *args, **kwargs):
+    largest = (query.square().sum(-1, keepdim=True) * kwargs["scaling"] / 100).clamp(min=1)
+    return function(module, query / largest, key, *args, **kwargs)
+
+
+def with_z_loss(function, *args, **kwargs):
+    output = function(*args, **kwargs)
+    if output.loss is not None:
+        output.loss = output.loss + 1e-4 * output.logits[:, -1].logsumexp(-1).square().mean()
+    return output
+
+
+def with_late_angles_apart(function, module, x, position_ids):
+    cos, sin = function(module, x, position_ids)
+    is_changed = (position_ids[..., None] > 4096) & (torch.arange(cos.shape[-1]) >= cos.shape[-1] // 2)
+    return cos, torch.where(is_changed, -sin, sin)
+
+
+def with_half_the_gradient(function, module, x):
+    return function(module, (x + x.detach()) / 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "change"),
+    [
+        ("rms_norm", modeling_llama.LlamaRMSNorm, "forward", lambda own, module, x: own(module, x.clamp(-500, 500))),
+        ("rms_norm", modeling_llama.LlamaRMSNorm, "forward", with_half_the_gradient),
+        ("glu", modeling_llama.LlamaMLP, "forward", lambda own, module, x: own(module, x).clamp(-1e4, 1e4)),
+        ("rope", modeling_llama, "rotate_half", lambda own, x: -own(x)),
+        ("rope", modeling_llama.LlamaRotaryEmbedding, "forward", with_late_angles_apart),
+        ("attention", modeling_llama, "eager_attention_forward", clamped_scores),
+        ("loss", LlamaForCausalLM, "forward", with_z_loss),
+    ],
+    ids=["a clamp", "a gradient", "a clamp in the MLP", "the other way", "late positions", "large scores", "a z-loss"],
+)
+def test_if_transformers_changes_its_llama_the_module_is_left(monkeypatch, kind, owner, name, change):
+    assert not tinsmith.patch(eager_model()).left  # so its verdicts are remembered
+    monkeypatch.setattr(owner, name, changed(getattr(owner, name), change))
+    assert set(patch_and_compare(eager_model())[0]) == {kind}
+
+
+def test_a_keyword_that_only_a_subclass_knows_reaches_it():
+    class Weighted(LlamaForCausalLM):
+        def forward(self, **inputs):
+            weight = inputs.pop("weight", 1)
+            output = super().forward(**inputs)
+            output.loss = None if output.loss is None else weight * output.loss
+            return output
+
+    model = Weighted(eager_model().config)
+    expected = loss_and_gradients(model, padded_batch(), weight=3)
+    tinsmith.patch(model)
+    assert_same(loss_and_gradients(model, padded_batch(), weight=3), expected)
+
+
+def test_a_cap_that_is_changed_later_is_obeyed():
+    eager = eager_model("gemma2")
+    model = patched_copy(eager)
+    for cap in (0.5, None):
+        eager.config.final_logit_softcapping = model.config.final_logit_softcapping = cap
+        assert_same(loss_and_gradients(model, padded_batch()), loss_and_gradients(eager, padded_batch()))
+
+
+@given(st.integers(1, 40), st.sampled_from([None, 1e-6, 0.3]), st.booleans())
+def test_torchs_own_norm_is_fused(width, eps, has_weight):
+    eager = stir(torch.nn.RMSNorm(width + 1, eps, elementwise_affine=has_weight))
+    norm, x = patched_copy(eager), random(3, width + 1, deviation=1e-3)
+    with counting_ops() as calls:
+        torch.testing.assert_close(norm(x), eager(x))
+    assert calls == {"rms_norm": 1}
+
+
+def test_a_leak_through_weights_that_are_zero_is_found(monkeypatch):
+    def with_token_before(function, module, x):
+        before = torch.nn.functional.pad(x, (0, 0, 1, -1))
+        return function(module, x) + 0.01 * getattr(module, "mixing", 0) * before
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", changed(modeling_llama.LlamaMLP.forward, with_token_before))
+    model = eager_model(num_hidden_layers=5)
+    assert keeps_samples_apart(patched_copy(model))
+    model.model.layers[-1].mlp.mixing = torch.nn.Parameter(torch.zeros(64))
+    assert not keeps_samples_apart(patched_copy(model))
+
+
+def test_rows_are_packed_without_the_fused_loss_too():
+    eager = eager_model()
+    eager.loss_function = doubled(eager.loss_function)
+    model = patched_copy(eager)
+    assert Scorer(model).packs
+    assert_same(sweep.as_finetune(model), sweep.one_by_one(eager))
+
+
+def test_a_hook_that_no_probe_has_run_stops_packing():
+    model = patched_copy(eager_model())
+    model.enable_input_require_grads()
+    assert keeps_samples_apart(model)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    assert not keeps_samples_apart(model)
+
+
+def test_probes_read_no_weights_and_leave_torchs_state_as_it_was(monkeypatch):
+    monkeypatch.setattr(probing, "_verdicts", {})
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **sizes)
+    with torch.device("meta"):
+        model, state = LlamaForCausalLM(config), torch.get_rng_state()
+        with torch.inference_mode(), torch.autocast("cpu"):
+            report = tinsmith.patch(model)
+            assert Scorer(model).packs
+            assert torch.is_inference_mode_enabled()
+            assert torch.is_autocast_enabled("cpu")
+        assert torch.empty(1).is_meta
+    assert str(report) == "fused: attention (80), rope (80), rms_norm (161), glu (80), loss (1)"
+    assert torch.equal(torch.get_rng_state(), state)
+    assert len(probing._verdicts) < 12  # and not one for each layer
+
+
+def test_a_quantized_model_with_an_adapter_is_fused_and_packs(monkeypatch):
+    monkeypatch.setattr(probing, "_verdicts", {})
+    add_adapter(model := tinsmith.quantize(eager_model(), "nf4"), AdapterOptions("lora"), 0)
+    report = tinsmith.patch(model)
+    assert not report.left
+    assert {part.kind for part in report.fused} == {"attention", "rope", "rms_norm", "glu", "loss", "adapter"}
+    assert Scorer(model).packs

@@ -70,7 +70,7 @@ def test_accumulation_divides_once_by_the_targets_of_the_step(batch_size, grad_a
     torch.testing.assert_close(found, plain_loss_and_gradient(tiny_model()), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("model_type", "packed"), [("llama", True), ("gpt2", True), ("cohere", False)])
+@pytest.mark.parametrize(("model_type", "packed"), [("llama", True), ("cohere", True), ("bloom", False)])
 def test_rows_are_packed_for_a_model_that_keeps_them_apart(model_type, packed):
     task, shapes = task_of(tiny_model(model_type)), []
     task.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))

@@ -33,7 +33,8 @@ def with_adapter(*, rows=False, **options):
 MODELS = {
     "fused": tiny_model,
     "tied and capped": lambda: tiny_model("gemma2", final_logit_softcapping=0.5, attn_logit_softcapping=None),
-    "not fused": lambda: tiny_model("cohere"),
+    "scaled": lambda: tiny_model("cohere"),
+    "not fused": lambda: tiny_model("modernbert-decoder", pad_token_id=2),
     "adapted head": lambda: with_adapter(target_layers=("lm_head",)),
     "trained rows": lambda: with_adapter(rows=True),
 }
@@ -70,12 +71,12 @@ def test_an_objective_learns_passes_the_audit_and_resumes_exactly(finetune, name
 
 
 @each_objective
-@pytest.mark.parametrize("model_type", ["llama", "cohere"])
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_the_plan_runs_the_objective(name, model_type, monkeypatch, capsys):
     kind, devices = type(objectives.load(name)), []
     real = kind.summed_loss
     monkeypatch.setattr(kind, "summed_loss", lambda *given: devices.append(given[2].labels.device.type) or real(*given))
-    tiny_model(model_type).config.save_pretrained("model")
+    tiny_model(model_type, is_decoder=True).config.save_pretrained("model")
     assert main(["plan", "--model", "model", "--objective", name, "--device", "cpu", "--json"]) == 0
     assert set(devices) == {"meta"}
     assert json.loads(capsys.readouterr().out)["activations_bytes"] > 0

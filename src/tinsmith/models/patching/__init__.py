@@ -5,6 +5,7 @@ which returns None or the reason for leaving the module. Attention, RoPE and the
 """
 
 import copy
+import functools
 import importlib
 import pkgutil
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tinsmith.models.patching import attention, checkpointing, loss, rotary, samples
+from tinsmith.models.patching import attention, checkpointing, loss, probing, rotary, samples
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.embedding_gradient import sum_lookups_in_fp32
 
@@ -96,9 +97,9 @@ def _mark_samples(modules: list[tuple[str, Any, Any]], fused: tuple[Part, ...]) 
     for name, module, owner in modules:
         owned.setdefault(owner, {})[name] = module
     for owner, own in owned.items():
-        causal = {name for name in own.keys() & attending if getattr(own[name], "is_causal", False)}
+        attends = any(getattr(own[name], "is_causal", False) for name in own.keys() & attending)
         if owner is not None:
-            samples.mark_samples(owner, own.values(), {own[name] for name in causal | own.keys() & mixing})
+            samples.mark_samples(owner, own.values(), {own[name] for name in own.keys() & mixing}, attends=attends)
 
 
 def _modules_with_owners(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
@@ -123,18 +124,19 @@ def _fuse_attention(model: nn.Module, modules: list[tuple[str, Any, Any]]) -> li
         return [Part("attention", "", _NO_INTERFACE)]
     # The choice is stored in a configuration, so it holds for all the modules that share one, or for none.
     obstacles: dict[int, str] = {}
+    implementation_for = functools.cache(attention.implementation_for)
     for _, module, owner in users:
-        if reason := attention.obstacle(module, owner):
+        if reason := attention.obstacle(module, owner) or ("" if implementation_for(owner) else probing.differs(owner)):
             obstacles.setdefault(id(getattr(module, "config", None)), reason)
     parts = [Part("attention", name, obstacles.get(id(getattr(each, "config", None)), "")) for name, each, _ in users]
     chosen = [(module, owner) for (_, module, owner), part in zip(users, parts, strict=True) if not part.reason]
     if not obstacles:
         chosen += [(outer, outer) for outer in _outermost_models(model) if attention.suits_outer_model(outer)]
-    if any(module.config._attn_implementation != attention.implementation_for(owner) for module, owner in chosen):
+    if any(module.config._attn_implementation != implementation_for(owner) for module, owner in chosen):
         _copy_configurations(model)
         for module, owner in chosen:
             # The public setter would also reach those parts of a composite model that were left.
-            module.config._attn_implementation_internal = attention.implementation_for(owner)
+            module.config._attn_implementation_internal = implementation_for(owner)
     return parts
 
 

@@ -15,6 +15,7 @@ from tinsmith.errors import UsageError
 from tinsmith.models.patching import probing
 from tinsmith.models.patching.masks import CausalMask, make_mask, segments_between
 from tinsmith.models.patching.samples import convolves_tokens
+from tinsmith.models.patching.small_models import output_of, small_copy, some_tokens
 from tinsmith.models.patching.stand_ins import Noise, signature, stand_in
 from tinsmith.nn.instances import override_methods
 
@@ -25,7 +26,7 @@ _REPLACEABLE = (None, "eager", "sdpa", "flex_attention", IMPLEMENTATION, _WITH_E
 _UNSUPPORTED = {"indices": "sparse attention", "block_indices": "sparse attention"}
 _SINKS = ("s_aux", "sinks")
 _IMPLIED = {"sliding_window", "output_attentions"}  # by the mask, or refused in the call
-_PROBED_HEADS, _PROBED_LENGTH = 4, 5
+_PROBED_HEADS, _PROBED_LENGTH, _PROBED_TOKENS = 4, 5, 9
 
 
 def uses_interface(module: nn.Module) -> bool:
@@ -71,6 +72,8 @@ def _attends_as_usual(module: Any, forward: Any) -> bool:
     taken = {each.name for each in inspect.signature(eager).parameters.values() if each.kind != each.VAR_KEYWORD}
     if taken.intersection(named) - set(inspect.signature(_attend).parameters) - _IMPLIED:
         return False
+    if any(name in named for name in _SINKS) and not hasattr(module, "sinks"):  # it makes them anew for each query
+        return False
     # The number of heads does not bear on the maths, so long as some share their keys.
     groups = min(getattr(module, "num_key_value_groups", 1), 2)
     has_sinks = isinstance(getattr(module, "sinks", None), Tensor)
@@ -103,8 +106,28 @@ def _mixes_padding_in(module: nn.Module) -> bool:
     return convolves_tokens(module) and not hasattr(inspect.getmodule(type(module)), "apply_mask_to_padding_states")
 
 
-def implementation_for(owner: PreTrainedModel) -> str:
-    return IMPLEMENTATION if owner._supports_sdpa or owner._supports_attention_backend else _WITH_EAGER_MASKS
+def implementation_for(owner: PreTrainedModel) -> str | None:
+    """The name of the attention whose masks the model can take. None if a probe shows that it can take neither's."""
+    if owner._supports_sdpa:
+        return IMPLEMENTATION
+    found = probing.remembered((signature(owner, any_layer=True), _taken_by), lambda: _taken_by(owner))
+    return _WITH_EAGER_MASKS if found is None else next(iter(found), None)
+
+
+def _taken_by(owner: PreTrainedModel) -> list[str]:
+    """A model that was written for the eager attention may compute with its mask, which is a matrix to add."""
+    small, tokens = small_copy(owner), some_tokens(owner, _PROBED_TOKENS).expand(2, -1)
+    mask = torch.ones_like(tokens).tril(_PROBED_TOKENS - 2)  # one row is padded
+
+    def output_under(name: str) -> Tensor:
+        for module in small.modules():
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                config._attn_implementation_internal = name
+        return torch.cat((output_of(small, tokens)[0], output_of(small, tokens, attention_mask=mask)[mask.bool()]))
+
+    expected = output_under("eager")
+    outputs = ((name, probing.attempt(output_under, name)) for name in (IMPLEMENTATION, _WITH_EAGER_MASKS))
+    return next(([name] for name, found in outputs if found is not None and probing.close(found, expected, 1e-3)), [])
 
 
 def suits_outer_model(model: PreTrainedModel) -> bool:
@@ -170,6 +193,9 @@ def _attend(
     else:
         added = _additive(attention_mask, query.dtype)
         bias = added if bias is None else bias + added
+    is_dense = isinstance(attention_mask, Tensor) and getattr(module, "is_causal", False)
+    if is_dense and seq_idx is not None and seq_idx.shape == (len(query), keys):
+        segments = seq_idx
     if cu_seq_lens_q is not None and queries == keys:
         segments = segments_between(cu_seq_lens_q, (len(query), queries), padding)
         if not isinstance(attention_mask, CausalMask):  # a tower may be handed the bounds of the text beside it

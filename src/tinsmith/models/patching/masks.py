@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-_OPERATORS = "getitem invert and rand or ror add radd sub rsub mul rmul eq ne lt le gt ge len"
+_OPERATORS = "invert and rand or ror add radd sub rsub mul rmul eq ne lt le gt ge len"
 
 
 class CausalMask:
@@ -59,6 +59,18 @@ class CausalMask:
         if any(isinstance(each, torch.dtype | Tensor) for each in (*args, *kwargs.values())):
             return self.dense().to(*args, **kwargs)
         return self  # attention takes the vectors to its own device
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 takes the rows of the last queries, or all, for its layers that share keys."""
+        parts, whole = index if isinstance(index, tuple) else (index,), slice(None)
+        if len(parts) == self.ndim and all(isinstance(each, slice) for each in parts):
+            rows = range(*parts[2].indices(self.shape[2]))
+            if (parts[0], parts[1], parts[3]) == (whole,) * 3 and rows.step == 1 and len(rows):
+                if len(rows) == self.shape[2]:
+                    return self
+                start = self._request["q_offset"] + rows.start
+                return _dense(self._request, q_offset=start, q_length=len(rows), allow_is_causal_skip=False)
+        return self.dense()[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

@@ -46,7 +46,7 @@ def _variants(module: nn.Module) -> list["_Fused"]:
     names = [name for name, value in vars(module).items() if "eps" in name and isinstance(value, float | None)]
     if not names or module._modules or len(inspect.signature(type(module).forward).parameters) != 2:
         return []
-    if getattr(module, "weight", None) is None:
+    if module._parameters.get("weight") is None:
         return [_Fused(name, None, "input") for name in names]
     result = probing.remembered((signature(module), _result_dtype), lambda: _result_dtype(module)) or "input"
     return [_Fused(name, offset, result) for name in names for offset in (0.0, 1.0)]
@@ -64,7 +64,7 @@ def _result_dtype(module: nn.Module) -> str:
 
 
 def _calls(copy: Any, noise: Noise) -> Iterator[probing.Call]:
-    weight = getattr(copy, "weight", None)
+    weight = getattr(copy, "weight", None)  # which may be a buffer that only gives the width
     for width in getattr(copy, "normalized_shape", _WIDTHS) if weight is None else weight.shape:
         for scale in probing.SCALES:
             yield (noise(2, 3, width, scale=scale) + scale / 2,), {}  # with a mean, which a LayerNorm would take out

@@ -1,21 +1,19 @@
-"""Whether samples may share a row: a probe runs one behind another on a stand-in of the whole model, and then alone."""
-
-import copy
-from collections.abc import Hashable
-from typing import Any
+"""Which tokens a model lets a token see: those of the sample before it in a packed row, or those that come after it."""
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.models.patching import probing
 from tinsmith.models.patching.masks import restarts
-from tinsmith.models.patching.stand_ins import signature, stand_in, unwrapped
+from tinsmith.models.patching.small_models import output_of, small_copy, some_tokens
+from tinsmith.models.patching.stand_ins import signature
+from tinsmith.nn.instances import runs_its_class_forward
 
-_LENGTHS = (7, 5)
-_FIRST_TOKEN = 11  # above the usual special ones
-_SCAN_CHUNK = 4
+_LIBRARIES = frozenset(("torch", "transformers", "peft", "accelerate", "tinsmith"))
+_BEFORE, _OWN = 7, 5  # the lengths of the two samples
+# Shares of the largest output. In bf16, a mixture's rounding may send a token to another expert.
+_FAINTEST_LEAK, _BEYOND_ROUNDING, _BEYOND_DOUBT = 1e-5, 1e-3, 0.2
 
 
 def packed_inputs(position_ids: Tensor | None) -> dict[str, Tensor]:
@@ -25,53 +23,50 @@ def packed_inputs(position_ids: Tensor | None) -> dict[str, Tensor]:
 
 def keeps_samples_apart(model: PreTrainedModel) -> bool:
     """Whether, given `packed_inputs`, a sample's outputs are those that it has alone. The real weights have no say."""
-    return bool(probing.remembered((signature(model, any_layer=True), _probe), lambda: _probe(model)))
+    if any(map(_runs_unknown_code, model.modules())):
+        return False
+    return bool(probing.remembered((signature(model, any_layer=True), _is_as_alone), lambda: _is_as_alone(model)))
 
 
-@torch.no_grad()
-def _probe(model: PreTrainedModel) -> bool:
-    small, (before, own) = _small_copy(model).eval(), _LENGTHS
-    tokens = (_FIRST_TOKEN + torch.arange(before + own)[None]) % model.config.get_text_config().vocab_size
-    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
-    options = {"use_cache": False, "return_dict": True}
-    packed = small(input_ids=tokens, **packed_inputs(positions), **options)[0]
+def looks_ahead(model: PreTrainedModel) -> bool:
+    """Whether a token's logits depend on later tokens. Unless its stand-in is cleared, the model itself is run."""
+    key = (signature(model, any_layer=True), _change_by_later)
+    change = probing.remembered(key, lambda: _change_by_later(small_copy(model)))
+    if model.device.type == "meta" or (change is not None and change <= _BEYOND_ROUNDING):
+        return False
+    was_training = model.training
+    try:
+        limit = _BEYOND_DOUBT if change is None else max(_BEYOND_ROUNDING, 4 * torch.finfo(model.dtype).eps)
+        return (probing.attempt(_change_by_later, model.eval(), model.device) or 0) > limit
+    finally:
+        model.train(was_training)
+
+
+def _runs_unknown_code(module: nn.Module) -> bool:
+    """A stand-in has no hooks, and a user's might mix tokens."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    packages = (str(getattr(getattr(each, "func", each), "__module__", "")).partition(".")[0] for each in hooks)
+    return not runs_its_class_forward(module) or not _LIBRARIES.issuperset(packages)
+
+
+def _is_as_alone(model: PreTrainedModel) -> bool:
+    small, tokens = small_copy(model), some_tokens(model, 2 * _BEFORE + _OWN)
+    own, *befores = tokens.split((_OWN, _BEFORE, _BEFORE), 1)
+    inputs = packed_inputs(torch.cat((torch.arange(_BEFORE), torch.arange(_OWN)))[None])
+    first, second = (output_of(small, torch.cat((each, own), 1), **inputs).split(_BEFORE, 1) for each in befores)
     # Alone it has tokens after it, as padding would be, which a model that looks both ways gives away.
-    alone = small(input_ids=tokens.roll(own, 1), **options)[0]
-    is_alive = not probing.close(packed[:, :own], alone[:, :own])
-    return is_alive and probing.close(packed[:, before:], alone[:, :own])
+    alone = output_of(small, tokens[:, : _OWN + _BEFORE])[:, :_OWN]
+    is_alive = not probing.close(first[0], second[0], _BEYOND_ROUNDING)
+    # Behind either sample its sums are formed alike, so even a faint leak shows. Alone they are rounded otherwise.
+    return (
+        is_alive
+        and probing.close(first[1], second[1], _FAINTEST_LEAK)
+        and probing.close(first[1], alone, _BEYOND_ROUNDING)
+    )
 
 
-class _TokenWise(nn.Module):
-    """Stands in for a stack of experts, each of which sees one token at a time."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        hidden, *routing = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
-        weights = [each.flatten(0, -2)[:, :1] for each in routing if each.is_floating_point()]
-        output = hidden.roll(1, -1).tanh()
-        return output * weights[0].view(*hidden.shape[:-1], 1) if weights else output
-
-
-def _small_copy(model: Any) -> Any:
-    """Of layers that are alike only the first runs. Each of the others returns what the last one to run did."""
-    embedding, firsts, outputs = model.get_input_embeddings(), dict[Hashable, nn.Module](), list[Any]()
-
-    def in_place_of(module: nn.Module) -> nn.Module | None:
-        if type(unwrapped(module)).__name__.endswith("Experts"):
-            return _TokenWise()
-        if isinstance(module, PreTrainedModel) and not any(each is embedding for each in module.modules()):
-            return nn.Module()  # a tower
-        if not isinstance(module, GradientCheckpointingLayer):
-            return None
-        if (key := signature(module, any_layer=True)) in firsts:
-            repeat = copy.copy(firsts[key])
-            vars(repeat)["forward"] = lambda *_, **__: outputs[-1]
-            return repeat
-        firsts[key] = stand_in(module, replace=in_place_of)
-        firsts[key].register_forward_hook(lambda *given: outputs.append(given[2]))
-        return firsts[key]
-
-    small = stand_in(model, replace=in_place_of)
-    for module in small.modules():
-        if isinstance(vars(module).get("chunk_size"), int):  # Mamba's scan pads to it, and takes its square in memory
-            module.chunk_size = _SCAN_CHUNK
-    return small
+def _change_by_later(model: PreTrainedModel, device: torch.device | str = "cpu") -> float:
+    """Relative to the largest output."""
+    tokens = some_tokens(model, _BEFORE + _OWN).to(device)
+    short, long = (output_of(model, each)[:, :_BEFORE].float() for each in (tokens[:, :_BEFORE], tokens))
+    return float((short - long).abs().max() / short.abs().max())

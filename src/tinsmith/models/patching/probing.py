@@ -102,7 +102,7 @@ def attempt(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Res
         return function(*args, **kwargs)
     except Exception:
         if os.environ.get("TINSMITH_DEBUG_PROBES"):
-            traceback.print_exc()
+            traceback.print_exc(limit=-2)
         return None
 
 
@@ -112,7 +112,7 @@ def isolated() -> Iterator[None]:
     dtype = torch.get_default_dtype()
     with (
         _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        _without_function_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
@@ -125,6 +125,15 @@ def isolated() -> Iterator[None]:
             yield
         finally:
             torch.set_default_dtype(dtype)
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    """Such as a default device. What a class does for torch's functions, as `CausalMask` does, stays in force."""
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def same_results(own: Callable[..., Any], ours: Callable[..., Any], call: Call, tolerance: float = TOLERANCE) -> bool:

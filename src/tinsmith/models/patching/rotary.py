@@ -125,8 +125,8 @@ def _attention_arguments(copy: Any, sources: list[nn.Module]) -> Iterator[dict[s
     _, first, *others = inspect.signature(type(copy).forward).parameters.values()
     required = {each.name: None for each in others if each.default is each.empty and each.kind != each.VAR_KEYWORD}
     widths = [found[0] for found in map(linear_widths, copy.children()) if found]
-    width = getattr(getattr(copy, "config", None), "hidden_size", None)
-    hidden = Noise(1)(_ROWS, len(_POSITIONS), width if width in widths else widths[0])
+    width = getattr(getattr(copy, "config", None), "hidden_size", 0)
+    hidden = Noise(1)(_ROWS, len(_POSITIONS), widths[0] if widths and width not in widths else width)
     text = torch.tensor(_POSITIONS) + torch.arange(_ROWS)[:, None]
     given = required | {first.name: hidden, "position_ids": text}
     if not sources:

@@ -22,15 +22,17 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 _WITH_TEXT_ROW = 4  # of multimodal positions: the text's, and then time, height and width
 
 
-def mark_samples(owner: nn.Module, own_modules: Collection[nn.Module], readers: Collection[nn.Module]) -> None:
-    """`readers` are those of the model's `own_modules` that have been fused and obey `seq_idx`."""
+def mark_samples(owner: nn.Module, own: Collection[nn.Module], readers: Collection[nn.Module], attends: bool) -> None:
+    """Of the model's `own` modules, the `readers` have been fused and obey `seq_idx`. It `attends` with our op."""
     parameters = inspect.signature(type(owner).forward).parameters.values()
     if "input_ids" not in named_arguments(type(owner)) or not any(each.kind == each.VAR_KEYWORD for each in parameters):
         return
-    if any(convolves_tokens(each) and each not in readers for each in own_modules):
+    if any(convolves_tokens(each) and each not in readers for each in own):
         override_methods(owner, _refusing_leaks)
     elif readers:
         override_methods(owner, _deriving)
+    elif attends:
+        override_methods(owner, _deriving_unless_masked)
 
 
 def convolves_tokens(module: nn.Module) -> bool:
@@ -40,6 +42,16 @@ def convolves_tokens(module: nn.Module) -> bool:
 
 def _deriving(base: Any) -> dict[str, Any]:
     return _given_samples(base, lambda model, arguments: _seq_idx(arguments))
+
+
+def _deriving_unless_masked(base: Any) -> dict[str, Any]:
+    """A caller's own matrix has the last word in attention: the branches of a tree restart, and see their stem."""
+
+    def samples_of(_: Any, arguments: dict[str, Any]) -> Tensor | None:
+        is_masked = any(isinstance(each, Tensor) and each.dim() > 2 for each in _masks(arguments))
+        return None if is_masked else _seq_idx(arguments)
+
+    return _given_samples(base, samples_of)
 
 
 def _refusing_leaks(base: Any) -> dict[str, Any]:
@@ -70,7 +82,7 @@ def _seq_idx(arguments: dict[str, Any]) -> Tensor | None:
     if any(_holds_tokens(cache) for name in _CACHES if (cache := arguments.get(name)) is not None):
         return None
     shape = (inputs.shape[0], inputs.shape[1])
-    padding = _padding(arguments.get("attention_mask"), shape)
+    padding = _padding(arguments, shape)
     if bounds is not None:
         return segments_between(bounds, shape, padding).to(inputs.device)
     assert positions is not None
@@ -87,9 +99,14 @@ def _holds_tokens(cache: Any) -> bool:
     return not isinstance(count, int) or count > 0
 
 
-def _padding(mask: Any, shape: tuple[int, int]) -> Tensor | None:
-    """An outer model may have made a mask for each kind of layer already."""
-    for each in mask.values() if isinstance(mask, dict) else (mask,):
+def _masks(arguments: dict[str, Any]) -> list[Any]:
+    """An outer model may have made one for each kind of layer already."""
+    mask = arguments.get("attention_mask")
+    return list(mask.values()) if isinstance(mask, dict) else [mask]
+
+
+def _padding(arguments: dict[str, Any], shape: tuple[int, int]) -> Tensor | None:
+    for each in _masks(arguments):
         found = each.padding if isinstance(each, CausalMask) else each
         if isinstance(found, Tensor) and found.shape == shape:
             return found.bool()

@@ -19,6 +19,7 @@ _MOST_VALUES = 1 << 22
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 # What accelerate and torch.compile bind to the real module, and what says only how a module is run or was loaded.
 _NOT_COPIED = _OF_EVERY_MODULE | {"forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "peft_config"}
+_NOT_COPIED |= {"_output_capturing_hooks_installed"}
 _NOT_MATHS = _NOT_COPIED | {"_is_hf_initialized", "gradient_checkpointing", "_gradient_checkpointing_func"}
 _TAKES_KEYWORDS = 0x08  # of a code object's flags
 
@@ -42,8 +43,16 @@ class LowRankLinear(nn.Module):
         self.first = nn.Parameter(noise(_RANK, in_features, scale=in_features**-0.5))
         self.second = nn.Parameter(noise(out_features, _RANK, scale=_RANK**-0.5))
         self.bias = nn.Parameter(noise(out_features, scale=0.5)) if has_bias else None
-        # Models ask for its dtype. One that computes with it fails its probe.
-        self.weight = torch.full((), torch.nan).expand(out_features, in_features)
+
+    @property
+    def weight(self) -> Tensor:
+        """Most models ask only for its dtype. One that computes with a large one fails its probe."""
+        shape = (self.out_features, self.in_features)
+        return (
+            self.second @ self.first
+            if shape[0] * shape[1] <= 2 * _MOST_VALUES
+            else torch.tensor(torch.nan).expand(shape)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(nn.functional.linear(x, self.first), self.second, self.bias)
