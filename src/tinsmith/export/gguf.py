@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from gguf import GGMLQuantizationType, GGUFWriter
 
 _READ_BYTES = 1 << 22
-_ALWAYS_WIDE = ("ffn_gate_inp.weight", "ssm_conv1d.weight")  # as are vectors, and whatever is no weight
+# As are vectors, and whatever is no weight.
+_ALWAYS_WIDE = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
 
 
 class _Slot(NamedTuple):

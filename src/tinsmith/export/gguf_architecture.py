@@ -38,14 +38,14 @@ def spec_of(config: Any) -> Gguf:
 def check_architecture(config: Any) -> list[str]:
     """Refuses whatever llama.cpp would compute differently, or warns of it if it is so for the whole family."""
     spec, rope = spec_of(config), _rope(config)
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     if spec.activations and activation not in spec.activations:
         raise NoGgufError(f"its activation is {activation}, and llama.cpp would use {spec.activations[0]}")
     for reason, applies in spec.refusals.items():
         if applies(config):
             raise NoGgufError(reason)
     yarn = _YARN_DEFAULTS if rope["rope_type"] == "yarn" else {}
-    unusual = {key for key, default in yarn.items() if rope.get(key) not in (None, default)}
+    unusual = {key for key, default in yarn.items() if rope.get(key) not in (None, default)} - {*spec.own_yarn}
     width_fits = spec.partial_rope or rope.get("partial_rotary_factor", 1) == 1 or rope["rope_type"] == "proportional"
     if rope["rope_type"] not in spec.rope_types or unusual - {*spec.ignored_yarn} or not width_fits:
         raise NoGgufError(f"llama.cpp has no equal of its rotary embedding, {rope}")
@@ -68,7 +68,7 @@ def settings(config: Any) -> Keys:
         "attention.head_count_kv": config.per_layer_config[0].num_key_value_heads,
         "attention.key_length": width,
         "attention.value_length": width,
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "attention.layer_norm_rms_epsilon": float(getattr(config, "rms_norm_eps", None) or config.norm_eps),
         "rope.dimension_count": int(width * rope.get("partial_rotary_factor", 1)),
         "rope.freq_base": float(rope["rope_theta"]),
     }
@@ -88,8 +88,11 @@ def settings(config: Any) -> Keys:
 def expected_tensors(config: Any) -> Tensors:
     """On the meta device, under transformers' names. A tied head has no entry."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    tensors = dict(model.state_dict())
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            tensors = dict(transformers.AutoModelForCausalLM.from_config(config).state_dict())
+        else:  # a text model that has a head only inside its multimodal model
+            tensors = dict(transformers.AutoModel.from_config(config).state_dict(prefix="model."))
+            tensors[HEAD] = tensors[EMBEDDING]
     if config.tie_word_embeddings:
         del tensors[HEAD]
     return tensors

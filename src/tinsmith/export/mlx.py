@@ -65,7 +65,7 @@ def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
 def _runs_base_right(export: Export) -> bool:
     """With an adapter, mlx-lm takes the configuration, the weights, the template and the stop tokens from the base."""
     files, values, text = export.files, export.small_files.config, export.files.config.get_text_config()
-    if (spec := family_of(text.model_type).mlx) is None or spec.layout:
+    if (spec := family_of(text.model_type).mlx) is None or spec.layout or not spec.takes_adapters:
         return False
     if files.published.library not in ("", "MLX") or files.published.text_type:
         return False

@@ -106,7 +106,7 @@ class Settings:
     method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS))
     quantize: str | None = _trained(
         None,
-        "how an adapter's frozen base is stored (default: none, or as a saved adapter was trained)",
+        "how an adapter's frozen base is stored (default: as a saved adapter was trained, or as the base is)",
         choices=("none", "int8", "nf4"),
     )
     rank: int | None = _adapter(None, "the adapter's rank (default: 16)", "N", _FROM_1)

@@ -56,8 +56,10 @@ def test_mlx_lm_finds_the_same_logits_with_a_model_and_with_an_adapter(family, e
     change_json("base/config.json", model_type=read_json("saved/config.json")["model_type"])
     expected = with_adapter(lora(target_modules=text_layers("base"), use_rslora=True))
     export("adapter", "--out", "exported", "--format", "mlx")
-    # mlx-lm cannot read these two as transformers stores them.
-    assert Path("exported/adapters.safetensors").exists() == (family not in ("qwen3_5_text", "gpt_oss"))
+    # mlx-lm cannot read the first two as transformers stores them. The others have layers that need merging.
+    assert Path("exported/adapters.safetensors").exists() == (
+        family not in ("qwen3_5_text", "gpt_oss", "deepseek_v3", "lfm2")
+    )
     assert relative_error(in_mlx("exported")[0], expected) < 1e-4
 
 
@@ -127,14 +129,16 @@ def test_a_model_that_is_merged_and_saved_from_python_is_its_base_to_mlx_lm(fami
     assert relative_error(in_mlx("merged")[0], expected) < 1e-4
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each.mlx], ids=lambda each: each.model_types[0])
+@pytest.mark.parametrize(
+    "family", [each for each in FAMILIES if each.mlx and each.mlx.assumed], ids=lambda each: each.model_types[0]
+)
 def test_a_spec_knows_mlx_lms_defaults(family):
     from mlx_lm.models import qwen3_5
     from mlx_lm.utils import _get_classes
 
     (model_type,) = family.model_types
     _, arguments = _get_classes({"model_type": family.mlx.model_type or model_type})
-    if family.mlx.model_type:  # its arguments are those of the multimodal model
+    if model_type.startswith("qwen3_5"):  # its arguments are those of the multimodal model
         arguments = qwen3_5.TextModelArgs
     assert {key: getattr(arguments, key) for key in family.mlx.assumed} == family.mlx.assumed
 

@@ -17,7 +17,7 @@ from support.published import MULTIMODAL, change_json, load_published, publish, 
 pytestmark = needs_mlx
 FAMILIES = (
     *("llama", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_vl"),
-    *("gemma3", "gemma4", "gemma4_moe", "gpt_oss", "gpt2", "mistral3", "lfm2", "deepseek_v3"),
+    *("gemma3", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "gpt2", "mistral3", "lfm2", "deepseek_v3"),
     *("granitemoehybrid", "nemotron_h"),
 )
 TOKENS = tokens_of(1, 24)

@@ -54,11 +54,12 @@ def assert_plain(folder, expected):
     ("write", "scheme"),
     [
         (functools.partial(bases.bitsandbytes_4bit, family="gemma3"), "nf4"),
+        (bases.mxfp4, "nf4"),
         (functools.partial(bases.fp8, family="mistral3", block=None), "int8"),
         (functools.partial(bases.fp8, family="qwen3_moe"), "int8"),
         pytest.param(functools.partial(bases.mlx, q_bits=6), "int8", marks=needs_mlx),
     ],
-    ids=["bitsandbytes", "fp8-tensors", "fp8-blocks", "mlx"],
+    ids=["bitsandbytes", "mxfp4", "fp8-tensors", "fp8-blocks", "mlx"],
 )
 def test_results_are_the_dequantized_base_with_what_was_trained(write, scheme, finetune, export):
     expected = write("base")

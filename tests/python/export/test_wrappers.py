@@ -16,9 +16,10 @@ from tinsmith.models.opening import open_model
 from tinsmith.models.wrappers import names_a_tower
 
 from support.adapters import adapted, lora
-from support.consumers import relative_error
+from support.consumers import llama_cpp_logits, needs_llama_cpp, relative_error
 from support.families import tokens_of
-from support.published import MULTIMODAL, load_published, publish
+from support.published import MULTIMODAL, change_json, load_published, publish
+from support.tiny_model import tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 CPU = torch.device("cpu")
@@ -68,6 +69,15 @@ def test_a_default_adapter_fits_the_whole_model_too(family, finetune, export):
         assert relative_error(logits(model), expected) < 1e-4
 
 
+@needs_llama_cpp
+def test_a_mistral_3_that_does_not_mention_ties_keeps_its_head(export):
+    whole = load_published(publish("mistral3", "base"))
+    change_json("base/config.json", tie_word_embeddings=None)
+    export("base", "--out", "model.gguf")
+    expected = whole(**tiny_tokenizer()("tin", return_tensors="pt")).logits[0, -1].detach()
+    assert relative_error(llama_cpp_logits("model.gguf", "tin"), expected) < 0.01
+
+
 def test_an_adapter_that_changes_a_tower_keeps_it(export):
     model = adapted(load_published(publish("mistral3", "base")), lora(target_modules=["q_proj"]))
     model.save_pretrained("adapter", save_embedding_layers=False)
@@ -77,15 +87,14 @@ def test_an_adapter_that_changes_a_tower_keeps_it(export):
 
 def test_a_run_that_began_with_its_towers_in_memory_resumes_with_them(finetune, monkeypatch):
     publish("gemma3", "base")
+    options = ("--method", "lora", "--keep-checkpoints", 1)
     with monkeypatch.context() as before:
         before.setattr("tinsmith.models.opening._adapts_towers", lambda adapter: True)
-        finetune("--method", "lora", "--keep-checkpoints", 1)
+        finetune(*options)
     assert names_a_tower(StoredWeights(["run/final/adapter_model.safetensors"]).shapes)
-    for options in ((), ("--out", "new")):
-        if options:
-            finetune("--method", "lora", "--keep-checkpoints", 1, *options)
-        more = ("--method", "lora", "--keep-checkpoints", 1, "--resume", "--steps", 3, "--allow-changes", *options)
-        said = finetune(*more)
+    finetune(*options, "--out", "new")
+    for out in ("run", "new"):
+        said = finetune(*options, "--out", out, "--resume", "--steps", 3, "--allow-changes")
         assert "resuming after step 2" in said
         assert "is not what the run began with" not in said
 

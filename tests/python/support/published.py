@@ -38,6 +38,7 @@ _GEMMA_3 = {
     },
 }
 _GEMMA_4 = {**_SLIDING, "global_head_dim": 32, "pad_token_id": 2, "vocab_size_per_layer_input": VOCABULARY_SIZE}
+_MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
 _VL_ROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
 # Each has whatever sets it apart turned on. The first of each pair is the type of the text model.
 TINY_MODELS = {
@@ -108,14 +109,17 @@ TINY_MODELS = {
     ),
     "gpt2": ("gpt2", {"n_ctx": 128}),
     "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
-    "mistral3": ("ministral3", {"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1, **SCALED}}),
+    "mistral3": (
+        "ministral3",
+        {"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.3, **SCALED, **_MSCALES}},
+    ),
     "qwen3_vl": ("qwen3_vl_text", {"head_dim": 16, "rope_parameters": _VL_ROPE}),
     "gemma4_unified": (
         "gemma4_unified_text",
-        _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+        _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "block_dim": 64}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "intermediate_size": 140, "block_multiple_of": 32}),
     "deepseek_v3": (
         "deepseek_v3",
         {

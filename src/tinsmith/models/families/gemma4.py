@@ -8,19 +8,23 @@ from tinsmith.models.families.spec import Family, Gguf, Keys, Mlx
 _SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 
 
+def _per_layer_width(config: Any) -> int:
+    return getattr(config, "hidden_size_per_layer_input", None) or 0
+
+
 def _layers(config: Any) -> Keys:
     layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
     slides = [kind == "sliding_attention" for kind in config.layer_types]
     wide, narrow = layers[-1].head_dim, layers[slides.index(True) if any(slides) else 0].head_dim
     own_keys = len(layers) - config.num_kv_shared_layers
     doubled = [config.use_double_wide_mlp and index >= own_keys > 0 for index in range(len(layers))]
-    return (shared.experts(config) if config.enable_moe_block else {}) | {
+    return (shared.experts(config) if getattr(config, "enable_moe_block", False) else {}) | {
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": slides,
         "attention.shared_kv_layers": config.num_kv_shared_layers,
         "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "feed_forward_length": [config.intermediate_size * (2 if each else 1) for each in doubled],
-        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "embedding_length_per_layer_input": _per_layer_width(config),
         **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), wide),
         **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), narrow),
     }
@@ -52,7 +56,7 @@ GGUF = Gguf(
     refusals={
         **gemma3.REFUSALS,
         "its per-layer embeddings are for another number of tokens than its own": lambda config: (
-            config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size
+            _per_layer_width(config) and config.vocab_size_per_layer_input != config.vocab_size
         ),
     },
     activations=("gelu_pytorch_tanh",),

@@ -23,6 +23,7 @@ class Gguf:
     activations: tuple[str, ...] = ("silu", "swish")  # none, if the configuration has no say
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     ignored_yarn: tuple[str, ...] = ()  # options that published models set and llama.cpp lacks: these only warn
+    own_yarn: tuple[str, ...] = ()  # options that `settings` and `refusals` see to
     partial_rope: bool = False  # whether the rotary embedding may leave some of a head's channels out
     slides: bool = False  # whether llama.cpp has its sliding window
     can_tie: bool = True  # whether the embedding may stand in for a head that the file lacks
@@ -39,9 +40,10 @@ class Mlx:
     assumed: Keys = field(default_factory=dict)  # what it takes for a key that config.json lacks
     reads_rope_parameters: bool = False  # or else only rope_theta and rope_scaling
     older_keys: Callable[[Any], Keys] = lambda config: {}  # that it needs, and transformers no longer saves
-    model_type: str | None = None  # where it knows the text model only by its multimodal model's name
+    model_type: str | None = None  # where it knows the text model only by another name, as its multimodal model's
     vocab_size: int | None = None  # what it takes for a multimodal model's, unless the outer configuration has one
     layout: Callable[[str, Tensor], tuple[str, Tensor]] | None = None  # if it cannot read a stored tensor as it is
+    takes_adapters: bool = True  # whether it has each linear layer under transformers' name
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ def config_from(values: dict[str, Any]) -> PreTrainedConfig:
     values = PreTrainedConfig._decode_special_floats(values)  # JSON has no infinity, which Mamba's time steps reach
     if values["model_type"] == "mistral" and "layer_types" in values:
         values["model_type"] = "ministral"
+    if _has_false_tie(values):
+        values["tie_word_embeddings"] = values["text_config"].get("tie_word_embeddings", False)
     config: PreTrainedConfig = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     return config
 
@@ -41,12 +43,17 @@ def plain_config(
     published = format_of(values)
     if is_multimodal and (published.library == "MLX" or _has_only_text(repository)):
         published = replace(published, text_type=config.get_text_config().model_type)
-    if (plain := published.plain_config(values)) != values:
+    if (plain := published.plain_config(values)) != values or _has_false_tie(values):
         config = config_from(plain)
         config.name_or_path = repository.name
     if published.library == "MLX":
         mlx_layout.check_known(config.model_type)
     return config, published
+
+
+def _has_false_tie(values: dict[str, Any]) -> bool:
+    """Mistral Small does not mention ties, and has a head of its own. transformers would assume that it has none."""
+    return values["model_type"] == "mistral3" and "tie_word_embeddings" not in values and "text_config" in values
 
 
 def _has_only_text(repository: Repository) -> bool:
