@@ -9,7 +9,7 @@ from support.runners import CPU, GPUS, OTHER_ISAS, REAL_GPUS, RUNNERS, name_of
 
 _CUDA = [gpu for gpu in REAL_GPUS if gpu.name == "cuda"]
 _AS_ON_METAL = [dataclasses.replace(gpu, name="cuda-as-on-metal") for gpu in _CUDA]
-_AUTO = [dataclasses.replace(each, name=f"{each.name}-auto", backend="auto") for each in (CPU, *_CUDA)]
+_AUTO = [dataclasses.replace(each, name=f"{each.name}-auto", backend="auto") for each in (CPU, *REAL_GPUS)]
 
 
 def _activated(request):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tinsmith.ops.rows import empty_heads, wide_dtype
@@ -23,6 +24,15 @@ class Call(NamedTuple):
     diagonal: int | None = None  # query i sees no key past i + diagonal
     window: int | None = None  # nor any up to i + diagonal - window
     dropout: float = 0.0
+
+
+def without_padding(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v for torch's kernels, which let a NaN through from padding, or from a query that sees no key."""
+    if call.key_mask is None:
+        return call.query, call.key, call.value
+    present = call.key_mask[:, None, :, None]
+    query = torch.where(present.any(2, keepdim=True), call.query, 0)
+    return query, torch.where(present, call.key, 0), torch.where(present, call.value, 0)
 
 
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,11 @@
-"""torch's own fused kernels, for the calls on CUDA and the CPU that they compute exactly and in linear memory."""
+"""torch's own fused kernels, for the calls that they compute exactly and in linear memory."""
 
 import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from tinsmith.ops.attention import kernel
-from tinsmith.ops.attention.call import Call
+from tinsmith.ops.attention import kernel, mps_forward
+from tinsmith.ops.attention.call import Call, without_padding
 
 # By this name it stays torch's under `replace_sdpa`.
 torch_attention = torch._C._nn.scaled_dot_product_attention
@@ -22,6 +22,8 @@ def suits(call: Call, backend: str) -> bool:
         return False
     if query.numel() == 0 or value.numel() == 0:
         return False
+    if query.is_mps:
+        return backend == "auto" and mps_forward.suits(call)
     if query.device.type == "cpu":
         return backend in ("auto", "native") and _suits_cpu(call) and not _prefers_our_cpu_kernel(call, backend)
     if query.device.type != "cuda" or backend != "auto" or call.bias is not None or call.key_mask is not None:
@@ -75,13 +77,10 @@ def _suits_cpu(call: Call) -> bool:
 
 
 def attend(call: Call) -> Tensor:
-    query, key, value, mask = call.query, call.key, call.value, call.bias
-    if call.key_mask is not None:
-        # torch hides a key by adding to its score, which lets a NaN through: from padding, or a query that sees none.
-        present = call.key_mask[:, None, :, None]
-        key, value = torch.where(present, key, 0), torch.where(present, value, 0)
-        query = torch.where(present.any(2, keepdim=True), query, 0)
-        mask = call.key_mask[:, None, None, :]
+    if call.query.is_mps:
+        return mps_forward.attend(call)
+    query, key, value = without_padding(call)
+    mask = call.bias if call.key_mask is None else call.key_mask[:, None, None, :]
     grouped = _is_grouped(call)
     causal = call.diagonal is not None
     if query.is_cpu and query.shape[2] == 1 and grouped and not causal and call.bias is None:
