@@ -13,11 +13,12 @@ from tinsmith.audit.report import Problem
 _DECODING_QUERIES = 8
 _PREFILL_HEADER = "torch/include/ATen/native/mps/kernels/PrefillAttention.h"
 _PREFILL_WIDTH = re.compile(r"instantiate_attn\([\s\\]*iname,[\s\\]*itype,(?:[\s\\]*\d+,){2}[\s\\]*(\d+),")
-_FUSED_BACKWARDS = (
+_BACKWARDS = (
     "aten::_scaled_dot_product_efficient_attention_backward",
     "aten::_scaled_dot_product_flash_attention_backward",
 )
 _SHORTER = "keep batch x heads x length^2 small, or checkpoint each layer so that one layer's scores live at a time"
+_REPLACE = f"Call `tinsmith.replace_sdpa()`, or {_SHORTER}."
 
 
 def problems(
@@ -35,7 +36,7 @@ def problems(
     if query.is_nested or min(query.dim(), key.dim()) < 2:
         return
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    if dropout_p and not training and not _has_fused_backward():
+    if dropout_p and not training and not _has_newer_kernels():
         yield Problem(
             "arguments",
             f"Where no gradient is needed, {installed.VERSION} refuses or ignores attention dropout on MPS.",
@@ -55,24 +56,26 @@ def problems(
 def _why_unfused(query: torch.Tensor, value: torch.Tensor, dropout: float, *, training: bool) -> tuple[str, str] | None:
     if dropout and "dropout" not in _prefill_source():
         return "its fused kernels have no dropout", f"Set the attention dropout to 0, or {_SHORTER}."
-    # The kernels that came with the fused backward pad every head width, and obey `sdpa_kernel`.
-    if _has_fused_backward():
+    if training:
+        return f"{installed.VERSION} has no fused attention backward there", _REPLACE
+    if _has_newer_kernels():
         if not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()):
             return "its fused kernels are switched off", f"Let `sdpa_kernel` allow them, or {_SHORTER}."
         if query.dim() == 2:
             return "its fused kernels need a dimension for the heads", "Pass [batch, heads, length, width] tensors."
         return None
-    upgrade = f"Use a newer torch, or {_SHORTER}."
-    if training:
-        return f"{installed.VERSION} has no fused attention backward there", upgrade
     width = query.shape[-1]
     if width != value.shape[-1] or width not in _prefill_widths():
-        return f"{installed.VERSION} has no fused kernel there for heads of width {width}", upgrade
+        return f"{installed.VERSION} has no fused kernel there for heads of width {width}", _REPLACE
     return None
 
 
-def _has_fused_backward() -> bool:
-    return any(map(kernels.has_mps_kernel, _FUSED_BACKWARDS))
+def _has_newer_kernels() -> bool:
+    """Those that pad every head width, and obey `sdpa_kernel`.
+
+    A backward op came with them, but no Metal kernel for it: it is plain matmuls over all the scores.
+    """
+    return any(map(kernels.has_mps_kernel, _BACKWARDS))
 
 
 @functools.cache

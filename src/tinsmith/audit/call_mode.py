@@ -119,7 +119,7 @@ class CallMode(TorchFunctionMode):
     ) -> list[Problem]:
         if name == _ATTENTION and len(inputs) >= 3:
             self._recorder.report._op_counts[place is Place.UNPLACED] += 1
-            # Tinsmith hands attention to torch on the CPU, but never on MPS.
+            # Tinsmith hands attention to torch on the CPU, but on MPS only where no scores are stored.
             return [] if sites.caller() is sites.Owner.TINSMITH else list(attention.problems(*args, **kwargs))
         if name in ("numpy", "__array__") and place is Place.MPS and not kwargs.get("force"):
             return [_NUMPY]

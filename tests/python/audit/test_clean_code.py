@@ -54,8 +54,7 @@ def test_language_model(device, tmp_path):
         mask = tokens > 4
         model(tokens, attention_mask=mask, labels=tokens).loss.backward()
         model.eval().generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=True, top_p=0.9, pad_token_id=0)
-    expected = set() if torch.__version__ >= "2.16" else {"stored-scores"}
-    assert {finding.kind for finding in report.findings} == expected, report
+    assert {finding.kind for finding in report.findings} == {"stored-scores"}, report
 
 
 @pytest.mark.parametrize(

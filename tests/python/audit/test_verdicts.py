@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tinsmith import replace_sdpa
 from tinsmith.audit import attention, mps_audit
 
-FUSED_BACKWARD = torch.__version__ >= "2.16"
+NEWER_KERNELS = torch.__version__ >= "2.16"
 FUSED_PREFILL = torch.__version__ >= "2.13"
 STORES_FLOAT8 = torch.__version__ >= "2.15"
 
@@ -62,11 +63,11 @@ def test_score_tensor_of_4_gib(length, dtype, expected):
     assert kinds(lambda: torch.empty(2, 32, length, length, dtype=dtype)) == expected
 
 
-@pytest.mark.parametrize(("dropout", "stored"), [(0.1, True), (0.0, not FUSED_BACKWARD)])
-def test_attention_whose_scores_would_take_4_gib(dropout, stored):
+@pytest.mark.parametrize("dropout", [0.1, 0.0])
+def test_attention_whose_scores_would_take_4_gib(dropout):
     heads = torch.empty(2, 32, 4096, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
     found = [problem.kind for problem in attention.problems(heads, heads, heads, dropout_p=dropout)]
-    assert found == (["stored-scores", "too-large"] if stored else [])
+    assert found == ["stored-scores", "too-large"]
 
 
 def attend(*, training, queries=16, width=64, **options):
@@ -80,10 +81,10 @@ def attend(*, training, queries=16, width=64, **options):
 @pytest.mark.parametrize(
     ("options", "stored"),
     [
-        ({"training": True}, not FUSED_BACKWARD),
+        ({"training": True}, True),
         ({"training": True, "dropout_p": 0.1}, True),
         ({"training": False, "is_causal": True}, not FUSED_PREFILL),
-        ({"training": False, "width": 24}, not FUSED_BACKWARD),
+        ({"training": False, "width": 24}, not NEWER_KERNELS),
         ({"training": False, "queries": 1}, False),
     ],
 )
@@ -92,12 +93,17 @@ def test_stored_scores(options, stored):
 
 
 def test_attention_dropout_without_gradients():
-    assert kinds(lambda: attend(training=False, dropout_p=0.1)) == ["stored-scores" if FUSED_BACKWARD else "arguments"]
+    assert kinds(lambda: attend(training=False, dropout_p=0.1)) == ["stored-scores" if NEWER_KERNELS else "arguments"]
 
 
 def test_attention_forced_onto_the_math_path_stores_scores():
     with sdpa_kernel(SDPBackend.MATH):
-        assert kinds(lambda: attend(training=True)) == ["stored-scores"]
+        assert kinds(lambda: attend(training=not NEWER_KERNELS)) == ["stored-scores"]
+
+
+def test_the_remedy_for_training_works():
+    with replace_sdpa():
+        assert kinds(lambda: attend(training=True)) == []
 
 
 def test_attention_inside_torchs_own_layer_is_judged():
