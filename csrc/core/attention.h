@@ -68,13 +68,13 @@ struct AttentionShared {
   float cap_factor;    // turns that tanh into a score; zero for no cap
 
   // The grid, from the outermost: bundles of key heads, tiles of owned rows (the costliest first), the key heads of a
-  // bundle, splits of the keys, parts of the width.
+  // bundle, splits, parts of the width. Decoding splits the keys; the pass that owns keys, the query heads of each.
   int bundle;
   int tiles;
   int splits;
   int parts;
-  int split_keys;
-  int first_key;  // of the first split
+  int split_size;  // in keys, or in heads
+  int first_key;   // of the first split
 };
 
 struct AttentionItem {

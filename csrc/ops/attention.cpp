@@ -130,7 +130,8 @@ int64_t count_splits(const Target& target, const Tensor& query, const Tensor& ke
 
 // The forward pass writes `output` and `statistics`; its `others` are none, or the splits' outputs and statistics.
 // With `grad_output` it is the backward pass, which reads those two; its `others` are the terms and the three
-// gradients. `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations.
+// gradients. On a GPU those of k and v may hold several batches, each the sum over a split of the query heads.
+// `metal_slice` asks for Metal's tiles on any GPU, in slices of that many operations.
 int64_t attention_slice(const Target& target, const Tensor& query, const Tensor& key, const Tensor& value,
                         const optional<Tensor>& bias, const optional<Tensor>& sinks, const optional<Tensor>& key_mask,
                         const optional<Tensor>& segments, double scale, optional<double> softcap,
@@ -165,12 +166,20 @@ int64_t attention_slice(const Target& target, const Tensor& query, const Tensor&
                                                 : 0),
                  "the other tensors", "are too few or too many");
   if (grad_output) {
+    shared.splits =
+        static_cast<int>(target.gpu() != nullptr && others[2].dim() == 4 ? others[2].size(0) / shared.batch : 1);
+    target.require(shared.splits > 0 && shared.group_heads % shared.splits == 0, "the splits of the gradient of k",
+                   "must divide a key head's query heads");
+    const auto split = [&](Sizes sizes) {
+      sizes[0] *= shared.splits;
+      return sizes;
+    };
     const AttentionGradients gradients{
         .grad_output = checker.heads(*grad_output, checker.output(), shared.grad_output, "the output's gradient"),
         .terms = checker.floats(others[0], kTermsPerQuery, "the terms"),
         .grad_query = checker.heads(others[1], checker.query(), shared.grad_query, "the gradient of q"),
-        .grad_key = checker.heads(others[2], checker.key(), shared.grad_key, "the gradient of k"),
-        .grad_value = checker.heads(others[3], checker.value(), shared.grad_value, "the gradient of v"),
+        .grad_key = checker.heads(others[2], split(checker.key()), shared.grad_key, "the gradient of k"),
+        .grad_value = checker.heads(others[3], split(checker.value()), shared.grad_value, "the gradient of v"),
     };
     if (target.gpu() == nullptr) {
       cpu::attention_backward(call, gradients, target.threads());

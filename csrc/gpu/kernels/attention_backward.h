@@ -57,15 +57,16 @@ TS_FUNCTION void take_both(TS_THREAD Member<Shape>& member, const TS_DEVICE type
                            TS_CONSTANT HeadStrides& second_strides, const TS_THREAD Walk& walk,
                            TS_CONSTANT AttentionShared& shared) {
   if (walk.side == 0) take_own(member.own[0], first, first_strides, shared.width, walk);
-  if (walk.side == Shape::kSides - 1)
+  if (walk.side == Shape::kSides - 1) {
     take_own(member.own[Shape::kHeld - 1], second, second_strides, shared.value_width, walk);
+  }
 }
 
 template <class Shape>
 TS_FUNCTION void sum_gradients(TS_THREAD Member<Shape>& member, TS_THREAD StepTerms<Shape>& all,
                                const TS_THREAD Stream<Shape>& stream, Cursor cursor, const TS_THREAD Walk& walk,
                                TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
-  for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
+  for (; has_tile<Shape>(cursor, walk); cursor = next_tile<Shape>(cursor, walk)) {
     await_tile(stream, cursor, 0, walk, shared, scratch);
     TS_ROLLED
     for (int row = 0; row < Shape::kTile; row += Shape::kStep) {
@@ -123,7 +124,7 @@ TS_FUNCTION void attention_backward_queries(
   }
 
   sum_gradients(member, all, stream, cursor, walk, shared, scratch);
-  store_own<Shape>(grad_query, shared.grad_query, shared.width, member.results[0], shared.scale, walk);
+  store_own<Shape>(grad_query, shared.grad_query, shared.width, member.results[0], shared.scale, walk, shared);
 }
 
 template <class Shape>
@@ -145,10 +146,12 @@ TS_FUNCTION void attention_backward_keys(const TS_DEVICE typename Shape::Element
 
   StepTerms<Shape> all = {};
   sum_gradients(member, all, stream, cursor, walk, shared, scratch);
-  if (walk.side == 0)
-    store_own<Shape>(grad_value, shared.grad_value, shared.value_width, member.results[0], 1.0F, walk);
+  if (walk.side == 0) {
+    store_own<Shape>(grad_value, shared.grad_value, shared.value_width, member.results[0], 1.0F, walk, shared);
+  }
   if (walk.side == Shape::kSides - 1) {
-    store_own<Shape>(grad_key, shared.grad_key, shared.width, member.results[Shape::kHeld - 1], shared.scale, walk);
+    store_own<Shape>(grad_key, shared.grad_key, shared.width, member.results[Shape::kHeld - 1], shared.scale, walk,
+                     shared);
   }
 }
 

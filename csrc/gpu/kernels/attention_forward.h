@@ -60,7 +60,7 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
   take_own(member.own[0], query, shared.query, shared.width, walk);
 
   Softmax softmax = {{kLeastPeak, kLeastPeak}, {0.0F, 0.0F}};
-  for (; has_tile<Shape>(cursor, walk, shared); cursor = next_tile<Shape>(cursor, walk)) {
+  for (; has_tile<Shape>(cursor, walk); cursor = next_tile<Shape>(cursor, walk)) {
     await_tile(stream, cursor, 0, walk, shared, scratch);
     TS_ROLLED
     for (int row = 0; row < Shape::kTile; row += Shape::kStep) {

@@ -23,9 +23,8 @@ struct Cursor {
 };
 
 template <class Shape>
-TS_FUNCTION bool has_tile(Cursor cursor, const TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared) {
-  return cursor.start < walk.streamed.stop &&
-         (Shape::kOwnsKeys == 0 || cursor.head < (walk.key_head + 1) * shared.group_heads);
+TS_FUNCTION bool has_tile(Cursor cursor, const TS_THREAD Walk& walk) {
+  return cursor.start < walk.streamed.stop && (Shape::kOwnsKeys == 0 || cursor.head < walk.heads.stop);
 }
 
 template <class Shape>
@@ -94,8 +93,8 @@ TS_FUNCTION void fetch(const TS_THREAD Stream<Shape>& stream, Cursor cursor, int
 template <class Shape>
 TS_FUNCTION Cursor first_tile(const TS_THREAD Stream<Shape>& stream, const TS_THREAD Walk& walk,
                               TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch) {
-  const Cursor cursor = {walk.key_head * (Shape::kOwnsKeys != 0 ? shared.group_heads : 1), walk.streamed.first, 0};
-  if (Shape::kStages == 2 && has_tile<Shape>(cursor, walk, shared)) fetch(stream, cursor, 0, walk, shared, scratch);
+  const Cursor cursor = {walk.heads.first, walk.streamed.first, 0};
+  if (Shape::kStages == 2 && has_tile<Shape>(cursor, walk)) fetch(stream, cursor, 0, walk, shared, scratch);
   return cursor;
 }
 
@@ -110,7 +109,7 @@ TS_FUNCTION void await_tile(const TS_THREAD Stream<Shape>& stream, Cursor cursor
   await_copies();
   group_barrier();
   const Cursor next = next_tile<Shape>(cursor, walk);
-  if (Shape::kStages == 2 && has_tile<Shape>(next, walk, shared)) fetch(stream, next, 0, walk, shared, scratch);
+  if (Shape::kStages == 2 && has_tile<Shape>(next, walk)) fetch(stream, next, 0, walk, shared, scratch);
 }
 
 template <class Shape>

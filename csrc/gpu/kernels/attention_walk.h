@@ -37,6 +37,7 @@ struct Walk {
   int share;  // of its width
   int batch;
   int key_head;
+  Interval heads;  // that stream
   int split;
   int first_column;  // of the member's part of a result
 
@@ -162,9 +163,12 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
     walk.stored[which] = row <= last_row;
   }
 
+  walk.heads.first =
+      Shape::kOwnsKeys != 0 ? walk.key_head * shared.group_heads + walk.split * shared.split_size : walk.key_head;
+  walk.heads.stop = walk.heads.first + (Shape::kOwnsKeys != 0 ? shared.split_size : 1);
   const Interval owned = {first_row / heads, lesser(first_row + Shape::kTeams * kSimdRows - 1, last_row) / heads + 1};
-  const int split_start = shared.first_key + walk.split * shared.split_keys;
-  const Interval keys = {split_start, lesser(split_start + shared.split_keys, shared.keys)};
+  const int split_start = shared.first_key + walk.split * shared.split_size;
+  const Interval keys = {split_start, lesser(split_start + shared.split_size, shared.keys)};
   const Interval queries = {0, shared.queries};
   walk.streamed = overlap(reach<Shape>(shared, owned.first, owned.stop - 1), Shape::kOwnsKeys != 0 ? queries : keys);
   walk.streamed.stop = greater(walk.streamed.stop, walk.streamed.first);
@@ -211,9 +215,12 @@ TS_FUNCTION void take_own(TS_THREAD Own<Shape>& own, const TS_DEVICE typename Sh
   }
 }
 
+// A split's sums are stored as if it were another batch.
 template <class Shape>
 TS_FUNCTION void store_own(TS_DEVICE typename Shape::Element* tensor, TS_CONSTANT HeadStrides& strides, int width,
-                           TS_THREAD Result<Shape>& sums, float factor, const TS_THREAD Walk& walk) {
+                           TS_THREAD Result<Shape>& sums, float factor, const TS_THREAD Walk& walk,
+                           TS_CONSTANT AttentionShared& shared) {
+  if (Shape::kOwnsKeys != 0) tensor += row_offset(strides, walk.split * shared.batch, 0, 0);
   TS_UNROLL
   for (int row = 0; row < 2; ++row) {
     store_row<Shape, Shape::kType>(tensor + own_offset(walk, strides, row) + walk.first_column, sums, row, factor,

@@ -20,7 +20,7 @@ constexpr SizeTable kMetalNarrow = {{
   {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 32, 32, 1, 128, 3},       {256, 4, 16, 16, 1, 128, 1, 2},    {512, 2, 16, 16, 1, 64, 1, 4, 1, 2}}},
   {{{64, 1, 16, 16, 1, 64, 1}, {128, 1, 16, 16, 1, 128, 1},       {256, 1, 16, 16, 1, 128, 1, 2},    {512, 1, 16, 16, 1, 64, 1, 4, 1, 2}}},
   {{{64, 4, 32, 32, 2, 64, 3}, {128, 4, 16, 16, 2, 64, 2, 1, 2},  {256, 2, 16, 16, 1, 64, 2, 2, 2},  {512, 1, 16, 16, 1, 32, 2, 4, 2, 2}}},
-  {{{64, 4, 32, 16, 2, 64, 3}, {128, 2, 16, 16, 2, 128, 3, 1, 2}, {256, 2, 16, 16, 1, 128, 1, 2, 2}, {512, 1, 16, 16, 1, 64, 1, 4, 2, 2}}},
+  {{{64, 4, 48, 16, 2, 64, 3}, {128, 2, 16, 16, 2, 128, 3, 1, 2}, {256, 2, 16, 16, 1, 128, 1, 2, 2}, {512, 1, 16, 16, 1, 64, 1, 4, 2, 2}}},
 }};
 constexpr SizeTable kMetalFloat = {{
   {{{64, 4, 32, 32, 1, 64, 2},       {128, 4, 16, 16, 1, 64, 1, 2},    {256, 2, 8, 8, 1, 64, 1, 4},    {512, 1, 8, 8, 1, 32, 1, 8, 1, 2}}},
@@ -29,12 +29,13 @@ constexpr SizeTable kMetalFloat = {{
   {{{64, 4, 32, 16, 1, 64, 1, 1, 2}, {128, 2, 16, 16, 1, 64, 1, 2, 2}, {256, 1, 8, 8, 1, 64, 1, 4, 2}, {512, 1, 8, 8, 1, 32, 1, 4, 2, 2}}},
 }};
 
-// Every CUDA card with these tensor cores grants a group 99 KiB. The 16-bit sizes were the fastest tried on an H200.
+// Every CUDA card with these tensor cores grants a group 99 KiB. The 16-bit sizes were the fastest tried on an H100
+// or H200.
 constexpr SizeTable kCudaNarrow = {{
-  {{{64, 4, 64, 64, 2, 64, 3}, {128, 4, 64, 64, 2, 128, 2}, {256, 8, 32, 16, 2, 256, 1}, {512, 4, 16, 16, 2, 256, 1, 2}}},
-  {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 16, 16, 2, 128, 1}, {256, 1, 16, 16, 2, 256, 1}, {512, 1, 16, 16, 2, 128, 1, 4}}},
-  {{{64, 4, 64, 32, 2, 64, 3}, {128, 4, 64, 32, 2, 128, 2}, {256, 8, 32, 16, 2, 128, 1}, {512, 2, 16, 16, 2, 128, 1, 2, 2}}},
-  {{{64, 4, 64, 64, 2, 64, 2}, {128, 4, 64, 16, 2, 128, 2}, {256, 8, 32, 16, 2, 64, 1},  {512, 2, 16, 16, 2, 256, 1, 2, 2}}},
+  {{{64, 4, 64, 64, 2, 64, 3}, {128, 4, 64, 64, 2, 128, 2}, {256, 8, 32, 16, 2, 256, 1},       {512, 4, 16, 16, 2, 256, 1, 2}}},
+  {{{64, 1, 16, 16, 2, 64, 1}, {128, 1, 16, 16, 2, 128, 1}, {256, 1, 16, 16, 2, 256, 1},       {512, 1, 16, 16, 2, 128, 1, 4}}},
+  {{{64, 4, 64, 32, 2, 64, 3}, {128, 4, 64, 32, 2, 128, 2}, {256, 4, 32, 32, 2, 128, 1, 1, 2}, {512, 2, 16, 16, 2, 128, 1, 2, 2}}},
+  {{{64, 4, 64, 64, 2, 64, 2}, {128, 4, 64, 16, 2, 128, 2}, {256, 4, 32, 16, 2, 256, 1, 1, 2}, {512, 2, 16, 16, 2, 256, 1, 2, 2}}},
 }};
 constexpr SizeTable kCudaFloat = {{
   {{{64, 4, 32, 32, 2, 64, 2}, {128, 4, 32, 32, 2, 128, 2}, {256, 4, 8, 8, 2, 128, 1}, {512, 2, 8, 8, 2, 128, 1, 4}}},
@@ -108,10 +109,14 @@ u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSiz
   shared.bundle = tuning == Dialect::kMetal ? heads : std::min(heads, kCachedHeads);
   shared.tiles = rounded_up_quotient(rows, sizes.rows());
   shared.parts = rounded_up_quotient(std::min(summed, sizes.width / sizes.folds), sizes.summed(pass));
-  shared.splits = pass == AttentionPass::kDecoding ? attention_splits(shared) : 1;
+  if (pass != AttentionPass::kBackwardKeys)
+    shared.splits = pass == AttentionPass::kDecoding ? attention_splits(shared) : 1;
   shared.first_key = first_seen_key(shared);
-  shared.split_keys =
-      rounded_up_quotient(rounded_up_quotient(shared.keys - shared.first_key, shared.splits), sizes.tile) * sizes.tile;
+  shared.split_size =
+      pass == AttentionPass::kBackwardKeys
+          ? shared.group_heads / shared.splits
+          : rounded_up_quotient(rounded_up_quotient(shared.keys - shared.first_key, shared.splits), sizes.tile) *
+                sizes.tile;
   const std::int64_t groups = std::int64_t{heads} * shared.tiles * shared.parts * shared.splits;
   if (groups > std::numeric_limits<int>::max())
     throw std::invalid_argument("tinsmith attention: the call is too large");

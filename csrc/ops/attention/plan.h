@@ -43,7 +43,7 @@ AttentionSizes attention_sizes(AttentionPass pass, int type, int width, Dialect 
 // Into how many splits decoding cuts the keys. Zero if the call has queries enough for the forward pass.
 int attention_splits(const AttentionShared& shared);
 
-// Fills in the grid, and returns how many groups it has.
+// Fills in the grid, and returns how many groups it has. The splits of the pass that owns keys are the caller's.
 u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, Dialect tuning);
 
 // The group after the last of the slice that starts at `first`: one group at least, and about `operations` at most.

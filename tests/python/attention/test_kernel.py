@@ -40,6 +40,18 @@ def test_slices_change_no_bit_and_end_the_command_buffer(kernel_path, monkeypatc
         assert len(set(launches_at_pauses)) == len(launches_at_pauses)
 
 
+@pytest.mark.parametrize("width", [16, 128])
+def test_few_keys_share_their_query_heads_among_groups(kernel_path, monkeypatch, width):
+    splits, choose = [], kernel._head_splits
+    monkeypatch.setattr(kernel, "_LEAST_SPLIT_ROWS", 0)
+    monkeypatch.setattr(kernel, "_cores", lambda _: 2)
+    monkeypatch.setattr(kernel, "_head_splits", lambda call: splits.append(choose(call)) or splits[-1])
+    tensors = heads(40, count=12, key_count=2, width=width, value_width=8, dtype=torch.bfloat16)
+    tensors = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in tensors]
+    check(kernel_path.device, tensors, causal=True, segment_ids=torch.arange(40)[None] // 25, bias=random(12, 1, 40))
+    assert splits == [3]
+
+
 def test_mps_is_synchronized_between_slices(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.mps, "synchronize", lambda: calls.append(None))

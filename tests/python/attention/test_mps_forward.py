@@ -107,4 +107,5 @@ def test_results_without_gradients(quick_path, queries):
 @pytest.mark.parametrize(("cores", "shares"), [(0, 1), (8, 1), (40, 5)])
 def test_a_slice_grows_with_the_cores(monkeypatch, cores, shares):
     monkeypatch.setattr(torch.backends.mps, "get_core_count", lambda: cores)
-    assert kernel.slice_operations.__wrapped__(torch.device("mps")) == shares * 2**36
+    monkeypatch.setattr(kernel, "_cores", kernel._cores.__wrapped__)
+    assert kernel.slice_operations(torch.device("mps")) == shares * 2**36

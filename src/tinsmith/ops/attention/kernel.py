@@ -23,6 +23,8 @@ _SINK_TERM = 3
 # A slice takes about 35 ms on an M1, whose 8 cores do 2 TFLOP/s. No later Mac has slower cores.
 _SLICE_OPERATIONS_PER_CORE = 2**33
 _LEAST_CORES = 8
+_KEYS_PER_CORE = 192  # three groups, so that short ones make up for the long ones of a causal mask
+_LEAST_SPLIT_ROWS = 2048  # for fewer, adding up the splits takes longer than they save
 
 _metal_slice: int | None = None
 
@@ -39,15 +41,29 @@ def as_on_metal(operations: int = 0) -> Iterator[None]:
 
 
 @functools.cache
-def slice_operations(device: torch.device) -> int:
-    """How much work may lie between two ends of the command buffer. An M1's share would leave a larger GPU idle."""
+def _cores(device: torch.device) -> int:
     cores = 0  # which is also what a virtual Mac reports
     if device.type == "cuda":
         cores = torch.cuda.get_device_properties(device).multi_processor_count
     elif device.type == "mps":
         with contextlib.suppress(RuntimeError):
             cores = torch.backends.mps.get_core_count()
-    return max(cores, _LEAST_CORES) * _SLICE_OPERATIONS_PER_CORE
+    return max(cores, _LEAST_CORES)
+
+
+def slice_operations(device: torch.device) -> int:
+    """How much work may lie between two ends of the command buffer. An M1's share would leave a larger GPU idle."""
+    return _cores(device) * _SLICE_OPERATIONS_PER_CORE
+
+
+def _head_splits(call: Call) -> int:
+    """Among how many groups to share a key head's query heads, so that the pass for dK and dV fills the GPU."""
+    batch, key_heads, keys, _ = call.key.shape
+    heads = call.query.shape[1] // key_heads
+    if heads * call.query.shape[2] < _LEAST_SPLIT_ROWS:
+        return 1
+    wanted = _KEYS_PER_CORE * _cores(call.key.device) / (batch * key_heads * keys)
+    return next(each for each in range(1, heads + 1) if heads % each == 0 and each >= min(wanted, heads))
 
 
 def unsupported(call: Call, *, bias_trains: bool) -> str | None:
@@ -75,11 +91,18 @@ def forward(call: Call, *, emulate: bool) -> tuple[Tensor, Tensor]:
     return output, statistics
 
 
-def backward(call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor, *, emulate: bool) -> list[Tensor]:
-    gradients = empty_gradients(call)
+def backward(
+    call: Call, grad_output: Tensor, output: Tensor, statistics: Tensor, *, emulate: bool, splits: int | None = None
+) -> list[Tensor]:
+    grad_query, *sums = gradients = empty_gradients(call)
+    splits = 1 if output.is_cpu and not emulate else splits or _head_splits(call)
+    parts = sums if splits == 1 else [each.new_empty(splits * len(each), *each.shape[1:]) for each in sums]
     statistics = _copy_unless(statistics.is_contiguous(), statistics)  # a saved-tensor hook may change its layout
     terms = statistics.new_empty(*statistics.shape[:3], _TERMS_PER_QUERY)
-    _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, *gradients], emulate)
+    _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, grad_query, *parts], emulate)
+    if splits > 1:
+        for total, each in zip(sums, parts, strict=True):
+            torch.sum(each.view(splits, *total.shape), 0, out=total)
     return gradients if call.sinks is None else [*gradients, terms[..., _SINK_TERM].sum((0, 2))]
 
 

@@ -72,13 +72,13 @@ def _probe_layout(place: Place, variant: Variant) -> None:
         )
 
 
-def _compare(place: Place, variant: Variant, call: Call, *, backward: bool) -> None:
+def _compare(place: Place, variant: Variant, call: Call, *, backward: bool, splits: int = 1) -> None:
     moved = _moved(call, place)
     expected, results = portable.forward(call), kernel.forward(moved, emulate=place.emulate)
     pairs = [(results[0], expected[0])]
     if backward:
         grad_output = Random(CPU.device)(variant.dtype, *expected[0].shape)
-        gradients = kernel.backward(moved, grad_output.to(place.device), *results, emulate=place.emulate)
+        gradients = kernel.backward(moved, grad_output.to(place.device), *results, emulate=place.emulate, splits=splits)
         pairs += zip(gradients, portable.backward(call, grad_output, *expected, bias_trains=False), strict=True)
     for name, (got, wanted) in zip(("outputs", "dQ", "dK", "dV", "the sinks' gradients"), pairs, strict=False):
         error = (got.cpu().float() - wanted.float()).abs().max()
@@ -91,7 +91,7 @@ def _test(place: Place, variant: Variant) -> None:
     _probe_layout(place, variant)
     random = Random(CPU.device)
     _compare(place, variant, _plain_call(random, 9, 131, variant), backward=True)
-    _compare(place, variant, _masked_call(random, 67, 70, variant), backward=True)
+    _compare(place, variant, _masked_call(random, 67, 70, variant), backward=True, splits=2)
     _compare(place, variant, _masked_call(random, 1, 200, variant), backward=False)
 
 
