@@ -79,6 +79,9 @@ struct AttentionShared {
 
 struct AttentionItem {
   u32 first_group;
+  // A group does its work only if it can see so many streamed rows. ops/attention/plan.h says why.
+  int least_seen;
+  int most_seen;
   u32 padding;
 };
 

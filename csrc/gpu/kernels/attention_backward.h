@@ -101,7 +101,7 @@ TS_FUNCTION void attention_backward_queries(
     TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{key, value}, statistics, masks};
-  const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
+  const Walk walk = plan_walk(masks, shared, item, scratch, group, thread_index);
   const Cursor cursor = first_tile(stream, walk, shared, scratch);
   Member<Shape> member = {};
   take_both(member, query, shared.query, grad_output, shared.grad_output, walk, shared);
@@ -111,7 +111,8 @@ TS_FUNCTION void attention_backward_queries(
   for (int row = 0; row < 2; ++row) {
     const u64 index = query_index(shared, walk.batch, walk.head[row], walk.position[row]);
     const float mean = row_product<Shape::kType>(grad_output + own_offset(walk, shared.grad_output, row),
-                                                 output + own_offset(walk, shared.output, row), shared.value_width);
+                                                 output + own_offset(walk, shared.output, row),
+                                                 walk.stored[row] ? shared.value_width : 0);
     const Terms own = {statistics[2 * index], statistics[2 * index + 1], mean};
     all.own[row] = own;
     if (walk.stored[row] && walk.first_column + lane_column(walk.lane) == 0) {
@@ -139,7 +140,7 @@ TS_FUNCTION void attention_backward_keys(const TS_DEVICE typename Shape::Element
                                          TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{query, grad_output}, terms, masks};
-  const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
+  const Walk walk = plan_walk(masks, shared, item, scratch, group, thread_index);
   const Cursor cursor = first_tile(stream, walk, shared, scratch);
   Member<Shape> member = {};
   take_both(member, key, shared.key, value, shared.value, walk, shared);

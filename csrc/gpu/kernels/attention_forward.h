@@ -54,7 +54,7 @@ TS_FUNCTION void attention_forward(const TS_DEVICE typename Shape::Element* quer
                                    u32 group, u32 thread_index) {
   const Masks masks = {bias, key_mask, segments};
   const Stream<Shape> stream = {{key, value}, statistics, masks};
-  const Walk walk = plan_walk(masks, shared, scratch, item.first_group + group, thread_index);
+  const Walk walk = plan_walk(masks, shared, item, scratch, group, thread_index);
   Cursor cursor = first_tile(stream, walk, shared, scratch);
   Member<Shape> member = {};
   take_own(member.own[0], query, shared.query, shared.width, walk);

@@ -41,7 +41,7 @@ struct Walk {
   int split;
   int first_column;  // of the member's part of a result
 
-  // The lane's two rows. Those past the end repeat the last, and are not stored.
+  // The lane's two rows. Those past the end have the place of the last, and are neither read nor stored.
   int position[2];
   int head[2];
   bool stored[2];
@@ -142,8 +142,8 @@ TS_FUNCTION int locate(TS_THREAD Walk& walk, TS_CONSTANT AttentionShared& shared
 }
 
 template <class Shape>
-TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_GROUP AttentionScratch<Shape>& scratch,
-                           u32 group, u32 thread_index) {
+TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_CONSTANT AttentionItem& item,
+                           TS_GROUP AttentionScratch<Shape>& scratch, u32 group, u32 thread_index) {
   Walk walk;
   walk.thread_index = int(thread_index);
   walk.lane = int(thread_index % u32(kSimdWidth));
@@ -151,7 +151,7 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
   walk.team = int(simd_group / u32(Shape::kMembers));
   walk.side = int(simd_group / u32(Shape::kShares) % u32(Shape::kSides));
   walk.share = int(simd_group % u32(Shape::kShares));
-  const int first_row = locate<Shape>(walk, shared, int(group)) * Shape::kTeams * kSimdRows;
+  const int first_row = locate<Shape>(walk, shared, int(item.first_group + group)) * Shape::kTeams * kSimdRows;
   const int simd_row = first_row + walk.team * kSimdRows;
   const int heads = Shape::kOwnsKeys != 0 ? 1 : shared.group_heads;
   const int last_row = (Shape::kOwnsKeys != 0 ? shared.keys : shared.queries) * heads - 1;
@@ -174,6 +174,11 @@ TS_FUNCTION Walk plan_walk(Masks masks, TS_CONSTANT AttentionShared& shared, TS_
   walk.streamed.stop = greater(walk.streamed.stop, walk.streamed.first);
   walk.irregular = false;
   if (shared.has_key_mask != 0 || shared.has_segments != 0) survey(walk, owned, masks, shared, scratch);
+  const int seen = greater(walk.streamed.stop - walk.streamed.first, 0);
+  if (seen < item.least_seen || seen > item.most_seen) {
+    walk.streamed.stop = walk.streamed.first;
+    walk.stored[0] = walk.stored[1] = false;
+  }
 
   const int simd_first = simd_row / heads;
   const int simd_last = lesser(simd_row + kSimdRows - 1, last_row) / heads;
@@ -207,10 +212,11 @@ TS_FUNCTION void take_own(TS_THREAD Own<Shape>& own, const TS_DEVICE typename Sh
   for (int row = 0; row < 2; ++row) {
     const TS_DEVICE typename Shape::Element* first =
         tensor + own_offset(walk, strides, row) + walk.share * Shape::kShare;
+    const int columns = walk.stored[row] ? width - walk.share * Shape::kShare : 0;
     TS_UNROLL
     for (int column = 0; column < Shape::kFolds * Shape::kShare; column += 8) {
       const int place = unfolded<Shape, Shape::kShare>(column);
-      own.at[column / 8][row] = load_pair<Shape::kType>(first + place, place < width - walk.share * Shape::kShare);
+      own.at[column / 8][row] = load_pair<Shape::kType>(first + place, place < columns);
     }
   }
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -14,7 +13,7 @@ namespace {
 using enum AttentionPass;
 
 constexpr u32 kSimdThreads = 32;
-constexpr u64 kSecondPass = u64{1} << 32;  // in `progress`, above the number of a group
+constexpr u64 kSecondPass = u64{1} << 32;  // in `progress`, above the start of a slice
 
 Kernel described(std::string name, const char* file, std::string body, std::vector<Slot> slots) {
   return {
@@ -73,22 +72,19 @@ Kernel pass_kernel(AttentionPass pass, int type, const AttentionSizes& sizes, bo
   return kernel;
 }
 
-// Launches the slice from group `first`, with the call's inputs and then `buffers`. Returns where the next starts.
+// Launches the slice at `start`, with the call's inputs and then `buffers`. Returns where the next starts.
 template <class... Buffers>
-u32 launch_slice(Device& device, const AttentionCall& call, AttentionPass pass, u32 first, Buffers... buffers) {
+u32 launch_slice(Device& device, const AttentionCall& call, AttentionPass pass, u32 start, Buffers... buffers) {
   AttentionShared shared = call.shared;
   const AttentionSizes sizes =
       attention_sizes(pass, call.type, std::max(shared.width, shared.value_width), call.tuning);
   const u32 groups = lay_out_grid(shared, pass, sizes, call.tuning);
-  if (first >= groups) throw std::invalid_argument("tinsmith attention: there is no such slice");
-  const u32 end =
-      std::min(first + kMostSliceGroups,
-               call.slice_operations == 0 ? groups : slice_end(shared, pass, sizes, first, call.slice_operations));
+  const AttentionSlice slice = slice_at(shared, pass, sizes, groups, start, call.slice_operations);
   Batch batch(shared);
-  batch.add({call.query, call.key, call.value, call.bias, call.key_mask, call.segments, buffers...},
-            AttentionItem{first, 0}, end - first);
+  batch.add({call.query, call.key, call.value, call.bias, call.key_mask, call.segments, buffers...}, slice.item,
+            slice.groups);
   device.launch(pass_kernel(pass, call.type, sizes, call.tuning != device.dialect()), batch);
-  return end == groups ? 0 : end;
+  return slice.next;
 }
 
 void merge(Device& device, const AttentionCall& call, const AttentionSplits& splits) {
@@ -97,8 +93,8 @@ void merge(Device& device, const AttentionCall& call, const AttentionSplits& spl
   const auto queries = static_cast<u32>(shared.batch * shared.key_heads * shared.group_heads * shared.queries);
   Batch batch(shared);
   for (u32 first = 0; first < queries; first += kMostSliceGroups) {
-    batch.add({splits.outputs, splits.statistics, call.sinks, call.output, call.statistics}, AttentionItem{first, 0},
-              std::min(kMostSliceGroups, queries - first));
+    batch.add({splits.outputs, splits.statistics, call.sinks, call.output, call.statistics},
+              AttentionItem{first, 0, 0, 0}, std::min(kMostSliceGroups, queries - first));
   }
   device.launch(merge_kernel(call.type), batch);
 }

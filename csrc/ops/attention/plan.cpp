@@ -49,6 +49,8 @@ constexpr int kCachedHeads = 16;  // whose keys and values a CUDA card's cache h
 constexpr int kDecodingGroups = 1024;
 constexpr int kLeastSplitKeys = 128;
 constexpr int kMostSplits = 128;
+constexpr int kAnyCount = std::numeric_limits<int>::max();
+constexpr int kShortShare = 8;  // a group sees little if it sees no more than one row in so many
 
 int rounded_up_quotient(int count, int size) { return (count + size - 1) / size; }
 
@@ -57,7 +59,8 @@ int first_seen_key(const AttentionShared& shared) {
 }
 
 // Padding and segments, which the host does not read, can only lessen it.
-u64 group_operations(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, int rank) {
+u64 group_operations(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, int rank,
+                     int most_seen) {
   const bool owns_keys = pass == AttentionPass::kBackwardKeys;
   const int heads = owns_keys ? 1 : shared.group_heads;
   const int first_row = (owns_keys ? rank : shared.tiles - 1 - rank) * sizes.rows();
@@ -65,10 +68,26 @@ u64 group_operations(const AttentionShared& shared, AttentionPass pass, const At
   const int first = std::max(first_row / heads + offset, 0);
   const int stop = std::min((first_row + sizes.rows() - 1) / heads + offset + shared.window,
                             owns_keys ? shared.queries : shared.keys);
-  const auto streamed = static_cast<u64>(std::max((stop - first) / shared.splits, sizes.tile)) *
+  const auto streamed = static_cast<u64>(std::max(std::min(stop - first, most_seen) / shared.splits, sizes.tile)) *
                         static_cast<u64>(owns_keys ? shared.group_heads : 1);
   const int columns = own_tensors(pass) * sizes.width + (owns_keys ? 2 : 1) * sizes.folds * sizes.summed(pass);
   return 2 * streamed * static_cast<u64>(sizes.rows()) * static_cast<u64>(columns);
+}
+
+// The group after the last of the slice that starts at `first`.
+u32 slice_end(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 first, int most_seen,
+              u64 operations) {
+  const auto rank_groups = static_cast<u32>(shared.batch * shared.key_heads * shared.splits * shared.parts);
+  u32 end = first;
+  for (u32 rank = first / rank_groups; rank < static_cast<u32>(shared.tiles); ++rank) {
+    const u64 each = group_operations(shared, pass, sizes, static_cast<int>(rank), most_seen);
+    const u32 left = (rank + 1) * rank_groups - end;
+    const auto taken = static_cast<u32>(std::min<u64>(left, operations / each));
+    end += taken;
+    operations -= taken * each;
+    if (taken < left) break;
+  }
+  return std::max(end, first + 1);
 }
 
 }  // namespace
@@ -123,19 +142,20 @@ u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSiz
   return static_cast<u32>(groups);
 }
 
-u32 slice_end(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 first,
-              u64 operations) {
-  const auto rank_groups = static_cast<u32>(shared.batch * shared.key_heads * shared.splits * shared.parts);
-  u32 end = first;
-  for (u32 rank = first / rank_groups; rank < static_cast<u32>(shared.tiles); ++rank) {
-    const u64 each = group_operations(shared, pass, sizes, static_cast<int>(rank));
-    const u32 left = (rank + 1) * rank_groups - end;
-    const auto taken = static_cast<u32>(std::min<u64>(left, operations / each));
-    end += taken;
-    operations -= taken * each;
-    if (taken < left) break;
-  }
-  return std::max(end, first + 1);
+AttentionSlice slice_at(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 groups,
+                        u32 start, u64 operations) {
+  const bool goes_twice = operations != 0 && shared.has_segments != 0 && pass != AttentionPass::kDecoding &&
+                          slice_end(shared, pass, sizes, 0, kAnyCount, operations) < groups / kShortShare;
+  const u32 last = goes_twice ? 2 * groups : groups;
+  if (start >= last) throw std::invalid_argument("tinsmith attention: there is no such slice");
+  AttentionItem item{.first_group = start % groups, .least_seen = 0, .most_seen = kAnyCount, .padding = 0};
+  const int little = std::min(shared.window, shared.keys) / kShortShare;
+  if (goes_twice && start < groups) item.most_seen = little;
+  if (start >= groups) item.least_seen = little + 1;
+  const u32 end =
+      operations == 0 ? groups : slice_end(shared, pass, sizes, item.first_group, item.most_seen, operations);
+  const u32 count = std::min(end - item.first_group, kMostSliceGroups);
+  return {item, count, (start + count) % last};
 }
 
 }  // namespace tinsmith::ops

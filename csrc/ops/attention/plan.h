@@ -46,9 +46,19 @@ int attention_splits(const AttentionShared& shared);
 // Fills in the grid, and returns how many groups it has. The splits of the pass that owns keys are the caller's.
 u32 lay_out_grid(AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, Dialect tuning);
 
-// The group after the last of the slice that starts at `first`: one group at least, and about `operations` at most.
-u32 slice_end(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 first,
-              u64 operations);
+struct AttentionSlice {
+  AttentionItem item;
+  u32 groups;
+  u32 next;  // where the next slice starts, or zero after the last
+};
+
+// The slice at `start`, in a grid of `groups`: one group at least, and about `operations` at most, unless that is zero.
+//
+// The host does not read segments, so a slice must allow for one sample that fills the row. Short samples would then
+// trickle through in slices too small to fill the GPU. So a long packed call goes over the grid twice: in large slices,
+// where only groups that see little do their work, and then in cautious ones, where the others do.
+AttentionSlice slice_at(const AttentionShared& shared, AttentionPass pass, const AttentionSizes& sizes, u32 groups,
+                        u32 start, u64 operations);
 
 inline constexpr u32 kMostSliceGroups = 1U << 22;
 

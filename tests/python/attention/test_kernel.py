@@ -40,6 +40,23 @@ def test_slices_change_no_bit_and_end_the_command_buffer(kernel_path, monkeypatc
         assert len(set(launches_at_pauses)) == len(launches_at_pauses)
 
 
+def test_short_samples_are_done_in_the_first_few_slices(kernel_path, monkeypatch):
+    """The first 1,024 tokens are in short samples. One more has the rest, which waits for the cautious slices."""
+    length, device = 1216, kernel_path.device
+    tensors = heads(length, batch=1, count=1, dtype=torch.bfloat16)
+    options = {"causal": True, "segment_ids": (torch.arange(length)[None] // 16).clamp(max=64)}
+    with kernel.as_on_metal():
+        whole = check(device, tensors, **options)
+    output, done = torch.full_like(whole[0], math.nan, device=device), []
+    monkeypatch.setattr(kernel, "empty_results", lambda _: (output, torch.empty(1, 1, length, 2, device=device)))
+    monkeypatch.setattr(kernel, "end_command_buffer", lambda _: done.append(int(output[..., 0].isfinite().sum())))
+    one_group = 64 * length * 4 * 64  # of the 19, if one sample filled the row
+    with kernel.as_on_metal(one_group):
+        sliced = with_gradients(attention, tensors, device, **options)
+    assert all(map(torch.equal, sliced, whole))
+    assert 1024 <= done[2] < length
+
+
 @pytest.mark.parametrize("width", [16, 128])
 def test_few_keys_share_their_query_heads_among_groups(kernel_path, monkeypatch, width):
     splits, choose = [], kernel._head_splits

@@ -96,14 +96,22 @@ def backward(
 ) -> list[Tensor]:
     grad_query, *sums = gradients = empty_gradients(call)
     splits = 1 if output.is_cpu and not emulate else splits or _head_splits(call)
-    parts = sums if splits == 1 else [each.new_empty(splits * len(each), *each.shape[1:]) for each in sums]
+    parts = sums if splits == 1 else [_batches_like(each, splits) for each in sums]
     statistics = _copy_unless(statistics.is_contiguous(), statistics)  # a saved-tensor hook may change its layout
     terms = statistics.new_empty(*statistics.shape[:3], _TERMS_PER_QUERY)
     _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, grad_query, *parts], emulate)
     if splits > 1:
         for total, each in zip(sums, parts, strict=True):
-            torch.sum(each.view(splits, *total.shape), 0, out=total)
+            torch.sum(_flat(each).view(splits, -1), 0, out=_flat(total))
     return gradients if call.sinks is None else [*gradients, terms[..., _SINK_TERM].sum((0, 2))]
+
+
+def _batches_like(dense: Tensor, count: int) -> Tensor:
+    return dense.new_empty_strided((count * len(dense), *dense.shape[1:]), (dense[0].numel(), *dense.stride()[1:]))
+
+
+def _flat(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
 
 
 def _run(
