@@ -54,7 +54,6 @@ inline constexpr u64 kCpuTileColumns = 256;
 struct CallPart {
   u64 index = 0;
   u64 count = 1;
-  int tiles = 0;
 };
 
 struct ExpertMatmulCall {

@@ -24,23 +24,23 @@ PairRows pair_rows(const Target& target, const Tensor& tensor, const Operand& op
   return {width, static_cast<u32>(pairs / tensor.row_count()), aligned(operand, {width}) ? 1U : 0U, 0};
 }
 
-CallPart call_part(const Target& target, int64_t part, int64_t parts, int64_t tiles) {
+CallPart call_part(const Target& target, int64_t part, int64_t parts) {
   constexpr int64_t kMostParts = 1 << 20;
   target.require(part >= 0 && part < parts && parts <= kMostParts, "the part", "must be one of the parts");
-  return {static_cast<u64>(part), static_cast<u64>(parts), static_cast<int>(tiles)};
+  return {static_cast<u64>(part), static_cast<u64>(parts)};
 }
 
 // `weight` is [experts, output's width, input's width] if `transposed`, and else the other way round. With `bits`, it
 // is the bytes of that, quantized as one matrix. A CPU does the whole call for any part.
 void expert_matmul(const Target& target, const Tensor& input, const Tensor& routing, const Tensor& weight,
                    const std::optional<Tensor>& bias, const Tensor& output, int64_t experts, int64_t bits,
-                   bool transposed, int64_t part, int64_t parts, int64_t tiles) {
+                   bool transposed, int64_t part, int64_t parts) {
   const Routing sorted = locate_routing(target, routing, experts, output.row_count());
   ExpertMatmulCall call{.input = target.contiguous(input, "the input"),
                         .routing = sorted.handle,
                         .output = target.contiguous(output, "the output"),
                         .transposed = transposed,
-                        .part = call_part(target, part, parts, tiles)};
+                        .part = call_part(target, part, parts)};
   target.require(output.dtype == input.dtype, "the output", "must have the input's dtype");
   ExpertMatmulShared& shared = call.shared;
   shared.routing = sorted.shape;
@@ -72,7 +72,7 @@ void expert_matmul(const Target& target, const Tensor& input, const Tensor& rout
 }
 
 void expert_gradient(const Target& target, const Tensor& left, const Tensor& right, const Tensor& routing,
-                     const Tensor& output, int64_t part, int64_t parts, int64_t tiles) {
+                     const Tensor& output, int64_t part, int64_t parts) {
   target.require(output.dim() == 3 && output.row_count() <= kMostRows, "the output",
                  "must be [experts, rows, columns], with fewer than 2^31 rows in all");
   const int64_t pairs = std::max<int64_t>(routing.numel - output.size(0) - kExtraStarts, 0);
@@ -81,7 +81,7 @@ void expert_gradient(const Target& target, const Tensor& left, const Tensor& rig
                           .right = target.contiguous(right, "the right operand"),
                           .routing = sorted.handle,
                           .output = target.contiguous(output, "the output"),
-                          .part = call_part(target, part, parts, tiles)};
+                          .part = call_part(target, part, parts)};
   target.require(left.dtype == output.dtype && right.dtype == output.dtype, "the operands", "must have one dtype");
   call.shared = {.routing = sorted.shape,
                  .left = pair_rows(target, left, call.left, sorted.shape.pairs, "the left operand"),
@@ -98,10 +98,10 @@ void expert_gradient(const Target& target, const Tensor& left, const Tensor& rig
 void register_expert_matmul(Registry& registry) {
   registry.add_op<expert_matmul>(
       "expert_matmul_kernel(Tensor input, Tensor routing, Tensor weight, Tensor? bias, Tensor(a!) output, int experts, "
-      "int bits, bool transposed, int part, int parts, int tiles, bool emulate) -> ()");
+      "int bits, bool transposed, int part, int parts, bool emulate) -> ()");
   registry.add_op<expert_gradient>(
       "expert_gradient_kernel(Tensor left, Tensor right, Tensor routing, Tensor(a!) output, int part, int parts, "
-      "int tiles, bool emulate) -> ()");
+      "bool emulate) -> ()");
   add_expert_matmul_kernels(registry);
 }
 

@@ -15,7 +15,6 @@ constexpr u64 kStep = 128;
 constexpr u64 kPanel = 64;                      // of the other axis, widened at once
 constexpr u64 kTogether = kWidth == 8 ? 4 : 8;  // AVX2 has half the registers of AVX-512 and NEON
 constexpr u64 kFewPairs = 4;                    // for which the lanes would be mostly empty
-constexpr u64 kStretch = 1024;                  // of a row, for those
 
 // About 220 KiB, of the 512 that macOS gives a thread's stack.
 struct alignas(64) Scratch {
@@ -78,6 +77,22 @@ void multiply(float* sums, const Scratch& scratch, u64 rows, u64 lanes, u64 dept
   }
 }
 
+// Of two rows, summed in each lane. Several sums hide the latency of one.
+template <int Type>
+TS_FUNCTION F32 products(const Stored<Type>* left, const Stored<Type>* right, u64 count) {
+  F32 sums[4] = {};
+  each_stretch<4>(count, [&](u64 first, u64 some) TS_INLINED {
+    TS_UNROLL
+    for (u64 part = 0; part < 4; ++part) {
+      const u64 at = part * kWidth;
+      if (at >= some) break;
+      sums[part] = fused(read_values<Type>(left + first + at, some - at),
+                         read_values<Type>(right + first + at, some - at), sums[part]);
+    }
+  });
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 // A tile of the output: some pairs of one expert, and some columns.
 template <int Type>
 struct OutputTile {
@@ -118,23 +133,20 @@ void multiply_many(const ExpertMatmulCall& call, const OutputTile<Type>& tile, S
   }
 }
 
-// Here the lanes lie along the weight's rows, which must be the inner axis.
+// Here the lanes lie along the weight's rows, which must be the inner axis. Weights are widened in registers.
 template <int Type, int Bits>
 void multiply_few(const ExpertMatmulCall& call, const OutputTile<Type>& tile, Scratch& scratch) {
-  for (u64 inner = 0; inner < tile.depth; inner += kStretch) {
-    const u64 depth = lesser(kStretch, tile.depth - inner);
+  for (u64 column = 0; column < tile.columns; ++column) {
+    const u64 first = tile.first_weight + column * tile.depth;
     for (u64 pair = 0; pair < tile.pairs; ++pair) {
-      widen_row<Type>(scratch.across + pair * kStretch, tile.inputs[pair] + inner, depth);
-    }
-    for (u64 column = 0; column < tile.columns; ++column) {
-      widen_weights<Type, Bits>(scratch.panel, call.weight, tile.first_weight + column * tile.depth + inner, depth);
-      for (u64 pair = 0; pair < tile.pairs; ++pair) {
-        F32 sum = splat(0.0F);
-        for (u64 k = 0; k < depth; k += kWidth) {
-          sum = fused(read<F32>(scratch.panel + k), read<F32>(scratch.across + pair * kStretch + k), sum);
-        }
-        scratch.sums[column * kLanes + pair] += reduce_sum<kWidth>(sum)[0];
+      F32 sum = splat(0.0F);
+      if constexpr (Bits == kPlainBits) {
+        sum =
+            products<Type>(static_cast<const Stored<Type>*>(call.weight.handle) + first, tile.inputs[pair], tile.depth);
+      } else {
+        add_products<Type, Bits, 1>(&sum, QuantizedBlocks<Bits>(call.weight), first, tile.inputs[pair], tile.depth);
       }
+      scratch.sums[column * kLanes + pair] = reduce_sum<kWidth>(sum)[0];
     }
   }
 }
@@ -158,7 +170,7 @@ void matmul_tile(const ExpertMatmulCall& call, ExpertPairs pairs, u64 first_colu
   for (u64 column = 0; column < padded(tile.columns, kWidth); ++column) {
     std::memset(scratch.sums + column * kLanes, 0, padded(tile.pairs, u64{2} * kWidth) * sizeof(float));
   }
-  if (call.transposed && tile.pairs <= kFewPairs) {
+  if (call.transposed && has_expert && tile.pairs <= kFewPairs) {
     multiply_few<Type, Bits>(call, tile, scratch);
   } else {
     multiply_many<Type, Bits>(call, tile, scratch);

@@ -57,6 +57,36 @@ TS_FUNCTION void each_block(u64 first, u64 count, const Work& work) {
   if (done < count) work(block, u64{0}, count - done, done);
 }
 
+// Adds to each token's lanes the products of its row of `inputs` with the `columns` weights from `first` on.
+template <int Type, int Bits, u64 Tokens>
+TS_FUNCTION void add_products(F32* sums, const QuantizedBlocks<Bits>& blocks, u64 first, const Stored<Type>* inputs,
+                              u64 columns) {
+  const auto add_block = [&](u64 block, const Stored<Type>* source, u64 stride) TS_INLINED {
+    F32 parts[Tokens] = {};
+    TS_UNROLL
+    for (u64 vector = 0; vector < kBlockVectors; ++vector) {
+      const F32 levels = blocks.levels(block, vector);
+      TS_UNROLL
+      for (u64 token = 0; token < Tokens; ++token) {
+        parts[token] =
+            fused(levels, read_values<Type>(source + token * stride + vector * kWidth, kWidth), parts[token]);
+      }
+    }
+    const F32 factor = blocks.factor(block);
+    TS_UNROLL
+    for (u64 token = 0; token < Tokens; ++token) sums[token] = fused(parts[token], factor, sums[token]);
+  };
+  each_block(first, columns, [&](u64 block, u64 skipped, u64 length, u64 done) TS_INLINED {
+    if (length == kWeightBlock) return add_block(block, inputs + done, columns);
+    // The block's other weights belong to other rows, and meet zeros.
+    Stored<Type> staged[Tokens * kWeightBlock] = {};
+    for (u64 token = 0; token < Tokens; ++token) {
+      std::memcpy(staged + token * kWeightBlock + skipped, inputs + token * columns + done, length * sizeof *inputs);
+    }
+    add_block(block, staged, kWeightBlock);
+  });
+}
+
 // Calls `work.operator()<Type, Bits>()`.
 template <class Work>
 TS_FUNCTION void with_type_and_bits(int type, int bits, const Work& work) {

@@ -14,31 +14,7 @@ void multiply_row(const QuantizedMatmulCall& call, u64 row, u64 first_token) {
   const QuantizedBlocks<Bits> blocks(call.weight);
   const Stored<Type>* const inputs = elements_of<Type>(call.input) + first_token * shape.columns;
   F32 sums[Tokens] = {};
-  const auto add_block = [&](u64 block, const Stored<Type>* source, u64 stride) TS_INLINED {
-    F32 parts[Tokens] = {};
-    TS_UNROLL
-    for (u64 vector = 0; vector < kBlockVectors; ++vector) {
-      const F32 levels = blocks.levels(block, vector);
-      TS_UNROLL
-      for (u64 token = 0; token < Tokens; ++token) {
-        parts[token] =
-            fused(levels, read_values<Type>(source + token * stride + vector * kWidth, kWidth), parts[token]);
-      }
-    }
-    const F32 factor = blocks.factor(block);
-    TS_UNROLL
-    for (u64 token = 0; token < Tokens; ++token) sums[token] = fused(parts[token], factor, sums[token]);
-  };
-  each_block(row * shape.columns, shape.columns, [&](u64 block, u64 skipped, u64 length, u64 done) TS_INLINED {
-    if (length == kWeightBlock) return add_block(block, inputs + done, shape.columns);
-    // The block's other weights belong to other rows, and meet zeros.
-    Stored<Type> staged[Tokens * kWeightBlock] = {};
-    for (u64 token = 0; token < Tokens; ++token) {
-      std::memcpy(staged + token * kWeightBlock + skipped, inputs + token * shape.columns + done,
-                  length * sizeof *inputs);
-    }
-    add_block(block, staged, kWeightBlock);
-  });
+  add_products<Type, Bits, Tokens>(sums, blocks, row * shape.columns, inputs, shape.columns);
   const F32 bias = call.bias.count == 0 ? splat(0.0F) : read_values<Type>(elements_of<Type>(call.bias) + row, 1);
   for (u64 token = 0; token < Tokens; ++token) {
     write_values<Type>(elements_of<Type>(call.output) + (first_token + token) * shape.rows + row, 1,

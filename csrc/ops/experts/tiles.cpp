@@ -1,6 +1,5 @@
 #include "ops/experts/tiles.h"
 
-#include <array>
 #include <string>
 
 #include "gpu/rows.h"
@@ -21,22 +20,17 @@ struct TileSizes {
 
 // A lane sums 32 floats, and a group takes at most 18 KiB, so that several fit on an Apple core.
 constexpr TileSizes kMetalTiles = {64, 64, 32, 32, 32, 1, 2};
+// Every CUDA card with these tensor cores grants a group 99 KiB. The 16-bit sizes were the fastest of seven on an H100.
+constexpr TileSizes kCudaTiles = {128, 128, 64, 64, 32, 2, 2};
 constexpr TileSizes kCudaFloatTiles = {64, 64, 32, 32, 32, 2, 2};
-constexpr std::array<TileSizes, 7> kCudaTiles = {{{128, 128, 64, 64, 32, 2, 2},
-                                                  kMetalTiles,
-                                                  {128, 128, 64, 64, 64, 2, 2},
-                                                  {128, 128, 64, 32, 64, 2, 2},
-                                                  {64, 128, 64, 64, 32, 2, 3},
-                                                  {256, 128, 64, 64, 64, 2, 1},
-                                                  {128, 256, 64, 64, 64, 2, 1}}};
 
 // Multiply-adds that take as long as copying an element: a slice is then 2^34 of them, about 20 ms on an M1.
 constexpr u64 kProductsPerElement = 256;
 constexpr u64 kMatvecPairs = 2;  // for each expert, up to which tiles would be mostly empty
 constexpr u64 kMatvecRows = u64{kRowThreads} / 32 * kMatmulRows;  // of a group
 
-const TileSizes& tile_sizes(int type, Dialect dialect, int tiles = 0) {
-  return dialect == Dialect::kMetal ? kMetalTiles : type == kFloat32 ? kCudaFloatTiles : kCudaTiles.at(tiles);
+const TileSizes& tile_sizes(int type, Dialect dialect) {
+  return dialect == Dialect::kMetal ? kMetalTiles : type == kFloat32 ? kCudaFloatTiles : kCudaTiles;
 }
 
 Kernel tile_kernel(const std::string& op, const std::string& variant, int type, bool left_transposed,
@@ -131,7 +125,7 @@ void launch_expert_matmul(Device& device, const ExpertMatmulCall& call) {
              groups);
     return device.launch(matvec_kernel(type, call.weight.bits), batch);
   }
-  const TileSizes& sizes = tile_sizes(type, device.dialect(), call.part.tiles);
+  const TileSizes& sizes = tile_sizes(type, device.dialect());
   const u64 groups = divide_up(shared.output.width, sizes.columns);
   const u64 products = groups * sizes.rows * sizes.columns * std::max<u64>(shared.input.width, sizes.depth);
   add_rows(tile_count(shared.routing, sizes.rows), products / kProductsPerElement, groups);
@@ -140,7 +134,7 @@ void launch_expert_matmul(Device& device, const ExpertMatmulCall& call) {
 
 void launch_expert_gradient(Device& device, const ExpertGradientCall& call) {
   const ExpertGradientShared& shared = call.shared;
-  const TileSizes& sizes = tile_sizes(call.left.type, device.dialect(), call.part.tiles);
+  const TileSizes& sizes = tile_sizes(call.left.type, device.dialect());
   const u64 tiles = divide_up(shared.left.width, sizes.rows) * divide_up(shared.right.width, sizes.columns);
   const u64 products = tile_count(shared.routing, sizes.depth) * sizes.depth * sizes.rows * sizes.columns;
   Batch batch(shared);

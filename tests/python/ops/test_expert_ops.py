@@ -1,5 +1,6 @@
 """The ops of a mixture of experts, against loops in float64."""
 
+import math
 import random as stdlib_random
 
 import pytest
@@ -10,7 +11,7 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
 from tinsmith.native import library
-from tinsmith.ops.experts import Gate, combine, expert_glu, expert_matmul, quantized_expert_matmul, sort_pairs
+from tinsmith.ops.experts import Gate, combine, cpu_loop, expert_glu, expert_matmul, quantized_expert_matmul, sort_pairs
 from tinsmith.ops.experts.glu import GELU_GATE
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
 
@@ -18,6 +19,11 @@ from support.rows import BF16, F32, assert_rounded_once, each_dtype, in_float64,
 from support.runners import CPU, PORTABLE, REAL_GPUS, name_of
 
 without_emulator = pytest.mark.parametrize("runner", [CPU, PORTABLE, *REAL_GPUS], ids=name_of, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_at_any_size(monkeypatch):
+    monkeypatch.setattr(cpu_loop, "_LEAST_PRODUCTS", math.inf)
 
 
 def indices_for(tokens, choices, experts, seed=0):
@@ -51,12 +57,26 @@ def test_the_sort_is_stable(runner):
         assert words[experts + 2 :] == sorted(range(len(named)), key=named.__getitem__)
 
 
-def check_matmul(runner, dtype, tokens, choices, experts, depth, width, *, shared, flipped, scheme=None, seed=0):
+def check_matmul(
+    runner,
+    dtype,
+    tokens,
+    choices,
+    experts,
+    depth,
+    width,
+    *,
+    shared,
+    flipped,
+    scheme=None,
+    seed=0,
+    kernels=("expert_matmul", "expert_gradient"),
+):
     indices = indices_for(tokens, choices, experts, seed)
     x = random(*((tokens, depth) if shared else (tokens, choices, depth)), dtype=dtype, seed=seed)
     weight = random(experts, width, depth, dtype=dtype, seed=1, deviation=depth**-0.5)
     bias, upstream = random(experts, width, dtype=dtype, seed=2), random(tokens, choices, width, dtype=dtype, seed=3)
-    with runner.running("expert_matmul", "expert_gradient"):
+    with runner.running(*kernels):
         routing = sort_pairs(indices.to(runner.device), experts)
         if scheme is None:
             inputs = [x, bias, weight.mT.contiguous().mT if flipped else weight]
@@ -71,8 +91,11 @@ def check_matmul(runner, dtype, tokens, choices, experts, depth, width, *, share
                 lambda x, b: quantized_expert_matmul(x, routing, moved, layout, b), [x, bias], upstream, runner.device
             )
     exact = in_float64(lambda x, b, w: matmul_oracle(x, indices, w, b), [x, bias, weight], upstream)
-    # In decoding a GPU does not round the weight, and a token's gradient is a sum of its pairs' rounded ones.
-    roundings = (1 + (scheme is not None and tokens * choices <= 2 * experts), 1 + shared, 1, 1)
+    is_decoded = tokens * choices <= 2 * experts or any(
+        0 < (indices == each).sum() % 128 <= 4 for each in range(experts)
+    )
+    # For a few pairs the weight is not rounded, and a token's gradient is a sum of its pairs' rounded ones.
+    roundings = (1 + (scheme is not None and is_decoded), 1 + shared, 1, 1)
     for result, expected, terms, count in zip(got, exact, (depth, width, tokens, tokens), roundings, strict=False):
         assert_matches(result, expected, dtype, terms, count)
 
@@ -94,6 +117,19 @@ def test_the_matmul_takes_any_sizes(runner):
         check_matmul(runner, draw.choice([F32, BF16]), *sizes, scheme=draw.choice([None, "int8", "nf4"]), **options)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_cpu_gives_large_experts_to_torch_s_matmul(dtype, monkeypatch):
+    monkeypatch.setattr(cpu_loop, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(cpu_loop, "has_fast_bf16", lambda device: True)
+    before = [CPU.launches(op) for op in ("expert_matmul", "expert_gradient")]
+    for scheme, shared, flipped in ((None, True, False), (None, False, True), ("nf4", True, False)):
+        check_matmul(CPU, dtype, 40, 2, 9, 72, 35, shared=shared, flipped=flipped, scheme=scheme, kernels=())
+    with mps_audit() as report:
+        trained(mixture, mixture_inputs(dtype=dtype))
+    assert not report.findings
+    assert [CPU.launches(op) for op in ("expert_matmul", "expert_gradient")] == before
+
+
 def test_a_pair_sees_no_other_token_and_no_other_expert(runner):
     indices = torch.tensor([[0], [1], [0], [2]] * 5, device=runner.device)
     x, weight = random(20, 32).to(runner.device), random(3, 8, 32).to(runner.device)
@@ -112,8 +148,8 @@ def test_the_parts_of_a_call_make_the_whole(gpu_runner):
         (whole_gradient,) = torch.autograd.grad(whole, weight, upstream)
     output, gradient = torch.full_like(whole, torch.nan), torch.full_like(weight, torch.nan)
     for part in range(4):
-        ops.expert_matmul_kernel(x, routing.words, weight.detach(), None, output, 3, 0, True, part, 4, 0, emulate)
-        ops.expert_gradient_kernel(upstream, x, routing.words, gradient, part, 4, 0, emulate)
+        ops.expert_matmul_kernel(x, routing.words, weight.detach(), None, output, 3, 0, True, part, 4, emulate)
+        ops.expert_gradient_kernel(upstream, x, routing.words, gradient, part, 4, emulate)
     assert output.equal(whole)
     assert gradient.equal(whole_gradient)
 

@@ -7,12 +7,17 @@ import pickle
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
 from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.loading import checkpoint_activations
+from tinsmith.models.published import published_config
+from tinsmith.nn.experts import OnKernels
+from tinsmith.nn.instances import has_overrides
+from tinsmith.ops.experts import Gate
 
 from support.mixtures import (
     MIXTURES,
@@ -99,6 +104,17 @@ def test_a_merged_model_is_saved_for_transformers(name, merge, tmp_path):
     loaded, report = type(mixture(name)).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert_near({"logits": logits_of(loaded)}, {"logits": expected})
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "gpt-oss-20b"])
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_experts_of_the_published_sizes_are_fused_with_their_gate(name, implementation):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(published_config(name), experts_implementation=implementation)
+    experts = experts_of(model)[0]
+    assert reasons(tinsmith.patch(experts)) == [""]
+    gate = Gate(interleaved=True, linear=1.702, limit=7.0, offset=1.0) if name == "gpt-oss-20b" else Gate()
+    assert has_overrides(experts, OnKernels(gate))
 
 
 def test_another_activation_gets_the_routing_and_the_matmuls():

@@ -11,13 +11,15 @@ from tinsmith.models.patching import probing
 from tinsmith.models.patching.stand_ins import Noise, signature, stand_in
 from tinsmith.native.dtypes import FLOAT_DTYPES
 from tinsmith.nn.experts import OnKernels, is_experts, stack_names
-from tinsmith.nn.instances import can_bypass
+from tinsmith.nn.instances import can_bypass, has_overrides
 from tinsmith.ops.experts import Gate, expert_glu
 from tinsmith.ops.experts.glu import GELU_GATE
 
 KIND = "experts"
 
 _EXPERTS, _WIDTH = 4, 16  # of the stand-in, whose outer width is the real one
+# Large inputs show a clamp. The few sums that stay inside one have lost digits, and are all that has a gradient.
+_LARGE_TOLERANCE = 1e-2
 _BEYOND_ANY_LIMIT = 1e9
 _DIGITS = 9  # of a measured constant, so that 1.702 is found as it was written
 
@@ -32,7 +34,10 @@ def fuse(module: Any) -> str | None:
     changes, gate = _shrunk(module), None
     if module.has_gate and all(map(can_bypass, module.children())):
         gate = probing.remembered((KIND, signature(module)), lambda: _measured_gate(stand_in(module, changes).double()))
-    return probing.fuse_first(module, [OnKernels(gate)], _calls, changes)
+    ours = OnKernels(gate)
+    if not has_overrides(module, ours) and not probing.agrees(module, ours, _large_calls, changes, _LARGE_TOLERANCE):
+        return probing.differs(module)
+    return probing.fuse_first(module, [ours], _calls, changes)
 
 
 def _shrunk(module: Any) -> dict[str, Any]:
@@ -47,10 +52,13 @@ def _shrunk(module: Any) -> dict[str, Any]:
     return changes
 
 
-def _calls(copy: Any, noise: Noise) -> Iterator[probing.Call]:
+def _calls(copy: Any, noise: Noise, scale: float = 1.0) -> Iterator[probing.Call]:
     outer = copy.down_proj.shape[2 if copy.is_transposed else 1]
-    for scale in (1.0, 100.0):
-        yield (noise(5, outer, scale=scale), noise(5, _EXPERTS).topk(2).indices, noise(5, 2).abs()), {}
+    yield (noise(5, outer, scale=scale), noise(5, _EXPERTS).topk(2).indices, noise(5, 2).abs()), {}
+
+
+def _large_calls(copy: Any, noise: Noise) -> Iterator[probing.Call]:
+    return _calls(copy, noise, scale=100.0)
 
 
 def _measured_gate(copy: Any) -> Gate | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.native.watchdog import end_command_buffer
-from tinsmith.ops.experts import portable
+from tinsmith.ops.experts import cpu_loop, portable
 from tinsmith.ops.experts.sort import EXTRA_STARTS, portable_sort, uneven_indices
 from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.quantization import SCHEMES, QuantizedLayout
@@ -19,7 +19,6 @@ from tinsmith.ops.quantization.weights import dequantize_into, self_test_weight
 PLAIN_BITS = 0  # of a weight that is not quantized
 
 _PRODUCTS_IN_A_BUFFER = 1 << 36  # multiply-adds between the ends of Metal's command buffer: 70 ms on an M1
-TILES = 0
 
 
 def matmul_into(
@@ -37,6 +36,8 @@ def matmul_into(
     kernel = _select(EXPERT_MATMUL, (x.dtype, bits), x.device, backend)
     if kernel is not None:
         arguments = (x, words, weight, bias, output, experts, bits, transposed)
+        if _loops(x, words, experts, output.shape[-1] * x.shape[-1], backend):
+            return cpu_loop.matmul(*arguments)
         return _run_in_parts(kernel, arguments, output.numel() * x.shape[-1])
     if bits != PLAIN_BITS:
         rows, columns = (output.shape[-1], x.shape[-1]) if transposed else (x.shape[-1], output.shape[-1])
@@ -50,12 +51,19 @@ def gradient_into(output: Tensor, left: Tensor, right: Tensor, words: Tensor, ba
     kernel = _select(EXPERT_GRADIENT, left.dtype, left.device, backend)
     if kernel is None:
         return portable.gradient(left, right, words, output)
+    if _loops(left, words, len(output), left.shape[-1] * right.shape[-1], backend):
+        return cpu_loop.gradient(left, right, words, output)
     return _run_in_parts(kernel, (left, right, words, output), len(words) * left.shape[-1] * right.shape[-1])
 
 
 def _select(kernel: Kernel, variant: Hashable, device: torch.device, backend: str) -> Any:
     is_too_old = device.type == "cuda" and _capability(device) < (8, 0)
     return kernel.select("cards before compute capability 8.0" if is_too_old else variant, device, backend)
+
+
+def _loops(x: Tensor, words: Tensor, experts: int, expert_size: int, backend: str) -> bool:
+    is_on_cpu = x.is_cpu and backend != "emulator"
+    return is_on_cpu and cpu_loop.is_faster(x, len(words) - experts - EXTRA_STARTS, experts, expert_size)
 
 
 @functools.cache
@@ -68,7 +76,7 @@ def _run_in_parts(kernel: Any, arguments: tuple[Any, ...], products: int) -> Non
     for part in range(parts):
         if part:
             end_command_buffer(arguments[0].device)
-        kernel(*arguments, part, parts, TILES)
+        kernel(*arguments, part, parts)
 
 
 def _self_test_routing(tokens: int, choices: int, experts: int, device: torch.device) -> Tensor:
@@ -89,7 +97,7 @@ def _matmul_cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[
         weight = self_test_weight(layout, random.device) if bits else random(dtype, experts, rows, columns)
         bias = random(dtype, experts, width) if tokens % 2 == 0 else None
         words = _self_test_routing(tokens, choices, experts, random.device)
-        yield x, words, weight, bias, random(dtype, tokens, choices, width), experts, bits, transposed, 0, 1, TILES
+        yield x, words, weight, bias, random(dtype, tokens, choices, width), experts, bits, transposed, 0, 1
 
 
 def _gradient_cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -97,11 +105,11 @@ def _gradient_cases(random: Random, dtype: torch.dtype) -> Iterator[tuple[Any, .
     for tokens, rows, columns in ((96, 24, 72), (9, 67, 5)):
         left, right = random(dtype, tokens, choices, rows), random(dtype, tokens, columns)
         words = _self_test_routing(tokens, choices, experts, random.device)
-        yield left, right, words, random(dtype, experts, rows, columns), 0, 1, TILES
+        yield left, right, words, random(dtype, experts, rows, columns), 0, 1
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:
-    """Within the rounding of each row's largest element, since in decoding a GPU does not round a weight."""
+    """Within the rounding of each row's largest element, since for a few pairs a weight is not rounded."""
     slack = 2 * max(torch.finfo(got.dtype).eps, 1e-5) * expected.float().abs().amax(-1, keepdim=True)
     return bool(((got.float() - expected.float()).abs() <= slack).all())
 
