@@ -156,7 +156,8 @@ def _lora_branch(layer: Any, name: str, x: Tensor) -> Any:
 
 def _plain_lora(layer: Any, name: str) -> AdapterWeights | None:
     """The adapter's weights, unless it has dropout, a bias, a hook or a variant such as DoRA."""
-    lora_a, lora_b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    parts = layer._modules  # which is quicker than its attributes, and this runs in every call
+    lora_a, lora_b, dropout = (parts[kind]._modules[name] for kind in ("lora_A", "lora_B", "lora_dropout"))
     drops = type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.training)
     if drops or name in layer.lora_variant or not all(map(can_bypass, (lora_a, lora_b, dropout))):
         return None
@@ -204,7 +205,7 @@ def _lokr_methods(base: Any) -> dict[str, Any]:
     def delta_activations(self: Any, name: str, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
         """For peft's forward, which would build the Kronecker product."""
         weights = _lokr_weights(self, name)
-        weights = weights.scaled(self.scaling[name], weights.lora_b.dtype)
+        weights = weights._replace(lora_b=weights.lora_b * self.scaling[name]).to(weights.lora_b.dtype)
         hidden = weights.hidden(self._cast_input_dtype(x, weights.lora_b.dtype))
         delta = weights.output(hidden).view(*x.shape[:-1], weights.out_features)
         if self.training and self.rank_dropout[name]:  # which, despite its name, drops outputs

@@ -1,6 +1,7 @@
 """A frozen linear layer and its adapter as one node of autograd, which saves only the input.
 
-The adapter's output is written first and the frozen matmul adds to it, so the sum takes no pass of its own.
+The adapter's output is written first and the frozen matmul scales it and adds to it, so neither takes a pass of its
+own. A step of short rows waits for the host, so no torch call is made that would change nothing.
 """
 
 import abc
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.ops.quantization import QuantizedLayout, quantized_matmul
+from tinsmith.ops.registration import direct_apply
 
 
 class AdapterWeights(NamedTuple):
@@ -31,25 +33,24 @@ class AdapterWeights(NamedTuple):
     def out_features(self) -> int:
         return len(self.lora_b) * (1 if self.lokr_w1 is None else len(self.lokr_w1))
 
-    def scaled(self, scale: float, dtype: torch.dtype) -> "AdapterWeights":
-        """In `dtype`, with the scale folded into `lora_b`."""
-        lora_a, lokr_w1 = (None if each is None else each.to(dtype) for each in self[:2])
-        return AdapterWeights(lora_a, lokr_w1, (self.lora_b if scale == 1 else self.lora_b * scale).to(dtype))
+    def to(self, dtype: torch.dtype) -> "AdapterWeights":
+        cast: list[Any] = [each if each is None or each.dtype == dtype else each.to(dtype=dtype) for each in self]
+        return AdapterWeights(*cast)
 
     def hidden(self, x: Tensor) -> Tensor:
         """From [tokens, in_features] to [tokens * input pieces, rank]."""
         if self.lora_a is None:
-            return x.reshape(-1, self.lora_b.shape[1])
-        return torch.mm(x.reshape(-1, self.lora_a.shape[1]), self.lora_a.t())
+            return _cut(x, self.lora_b.shape[1])
+        return torch.mm(_cut(x, self.lora_a.shape[1]), self.lora_a.t())
 
     def output(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens * output pieces, out]. Autograd follows it, unless it is written into `out`."""
-        out = None if out is None else out.view(-1, len(self.lora_b))
+        out = None if out is None else _cut(out, self.lora_b.shape[0])
         return torch.mm(_mix(hidden, self.lokr_w1), self.lora_b.t(), out=out)
 
     def weight_grads(self, grad_output: Tensor, x: Tensor, hidden: Tensor) -> tuple["AdapterWeights", Tensor]:
         """The gradients of the weights, and that of `hidden`."""
-        pieces = grad_output.reshape(-1, len(self.lora_b))
+        pieces = _cut(grad_output, self.lora_b.shape[0])
         grad_b, grad_hidden = torch.mm(pieces.t(), _mix(hidden, self.lokr_w1)), torch.mm(pieces, self.lora_b)
         grad_a = grad_w1 = None
         if self.lokr_w1 is not None:
@@ -57,17 +58,23 @@ class AdapterWeights(NamedTuple):
             grad_w1 = torch.mm(_as_columns(grad_hidden, rows).t(), _as_columns(hidden, columns))
             grad_hidden = _mix(grad_hidden, self.lokr_w1.t())
         if self.lora_a is not None:
-            grad_a = torch.mm(grad_hidden.t(), x.reshape(-1, self.lora_a.shape[1]))
+            grad_a = torch.mm(grad_hidden.t(), _cut(x, self.lora_a.shape[1]))
         return AdapterWeights(grad_a, grad_w1, grad_b), grad_hidden
 
-    def input_grad(self, grad_hidden: Tensor, grad_x: Tensor, *, add: bool) -> None:
-        """Writes the gradient of the input into `grad_x`, or adds it."""
+    def input_grad(self, grad_hidden: Tensor, grad_x: Tensor, alpha: float | None = None) -> None:
+        """Writes the gradient of the input into the contiguous `grad_x`, or adds `alpha` times it."""
         if self.lora_a is None:
-            (grad_x.add_ if add else grad_x.copy_)(grad_hidden.reshape(grad_x.shape))
-        elif add:
-            grad_x.view(len(grad_hidden), -1).addmm_(grad_hidden, self.lora_a)
+            gradient = grad_hidden.reshape(grad_x.shape)
+            grad_x.copy_(gradient) if alpha is None else grad_x.add_(gradient, alpha=alpha)
+        elif alpha is None:
+            torch.mm(grad_hidden, self.lora_a, out=_cut(grad_x, self.lora_a.shape[1]))
         else:
-            torch.mm(grad_hidden, self.lora_a, out=grad_x.view(len(grad_hidden), -1))
+            _cut(grad_x, self.lora_a.shape[1]).addmm_(grad_hidden, self.lora_a, alpha=alpha)
+
+
+def _cut(tensor: Tensor, width: int) -> Tensor:
+    """Into rows of that width. It is a view if the tensor is contiguous."""
+    return tensor if tensor.shape[1:] == (width,) else tensor.reshape(-1, width)
 
 
 def _as_columns(pieces: Tensor, count: int) -> Tensor:
@@ -99,10 +106,10 @@ class ManualOp(abc.ABC):
         """Fills `grad_x` if there is one, and returns the gradients of `trained`."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
+        x = x if x.dtype == self.dtype else x.to(self.dtype)
         # The node saves its input first, and its output is filled afterwards. A checkpoint stops recomputing once it
         # has all that was saved, so an op that ends a checkpoint is not computed twice.
-        output: Tensor = _Node.apply(self, x, *self.trained)
+        output: Tensor = _apply_node(self, x, *self.trained)
         with torch.no_grad(), torch._C._DisableAutocast():
             self.forward(_rows(x), _rows(output.detach()))
         return output
@@ -126,8 +133,11 @@ class _Node(torch.autograd.Function):
         return None, grad_x, *grads
 
 
+_apply_node = direct_apply(_Node)
+
+
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1, tensor.shape[-1])
+    return _cut(tensor.contiguous(), tensor.shape[-1])
 
 
 @dataclass
@@ -162,7 +172,7 @@ class LinearPass:
 
     def __init__(self, layer: FrozenLinear) -> None:
         self._layer = layer
-        self._adapter = None if layer.adapter is None else layer.adapter.scaled(layer.scale, layer.dtype)
+        self._adapter = None if layer.adapter is None else layer.adapter.to(layer.dtype)
         self._chunk_grads: list[AdapterWeights] = []
 
     def forward(self, x: Tensor, output: Tensor) -> Tensor | None:
@@ -171,7 +181,7 @@ class LinearPass:
         if self._adapter is not None:
             hidden = self._adapter.hidden(x)
             self._adapter.output(hidden, output)
-        self._frozen_matmul(x, output, transposed=False, add=hidden is not None)
+        self._frozen_matmul(x, output, transposed=False, beta=None if hidden is None else self._layer.scale)
         if bias is not None:
             output.add_(bias.to(output.dtype))
         return hidden
@@ -187,26 +197,32 @@ class LinearPass:
 
     def input_grad(self, grad_output: Tensor, grad_hidden: Tensor | None, grad_x: Tensor, *, add: bool = False) -> None:
         """Writes the gradient of the input into `grad_x`, or adds it."""
+        beta = 1.0 if add else None
         if self._adapter is not None and grad_hidden is not None:
-            self._adapter.input_grad(grad_hidden, grad_x, add=add)
-        self._frozen_matmul(grad_output, grad_x, transposed=True, add=add or grad_hidden is not None)
+            self._adapter.input_grad(grad_hidden, grad_x, self._layer.scale if add else None)
+            beta = 1.0 if add else self._layer.scale
+        self._frozen_matmul(grad_output, grad_x, transposed=True, beta=beta)
 
     def trained_grads(self) -> list[Tensor]:
         """The gradients of `layer.trained`. Those of the chunks add up in fp32."""
         by_weight: list[Any] = [grads for grads in zip(*self._chunk_grads, strict=True) if grads[0] is not None]
         sums = [grads[0] if len(grads) == 1 else torch.stack(grads).float().sum(0) for grads in by_weight]
         if sums and self._layer.scale != 1:
-            sums[-1] = sums[-1] * self._layer.scale  # it was folded into lora_b
-        return [total.to(each.dtype) for total, each in zip(sums, self._layer.trained, strict=True)]
+            torch._foreach_mul_(sums, self._layer.scale)
+        pairs = zip(sums, self._layer.trained, strict=True)
+        return [total if total.dtype == each.dtype else total.to(dtype=each.dtype) for total, each in pairs]
 
-    def _frozen_matmul(self, x: Tensor, output: Tensor, *, transposed: bool, add: bool) -> None:
+    def _frozen_matmul(self, x: Tensor, output: Tensor, *, transposed: bool, beta: float | None) -> None:
+        """Adds to `beta` times the output, or without one overwrites it."""
         layer = self._layer
         if layer.layout is not None:
-            total = output if add else output.zero_()
-            quantized_matmul(x, layer.weight, layer.layout, layer.backend, transposed=transposed, add_to=total)
+            total, beta = (output.zero_(), 1.0) if beta is None else (output, beta)
+            quantized_matmul(
+                x, layer.weight, layer.layout, layer.backend, transposed=transposed, add_to=total, beta=beta
+            )
             return
-        weight = layer.weight.to(x.dtype) if transposed else layer.weight.to(x.dtype).t()
-        if add:
-            output.addmm_(x, weight)
+        weight = layer.weight if layer.weight.dtype == x.dtype else layer.weight.to(x.dtype)
+        if beta is None:
+            torch.mm(x, weight if transposed else weight.t(), out=output)
         else:
-            torch.mm(x, weight, out=output)
+            output.addmm_(x, weight if transposed else weight.t(), beta=beta)

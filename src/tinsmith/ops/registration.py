@@ -17,6 +17,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def direct_apply(node: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the Python that some versions of torch put first for `torch.func`."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, node).apply
+    return apply
+
+
 def register(
     name: str,
     function: Function,
@@ -66,7 +72,7 @@ def register(
 
         op.register_autograd(all_grads, setup_context=setup_context)
         methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
-        eager = cast(Any, type(name.title().replace("_", ""), (torch.autograd.Function,), methods)).apply
+        eager = direct_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))
 
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN or inputs[0].is_meta:

@@ -19,6 +19,7 @@ from tinsmith.models.sharded_loading import loads_in_shards
 from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.ops.attention import replace_sdpa
 from tinsmith.ops.cross_entropy_chunks import logit_bytes
+from tinsmith.ops.gated_delta.kernel import workspace_bytes
 from tinsmith.optim.accumulation import reduces_in_fp32, residual_bytes
 from tinsmith.optim.offload_file import buffer_bytes
 from tinsmith.optim.state import state_bytes
@@ -90,6 +91,10 @@ class _MemoryTracker(TorchDispatchMode):
             # A CPU keeps the head's gradient of a single chunk in bf16, where the meta device has made it in fp32.
             is_single = logits >= len(hidden) * len(head) * head.element_size()
             return logits + widening * int(logits + head.nbytes // (1 + is_single))
+        if func is torch.ops.tinsmith.gated_delta.default:
+            return workspace_bytes(args[1], args[2], backward=False)
+        if func is torch.ops.tinsmith.gated_delta_backward.default:
+            return workspace_bytes(args[3], args[4], backward=True)
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             return widening * sum(each.nbytes for each in (*args, result) if isinstance(each, Tensor))
         return 0

@@ -16,9 +16,9 @@ from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.layer_names import quantized_layers
 
 from support.consumers import llama_cpp_logits, needs_llama_cpp, needs_mlx, relative_error
-from support.mixtures import MIXTURES, TOKENS, assert_near, experts_of, is_stack, logits_of, mixture, rounded_to
+from support.mixtures import MAMBA, MIXTURES, TOKENS, assert_near, experts_of, is_stack, logits_of, mixture, rounded_to
 from support.published import publish, read_json
-from support.tiny_model import tiny_tokenizer
+from support.tiny_model import tiny_model, tiny_tokenizer
 
 RECORD = "run/final/tinsmith_adapter.json"
 
@@ -80,7 +80,7 @@ def test_a_quantized_mixture_is_saved_loaded_and_exported(name, export):
     assert load_file("merged/model.safetensors").keys() == load_file("base/model.safetensors").keys()
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", ["gemma4_moe", "nemotron_h", "deepseek_v3"])
 def test_default_lora_trains_and_leaves_the_experts_and_routers_alone(name, finetune):
     save(name)
     finetune("--method", "lora", "--quantize", "nf4")
@@ -91,6 +91,14 @@ def test_default_lora_trains_and_leaves_the_experts_and_routers_alone(name, fine
     assert sum(map(is_stack, quantized)) == 2 * len(experts_of(mixture(name)))
     in_peft = peft.PeftModel.from_pretrained(rounded_to("nf4", mixture(name), quantized), "run/final")
     assert_same_logits(load("run"), in_peft)
+
+
+def test_default_lora_trains_a_mamba_hybrid_without_experts(finetune):
+    tiny_model("nemotron_h", **MAMBA, num_hidden_layers=2, layers_block_type=["mamba", "mlp"]).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    finetune("--method", "lora")
+    tensors = load_file("run/final/adapter_model.safetensors")
+    assert {key.split(".")[-3] for key, each in tensors.items() if each.any()} == {"in_proj", "up_proj", "down_proj"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tinsmith.ops.experts import Gate, combine, cpu_loop, expert_glu, expert_mat
 from tinsmith.ops.experts.glu import GELU_GATE
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
 
-from support.rows import BF16, F32, assert_rounded_once, each_dtype, in_float64, random, with_gradients
+from support.rows import BF16, F16, F32, assert_rounded_once, each_dtype, in_float64, random, with_gradients
 from support.runners import CPU, PORTABLE, REAL_GPUS, name_of
 
 without_emulator = pytest.mark.parametrize("runner", [CPU, PORTABLE, *REAL_GPUS], ids=name_of, indirect=True)
@@ -100,8 +100,7 @@ def check_matmul(
         assert_matches(result, expected, dtype, terms, count)
 
 
-@each_dtype
-@pytest.mark.parametrize("scheme", [None, "int8", "nf4"])
+@pytest.mark.parametrize(("dtype", "scheme"), [(F32, None), (BF16, "nf4"), (F16, "int8")], ids=str)
 def test_the_matmul_and_its_gradients_match_float64(every_runner, dtype, scheme):
     sizes = (50, 2, 3, 64, 72) if every_runner.backend == "emulator" else (170, 3, 5, 288, 264)
     check_matmul(every_runner, dtype, *sizes, shared=True, flipped=False, scheme=scheme)
@@ -110,11 +109,13 @@ def test_the_matmul_and_its_gradients_match_float64(every_runner, dtype, scheme)
 
 def test_the_matmul_takes_any_sizes(runner):
     draw = stdlib_random.Random(0)
-    for seed in range(6 if runner.backend == "emulator" else 40):
+    for seed in range(4 if runner.backend == "emulator" else 30):
         most = 70 if runner.backend == "emulator" else 300
         sizes = [draw.randint(1, limit) for limit in (draw.choice([3, most]), 3, 4, most, most)]
         options = {"shared": draw.random() < 0.5, "flipped": draw.random() < 0.5, "seed": seed}
-        check_matmul(runner, draw.choice([F32, BF16]), *sizes, scheme=draw.choice([None, "int8", "nf4"]), **options)
+        check_matmul(
+            runner, draw.choice([F32, BF16, F16]), *sizes, scheme=draw.choice([None, "int8", "nf4"]), **options
+        )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

@@ -13,13 +13,13 @@ from support.tiny_model import VOCABULARY_SIZE, tiny_model
 TOKENS = torch.randint(4, VOCABULARY_SIZE, (2, 11), generator=torch.Generator().manual_seed(0))
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "n_group": 1, "topk_group": 1}
 _LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8}
 _OTHERS = {
     "deepseek_v3": {**_ROUTED, **_LATENT, "first_k_dense_replace": 1, "num_key_value_heads": 4},
     "granitemoe": {"num_local_experts": 5, "intermediate_size": 20},  # a group of 2,048 weights spans two experts
     "nemotron_h": {
         **_ROUTED,
-        **_MAMBA,
+        **MAMBA,
         "num_hidden_layers": 3,
         "layers_block_type": ["mamba", "attention", "moe"],
         "moe_shared_expert_intermediate_size": 32,

@@ -27,7 +27,7 @@ def expert_matmul(x: Tensor, routing: Routing, weight: Tensor, bias: Tensor | No
         `[tokens, choices, out]`, in the dtype of `x` or that of autocast.
     """
     check_floats("expert_matmul", x=x, weight=weight)
-    if weight.dim() != 3 or len(weight) != routing.experts:
+    if weight.dim() != 3 or weight.shape[0] != routing.experts:
         raise UsageError(f"expert_matmul: the weight must be [{routing.experts}, out, in]; got {tuple(weight.shape)}")
     _, width, depth = weight.shape
     transposed = weight.stride(2) == 1 or weight.stride(1) != 1

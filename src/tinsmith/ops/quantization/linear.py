@@ -47,9 +47,11 @@ def quantized_matmul(
     transposed: bool = False,
     bias: Tensor | None = None,
     add_to: Tensor | None = None,
+    beta: float = 1.0,
 ) -> Tensor:
-    """`x @ weight.T`, or `x @ weight` if transposed, outside autograd. A contiguous `add_to` gains it in place.
+    """`x @ weight.T`, or `x @ weight` if transposed, outside autograd.
 
+    A contiguous `add_to` is multiplied by `beta` and gains it, in place.
     A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
     depth, width = layout[1:] if transposed else (layout.columns, layout.rows)
@@ -62,7 +64,7 @@ def quantized_matmul(
             kernel(x.contiguous(), quantized, None if bias is None else bias.contiguous(), output, *layout)
             return output
     inputs, outputs = as_rows(x), as_rows(output)
-    step = _tile_width(len(inputs), depth, width, x.element_size())
+    step = _tile_width(inputs.shape[0], depth, width, x.element_size())
     tile = x.new_empty((depth, step) if transposed else (step, depth))
     for start in range(0, width, step):
         count = min(step, width - start)
@@ -71,7 +73,7 @@ def quantized_matmul(
         dequantize_into(tile, quantized, layout, *((0, start) if transposed else (start, 0)), backend)
         target = outputs if count == width else outputs[:, start : start + count]
         addend = target if add_to is not None else bias if bias is None else bias[start : start + count]
-        _matmul_into(target, inputs, tile if transposed else tile.t(), addend)
+        _matmul_into(target, inputs, tile if transposed else tile.t(), addend, beta)
     return output
 
 
@@ -82,14 +84,14 @@ def _tile_width(tokens: int, depth: int, width: int, element_size: int) -> int:
     return min(width, -(-width // (tiles * _TILE_MULTIPLE)) * _TILE_MULTIPLE)
 
 
-def _matmul_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> None:
+def _matmul_into(target: Tensor, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> None:
     # MPS is not to be trusted with a strided output.
     direct = target.is_cuda or target.is_contiguous()
     output = target if direct else target.new_empty(target.shape)
     if addend is None:
         torch.mm(left, right, out=output)
     else:
-        torch.addmm(addend if direct else addend.contiguous(), left, right, out=output)
+        torch.addmm(addend if direct else addend.contiguous(), left, right, beta=beta, out=output)
     if not direct:
         target.copy_(output)
 
