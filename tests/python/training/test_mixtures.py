@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import tinsmith
 from tinsmith.cli import main
+from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.published import published_config
 from tinsmith.sizes import GIB
 
@@ -39,7 +41,7 @@ def test_lora_on_quantized_experts_resumes_bit_for_bit(start, finetune):
         finetune(*options)
     assert finetune(*options, "--resume")[0] == 0
     assert_same_run("whole", "run")
-    assert any(map(is_stack, read_json("run/final/tinsmith_adapter.json")["quantized"]))
+    assert sum(map(is_stack, quantized_layers(tinsmith.from_pretrained("run", device="cpu")))) == 4
 
 
 @pytest.mark.usefixtures("no_dry_run")

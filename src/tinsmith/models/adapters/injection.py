@@ -33,6 +33,7 @@ _ALPHA_PER_RANK = 2
 _TARGETS = ("target_modules", "target_parameters")
 _BROUGHT = "_tinsmith_brought"  # the names of whole weights that came with the adapter, and must be saved with it again
 _COPY = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
+_UNDER_ADAPTER = re.compile(r"\.base_layer(?=\.)")  # experts are wrapped once for each stack
 _TOKENS, _UNDER_TOKENS = "token_adapter.trainable_tokens_delta", "token_adapter.base_layer.weight"
 
 
@@ -157,7 +158,7 @@ def save_adapter(model: Any, folder: Path, base: str, quantize: str, dtype: torc
 def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict that the model had before `add_adapter`."""
     state = model.state_dict(keep_vars=True)
-    return {name.replace(".base_layer.", "."): each for name, each in state.items() if not each.requires_grad}
+    return {_UNDER_ADAPTER.sub("", name): each for name, each in state.items() if not each.requires_grad}
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -34,26 +34,28 @@ def matmul_into(
 ) -> None:
     """All tensors are contiguous, and `output` is not empty."""
     kernel = _select(EXPERT_MATMUL, (x.dtype, bits), x.device, backend)
-    if kernel is not None:
-        arguments = (x, words, weight, bias, output, experts, bits, transposed)
-        if _loops(x, words, experts, output.shape[-1] * x.shape[-1], backend):
-            return cpu_loop.matmul(*arguments)
-        return _run_in_parts(kernel, arguments, output.numel() * x.shape[-1])
-    if bits != PLAIN_BITS:
-        rows, columns = (output.shape[-1], x.shape[-1]) if transposed else (x.shape[-1], output.shape[-1])
-        quantized, weight = weight, x.new_empty(experts * rows, columns)
-        dequantize_into(weight, quantized, QuantizedLayout(bits, *weight.shape), 0, 0, backend)
-    return portable.matmul(x, words, weight, bias, output, experts, transposed)
+    arguments = (x, words, weight, bias, output, experts, bits, transposed)
+    if kernel is None:
+        if bits != PLAIN_BITS:
+            rows, columns = (output.shape[-1], x.shape[-1]) if transposed else (x.shape[-1], output.shape[-1])
+            quantized, weight = weight, x.new_empty(experts * rows, columns)
+            dequantize_into(weight, quantized, QuantizedLayout(bits, *weight.shape), 0, 0, backend)
+        portable.matmul(x, words, weight, bias, output, experts, transposed)
+    elif _loops(x, words, experts, output.shape[-1] * x.shape[-1], backend):
+        cpu_loop.matmul(*arguments)
+    else:
+        _run_in_parts(kernel, arguments, output.numel() * x.shape[-1])
 
 
 def gradient_into(output: Tensor, left: Tensor, right: Tensor, words: Tensor, backend: str) -> None:
     """All tensors are contiguous, and none is empty."""
-    kernel = _select(EXPERT_GRADIENT, left.dtype, left.device, backend)
+    kernel, expert_size = _select(EXPERT_GRADIENT, left.dtype, left.device, backend), left.shape[-1] * right.shape[-1]
     if kernel is None:
-        return portable.gradient(left, right, words, output)
-    if _loops(left, words, len(output), left.shape[-1] * right.shape[-1], backend):
-        return cpu_loop.gradient(left, right, words, output)
-    return _run_in_parts(kernel, (left, right, words, output), len(words) * left.shape[-1] * right.shape[-1])
+        portable.gradient(left, right, words, output)
+    elif _loops(left, words, len(output), expert_size, backend):
+        cpu_loop.gradient(left, right, words, output)
+    else:
+        _run_in_parts(kernel, (left, right, words, output), len(words) * expert_size)
 
 
 def _select(kernel: Kernel, variant: Hashable, device: torch.device, backend: str) -> Any:
