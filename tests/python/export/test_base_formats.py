@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import tinsmith
 from tinsmith.models.files import stored_tensor
 from tinsmith.models.files.formats.published import Published
 from tinsmith.models.files.formats.reading import plain_tensors
+from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.opening import open_model
 from tinsmith.ops.quantization import QuantizedLayout
@@ -86,6 +88,20 @@ def test_an_old_mlx_checkpoint_has_one_key_for_its_settings_and_no_index(tmp_pat
     for path in (tmp_path / "base").glob("model.*"):
         path.unlink()
     assert_reads(open_model("base").stored_weights(), expected)
+
+
+@needs_mlx
+def test_an_index_that_was_copied_from_the_original_is_passed_over(tmp_path, monkeypatch):
+    expected = bases.mlx("base")
+    (tmp_path / "base/model.safetensors").rename("base/model-00001-of-00001.safetensors")
+    change_json("base/model.safetensors.index.json", weight_map={"lm_head.weight": "model-00002-of-00002.safetensors"})
+    files = open_model("base")
+    assert_reads(files.stored_weights(), expected)
+
+    first, names = Repository.fetch_first, [path.name for path in (tmp_path / "base").iterdir()]
+    monkeypatch.setattr(Repository, "fetch_first", lambda _, *wanted: first(Repository("base"), *wanted))
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name, **options: names)
+    assert_reads(replace(files, repository=Repository("owner/name")).stored_weights(), expected)
 
 
 @needs_mlx

@@ -56,6 +56,14 @@ class FileTensor(StoredTensor):
         return self.file.fill(torch.empty(stop - start, dtype=torch.uint8, device="cpu"), self.offset + start)
 
 
+@dataclass(frozen=True)
+class DecodedRows(StoredTensor):
+    """One of which any choice of rows can be made from the same rows of its parts, as of a quantized embedding."""
+
+    parts: tuple[StoredTensor, ...]
+    decode: Callable[..., Tensor]  # takes those rows of each part
+
+
 Tensors = dict[str, StoredTensor]
 
 

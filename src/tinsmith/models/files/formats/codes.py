@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.errors import UsageError
-from tinsmith.models.files.stored_tensor import StoredTensor, Tensors, computed
+from tinsmith.models.files.stored_tensor import DecodedRows, StoredTensor, Tensors, computed
 from tinsmith.models.files.tensor_files import FLOATS, is_finite
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
@@ -35,13 +35,25 @@ def take(
 
 def decoded(key: str, shape: Sequence[int], dtype: torch.dtype, decode: Callable[[int, int], Tensor]) -> StoredTensor:
     """As `computed`. A damaged scale would spoil a whole block in silence, so the values must be finite."""
+    return computed(shape, dtype, lambda start, stop: _finite(key, decode(start, stop).to(dtype)))
 
-    def checked(start: int, stop: int) -> Tensor:
-        if not is_finite(values := decode(start, stop).to(dtype)):
-            raise damaged(key, "holds a value that is not finite")
-        return values
 
-    return computed(shape, dtype, checked)
+def decoded_rows(
+    key: str, shape: Sequence[int], dtype: torch.dtype, decode: Callable[..., Tensor], *parts: StoredTensor
+) -> DecodedRows:
+    """Likewise, where `decode` takes the same rows of each part."""
+
+    def checked(*rows: Tensor) -> Tensor:
+        return _finite(key, decode(*rows).to(dtype)).view(len(rows[0]), *shape[1:])
+
+    whole = computed(shape, dtype, lambda start, stop: checked(*(each.rows(start, stop) for each in parts)))
+    return DecodedRows(whole.shape, dtype, whole.rows, parts, checked)
+
+
+def _finite(key: str, values: Tensor) -> Tensor:
+    if not is_finite(values):
+        raise damaged(key, "holds a value that is not finite")
+    return values
 
 
 def nibble_values(packed: Tensor, levels: Tensor, *, high_first: bool = False) -> Tensor:

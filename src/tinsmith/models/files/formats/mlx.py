@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinsmith.models.files.formats.codes import damaged, decoded, fp4_values, fp8_values, take, unpacked
+from tinsmith.models.files.formats.codes import damaged, decoded_rows, fp4_values, fp8_values, take, unpacked
 from tinsmith.models.files.stored_tensor import StoredTensor, Tensors
 from tinsmith.models.files.tensor_files import FLOATS
 
@@ -48,12 +48,13 @@ def _affine(key: str, codes: StoredTensor, scales: StoredTensor, biases: StoredT
     if rest or bits not in BITS:
         raise damaged(key, f"does not have groups of {group}, as config.json says")
 
-    def rows(start: int, stop: int) -> Tensor:
+    def values(codes: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
         # MLX rounds the product and the sum to the scales' dtype, each in turn.
-        values = unpacked(codes.rows(start, stop), bits).view(-1, group).to(scales.dtype)
-        return values.mul_(scales.rows(start, stop).view(-1, 1)).add_(biases.rows(start, stop).view(-1, 1))
+        groups = unpacked(codes, bits).view(-1, group).to(scales.dtype)
+        return groups.mul_(scales.view(-1, 1)).add_(biases.view(-1, 1))
 
-    return decoded(key, (*scales.shape[:-1], scales.shape[-1] * group), scales.dtype, rows)
+    shape = (*scales.shape[:-1], scales.shape[-1] * group)
+    return decoded_rows(key, shape, scales.dtype, values, codes, scales, biases)
 
 
 def _floats(
@@ -64,12 +65,12 @@ def _floats(
         raise damaged(key, "has the groups of neither mxfp4, nvfp4 nor mxfp8")
     group, scale_kind = _FLOAT_GROUPS[size]
 
-    def rows(start: int, stop: int) -> Tensor:
-        packed = codes.rows(start, stop).view(torch.uint8)
-        values = fp4_values(packed) if size // group == 4 else fp8_values(packed, torch.float8_e4m3fn)
-        own = fp8_values(scales.rows(start, stop), scale_kind).view(stop - start, -1)
+    def values(codes: Tensor, scales: Tensor, peaks: Tensor | None = None) -> Tensor:
+        packed, own = codes.view(torch.uint8), fp8_values(scales, scale_kind).flatten(1)
+        numbers = fp4_values(packed) if size // group == 4 else fp8_values(packed, torch.float8_e4m3fn)
         if peaks is not None:
-            own *= peaks.rows(start, stop).view(-1, 1) / _LARGEST_NVFP4
-        return values.view(-1, group).mul_(own.view(-1, 1))
+            own *= peaks.view(-1, 1) / _LARGEST_NVFP4
+        return numbers.view(-1, group).mul_(own.view(-1, 1))
 
-    return decoded(key, (*scales.shape[:-1], scales.shape[-1] * group), dtype, rows)
+    shape = (*scales.shape[:-1], scales.shape[-1] * group)
+    return decoded_rows(key, shape, dtype, values, codes, scales, *filter(None, [peaks]))
