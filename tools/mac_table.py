@@ -1,17 +1,19 @@
 """Prints a table of docs/memory.md: for each size of Mac, the first recipe whose plan leaves a tenth to spare.
 
-    python tools/mac_table.py "Llama-3.2-1B=meta-llama/Llama-3.2-1B" "Mine=path/to/folder"
+    python tools/mac_table.py "Gemma 4 12B" "Llama-3.2-1B=meta-llama/Llama-3.2-1B" "Mine=path/to/folder"
 
-Only the models' configurations are read.
+Only the models' configurations are read. Those of tinsmith/models/published.py are known by name, and are the default.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import tempfile
 
 from tinsmith.cli import main as tinsmith
 from tinsmith.diffusion.pipeline import is_pipeline
+from tinsmith.models.published import PUBLISHED, published_config
 from tinsmith.planning.planner import mac_budget
 from tinsmith.sizes import GIB
 
@@ -29,6 +31,10 @@ SHARE = 0.9  # of what Metal grants; above it, the plan says "barely"
 
 
 def planned_peak(model: str, recipe: str) -> int:
+    if model in PUBLISHED:
+        with tempfile.TemporaryDirectory() as folder:
+            published_config(model).save_pretrained(folder)
+            return planned_peak(folder, recipe)
     rows = "--batch-size 1" if is_pipeline(model) else "--batch-size 1 --seq-len 2048"
     # A Mac that everything fits, so that no time goes into looking for remedies.
     options = f"{rows} {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
@@ -56,7 +62,7 @@ def column(model: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", metavar="[TITLE=]MODEL")
+    parser.add_argument("models", nargs="*", default=list(PUBLISHED), metavar="[TITLE=]MODEL")
     models = {each.partition("=")[0]: each.split("=", 1)[-1] for each in parser.parse_args().models}
     columns = {
         "Mac": [f"{mac} GB" for mac in MACS],
