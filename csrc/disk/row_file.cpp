@@ -37,7 +37,7 @@ struct ReadPlan {
 ReadPlan plan_reads(std::span<const std::int64_t> indices) {
   std::vector<std::size_t> places(indices.size());
   std::iota(places.begin(), places.end(), std::size_t{0});
-  std::ranges::stable_sort(places, {}, [&](std::size_t place) { return indices[place]; });
+  std::ranges::sort(places, {}, [&](std::size_t place) { return std::pair(indices[place], place); });
   ReadPlan plan;
   Stretch last;
   for (const std::size_t place : places) {

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import os
 
 import peft
@@ -16,8 +17,11 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
 from tinsmith.models import deferring
+from tinsmith.models.loading import load_weights
+from tinsmith.models.opening import open_model
 from tinsmith.nn.deferred import DeferredParameter
 
+from support import quantized_bases
 from support.families import tokens_of
 from support.published import publish
 from support.tiny_model import VOCABULARY_SIZE, save_tiny_model, tiny_model
@@ -91,9 +95,17 @@ def test_gemma_4s_scaled_table_stays_and_its_tied_one_does_not(runner, tmp_path,
     model = load(publish("gemma4", tmp_path), dtype=dtype, device=runner.device)
     expected = in_memory(tmp_path, dtype).to(runner.device)
     assert torch.equal(logits(model, runner.device), logits(expected, runner.device))
-    assert [name.split(".")[-2] for name in on_disk(model) if "language" in name or "embed_tokens" in name] == [
-        "embed_tokens_per_layer"
-    ]
+    assert [name.split(".")[-2] for name in on_disk(model)] == ["embed_tokens_per_layer"]
+
+
+@pytest.mark.parametrize(("library", "count"), [("bitsandbytes_4bit", 1), ("mlx", 0)])
+def test_another_librarys_table_stays_unless_it_is_quantized_too(tmp_path, monkeypatch, library, count):
+    getattr(quantized_bases, library)(tmp_path / "base")
+    model = load(tmp_path / "base", quantize=None)
+    planned = load_weights(open_model(str(tmp_path / "base")), torch.float32, torch.device("meta"))
+    monkeypatch.setattr(deferring, "LEAST_TABLE_ELEMENTS", math.inf)
+    assert torch.equal(logits(model), logits(load(tmp_path / "base", quantize=None)))
+    assert len(on_disk(model)) == len(on_disk(planned)) == count
 
 
 def test_a_small_table_and_an_unquantized_model_are_in_memory(folder, monkeypatch):
@@ -205,6 +217,7 @@ def test_a_file_that_is_replaced_changes_nothing_and_one_that_is_overwritten_is_
 def test_it_passes_the_mps_audit(folder):
     with mps_audit() as report:
         model = with_adapter(load(folder).to("mps"))
+        tinsmith.patch(model)
         model(tokens_of().to("mps"), labels=tokens_of().to("mps")).loss.backward()
     assert on_disk(model)
     assert not report.findings, report

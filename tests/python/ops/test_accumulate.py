@@ -93,3 +93,13 @@ def test_a_common_tokens_gradient_is_rounded_once(runner, monkeypatch, tied, pad
         loss = (layer(tokens) * slopes).sum()
     loss.backward()
     torch.testing.assert_close(layer.weight.grad.cpu().double(), exact.weight.grad, rtol=ONE_ROUNDING, atol=1e-4)
+
+
+def test_a_lookups_gradient_passes_the_mps_audit(monkeypatch):
+    monkeypatch.setattr("tinsmith.nn.embedding_gradient._BLOCK_ELEMENTS", 20)
+    with mps_audit() as report:
+        layer = nn.Embedding(9, 12, padding_idx=0, dtype=BF16).to("mps")
+        sum_lookups_in_fp32(layer)
+        layer(torch.tensor([0, 3, 3, 8]).to("mps")).sum().backward()
+    assert not report.findings, report
+    assert layer.weight.grad.sum(1).tolist() == [0, 0, 0, 24, 0, 0, 0, 0, 12]
