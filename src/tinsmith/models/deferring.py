@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tinsmith.errors import KernelUnavailableError, UsageError
-from tinsmith.models.files.stored_tensor import FileTensor, TensorFile
+from tinsmith.models.files.stored_tensor import DecodedRows, FileTensor, StoredTensor, TensorFile
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
 from tinsmith.native import library
 from tinsmith.nn.deferred import DeferredParameter, Source, keep_deferred
@@ -34,16 +35,25 @@ def defer_tables(model: PreTrainedModel, stored: StoredWeights | None, device: t
 
 
 def stored_source(stored: StoredWeights, key: str, *, is_table: bool = True) -> Source:
-    """It can gather rows if the file has them as they are, and not in another library's quantized form."""
-    tensor, rows = stored.unread(key), None
-    if isinstance(tensor, FileTensor) and (file := _row_file(tensor.file)):
-        rows = _FileRows(file, tensor)
+    """It can gather rows if the file has them as they are, or quantized each by itself, as MLX's are."""
+    tensor = stored.unread(key)
+    rows = _gathering(tensor)
 
     def read(part: slice) -> Tensor:
         start, stop, _ = part.indices(tensor.shape[0])
-        return rows(torch.arange(start, max(start, stop), device="cpu")) if rows else stored.read_rows(key, start, stop)
+        if isinstance(rows, _FileRows):
+            return rows(torch.arange(start, max(start, stop), device="cpu"))
+        return stored.read_rows(key, start, stop)
 
     return Source(read, rows, is_table)
+
+
+def _gathering(tensor: StoredTensor) -> Callable[[Tensor], Tensor] | None:
+    if isinstance(tensor, FileTensor) and (file := _row_file(tensor.file)):
+        return _FileRows(file, tensor)
+    if isinstance(tensor, DecodedRows) and None not in (parts := list(map(_gathering, tensor.parts))):
+        return lambda indices: tensor.decode(*(part(indices) for part in filter(None, parts)))
+    return None
 
 
 class _RowFile:

@@ -105,7 +105,7 @@ def load_weights(
     if device.type == "meta":
         model: PreTrainedModel = empty
         quantize_weights(model, scheme, source.repository.name, only)
-        if tables_on_disk and source.published.library != "MLX":  # which quantizes its tables too
+        if tables_on_disk:
             defer_tables(model, None, device)
         if sharded:
             expect_shards(model)

@@ -14,6 +14,7 @@ from tinsmith.cli import main
 from tinsmith.errors import UsageError
 from tinsmith.models.adapters.folder import find_adapter
 from tinsmith.models.layer_names import quantized_layers
+from tinsmith.nn.deferred import DeferredParameter
 
 from support import quantized_bases as bases
 from support.consumers import needs_mlx, relative_error
@@ -111,6 +112,17 @@ def test_skipped_modules_stay_unquantized_unless_a_scheme_is_asked_for(finetune,
 
     sizes = [weights("--method", "lora", *words) for words in (["--quantize", "nf4"], [], ["--quantize", "none"])]
     assert sizes[0] < sizes[1] < sizes[2]
+
+
+@needs_mlx
+@pytest.mark.parametrize("options", [{"q_bits": 3}, {"q_mode": "mxfp4"}], ids=["affine", "mxfp4"])
+def test_a_quantized_table_stays_on_disk(options, monkeypatch):
+    monkeypatch.setattr("tinsmith.models.deferring.LEAST_TABLE_ELEMENTS", 1)
+    expected = bases.mlx("base", **options)["model.embed_tokens.weight"]
+    table = tinsmith.from_pretrained("base", device="cpu").get_input_embeddings().requires_grad_(False)
+    for tokens in (TOKENS, TOKENS[:, :0]):
+        assert torch.equal(table(tokens), expected[tokens])
+    assert isinstance(table.weight, DeferredParameter)
 
 
 def test_generate_and_eval_say_how_they_hold_it(capsys):

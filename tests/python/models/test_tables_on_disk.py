@@ -98,14 +98,14 @@ def test_gemma_4s_scaled_table_stays_and_its_tied_one_does_not(runner, tmp_path,
     assert [name.split(".")[-2] for name in on_disk(model)] == ["embed_tokens_per_layer"]
 
 
-@pytest.mark.parametrize(("library", "count"), [("bitsandbytes_4bit", 1), ("mlx", 0)])
-def test_another_librarys_table_stays_unless_it_is_quantized_too(tmp_path, monkeypatch, library, count):
+@pytest.mark.parametrize("library", ["bitsandbytes_4bit", "mlx"])
+def test_another_librarys_table_stays_as_planned(tmp_path, monkeypatch, library):
     getattr(quantized_bases, library)(tmp_path / "base")
     model = load(tmp_path / "base", quantize=None)
     planned = load_weights(open_model(str(tmp_path / "base")), torch.float32, torch.device("meta"))
     monkeypatch.setattr(deferring, "LEAST_TABLE_ELEMENTS", math.inf)
     assert torch.equal(logits(model), logits(load(tmp_path / "base", quantize=None)))
-    assert len(on_disk(model)) == len(on_disk(planned)) == count
+    assert len(on_disk(model)) == len(on_disk(planned)) == 1
 
 
 def test_a_small_table_and_an_unquantized_model_are_in_memory(folder, monkeypatch):
