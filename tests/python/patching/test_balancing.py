@@ -36,7 +36,7 @@ def eager_sum(eager, coefficient=COEFFICIENT):
     return sweep.results_of(eager, loss + coefficient * len(tokens.labels) * output.aux_loss)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "granitemoehybrid"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "granitemoe"])
 def test_a_call_with_labels_adds_it(model_type):
     eager, batch = mixture(model_type), padded_batch()
     model = patched_copy(eager)

@@ -21,6 +21,7 @@ from tinsmith.models.patching.packing import keeps_samples_apart
 from tinsmith.models.scoring import Scorer
 
 from support import sweep
+from support.every_model import eager_twin
 from support.families import (
     assert_same,
     counting_ops,
@@ -52,15 +53,31 @@ def patch_and_compare(model):
         ("glm", {}, 5, 2),
         ("olmo2", {}, 9, 2),
         ("phi", {}, 0, 0),
+        ("nanochat", {}, 10, 0),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}, 5, 0),
     ],
-    ids=["scaled logits", "divided logits", "interleaved pairs", "another norm", "a bias on the head", "sinks"],
+    ids=[
+        "scaled logits",
+        "divided logits",
+        "interleaved pairs",
+        "another norm",
+        "a bias on the head",
+        "the other way",
+        "sinks",
+    ],
 )
 def test_the_same_maths_in_other_words_is_fused(model_type, changes, norms, mlps):
     left, calls = patch_and_compare(eager_model(model_type, **changes))
     assert not left
     assert (calls["attention"], calls["rope"], calls["linear_cross_entropy"], calls["rms_norm"]) == (2, 2, 1, norms)
     assert calls["glu"] >= 2 * mlps  # once more in backward
+
+
+@pytest.mark.parametrize("model_type", ["gptj", "llama4_text"], ids=["sines first", "complex"])
+def test_other_forms_of_the_angles(model_type):
+    left, calls = patch_and_compare(eager_twin(model_type))
+    assert "rope" not in left
+    assert calls["rope"]
 
 
 def test_the_exact_gelu_is_told_from_its_tanh_form():
@@ -200,12 +217,20 @@ def with_half_the_gradient(function, module, x):
         ("rms_norm", modeling_llama.LlamaRMSNorm, "forward", lambda own, module, x: own(module, x.clamp(-500, 500))),
         ("rms_norm", modeling_llama.LlamaRMSNorm, "forward", with_half_the_gradient),
         ("glu", modeling_llama.LlamaMLP, "forward", lambda own, module, x: own(module, x).clamp(-1e4, 1e4)),
-        ("rope", modeling_llama, "rotate_half", lambda own, x: -own(x)),
+        ("rope", modeling_llama, "rotate_half", lambda own, x: own(x).clamp(-500, 500)),
         ("rope", modeling_llama.LlamaRotaryEmbedding, "forward", with_late_angles_apart),
         ("attention", modeling_llama, "eager_attention_forward", clamped_scores),
         ("loss", LlamaForCausalLM, "forward", with_z_loss),
     ],
-    ids=["a clamp", "a gradient", "a clamp in the MLP", "the other way", "late positions", "large scores", "a z-loss"],
+    ids=[
+        "a clamp",
+        "a gradient",
+        "a clamp in the MLP",
+        "a clamp in RoPE",
+        "late positions",
+        "large scores",
+        "a z-loss",
+    ],
 )
 def test_if_transformers_changes_its_llama_the_module_is_left(monkeypatch, kind, owner, name, change):
     assert not tinsmith.patch(eager_model()).left  # so its verdicts are remembered

@@ -99,7 +99,8 @@ def tiny_config(model_type, **changes):
 
 def _shrunk(default, changes):
     fields = {each.name for each in dataclasses.fields(default)}
-    values = {name: each for name, each in vars(default).items() if name in fields}
+    stored = {name: default.attribute_map.get(name, name) for name in fields}
+    values = {name: vars(default)[key] for name, key in stored.items() if key in vars(default)}
     settings = {name: value for name, value in _ALWAYS.items() if name in fields}
     for name, value in values.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)

@@ -31,6 +31,7 @@ from tinsmith.nn.instances import can_bypass, has_overrides, override_methods, r
 from tinsmith.nn.recomputation import with_module_state
 
 _CHUNK_LOGITS = 1 << 26  # 256 MiB in fp32
+_NUMBERS = (int, float, type(None))
 
 
 def has_language_head(model: Any) -> bool:
@@ -55,9 +56,9 @@ def fused_head(model: Any) -> HeadMaths | None:
     if not has_overrides(model, _fused):
         return None
     numbers, maths = model._tinsmith_head
-    if not torch.compiler.is_compiling() and numbers != (now := _numbers_of(model)):
+    if not torch.compiler.is_compiling() and not numbers.items() <= (now := _numbers_of(model)).items():
         maths = learn_head(model, model._tinsmith_unfused)
-        vars(model)["_tinsmith_head"] = (now, maths)
+        vars(model)["_tinsmith_head"] = ({key: now[key] for key in numbers.keys() & now.keys()}, maths)
     return None if maths is None or _obstacle(model, maths.head) else maths
 
 
@@ -106,11 +107,11 @@ def head_loss(
     return losses.sum() if reduction == "sum" else losses
 
 
-def _numbers_of(model: Any) -> list[Any]:
+def _numbers_of(model: Any) -> dict[tuple[int, str], float | None]:
     """A cap or a coefficient may be changed after the patch. The head is then probed again."""
-    owners = (model, model.config, model.config.get_text_config())
-    numbers = [each for owner in owners for each in vars(owner).items() if type(each[1]) in (int, float)]
-    return [*numbers, records_routers(model, {})]
+    owners = enumerate(map(vars, (model, model.config, model.config.get_text_config())))
+    settings = (((index, name), value) for index, owner in owners for name, value in owner.items())
+    return {key: value for key, value in settings if type(value) in _NUMBERS or key[1] == "output_router_logits"}
 
 
 def _obstacle(model: Any, name: str) -> str | None:

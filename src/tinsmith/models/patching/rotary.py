@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tinsmith import ops
 from tinsmith.models.patching import probing
@@ -22,6 +23,7 @@ from tinsmith.nn.instances import override_methods, overrides_of, runs_its_class
 
 _FUNCTION = re.compile(r"_?apply_\w*(rotary|rope)\w*")
 _POSITIONS = (0, 1, 2, 37, 1000, 5001, 70_003)  # the last are beyond the context, where some models rescale
+_SHORTEST_CONTEXT = 64
 _ROWS = 2
 _AXES = 3  # of multimodal RoPE: time, height and width
 # Which of a table's columns hold each angle once. transformers repeats it for both channels of its pair.
@@ -29,6 +31,13 @@ _COLUMNS: dict[str, Callable[[Tensor], Tensor]] = {
     "first half": lambda table: table[..., : table.shape[-1] // 2],
     "even": lambda table: table[..., ::2],
     "all": lambda table: table,
+}
+# How the function is given its tables, as a function that returns the cosines and the sines.
+_TABLES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
+    "cos, sin": lambda cos, sin: (cos, sin),
+    "cos, -sin": lambda cos, sin: (cos, -sin),
+    "sin, cos": lambda sin, cos: (cos, sin),
+    "complex": lambda table: (table.real, table.imag),
 }
 
 
@@ -60,9 +69,10 @@ def has_rounded_frequencies(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class _Rotation:
-    """Stands for `function(*tensors, cos, sin)`, where the tensors are queries and keys, or one of them."""
+    """Stands for `function(*tensors, *tables)`, where the tensors are queries and keys, or one of them."""
 
     tensors: int
+    tables: str
     columns: str
     pairs: str  # "halves" of the rotated channels, "neighbours", or neighbours that are "sorted" into halves
     heads_axis: int
@@ -71,18 +81,19 @@ class _Rotation:
 
     def in_place_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         count, columns, pairs, turned = self.tensors, _COLUMNS[self.columns], self.pairs, self.heads_axis == 2
-        rest, keywords = self.rest, dict(self.keywords)
+        rest, keywords, cos_and_sin = self.rest, dict(self.keywords), _TABLES[self.tables]
+        end = count + (1 if self.tables == "complex" else 2)
 
         def rotate(*args: Any, **kwargs: Any) -> Any:
-            inputs, tables = args[:count], args[count : count + 2]
-            if args[count + 2 :] != rest or kwargs != keywords or tables[0].dim() != 3:
+            inputs, tables = args[:count], args[count:end]
+            if args[end:] != rest or kwargs != keywords or tables[0].dim() != 3:
                 return function(*args, **kwargs)
             if turned:
                 inputs = tuple(x.transpose(1, 2) for x in inputs)
             if pairs == "sorted":
                 inputs = tuple(x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in inputs)
             x: Any = inputs if count == 2 else inputs[0]
-            output = ops.rope(x, columns(tables[0]), columns(tables[1]), interleaved=pairs == "neighbours")
+            output = ops.rope(x, *map(columns, cos_and_sin(*tables)), interleaved=pairs == "neighbours")
             if not turned:
                 return output
             return tuple(each.transpose(1, 2) for each in output) if count == 2 else output.transpose(1, 2)
@@ -129,24 +140,26 @@ def _attention_arguments(copy: Any, sources: list[nn.Module]) -> Iterator[dict[s
     hidden = Noise(1)(_ROWS, len(_POSITIONS), widths[0] if widths and width not in widths else width)
     text = torch.tensor(_POSITIONS) + torch.arange(_ROWS)[:, None]
     given = required | {first.name: hidden, "position_ids": text}
+    early = text % _SHORTEST_CONTEXT  # for angles from a table, which ends with the context
     if not sources:
-        yield given
+        yield from (given, given | {"position_ids": early})
     for source in map(stand_in, sources):
         kinds: list[Any] = [()]
         if "layer_type" in inspect.signature(source.forward).parameters:
             own = getattr(copy, "layer_type", None)
             kinds = [(each,) for each in ([own] if own else sorted(set(source.config.layer_types)))]
-        for kind, positions in itertools.product(kinds, (text, text + 11 * torch.arange(_AXES)[:, None, None])):
+        for kind, positions in itertools.product(kinds, (text, early, text + 11 * torch.arange(_AXES)[:, None, None])):
             tables = probing.attempt(source, hidden, positions, *kind)
             # A model with one axis gives a table for each of the three, or none.
-            if tables is not None and (positions is text or tables[0].shape[:-1] == text.shape):
+            if tables is not None and (positions.dim() == 2 or tree_leaves(tables)[0].shape[:-1] == text.shape):
                 yield given | {"position_embeddings": tables}
 
 
 def _rotation_of(function: Callable[..., Any], noted: list[probing.Call]) -> _Rotation | None:
     (args, kwargs), noise = noted[0], Noise(2)
     count = sum(isinstance(each, Tensor) and each.dim() == 4 for each in args)
-    rest = args[count + 2 :]
+    is_complex = args[count].is_complex()
+    rest = args[count + (1 if is_complex else 2) :]
     if count not in (1, 2) or not all(isinstance(each, int | None) for each in (*rest, *kwargs.values())):
         return None
 
@@ -159,7 +172,8 @@ def _rotation_of(function: Callable[..., Any], noted: list[probing.Call]) -> _Ro
                 return False
         return True
 
-    forms = itertools.product(_COLUMNS, ("halves", "neighbours", "sorted"), (1, 2))
+    tables = [name for name in _TABLES if (name == "complex") == is_complex]
+    forms = itertools.product(tables, _COLUMNS, ("halves", "neighbours", "sorted"), (1, 2))
     rotations = (_Rotation(count, *form, rest, tuple(kwargs.items())) for form in forms)
     return next((each for each in rotations if probing.attempt(agrees, each)), None)
 
