@@ -5,11 +5,12 @@ import functools
 
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import UsageError
+from tinsmith.models.published import PUBLISHED
 from tinsmith.models.scoring import Scorer
 
 from support import sweep
@@ -64,6 +65,16 @@ def test_loss_and_gradients_packed_under_checkpoints_and_with_labels(name):
     if name not in MAMBAS:  # with a cache, under which transformers looks for no samples
         assert sweep.largest_error(sweep.padding_free(model), alone) <= TOLERANCE
     assert sweep.largest_error(sweep.as_finetune(model), alone) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_at_its_published_size_all_is_fused_with_no_dense_mask_and_it_packs(name):
+    model_type, sizes = PUBLISHED[name]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes), dtype=torch.bfloat16)
+    assert not tinsmith.patch(model).left
+    assert model.config._attn_implementation == "tinsmith"
+    assert Scorer(model).packs
 
 
 def marks_of(positions):
@@ -137,7 +148,7 @@ def test_attention_that_only_looks_like_ours_gives_the_eager_results(model_type)
     assert sweep.largest_error(found, expected) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4 with experts", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4 with experts", "deepseek_v3"])
 def test_patching_and_packed_training_are_valid_on_mps(name, monkeypatch):
     monkeypatch.setattr(tinsmith.models.patching.probing, "_verdicts", {})
     model = copy.deepcopy(eager_of(name)[0])

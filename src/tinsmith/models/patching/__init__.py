@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tinsmith.models.patching import attention, checkpointing, loss, probing, rotary, samples
+from tinsmith.models.patching import attention, attention_probes, checkpointing, loss, probing, rotary, samples
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.embedding_gradient import sum_lookups_in_fp32
 
@@ -119,19 +119,21 @@ def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
 
 
 def _fuse_attention(model: nn.Module, modules: list[tuple[str, Any, Any]]) -> list[Part]:
-    users = [entry for entry in modules if entry[2] is not None and attention.uses_interface(entry[1])]
+    users = [entry for entry in modules if entry[2] is not None and attention_probes.uses_interface(entry[1])]
     if not users:
         return [Part("attention", "", _NO_INTERFACE)]
     # The choice is stored in a configuration, so it holds for all the modules that share one, or for none.
     obstacles: dict[int, str] = {}
-    implementation_for = functools.cache(attention.implementation_for)
+    implementation_for = functools.cache(attention_probes.implementation_for)
     for _, module, owner in users:
-        if reason := attention.obstacle(module, owner) or ("" if implementation_for(owner) else probing.differs(owner)):
+        if reason := attention_probes.obstacle(module, owner) or (
+            "" if implementation_for(owner) else probing.differs(owner)
+        ):
             obstacles.setdefault(id(getattr(module, "config", None)), reason)
     parts = [Part("attention", name, obstacles.get(id(getattr(each, "config", None)), "")) for name, each, _ in users]
     chosen = [(module, owner) for (_, module, owner), part in zip(users, parts, strict=True) if not part.reason]
     if not obstacles:
-        chosen += [(outer, outer) for outer in _outermost_models(model) if attention.suits_outer_model(outer)]
+        chosen += [(outer, outer) for outer in _outermost_models(model) if attention_probes.suits_outer_model(outer)]
     if any(module.config._attn_implementation != implementation_for(owner) for module, owner in chosen):
         _copy_configurations(model)
         for module, owner in chosen:

@@ -219,10 +219,11 @@ class _Probe:
         hidden = self._noise(*self._mask.shape, _WIDTH, scale=scale).requires_grad_()
         self._copy.train(trains)
         output = self._call(hidden, labels=self._labels)
-        both = [(output.loss, output.logits), self._ours(maths, hidden, self._labels, {})]
-        own, ours = ((loss.detach(), logits.detach(), *torch.autograd.grad(loss, hidden)) for loss, logits in both)
-        # Where a softmax is saturated, its gradient is mostly rounding.
-        return all(map(probing.close, ours[: 3 if scale == 1 else 2], own))
+        loss, logits = self._ours(maths, hidden, self._labels, {})
+        pairs = [(loss, output.loss), (logits, output.logits)]
+        if scale == 1:  # where a softmax is saturated, its gradient is mostly rounding
+            pairs.append((torch.autograd.grad(loss, hidden)[0], torch.autograd.grad(output.loss, hidden)[0]))
+        return all(probing.close(ours.detach(), own.detach()) for ours, own in pairs)
 
     def _ours(self, maths: HeadMaths, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
         logits = maths.finish(self._head(hidden))
