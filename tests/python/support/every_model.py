@@ -17,7 +17,7 @@ _MOST_LAYERS = 4
 _SIZES = {
     r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY_SIZE,
     r"hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|(in|out)put_embedding_size|word_embed_proj_dim": 64,
-    r"lru_width|attention_hidden_size|out_hidden_size|ple_embed_dim": 64,
+    r"lru_width|attention_hidden_size|out_hidden_size|ple_embed_dim|adapter_in_dim": 64,
     r"(moe|shared)\w*intermediate_size|expert_ffn_hidden_size": 32,
     r"\w*intermediate_size\w*|\w*ffn_dim|ffn_hidden_size|d_inner|dff|dim_ff|feed_forward_size": 96,
     r"qk_(nope|rope)_head_dim|rotary_dim": 8,
@@ -44,6 +44,7 @@ def _axes(*sections, **others):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": list(sections), **others}}
 
 
+_INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 _MLA = {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16}
 _MAMBA = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
 _SHARING = {
@@ -67,15 +68,17 @@ _OWN = {
     "gemma3n_text": _SHARING | {"intermediate_size": 96, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_num_heads": 1, "index_layers": [0], "kv_source_layers": None},
     "mamba2": {"num_heads": 8},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()} | _axes(3, 3, 2),
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 3,
         "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
         "n_mamba_heads": 2,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
     },
     "zaya": {"num_experts_per_tok": 1},
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},

@@ -23,7 +23,7 @@ def packed_inputs(position_ids: Tensor | None) -> dict[str, Tensor]:
 
 def keeps_samples_apart(model: PreTrainedModel) -> bool:
     """Whether, given `packed_inputs`, a sample's outputs are those that it has alone. The real weights have no say."""
-    if any(map(_runs_unknown_code, model.modules())):
+    if any(map(_escapes_probes, model.modules())):
         return False
     return bool(probing.remembered((signature(model, any_layer=True), _is_as_alone), lambda: _is_as_alone(model)))
 
@@ -42,8 +42,10 @@ def looks_ahead(model: PreTrainedModel) -> bool:
         model.train(was_training)
 
 
-def _runs_unknown_code(module: nn.Module) -> bool:
-    """A stand-in has no hooks, and a user's might mix tokens."""
+def _escapes_probes(module: nn.Module) -> bool:
+    """A stand-in has no hooks, and a user's might mix tokens. Sparse attention selects only in far longer rows."""
+    if type(module).__name__.endswith("Indexer"):
+        return True
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     packages = (str(getattr(getattr(each, "func", each), "__module__", "")).partition(".")[0] for each in hooks)
     return not runs_its_class_forward(module) or not _LIBRARIES.issuperset(packages)
