@@ -62,7 +62,7 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     """The model, with its weights."""
     from tinsmith.models.adapters.token_rows import row_layers
     from tinsmith.models.loading import load_weights
-    from tinsmith.models.patching import patch
+    from tinsmith.models.patching import experts, linear_attention, patch
     from tinsmith.planning.plan import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
@@ -71,6 +71,8 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
         model = load_weights(files, precision.dtype, precision.device, quantize)
         for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token
             layer.merge()
-        if precision.device.type == "mps":  # where torch's attention may store all of a long prompt's scores
+        # Other layers decode no faster when patched. On MPS, torch's attention may store all of a long prompt's scores.
+        is_slow = any(part.is_candidate(each) for part in (experts, linear_attention) for each in model.modules())
+        if is_slow or precision.device.type == "mps":
             patch(model)
         yield model

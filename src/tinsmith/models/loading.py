@@ -41,7 +41,7 @@ def from_pretrained(
 
     Args:
         location: A name on the Hub, or the folder of a model, an adapter or a run.
-        quantize: "int8", "nf4" or "none". None is as the adapter was trained, or nearest to how the model was saved.
+        quantize: "int8", "nf4" or "none". None is as the adapter was trained, or keeps the values that were saved.
         dtype: Of what is not quantized: a dtype or its name. None and "auto" are the adapter's, or else the model's.
         device: None is what `tinsmith.device()` gives.
         model_class: One of transformers' model classes or Auto classes.

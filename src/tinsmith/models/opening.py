@@ -58,7 +58,7 @@ class ModelSource:
             return SmallFiles(self.repository.fetch_optional, self.published)
 
     def scheme(self, asked: str | None) -> str:
-        """How frozen weights are held: as asked, or as the adapter was trained, or else nearest to the files."""
+        """How frozen weights are held: as asked, or as the adapter was trained, or else as keeps the files' values."""
         return asked or (self.published.scheme if self.adapter is None else self.adapter.quantize)
 
     def quantization(self, empty: nn.Module, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
@@ -77,9 +77,12 @@ class ModelSource:
             notes.append(f"{name} is quantized as {published}, and its weights are dequantized as they are read")
         elif published.library:
             notes.append(f"{name} is quantized as {published}, and its weights are converted to {scheme}")
-            if scheme == "nf4" and published.bits <= 4 and published.settings.get("bnb_4bit_quant_type") != "nf4":
-                better = f"{Setting('quantize', 'int8')} loses next to nothing, in twice the memory"
-                notes[-1] += f", which rounds them a second time; {better}"
+            if published.bits <= 4 and published.scheme == "int8":
+                notes[-1] += (
+                    ", which rounds them a second time"
+                    if scheme == "nf4"
+                    else f"; {Setting('quantize', 'nf4')} would halve their memory, and round them a second time"
+                )
         if published.text_type is not None:
             notes.append(f"{name} has no towers that transformers can use, so only its text model is read")
         return notes

@@ -73,8 +73,8 @@ def _fake_backward(_: Tensor, x: Tensor, gate: Tensor, weight: Tensor, trains: b
 
 
 def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    trains = ctx.needs_input_grad[2]
-    grad_x, grad_gate, grad_weight = _backward_op(grad_output, *ctx.saved_tensors, trains, *ctx.options)
+    (x, gate, weight), trains = ctx.saved_tensors, ctx.needs_input_grad[2]
+    grad_x, grad_gate, grad_weight = _backward_op(grad_output, x, gate, weight, trains, *ctx.options)
     return grad_x, grad_gate, grad_weight if trains else None
 
 

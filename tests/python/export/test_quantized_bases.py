@@ -55,10 +55,10 @@ def assert_plain(folder, expected):
     ("write", "scheme"),
     [
         (functools.partial(bases.bitsandbytes_4bit, family="gemma3"), "nf4"),
-        (bases.mxfp4, "nf4"),
+        (bases.mxfp4, "int8"),
         (functools.partial(bases.fp8, family="mistral3", block=None), "int8"),
         (functools.partial(bases.fp8, family="qwen3_moe"), "int8"),
-        pytest.param(functools.partial(bases.mlx, q_bits=6), "int8", marks=needs_mlx),
+        pytest.param(functools.partial(bases.mlx, q_bits=4), "int8", marks=needs_mlx),
     ],
     ids=["bitsandbytes", "mxfp4", "fp8-tensors", "fp8-blocks", "mlx"],
 )
@@ -72,7 +72,7 @@ def test_results_are_the_dequantized_base_with_what_was_trained(write, scheme, f
     layer = "layers.1.self_attn.o_proj"
     said = finetune("--method", "lora", "--target-layers", layer, "--steps", 1)
     assert f"are converted to {scheme}" in said
-    assert ("a second time; --quantize int8" in said) == (write is bases.mxfp4)
+    assert ("--quantize nf4 would halve" in said) == (getattr(write, "func", write) in (bases.mxfp4, bases.mlx))
     assert find_adapter("run/final").quantize == scheme
     export("run", "--out", "merged")
     assert assert_plain("merged", expected) == {key for key in expected if key.endswith(f"{layer}.weight")}

@@ -26,8 +26,9 @@ class Published:
 
     @property
     def scheme(self) -> str:
-        """The nearest of Tinsmith's own. Whoever picks a quantized base has no room for 16 bits."""
-        return "none" if not self.library else "nf4" if self.bits <= 4 else "int8"
+        """The smallest of Tinsmith's own that keeps the published values. nf4 would round other 4-bit levels again."""
+        is_nf4 = self.bits == 4 and self.settings.get("bnb_4bit_quant_type") == "nf4"
+        return "none" if not self.library else "nf4" if is_nf4 else "int8"
 
     def __str__(self) -> str:
         return self.library if self.library in ("FP8", "MXFP4") else f"{self.bits}-bit {self.library}"
