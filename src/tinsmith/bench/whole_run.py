@@ -7,6 +7,7 @@ import shutil
 import string
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,8 @@ from tinsmith.devices import release_cache
 from tinsmith.language import task
 from tinsmith.models.files.tensor_files import write_shards
 from tinsmith.models.from_scratch import open_config
+from tinsmith.models.published import PUBLISHED
+from tinsmith.sizes import GIB
 from tinsmith.training import run
 from tinsmith.training.storage.saving import Saver
 
@@ -31,6 +34,8 @@ _PHASES = {
 _STEPS = 2
 _BATCHES_OF_TEXT = 12
 _DISK_BYTES_PER_PARAMETER = 8.1  # two models and a checkpoint, or one with the state
+_LENGTH = 2048
+_QLORA = {"method": "lora", "quantize": "nf4"}
 _IN_BACKWARD = {"max_grad_norm": 0, "step_in_backward": "on"}
 
 
@@ -45,25 +50,56 @@ def offloaded(request: Request) -> Iterator[Table]:
 
 
 def adapted(request: Request) -> Iterator[Table]:
-    yield _measure(request, "LoRA on NF4", LLAMA_8B, {"method": "lora", "quantize": "nf4"})
+    yield _measure(request, "LoRA on NF4", LLAMA_8B, _QLORA)
+
+
+def published(request: Request) -> Iterator[Table]:
+    """Memory does not depend on the weights' values, so they are zeros, in a file that takes no space."""
+
+    def measure(workload: Workload) -> Row:
+        with request.folder() as folder:
+            options = _lay_out(folder, workload) | _QLORA
+            _write_zeros(options["model"] / "model.safetensors", workload.shapes())
+            planned = request.planned(**options)
+            request.require_memory(planned["GiB planned"] * GIB)
+            options |= {"steps": _STEPS, "out": folder / "run"}
+            *_, whole = in_subprocess(_phases, request, "finetune", ["finetune"], options)
+        return Row(figures=planned | whole.figures)
+
+    rows = request.rows(measure, {name: Workload(name, 1, _LENGTH) for name in PUBLISHED})
+    yield Table(f"A whole run, 1 x {_LENGTH:,} tokens, LoRA on NF4, checkpointed", rows)
+
+
+def _lay_out(folder: Path, workload: Workload) -> dict[str, Any]:
+    """Writes a run's data, and its model but for the weights. Returns its options."""
+    model, data = folder / "model", folder / "data.txt"
+    workload.config().save_pretrained(model)
+    open_config(None).tokenizer.save_pretrained(model)  # a token for each byte
+    letters = _BATCHES_OF_TEXT * workload.rows * workload.length
+    data.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " \n", k=letters)))
+    sizes = {"seq_len": workload.length, "batch_size": workload.rows, "activation_checkpointing": "on"}
+    return {"model": model, "data": data, "eval_every": 0, **sizes}  # so that no best/ takes space on the disk
+
+
+def _write_zeros(path: Path, shapes: dict[str, torch.Size]) -> None:
+    """A safetensors file whose bf16 tensors are one hole."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * shape.numel()]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
 
 
 def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options: dict[str, Any], *flags: str) -> Table:
     workload, note = largest_that_fits(request.device, *sizes)
     with request.folder() as folder:
-        model, data, out = folder / "model", folder / "data.txt", folder / "run"
-        shapes = workload.shapes()
+        shapes, out = workload.shapes(), folder / "run"
         count = sum(shape.numel() for shape in shapes.values())
         request.require_disk(count * (4.1 if "method" in options else _DISK_BYTES_PER_PARAMETER))
-        workload.config().save_pretrained(model)
-        open_config(None).tokenizer.save_pretrained(model)  # a token for each byte
+        options = options | _lay_out(folder, workload)
         if not flags:
-            write_shards(model, _random_weights(shapes, request.device), 2 * count)
-        letters = _BATCHES_OF_TEXT * workload.rows * workload.length
-        data.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " \n", k=letters)))
-        options = options | {"model": model, "data": data, "seq_len": workload.length, "batch_size": workload.rows}
-        options["activation_checkpointing"] = "on"
-        options["eval_every"] = 0  # so that no best/ takes space on the disk
+            write_shards(options["model"], _random_weights(shapes, request.device), 2 * count)
         planned = request.planned(*flags, **options)
         release_cache(request.device)
         first = options | {"steps": _STEPS, "out": out}

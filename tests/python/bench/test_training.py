@@ -98,6 +98,13 @@ def test_a_whole_run_reports_each_phase_and_leaves_nothing(bench, tmp_path, name
     assert not list(tmp_path.iterdir())
 
 
+def test_a_published_model_is_run_beside_its_plan(bench, monkeypatch):
+    monkeypatch.setattr(models.Workload, "config", lambda _: tiny_model("gpt_oss", **traits("gpt_oss")[1]).config)
+    monkeypatch.setattr(whole_run, "_LENGTH", 16)
+    rows = rows_of(*bench("published_runs", "--only", "gpt-oss"))
+    assert list(rows["gpt-oss-20b"]["figures"]) == ["GiB planned", "GiB on the host", "s"], rows
+
+
 def test_state_on_disk_is_checked_and_measured(bench, monkeypatch):
     monkeypatch.setattr(optimizer, "_LAYER", [(64, 128), (64,)])
     assert all(row["figures"]["s"] for row in rows_of(*bench("offload")).values())
