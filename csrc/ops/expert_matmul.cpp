@@ -18,10 +18,11 @@ constexpr u64 kMostRows = std::numeric_limits<std::int32_t>::max();  // of all e
 
 // Of a contiguous tensor with a row for each pair, or for each token.
 PairRows pair_rows(const Target& target, const Tensor& tensor, const Operand& operand, u64 pairs, const char* name) {
-  target.require(tensor.dim() > 0 && tensor.numel > 0 && pairs % tensor.row_count() == 0, name,
+  const u64 rows = std::max<u64>(tensor.row_count(), 1);
+  target.require(tensor.dim() > 0 && tensor.numel > 0 && pairs % rows == 0, name,
                  "must have a row for each token, or for each of its choices");
   const u32 width = target.axis_size(tensor, tensor.dim() - 1);
-  return {width, static_cast<u32>(pairs / tensor.row_count()), aligned(operand, {width}) ? 1U : 0U, 0};
+  return {width, static_cast<u32>(pairs / rows), aligned(operand, {width}) ? 1U : 0U, 0};
 }
 
 CallPart call_part(const Target& target, int64_t part, int64_t parts) {

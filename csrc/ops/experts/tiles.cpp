@@ -26,7 +26,8 @@ constexpr TileSizes kCudaFloatTiles = {64, 64, 32, 32, 32, 2, 2};
 
 // Multiply-adds that take as long as copying an element: a slice is then 2^34 of them, about 20 ms on an M1.
 constexpr u64 kProductsPerElement = 256;
-constexpr u64 kMatvecPairs = 2;  // for each expert, up to which tiles would be mostly empty
+constexpr u64 kCudaGroupCost = 16;  // only keeps a slice below the most groups of a dispatch
+constexpr u64 kMatvecPairs = 2;     // for each expert, up to which tiles would be mostly empty
 constexpr u64 kMatvecRows = u64{kRowThreads} / 32 * kMatmulRows;  // of a group
 
 const TileSizes& tile_sizes(int type, Dialect dialect) {
@@ -139,7 +140,8 @@ void launch_expert_gradient(Device& device, const ExpertGradientCall& call) {
   const u64 products = tile_count(shared.routing, sizes.depth) * sizes.depth * sizes.rows * sizes.columns;
   Batch batch(shared);
   // Each slice reads all rows again, so CUDA, which has no watchdog, takes as few as it can.
-  const u64 cost = device.dialect() == Dialect::kMetal ? products / kProductsPerElement : 16 * shared.routing.experts;
+  const u64 cost =
+      device.dialect() == Dialect::kMetal ? products / kProductsPerElement : kCudaGroupCost * shared.routing.experts;
   slice_part(tiles, call.part, cost, [&](const RowSlice& slice) {
     batch.add({call.left.handle, call.right.handle, call.routing, call.output.handle}, slice,
               u64{slice.count} * shared.routing.experts);
