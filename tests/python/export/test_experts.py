@@ -9,24 +9,29 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import tinsmith
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.layer_names import quantized_layers
 
 from support.consumers import llama_cpp_logits, needs_llama_cpp, needs_mlx, relative_error
-from support.mixtures import MAMBA, MIXTURES, TOKENS, assert_near, experts_of, is_stack, logits_of, mixture, rounded_to
-from support.published import publish, read_json
+from support.mixtures import (
+    MAMBA,
+    MIXTURES,
+    TOKENS,
+    assert_near,
+    experts_of,
+    is_stack,
+    logits_of,
+    mixture,
+    rounded_to,
+    save,
+)
+from support.published import MULTIMODAL, lively, load_published, publish, read_json
 from support.tiny_model import tiny_model, tiny_tokenizer
 
 RECORD = "run/final/tinsmith_adapter.json"
-
-
-def save(name, folder="base", *, stacked=False, dtype=torch.float32):
-    mixture(name).to(dtype).save_pretrained(folder, save_original_format=not stacked)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def load(folder, **options):
@@ -91,6 +96,19 @@ def test_default_lora_trains_and_leaves_the_experts_and_routers_alone(name, fine
     assert sum(map(is_stack, quantized)) == 2 * len(experts_of(mixture(name)))
     in_peft = peft.PeftModel.from_pretrained(rounded_to("nf4", mixture(name), quantized), "run/final")
     assert_same_logits(load("run"), in_peft)
+
+
+def test_default_lora_on_a_multimodal_mixture_leaves_the_tower_alone(finetune):
+    text = mixture("gemma4_moe").config.to_dict()
+    config = AutoConfig.for_model("gemma4", text_config=text, **MULTIMODAL["gemma4"])
+    lively(AutoModelForImageTextToText.from_config(config)).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    finetune("--method", "lora", "--quantize", "nf4")
+    assert all(
+        "language_model" in key and "self_attn" in key for key in load_file("run/final/adapter_model.safetensors")
+    )
+    base = rounded_to("nf4", load_published("base"), read_json(RECORD)["quantized"])
+    assert_same_logits(load("run"), peft.PeftModel.from_pretrained(base, "run/final"))
 
 
 def test_default_lora_trains_a_mamba_hybrid_without_experts(finetune):

@@ -8,7 +8,7 @@ import torch
 from tinsmith.ops.quantization import QuantizedLayout, dequantize_weight, quantize_weight
 
 from support.published import lively, traits
-from support.tiny_model import VOCABULARY_SIZE, tiny_model
+from support.tiny_model import VOCABULARY_SIZE, tiny_model, tiny_tokenizer
 
 TOKENS = torch.randint(4, VOCABULARY_SIZE, (2, 11), generator=torch.Generator().manual_seed(0))
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "n_group": 1, "topk_group": 1}
@@ -39,6 +39,13 @@ def mixture(name):
     model = copy.deepcopy(_mixture(name)).train()
     model.config._experts_implementation = "eager"
     return model
+
+
+def save(name, *, stacked=False):
+    """Into base/. Its files hold the experts as that family publishes them, unless they are to be `stacked`."""
+    mixture(name).save_pretrained("base", save_original_format=not stacked)
+    tiny_tokenizer().save_pretrained("base")
+    return "base"
 
 
 def experts_of(model):

@@ -4,7 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
+import torch
 
 import tinsmith
 from tinsmith.cli import main
@@ -12,8 +14,10 @@ from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.published import published_config
 from tinsmith.sizes import GIB
 
-from support.mixtures import is_stack, mixture
+from support import forks
+from support.mixtures import is_stack, mixture, save
 from support.published import read_json
+from support.runners import CPU
 from support.runs import assert_same_run, killed_after_step, losses
 from support.tiny_model import tiny_tokenizer
 
@@ -33,8 +37,7 @@ def test_the_planned_peak_of_qlora(name, target, capsys):
 @pytest.mark.usefixtures("no_dry_run")
 @pytest.mark.parametrize("start", ["--model base", "--model base/config.json --from-scratch"])
 def test_lora_on_quantized_experts_resumes_bit_for_bit(start, finetune):
-    mixture("qwen3_moe").save_pretrained("base")
-    tiny_tokenizer().save_pretrained("base")
+    save("qwen3_moe")
     options = f"{start} --method lora --quantize nf4 --target-layers experts --steps 4 --save-every 2".split()
     assert finetune(*options, "--out", "whole")[0] == 0
     with killed_after_step(3):
@@ -42,6 +45,38 @@ def test_lora_on_quantized_experts_resumes_bit_for_bit(start, finetune):
     assert finetune(*options, "--resume")[0] == 0
     assert_same_run("whole", "run")
     assert sum(map(is_stack, quantized_layers(tinsmith.from_pretrained("run", device="cpu")))) == 4
+
+
+@pytest.mark.usefixtures("no_dry_run")
+@pytest.mark.parametrize(
+    "way",
+    [
+        "--method lora --target-layers experts --quantize nf4",
+        "--method lora --target-layers experts --parallel fsdp",
+        "--parallel fsdp",
+    ],
+)
+def test_two_processes_follow_one(way, command, chat_file):
+    save("mixtral")
+    options = f"--model base --data {chat_file} --device cpu --dtype fp32 --steps 3 --lr 1e-2 {way}".split()
+    assert command(*options, "--parallel", "ddp", "--out", "alone")[0] == 0
+    statuses, outputs = forks.as_torchrun(2, [*options, "--out", "run"])
+    assert statuses == [0, 0], outputs
+    assert losses() == pytest.approx(losses("alone"), rel=1e-3)
+
+
+@pytest.mark.usefixtures("no_dry_run")
+def test_generate_runs_experts_and_their_adapters_on_the_kernels(finetune, capsys, monkeypatch):
+    finetune("--model", save("gpt_oss"), "--method", "lora", "--target-layers", "experts", "--steps", 2, "--lr", 1e-2)
+    tokenizer, model = tiny_tokenizer(), peft.PeftModel.from_pretrained(mixture("gpt_oss"), "run/final")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = model.generate(**prompt, do_sample=False, max_new_tokens=4)[0, -4:]
+    monkeypatch.delattr(torch.nn.utils.parametrize, "register_parametrization")  # by which peft merges a copy
+    with CPU.running("expert_matmul", "expert_glu"):
+        assert main(["generate", "--model", "run", "--device", "cpu", "--max-new-tokens", "4", "--prompt", "?"]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
 
 
 @pytest.mark.usefixtures("no_dry_run")
