@@ -46,6 +46,7 @@ def _photos(path):
 FILES = {
     SMALL_MODEL: _language_model,
     "mistralai/Mistral-7B-v0.1": _language_model,
+    "Qwen/Qwen3.5-9B": _language_model,
     PIPELINE: lambda path: _pipelines().pipeline("sdxl").save_pretrained(path),
     "chat.jsonl": _chat,
     "pairs.csv": _text("prompt,completion\n" + "".join(f"{name},{answer}\n" for name, answer in _METALS.items())),
