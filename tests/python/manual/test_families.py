@@ -23,7 +23,7 @@ def test_no_type_gives_a_wrong_result_or_fails_only_when_patched():
     assert [name for name, failure in failures.items() if failure in ("differs", "fails")] == []
 
 
-@pytest.mark.parametrize("name", ["cohere", "minimax"])
+@pytest.mark.parametrize("name", ["cohere", "minimax", "qwen3_5_moe_text"])  # the last has every kind of part
 def test_a_record_is_what_the_sweep_finds_now(name):
     if RESULTS["transformers"] != transformers.__version__:
         pytest.skip("the sweep ran on another version of transformers")
