@@ -3,15 +3,15 @@ import json
 import pytest
 import torch
 
-from tinsmith import doctor
 from tinsmith.cli import main
+from tinsmith.doctor import self_tests
 from tinsmith.native import library, routing
 from tinsmith.optim.self_test import SQUARE_SUM
 
 
 @pytest.fixture(autouse=True)
 def _one_quick_op(monkeypatch):
-    monkeypatch.setattr(doctor, "OPS", (SQUARE_SUM,))
+    monkeypatch.setattr(self_tests, "OPS", (SQUARE_SUM,))
 
 
 def entry_of(report, runner):

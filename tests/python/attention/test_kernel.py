@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tinsmith
-from tinsmith import doctor
+from tinsmith.doctor import self_tests
 from tinsmith.errors import KernelFallbackWarning, KernelUnavailableError
 from tinsmith.native import library, routing
 from tinsmith.ops import attention
@@ -182,4 +182,4 @@ def test_a_faulty_kernel_gives_way_to_the_portable_path(gpu_runner):
         pytest.warns(KernelFallbackWarning, match="attention"),
     ):
         check(gpu_runner.device, heads(1, 300, dtype=torch.bfloat16), softcap=5.0)
-    assert ATTENTION in doctor.OPS
+    assert ATTENTION in self_tests.OPS

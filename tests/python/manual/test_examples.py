@@ -34,7 +34,7 @@ def _offline_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)  # slower than a tiny run
-    monkeypatch.setattr("tinsmith.doctor.OPS", ())  # on a GPU, its self-tests take a minute
+    monkeypatch.setattr("tinsmith.doctor.self_tests.OPS", ())  # on a GPU, its self-tests take a minute
     monkeypatch.chdir(tmp_path)
 
 
@@ -103,6 +103,7 @@ def check_tests(words):
 # The first that matches is used. Only the last runs its command, so each other says why it cannot.
 COMMANDS = (
     (r"tinsmith bench", parse_tinsmith),  # takes minutes; the benchmarks have tests of their own
+    (r"tinsmith doctor --report", parse_tinsmith),  # likewise
     (r"tinsmith eval .*arc_easy", parse_tinsmith),  # fetches its data
     (r"torchrun ", parse_torchrun),  # needs several processes or machines, as in training/test_processes.py
     (r"python (benchmarks|tools)/", parse_script),  # needs published models or the reader's files, or writes here

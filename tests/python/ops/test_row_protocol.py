@@ -7,8 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tinsmith
-from tinsmith import doctor, ops
+from tinsmith import ops
 from tinsmith.audit import mps_audit
+from tinsmith.doctor import self_tests
 from tinsmith.errors import KernelFallbackWarning, KernelUnavailableError
 from tinsmith.native import library, routing
 from tinsmith.ops import rows
@@ -139,7 +140,7 @@ def test_a_second_derivative_is_refused():
         torch.func.grad(lambda each: ops.glu(each, each).sum())(x.detach())
 
 
-@pytest.mark.parametrize("op", [op for op in doctor.OPS if isinstance(op, Kernel)], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in self_tests.OPS if isinstance(op, Kernel)], ids=lambda op: op.name)
 def test_every_variant_passes_its_self_test(gpu_runner, op):
     place = routing.Place(gpu_runner.device, emulate=gpu_runner.backend == "emulator")
     if place.emulate:
@@ -150,7 +151,7 @@ def test_every_variant_passes_its_self_test(gpu_runner, op):
 
 @pytest.mark.parametrize("dialect", ["metal", "cuda"])
 def test_the_doctor_finds_a_self_test_for_every_kernel(dialect):
-    names = sorted((op.name for op in doctor.OPS), key=len, reverse=True)
+    names = sorted((op.name for op in self_tests.OPS), key=len, reverse=True)
     kernels = library.ops()._kernel_names(dialect).split()
     owners = {next((name for name in names if kernel.startswith(f"{name}_")), kernel) for kernel in kernels}
     assert owners <= set(names)
@@ -175,7 +176,7 @@ def test_the_self_tests_of_linear_attention_catch_a_fault(gpu_runner, op, varian
     assert old in source
     library.ops()._replace_source(kernel, source.replace(old, new))
     try:
-        failure = routing.try_variant(next(each for each in doctor.OPS if each.name == op), variant, place)
+        failure = routing.try_variant(next(each for each in self_tests.OPS if each.name == op), variant, place)
     finally:
         library.ops()._replace_source(kernel, "")
     assert "differs from the CPU's" in failure

@@ -1,20 +1,17 @@
-"""Private: what `tinsmith doctor` finds out, as plain data."""
+"""The devices, and the self-test of every kernel on them."""
 
-import os
 import pkgutil
-import platform
-from importlib import import_module, metadata
+import sys
+from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
 
-import tinsmith
 from tinsmith import devices, ops, optim
 from tinsmith.backends import current_backend
+from tinsmith.doctor import Context, Finding, Part, machine
 from tinsmith.native import library, routing
-
-_PACKAGES = ("torch", "transformers", "accelerate", "numpy")
-_SETTINGS = ("TINSMITH_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")
 
 
 def _find_ops() -> list[routing.Op]:
@@ -31,31 +28,51 @@ def examine() -> dict[str, Any]:
     """The versions, settings and devices, with the result of every kernel's self-test on each."""
     backend = current_backend()
     return {
-        "versions": {
-            "tinsmith": tinsmith.__version__,
-            "python": platform.python_version(),
-            **{name: _version(name) for name in _PACKAGES},
-            "cuda": torch.version.cuda,
-            "system": f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.platform(terse=True),
-            "machine": platform.machine(),
-        },
-        # Folders are left out: the report is for pasting in public.
-        "settings": {
-            name: "(set)" if name.endswith(("_DIR", "_CXX")) else value
-            for name, value in sorted(os.environ.items())
-            if name.startswith(_SETTINGS)
-        },
+        "versions": machine.versions() | {"cuda": torch.version.cuda},
+        "settings": machine.settings(),
         "backend": backend,
         "library": _library(),
         "devices": [_device(device, backend) for device in devices.available_devices()],
     }
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def describe_devices(_context: Context) -> Iterator[Finding]:
+    found = _library()
+    yield {"cuda": torch.version.cuda, "cpu_threads": torch.get_num_threads(), "cpu_isa": found["cpu_isa"]}
+    if found["error"]:
+        yield {"failure": found["error"]}
+    if sys.platform == "darwin" and not torch.backends.mps.is_available():
+        yield {"failure": "torch finds no MPS device on this Mac", "mps_is_built": torch.backends.mps.is_built()}
+    for device in devices.available_devices():
+        facts = _facts(device)
+        cores = {"gpu_cores": torch.backends.mps.get_core_count()} if device.type == "mps" else {}
+        yield {"summary": f"{device}: {facts['name']}", **facts, **cores}
+
+
+def place_under_test() -> routing.Place:
+    """The emulator if that is the back end, and else the best device."""
+    return (
+        routing.Place(routing.CPU.device, True) if current_backend() == "emulator" else routing.Place(devices.device())
+    )
+
+
+def parts(_context: Context) -> Iterator[Part]:
+    for op in OPS:
+        yield Part(f"self-test {op.name}", f"{__name__}:test", (op.name,))
+
+
+def test(_context: Context, name: str) -> Iterator[Finding]:
+    op, place = next(each for each in OPS if each.name == name), place_under_test()
+    if place == routing.CPU or not routing.has_kernels(place.device):
+        yield {"skipped": "only a GPU's kernels have self-tests"}
+        return
+    if place.emulate:
+        library.load_emulator()
+    for variant in op.variants:
+        print(f"testing {variant}")  # in case it never returns
+        failure = routing.try_variant(op, variant, place)
+        yield {"variant": str(variant)} | ({} if failure is None else {"failure": failure})
+    yield {"summary": f"{len(op.variants)} variant{'s' * (len(op.variants) > 1)} on {place}"}
 
 
 def _library() -> dict[str, str | None]:
@@ -65,15 +82,18 @@ def _library() -> dict[str, str | None]:
         return {"cpu_isa": None, "error": str(error)}
 
 
-def _device(device: torch.device, backend: str) -> dict[str, Any]:
-    place = routing.Place(device, emulate=backend == "emulator" and device.type == "cpu")
+def _facts(device: torch.device) -> dict[str, Any]:
     return {
         "device": str(device),
         "name": devices.device_name(device),
         "fast_bf16": devices.has_fast_bf16(device),
         "usable_bytes": devices.usable_memory(device),
-        "ops": {op.name: _op(op, place, backend) for op in OPS},
     }
+
+
+def _device(device: torch.device, backend: str) -> dict[str, Any]:
+    place = routing.Place(device, emulate=backend == "emulator" and device.type == "cpu")
+    return _facts(device) | {"ops": {op.name: _op(op, place, backend) for op in OPS}}
 
 
 def _op(op: routing.Op, place: routing.Place, backend: str) -> dict[str, Any]:
