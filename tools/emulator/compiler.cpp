@@ -76,8 +76,8 @@ std::vector<std::string> code_flags() {
   // Metal's dialect and arithmetic.
   add({"-std=c++14", "-fsigned-char", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"});
   // The checks, whose hooks are in shader/runtime.h.
-  add({"-fsanitize=thread,alignment,bounds-strict,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0",
-       "-ftrivial-auto-var-init=pattern", "-Werror=return-type",
+  add({"-fsanitize=thread,alignment,bounds-strict,integer-divide-by-zero,float-cast-overflow",
+       "--param=tsan-instrument-func-entry-exit=0", "-ftrivial-auto-var-init=pattern", "-Werror=return-type",
        concatenate("-Werror=frame-larger-than=", Fiber::kStackBytes / 2)});
   // Each collective must keep one return address. Copied into both arms of a branch, it would look like divergence.
   add({"-fno-thread-jumps", "-fno-optimize-sibling-calls"});

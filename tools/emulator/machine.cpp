@@ -217,6 +217,7 @@ void Machine::report(Fault fault, const std::string& place, const void* address,
   if (fault == Fault::kArrayIndex) fail("out of bounds: an array index at ", place);
   if (fault == Fault::kVectorIndex) fail("out of bounds: the index of a vector's component");
   if (fault == Fault::kDivision) fail("integer division by zero at ", place);
+  if (fault == Fault::kFloatCast) fail("float cast overflow: NaN, or a value that the integer cannot hold, at ", place);
   fail("misaligned: ", place, " needs ", alignment, "-byte alignment at ",
        fibers_[thread_].holds(address) ? "one of the thread's variables" : memory_.describe(address));
 }

@@ -128,6 +128,31 @@ TEST(Arithmetic, RefusesIntegerDivisionByZero) {
   EXPECT_REFUSED(kernel.run({1}, {32}, {view(x)}), "integer division by zero at shader.metal:4");
 }
 
+TEST(Arithmetic, RefusesAFloatThatItsIntegerCannotHold) {
+  Kernel kernel("device float* x [[buffer(0)]]", R"(x[0] = uint(x[0]);
+    x[1] = int(x[1]);
+    const uchar implicit = x[2];
+    x[2] = implicit;
+    x[3] = short(half(x[3]));
+    x[4] = uint2(float2(x[4])).y;)");
+  Floats x = {-0.9F, -0x1p31F, 255.9F, -32768, 0x1p31F};
+  kernel.run({1}, {32}, {view(x)});
+  EXPECT_EQ(x, Floats({0, -0x1p31F, 255, -32768, 0x1p31F}));
+
+  const auto run_with = [&](std::size_t index, float value) {
+    Floats values(x.size());
+    values[index] = value;
+    kernel.run({1}, {32}, {view(values)});
+  };
+  EXPECT_REFUSED(run_with(0, -1), "kernel 'test': group (0, 0, 0), thread 0 (SIMD group 0, lane 0): float cast");
+  EXPECT_REFUSED(run_with(0, -1), "cannot hold, at shader.metal:4");
+  EXPECT_REFUSED(run_with(1, 0x1p31F), "cannot hold, at shader.metal:5");
+  EXPECT_REFUSED(run_with(1, std::numeric_limits<float>::quiet_NaN()), "cannot hold, at shader.metal:5");
+  EXPECT_REFUSED(run_with(2, 256), "cannot hold, at shader.metal:6");
+  EXPECT_REFUSED(run_with(3, 32768), "cannot hold, at shader.metal:8");
+  EXPECT_REFUSED(run_with(4, -1), "float cast overflow");
+}
+
 TEST(Arithmetic, AnUnsetVariableIsNotZero) {
   Kernel kernel("device float* x [[buffer(0)]]", "float sums[4]; sums[index] += 1.0f; x[index] = sums[index];");
   Floats x(4);

@@ -48,7 +48,7 @@ enum class Builtin {
   threads_per_simdgroup,
 };
 
-enum class Fault { kMisaligned, kArrayIndex, kVectorIndex, kDivision };
+enum class Fault { kMisaligned, kArrayIndex, kVectorIndex, kDivision, kFloatCast };
 
 // The emulator's services. One that finds a rule broken does not return.
 struct Host {

@@ -1,6 +1,6 @@
 // Compiled ahead of every shader: the calls into the emulator, and what the generated entry points need.
 //
-// The shader is built with the thread sanitizer's and three undefined-behaviour sanitizers' instrumentation, but with
+// The shader is built with the thread sanitizer's and four undefined-behaviour sanitizers' instrumentation, but with
 // none of their libraries. The hooks defined here hand every load, store and fault to the emulator instead.
 #pragma once
 
@@ -128,4 +128,9 @@ TINSMITH_HOOK void __ubsan_handle_out_of_bounds(void* data, void*) {
 TINSMITH_HOOK void __ubsan_handle_divrem_overflow(void* data, void*, void*) {
   const auto* record = static_cast<const tinsmith_abi::FaultRecord*>(data);
   tinsmith_abi::host->fault(tinsmith_abi::Fault::kDivision, record->file, record->line, nullptr, 0);
+}
+
+TINSMITH_HOOK void __ubsan_handle_float_cast_overflow(void* data, void*) {
+  const auto* record = static_cast<const tinsmith_abi::FaultRecord*>(data);
+  tinsmith_abi::host->fault(tinsmith_abi::Fault::kFloatCast, record->file, record->line, nullptr, 0);
 }
