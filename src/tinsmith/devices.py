@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tinsmith import split_k
 from tinsmith.errors import UsageError
 
 # M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at the value that it rises to by itself unless the first is set.
@@ -33,6 +34,7 @@ def device(name: str | torch.device | None = None) -> torch.device:
     Raises:
         UsageError: This machine has no such device. The message lists those that it has.
     """
+    split_k.enable()
     if name is None:
         return torch.device(available_devices()[0].type)
     choices = ", ".join(map(str, available_devices()))

@@ -3,6 +3,7 @@
 from torch import nn
 from transformers import PreTrainedModel
 
+from tinsmith import split_k
 from tinsmith.errors import UsageError
 from tinsmith.models import patching
 
@@ -23,6 +24,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> patching.PatchRepor
     Raises:
         UsageError: `model` is neither a module nor a diffusers pipeline.
     """
+    split_k.enable()
     if _is_from_diffusers(model):
         from tinsmith.diffusion.patching import patch_diffusion
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from tinsmith import split_k
 from tinsmith.audit import installed, kernels, rules
 from tinsmith.audit.report import Problem
 
@@ -47,6 +48,9 @@ def problems(
     if unfused is None or query.shape[-2] <= _DECODING_QUERIES:
         return
     reason, remedy = unfused
+    # The output sums over the keys, and their gradients over the queries.
+    if (terms := max(key.shape[-2], query.shape[-2] * training)) >= split_k.LONG_SUM:
+        yield rules.long_sum(terms, "Call `tinsmith.replace_sdpa()`, or use shorter sequences.")
     shape = [*query.shape[:-1], key.shape[-2]]
     yield Problem("stored-scores", f"MPS would store all {shape} attention scores: {reason}.", remedy)
     # torch's unfused attention computes 16-bit scores in float32.

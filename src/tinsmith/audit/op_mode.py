@@ -8,6 +8,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
+from tinsmith import split_k
 from tinsmith.audit import kernels, rules
 from tinsmith.audit.placement import Place, tensors_in
 from tinsmith.audit.recorder import Recorder
@@ -58,6 +59,11 @@ class OpMode(TorchDispatchMode):
         if place is None or (place is Place.SCALAR and name == "lift_fresh"):
             place = (recorder.call.place if recorder.call else None) or (origin.place if origin else None)
         recorder.note_new_nodes(place or Place.UNPLACED)
+        if split_k.is_enabled and func in split_k.SPLITS and place is not None and place.judged:
+            # MPS would run the pieces, so it is they that are judged.
+            with self:
+                if (result := split_k.SPLITS[func](*args, **kwargs)) is not None:
+                    return result
 
         outputs: list[torch.Tensor] = []
         try:
@@ -88,6 +94,7 @@ class OpMode(TorchDispatchMode):
             held = self._held(outputs if name in _CONVERSIONS else [*outputs, *inputs])
             self._recorder.record_missing_dtypes(func._schema.name, rules.missing_dtype(held), place)
             problems += rules.too_large(held)
+            problems += rules.long_product(name, inputs)
             problems += rules.float8_arithmetic(name, func.tags, inputs)
             problems += rules.mixed_op(name, inputs)
             problems += rules.complex_op(name, inputs)

@@ -6,7 +6,16 @@ from typing import Literal, NamedTuple, TypeVar
 from tinsmith.audit.sites import Site
 
 Kind = Literal[
-    "missing-op", "float64", "float8", "complex", "dtype", "mixed-dtypes", "arguments", "too-large", "stored-scores"
+    "missing-op",
+    "float64",
+    "float8",
+    "complex",
+    "dtype",
+    "mixed-dtypes",
+    "arguments",
+    "too-large",
+    "long-sum",
+    "stored-scores",
 ]
 # These describe a tensor, so every op that touches it would repeat them: one finding a line is enough.
 _ONCE_A_LINE: tuple[Kind, ...] = ("float64", "float8", "too-large")

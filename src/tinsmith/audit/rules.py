@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from tinsmith import split_k
 from tinsmith.audit import dtypes, installed, kernels
 from tinsmith.audit.dtypes import dtype_name
 from tinsmith.audit.report import Kind, Problem
@@ -26,6 +27,8 @@ _OPS_OF_ONE_DTYPE = {**dict.fromkeys(_PRODUCTS, _NEVER), "native_batch_norm": "2
 # Judged as Python calls: a convolution checks its bias before any op runs, the CPU splits `linear` into ops that
 # promote, and MPS's autocast widens `layer_norm` where the CPU's does not.
 _CALLS_OF_ONE_DTYPE = {**dict.fromkeys(("conv1d", "conv2d", "conv3d", "linear"), _NEVER), "layer_norm": "2.14"}
+# The index of the left factor. Products with a vector, grouped ones and convolutions run other kernels.
+_LEFT_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "addbmm": 1, "baddbmm": 1}
 # Where MPS has an fp8 dtype, it is for storage and scaled products. These are pointwise, but only move or compare.
 _NO_ARITHMETIC = ("clone", "eq", "ne", "where", "masked_fill")
 
@@ -81,6 +84,24 @@ def too_large_shape(shape: Sequence[int], dtype: torch.dtype) -> Iterator[Proble
             "From 2^32 bytes on, MPS ops can abort the process or return wrong values.",
             "Work in chunks below 4 GiB: a smaller batch, shorter sequences or a few heads at a time.",
         )
+
+
+def long_product(op: str, inputs: Sequence[torch.Tensor]) -> Iterator[Problem]:
+    if op in _LEFT_FACTOR:
+        left, right = inputs[_LEFT_FACTOR[op] :][:2]
+        if split_k.is_long(left, right):
+            remedy = "Call `tinsmith.device()` first, after which such sums are split"
+            remedy += ", and use `bmm` and `sum` here." if op == "addbmm" else "; or sum fewer terms at a time."
+            yield long_sum(left.shape[-1], remedy)
+
+
+def long_sum(terms: int, remedy: str) -> Problem:
+    return Problem(
+        "long-sum",
+        f"This matmul sums over {terms:,} terms. From {split_k.LONG_SUM:,} on, an M1 or M2 can return wrong values, "
+        "or take a kernel that is 6 to 10 times slower.",
+        remedy,
+    )
 
 
 def mixed_op(op: str, inputs: Sequence[torch.Tensor]) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from tinsmith import split_k
 from tinsmith.audit import sites
 from tinsmith.audit.placement import Place, Placement, device_type
 
@@ -68,6 +69,8 @@ def mps_stand_ins(placement: Placement) -> Iterator[None]:
         torch.autocast: {"__init__": _autocast_on_the_cpu(torch.autocast.__init__)},
         # `torch.load(map_location="mps")` ends here.
         torch.UntypedStorage: {"mps": storage_to_mps},
+        # A verdict must not depend on what the process did before the audit.
+        split_k: {"is_enabled": False},
     }
     with contextlib.ExitStack() as stack:
         for owner, replacements in stand_ins.items():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tinsmith import split_k
 from tinsmith.backends import current_backend
 from tinsmith.errors import KernelFallbackWarning, KernelUnavailableError, UsageError
 from tinsmith.native import library
@@ -51,6 +52,7 @@ _warned: set[tuple[str, Place]] = set()
 
 def route(op: Op, variant: Hashable, device: torch.device, backend: str | None = None) -> Route:
     """Where this variant of the op runs on the device, under the named back end or else the current one."""
+    split_k.enable()
     backend = backend or current_backend()
     if backend == "torch":
         return Route.PORTABLE
