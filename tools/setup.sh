@@ -29,12 +29,13 @@ Darwin)
     fail "a Mac with Apple silicon is needed: torch has no builds for Intel Macs. On one, leave Rosetta's shell."
   macos=$(sw_vers -productVersion)
   [ "${macos%%.*}" -ge 14 ] || fail "macOS 14 or later is needed for bf16 on the GPU, and this is $macos. Update macOS."
-  least_torch=2.14
+  # From 2.15 on, torch needs macOS 15 for the GPU, yet its wheels install on 14.
+  if [ "${macos%%.*}" -eq 14 ]; then torch='torch>=2.14,<2.15'; else torch='torch>=2.14,<2.17'; fi
   get_compiler="Install Apple's with: xcode-select --install"
   get_python="Install one with: brew install python"
   ;;
 Linux)
-  least_torch=2.11
+  torch='torch>=2.11,<2.17'
   get_compiler="Install g++ 12 or later (on Debian and Ubuntu: sudo apt install g++)"
   get_python="Install one (on Debian and Ubuntu: sudo apt install python3 python3-venv)"
   ;;
@@ -54,6 +55,6 @@ is_recent .venv/bin/python || fail ".venv has a Python older than 3.11. Remove t
 
 echo "Installing torch and the build tools into .venv; the first time, that takes a few minutes." >&2
 .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-  "torch>=$least_torch" "scikit-build-core>=0.11" cmake ninja ||
-  fail "torch $least_torch or later could not be installed; pip's reason is above. Check the network and the disk," \
+  "$torch" "scikit-build-core>=0.11" cmake ninja ||
+  fail "$torch could not be installed; pip's reason is above. Check the network and the disk," \
     "and that torch has a build for $(.venv/bin/python --version)."

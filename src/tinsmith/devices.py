@@ -12,11 +12,12 @@ import psutil
 import torch
 
 from tinsmith import split_k
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 
 # M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at the value that it rises to by itself unless the first is set.
 _GLIBC_THRESHOLDS = {-1: 2**31 - 1, -3: 32 << 20}
 _FIRST_CUDA_MAJOR_WITH_BF16 = 8  # Ampere
+_DARWIN_OF_MACOS_14 = "23."
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # oneDNN's names for the instruction sets that lack bf16 matmuls. Capped at AVX512_CORE it still claims to support
 # bf16, by an emulation that is about three times slower than fp32.
@@ -32,9 +33,13 @@ def device(name: str | torch.device | None = None) -> torch.device:
         name: Such as "mps", "cuda:1" or "cpu".
 
     Raises:
-        UsageError: This machine has no such device. The message lists those that it has.
+        UsageError: This machine has no such device. The message lists those that it has. Or it is a Mac whose GPU this
+            torch cannot use, and the CPU was not named.
     """
     split_k.enable()
+    if (name is None or str(name).startswith("mps")) and (cause := why_torch_lacks_mps()):
+        remedy = "run pip install 'torch==2.14.*', or update macOS; or give {device:cpu}, which is far slower"
+        raise UsageError(cause, Phrase(remedy))
     if name is None:
         return torch.device(available_devices()[0].type)
     choices = ", ".join(map(str, available_devices()))
@@ -48,9 +53,17 @@ def device(name: str | torch.device | None = None) -> torch.device:
     return named
 
 
+def why_torch_lacks_mps() -> str | None:
+    """On macOS 14, a newer torch installs without complaint, and then finds no GPU."""
+    is_macos_14 = platform.system() == "Darwin" and platform.release().startswith(_DARWIN_OF_MACOS_14)
+    if is_macos_14 and torch.__version__ >= "2.15.dev0":  # torch's version compares as a version
+        return f"torch {torch.__version__} needs macOS 15 to use the GPU, and this Mac has macOS 14"
+    return None
+
+
 def available_devices() -> list[torch.device]:
     """Every device that training can use, best first."""
-    found = [torch.device("mps")] if torch.backends.mps.is_available() else []
+    found = [torch.device("mps")] if torch.backends.mps.is_available() and not why_torch_lacks_mps() else []
     if torch.cuda.is_available():
         found += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [*found, torch.device("cpu")]

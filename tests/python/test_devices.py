@@ -1,9 +1,14 @@
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import tinsmith
 from tinsmith import devices
+from tinsmith.cli import main
 from tinsmith.errors import UsageError
+
+from support.runs import write_chats
+from support.tiny_model import save_tiny_model
 
 CPU = torch.device("cpu")
 
@@ -32,6 +37,39 @@ def test_any_other_name_is_refused_with_the_choices(monkeypatch, name):
     pretend(monkeypatch, cards=2)
     with pytest.raises(UsageError, match="this machine has: cuda:0, cuda:1, cpu"):
         tinsmith.device(name)
+
+
+def pretend_system(monkeypatch, system, release, version):
+    monkeypatch.setattr(devices.platform, "system", lambda: system)
+    monkeypatch.setattr(devices.platform, "release", lambda: release)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+
+
+@pytest.mark.parametrize(("version", "claims_mps"), [("2.15.0", False), ("2.16.1", False), ("2.15.0.dev1", True)])
+def test_macos_14_with_a_newer_torch_gets_the_cpu_only_by_name(monkeypatch, version, claims_mps):
+    pretend(monkeypatch, mps=claims_mps)
+    pretend_system(monkeypatch, "Darwin", "23.6.0", version)
+    for name in (None, "mps", torch.device("mps", 0)):
+        with pytest.raises(UsageError, match=r"needs macOS 15.*torch==2\.14.*`device='cpu'`"):
+            tinsmith.device(name)
+    assert devices.available_devices() == [tinsmith.device("cpu")]
+
+
+@pytest.mark.parametrize("system", ["Darwin 23.6.0 2.14.1", "Darwin 24.0.0 2.16.0", "Linux 23.1.0 2.16.0"])
+def test_other_systems_keep_their_gpu(monkeypatch, system):
+    pretend(monkeypatch, mps=True)
+    pretend_system(monkeypatch, *system.split())
+    assert tinsmith.device().type == "mps"
+
+
+def test_no_run_starts_on_the_cpu_of_such_a_mac(monkeypatch, tmp_path, capsys):
+    options = [f"--model={save_tiny_model(tmp_path / 'model')}", f"--data={write_chats(tmp_path / 'chats.jsonl', 8)}"]
+    pretend(monkeypatch)
+    pretend_system(monkeypatch, "Darwin", "23.6.0", "2.16.0")
+    assert main(["finetune", *options, f"--out={tmp_path / 'run'}"]) == 2
+    message = " ".join(capsys.readouterr().err.split())
+    assert "this Mac has macOS 14" in message
+    assert "--device cpu" in message
 
 
 @pytest.mark.parametrize(("capability", "fast"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])

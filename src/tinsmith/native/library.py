@@ -29,7 +29,7 @@ def ops() -> Any:
     if torch.__version__ < f"{_LEAST_TORCH}.dev0":  # torch's version compares as a version
         raise KernelUnavailableError(
             f"Tinsmith's kernels need torch {_LEAST_TORCH} or later on {platform.system()}, and this is "
-            f"{torch.__version__}; upgrade it with: pip install --upgrade torch"
+            f"{torch.__version__}; upgrade it with: pip install 'torch=={_LEAST_TORCH}.*'"
         )
     path = _find("tinsmith_torch")
     if path is None:
