@@ -72,6 +72,13 @@ def test_no_run_starts_on_the_cpu_of_such_a_mac(monkeypatch, tmp_path, capsys):
     assert "--device cpu" in message
 
 
+def test_the_doctor_fails_such_a_mac(monkeypatch, capsys):
+    pretend(monkeypatch)
+    pretend_system(monkeypatch, "Darwin", "23.6.0", "2.16.0")
+    assert main(["doctor"]) == 1
+    assert "this Mac has macOS 14" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("capability", "fast"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
 def test_bf16_is_fast_on_cards_from_ampere_on(monkeypatch, capability, fast):
     monkeypatch.setattr(torch.version, "hip", None)

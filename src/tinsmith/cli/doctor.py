@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = examine()
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
     failed = any(op["failures"] for device in report["devices"] for op in device["ops"].values())
-    return 1 if failed or report["library"]["error"] else 0
+    return 1 if failed or report["library"]["error"] or report["mps_error"] else 0
 
 
 def _report(path: Path, only: list[str]) -> int:
@@ -70,6 +70,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     facts = report["versions"] | report["settings"] | {"back end": report["backend"]}
     library = report["library"]
     facts["C++ library"] = library["error"] or f"loaded, using {library['cpu_isa']}"
+    if report["mps_error"]:
+        facts["mps"] = report["mps_error"]
     for name, value in facts.items():
         yield f"{name:14} {value or 'none'}"
     for device in report["devices"]:

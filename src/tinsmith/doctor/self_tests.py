@@ -32,6 +32,7 @@ def examine() -> dict[str, Any]:
         "settings": machine.settings(),
         "backend": backend,
         "library": _library(),
+        "mps_error": devices.why_torch_lacks_mps(),
         "devices": [_device(device, backend) for device in devices.available_devices()],
     }
 
@@ -42,7 +43,8 @@ def describe_devices(_context: Context) -> Iterator[Finding]:
     if found["error"]:
         yield {"failure": found["error"]}
     if sys.platform == "darwin" and not torch.backends.mps.is_available():
-        yield {"failure": "torch finds no MPS device on this Mac", "mps_is_built": torch.backends.mps.is_built()}
+        cause = devices.why_torch_lacks_mps() or "torch finds no MPS device on this Mac"
+        yield {"failure": cause, "mps_is_built": torch.backends.mps.is_built()}
     for device in devices.available_devices():
         facts = _facts(device)
         cores = {"gpu_cores": torch.backends.mps.get_core_count()} if device.type == "mps" else {}
