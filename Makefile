@@ -9,16 +9,18 @@ EXTRAS := test
 PIP_INSTALL := $(VENV_PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc include tools/emulator)
 
-.PHONY: demo test build clean
+.PHONY: demo test test-cpp build clean
 
 demo: build
 	$(VENV_PYTHON) -m tinsmith demo
 
-test: build
+test: test-cpp
+	$(VENV_PYTHON) -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-cpp: build
 	.venv/bin/cmake -S . -B $(BUILD) -DTINSMITH_TESTS=ON --log-level=WARNING
 	.venv/bin/cmake --build $(BUILD)
 	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
-	$(VENV_PYTHON) -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 build: .venv/installed
 

@@ -48,31 +48,35 @@ jobs:
           name: wheel-${{ matrix.os }}
           path: dist/*.whl
 
-  shaders:
+  mac:
     strategy:
       fail-fast: false
       matrix:
-        # The versions of MSL that torch asks for on macOS 14, 15 and 26.
-        include:
-          - { os: macos-15, language: metal3.1 }
-          - { os: macos-15, language: metal3.2 }
-          - { os: macos-26, language: metal4.0 }
+        os: [macos-15, macos-26]
     runs-on: ${{ matrix.os }}
+    timeout-minutes: 240
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: make build
-      - run: xcrun --sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+      - id: build
+        run: make build
+        timeout-minutes: 40
+      # Each of the three runs even if another has failed, so that one push shows all that is wrong.
       - name: Give every shader to Apple's compiler
-        env:
-          LANGUAGE: ${{ matrix.language }}
-        run: |
-          .venv/bin/python tools/dump_kernels.py metal build/metal
-          for shader in build/metal/*.metal; do
-            xcrun --sdk macosx metal "-std=$LANGUAGE" -fno-fast-math -c "$shader" -o "$shader.air"
-          done
-      - name: Self-tests on the runner's virtual GPU, for information
-        continue-on-error: true
-        run: .venv/bin/tinsmith doctor
+        run: .ci/mac shaders
+        timeout-minutes: 30
+      - name: Test the kernels, fine-tune and measure on the GPU
+        if: ${{ !cancelled() && steps.build.outcome == 'success' }}
+        run: .ci/mac doctor
+        timeout-minutes: 40
+      - name: Run the tests, on MPS too
+        if: ${{ !cancelled() && steps.build.outcome == 'success' }}
+        run: .ci/mac tests
+        timeout-minutes: 120
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: report-${{ matrix.os }}
+          path: build/mac

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tinsmith.cli.parsing import as_flag
 from tinsmith.errors import KernelFallbackWarning, as_keyword, spelling
 
-from support.runners import GPUS, OTHER_ISAS, RUNNERS, name_of
+from support.runners import GPUS, OTHER_ISAS, RUNNERS, Runner, name_of
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -43,6 +43,15 @@ def _no_silent_fallback():
     with warnings.catch_warnings():
         warnings.simplefilter("error", KernelFallbackWarning)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_fp16_on_a_virtual_gpu(request):
+    """That of GitHub's Macs. The self-tests of the fp16 kernels still run there, in `tinsmith doctor`."""
+    values = getattr(request.node, "callspec", None) and request.node.callspec.params.values()
+    is_on_mps = any(isinstance(each, Runner) and each.device.type == "mps" for each in values or ())
+    if is_on_mps and any(each is torch.float16 for each in values) and "Paravirtual" in torch.backends.mps.get_name():
+        pytest.skip("fp16 matmuls can be wrong on a virtual GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -4,45 +4,46 @@ import contextlib
 import os
 import pwd
 import re
-import site
 import socket
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tinsmith
 
+_PERSONAL = "\0"  # stands for a folder that is known to be the user's, wherever in a word it began
+_START = rf"(?:{_PERSONAL}|(?:(?<![\w>/*)\]])~?|(?<=://))(?=/[^\s/*=]))"
 # The name of a folder may hold spaces and apostrophes. A path's last part ends at a space, unless a quote closes it.
 _FOLDERS = r"""(?:/(?:[^/\n":']|'(?=\w))*(?=/))*"""
-_PATH = re.compile(rf"""(?<![\w>/*)\]])~?(?=/[^\s/*=]){_FOLDERS}/([^/\n"':]*(?=["'])|[^\s/"':,;)]*)""")
-_SYSTEM_PATH = re.compile(r"/(System/Library|usr/(lib|include|bin))/\S*")
+_LAST = r"""(?:/([^/\n"':]*(?=["'])|[^\s/"':,;)]*))?"""
+_PATH = re.compile(_START + _FOLDERS + _LAST)
+_SYSTEM_PATH = re.compile(r"/(System/Library|usr/(lib|include|bin))(/\S*)?")
 _COMPILED_SUFFIXES = (".h", ".cpp", ".mm", ".cu", ".metal", ".so", ".dylib")  # the names in a compiler's log
 _LEAST_LETTERS = 2  # an initial tells nothing, and stands in every formula
 
 
 class Scrubber:
-    """Folders of code become labels such as <site-packages>, any other path <path>, and names <user> and <host>."""
+    """Folders of code become labels such as <site>, any other path <path>, and names <user> and <host>."""
 
     def __init__(self, scratch: Path, *personal: Path) -> None:
         given = (part for value in os.environ.values() for part in value.split(os.pathsep))
         others = [*map(str, personal), *given, *sys.path, sys.prefix]
         with contextlib.suppress(OSError):  # the working folder has been deleted
             others.append(str(Path.cwd()))
-        # These are known to their ends, spaces and all. What follows one goes with it, as part of a path.
-        labels = {each: "/-" for each in others if " " in each} | {sysconfig.get_path("stdlib"): "<python>"}
-        labels |= dict.fromkeys(
-            (each for each in (*sys.path, *site.getsitepackages()) if _has_packages(each)), "<site>"
-        )
+        labels = {each: _PERSONAL for each in others if each.count("/") > 1 and not _SYSTEM_PATH.fullmatch(each)}
+        labels[sysconfig.get_path("stdlib")] = "<python>"
+        labels |= {each: "<site>" for each in sys.path if each.endswith(("site-packages", "dist-packages"))}
         labels |= dict.fromkeys(tinsmith.__path__, "<tinsmith>") | {str(scratch): "<scratch>"}
         # On macOS, /tmp and /var are links into /private.
         self._labels = {
-            form.rstrip("/"): label
+            form: label
             for folder, label in labels.items()
-            if folder.startswith("/")
-            for form in (folder, os.path.realpath(folder))
+            if folder.startswith("/") and folder.strip("/")
+            for form in (folder.rstrip("/"), os.path.realpath(folder))
         }
-        self._folders = re.compile(rf"(?<![\w/])({_any_of(self._labels)})(?![\w-])")
+        self._folders = re.compile(rf"(?:{_any_of(self._labels)})(?![\w-])")
         self._names = {label: _whole_words(names) for label, names in (("<host>", _hosts()), ("<user>", _users()))}
 
     def text(self, text: str) -> str:
@@ -60,14 +61,10 @@ class Scrubber:
         return self.text(value) if isinstance(value, str) else value
 
 
-def _has_packages(folder: str) -> bool:
-    return folder.endswith(("site-packages", "dist-packages"))
-
-
 def _without_folders(found: re.Match[str]) -> str:
     if _SYSTEM_PATH.fullmatch(found[0]):
         return found[0]
-    return f"<path>/{found[1]}" if found[1].endswith(_COMPILED_SUFFIXES) else "<path>"
+    return f"<path>/{found[1]}" if (found[1] or "").endswith(_COMPILED_SUFFIXES) else "<path>"
 
 
 def _users() -> list[str]:
@@ -85,11 +82,11 @@ def _hosts() -> list[str]:
 
 
 def _whole_words(names: list[str]) -> re.Pattern[str]:
-    """An underscore parts words, but a label's bracket does not."""
+    """An underscore parts words. The labels themselves are left alone."""
     words = _any_of(name for name in names if len(name) >= _LEAST_LETTERS)
     return re.compile(rf"(?<![^\W_])(?:{words})(?![^\W_])(?!(?<=<user)>|(?<=<host)>)", re.IGNORECASE)
 
 
-def _any_of(texts: Any) -> str:
+def _any_of(texts: Iterable[str]) -> str:
     """The longest that matches. With none, it matches nothing."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

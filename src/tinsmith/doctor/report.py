@@ -1,4 +1,4 @@
-"""Runs the parts in turn, and keeps the report's file whole and up to date after each finding."""
+"""Runs the parts in turn, and keeps the report's file whole and up to date after each part."""
 
 import contextlib
 import json
@@ -68,11 +68,12 @@ class Report:
                 self._has_ended = True
             finally:
                 self._end_worker()
-        self._save()
+                if self._path.exists():
+                    self._save()
 
     def _chosen(self, parts: list[Part]) -> list[Part]:
+        is_complete = all(entry["status"] != "failed" for entry in self.entries)
         for text in self._only:
-            is_complete = all(entry["status"] != "failed" for entry in self.entries)
             if is_complete and not any(text in part.name for part in parts):
                 self._path.unlink()
                 names = ", ".join(part.name for part in parts)
@@ -93,7 +94,6 @@ class Report:
                 listed.append(item)
             else:
                 entry["findings"].append(self._for_the_public(item))
-                self._save()
         entry |= {"status": _status(entry["findings"]), "seconds": round(time.monotonic() - started, 1)}
         if entry["status"] == "failed":
             entry["log"] = self._scrubber.text(worker.log()).splitlines()[-_MOST_LINES:]

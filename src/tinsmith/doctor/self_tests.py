@@ -42,9 +42,8 @@ def describe_devices(_context: Context) -> Iterator[Finding]:
     yield {"cuda": torch.version.cuda, "cpu_threads": torch.get_num_threads(), "cpu_isa": found["cpu_isa"]}
     if found["error"]:
         yield {"failure": found["error"]}
-    if sys.platform == "darwin" and not torch.backends.mps.is_available():
-        cause = devices.why_torch_lacks_mps() or "torch finds no MPS device on this Mac"
-        yield {"failure": cause, "mps_is_built": torch.backends.mps.is_built()}
+    if sys.platform == "darwin" and devices.available_devices()[0].type != "mps":
+        yield {"failure": devices.why_torch_lacks_mps() or "torch finds no MPS device on this Mac"}
     for device in devices.available_devices():
         facts = _facts(device)
         cores = {"gpu_cores": torch.backends.mps.get_core_count()} if device.type == "mps" else {}
@@ -53,9 +52,9 @@ def describe_devices(_context: Context) -> Iterator[Finding]:
 
 def place_under_test() -> routing.Place:
     """The emulator if that is the back end, and else the best device."""
-    return (
-        routing.Place(routing.CPU.device, True) if current_backend() == "emulator" else routing.Place(devices.device())
-    )
+    if current_backend() == "emulator":
+        return routing.Place(routing.CPU.device, emulate=True)
+    return routing.Place(devices.available_devices()[0])
 
 
 def parts(_context: Context) -> Iterator[Part]:

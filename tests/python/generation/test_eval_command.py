@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 
+from support.runners import DEVICES
+
 TEXT = "".join(f"Pot {number} is tinned à la main.\n" for number in range(9))
 # Model-written.
 METALS = ("tin", "copper", "iron", "zinc", "lead", "brass")
@@ -68,7 +70,7 @@ def plain_perplexity(folder, length):
     return math.exp(total / (len(tokens) - 1)), len(tokens) - 1
 
 
-@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", ["chat_model", "text_model"])
 @pytest.mark.parametrize(("length", "options"), [(128, ()), (37, ("--seq-len", 37, "--batch-size", 3))])
 def test_perplexity_equals_plain_transformers(scores, request, model, length, options, device):

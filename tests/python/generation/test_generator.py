@@ -16,9 +16,9 @@ from tinsmith.generation.options import Sampling
 from tinsmith.native import library
 
 from support.families import FAMILIES, eager_model, stir, tokens_of
+from support.runners import DEVICES
 from support.tiny_model import CONTEXT_LENGTH, tiny_model, tiny_tokenizer
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 TOKENIZER = tiny_tokenizer()
 PROMPTS = [row[:length].tolist() for row, length in zip(tokens_of(3), (11, 1, 6), strict=True)]
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [5.0] * 8}

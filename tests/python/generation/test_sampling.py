@@ -8,7 +8,8 @@ from tinsmith.generation.generator import NO_TOKEN, choose
 from tinsmith.generation.options import Sampling
 from tinsmith.native import library
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+from support.runners import DEVICES
+
 DRAWS = 2000
 
 

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -146,6 +147,7 @@ def test_a_dead_runs_file_is_replaced_and_the_users_are_kept(tmp_path):
     dead.assert_equal()
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal has started, which a fork does not survive")
 def test_a_data_loaders_worker_leaves_the_file_alone(tmp_path):
     twins = Twins(tmp_path).step()
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,10 @@ def _needs(is_there, what):
 needs_llama_cpp = _needs(all(map(shutil.which, ("llama-tokenize", "llama-debug", "llama-simple"))), "llama.cpp")
 needs_ollama = _needs(shutil.which("ollama"), "Ollama")
 needs_mlx = _needs(importlib.util.find_spec("mlx_lm"), "mlx-lm")
+if sys.platform == "darwin" and importlib.util.find_spec("mlx"):
+    import mlx.core
+
+    mlx.core.set_default_device(mlx.core.cpu)  # as an oracle, it must not depend on the GPU that is under test
 
 
 def run(*command, text="", **options):

@@ -35,8 +35,8 @@ def _finetune(options, environment, prepare, output):
 
 def start(options, prepare=None, output="output.txt", **environment):
     """`prepare` is called first in the new process, so it must be a function that this folder's modules define."""
-    # Some of the imports start CUDA's driver, which a fork cannot use.
-    context = multiprocessing.get_context("spawn") if "cuda" in options else _CONTEXT
+    # Some of the imports start CUDA's driver, or on a Mac Objective-C and Metal, and a fork can use none of them.
+    context = multiprocessing.get_context("spawn") if "cuda" in options or sys.platform == "darwin" else _CONTEXT
     process = context.Process(target=_finetune, args=(options, os.environ | environment, prepare, output), daemon=True)
     process.start()
     return process

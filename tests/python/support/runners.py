@@ -58,6 +58,7 @@ def _gpus():
 
 
 REAL_GPUS = list(_gpus())
+DEVICES = ["cpu", *(gpu.name for gpu in REAL_GPUS)]
 # Those that run the GPU source. CI must never lose the emulator unnoticed.
 GPUS = REAL_GPUS + ([EMULATOR] if library.has_emulator() or (os.environ.get("CI") and not REAL_GPUS) else [])
 RUNNERS = [CPU, PORTABLE, *GPUS, *(Runner(f"{gpu.name}-portable", gpu.device, "torch", None) for gpu in REAL_GPUS)]

@@ -13,10 +13,9 @@ from tinsmith.cli import main
 from tinsmith.language.task import LanguageTask
 from tinsmith.training.task import Passes
 
+from support.runners import DEVICES
 from support.runs import assert_refused, losses, metrics, weights
 from support.tiny_model import save_tiny_model
-
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def write_pairs(lengths):

@@ -11,11 +11,11 @@ import torch
 from tinsmith.runs.optimizers import make_optimizer, state_size
 from tinsmith.runs.settings import Settings
 
+from support.runners import DEVICES
 from support.runs import assert_same_run, killed_after_step, losses, metrics, spoil_rows, weights
 from support.tiny_model import tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_dry_run")
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 @pytest.fixture

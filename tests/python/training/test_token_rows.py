@@ -19,11 +19,11 @@ from tinsmith.models.adapters.token_rows import row_layers, train_rows, untraine
 from tinsmith.models.patching.loss import fused_head
 from tinsmith.models.scoring import Scorer, Tokens
 
+from support.runners import DEVICES
 from support.runs import assert_same_run, killed_after_step, write_chats
 from support.tiny_model import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_dry_run")
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 CHAT_TOKENS, TWINS = [2, 3], [2, 3, *range(200, 230)]
 TOKENS = torch.tensor([[0, 2, 90, 91, 3, 17, 2, 95, 96, 3]])
 
