@@ -63,12 +63,15 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     from tinsmith.models.adapters.token_rows import row_layers
     from tinsmith.models.loading import load_weights
     from tinsmith.models.patching import experts, linear_attention, patch
+    from tinsmith.models.patching.balancing import records_routers
     from tinsmith.planning.plan import explain_out_of_memory
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
         for text in files.describe_format(files.scheme(quantize)):
             note(text)
         model = load_weights(files, precision.dtype, precision.device, quantize)
+        if records_routers(model, {}):  # the balancing loss is for training, and fails on a mask with a cache
+            model.config.get_text_config().output_router_logits = False
         for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token
             layer.merge()
         # Other layers decode no faster when patched. On MPS, torch's attention may store all of a long prompt's scores.

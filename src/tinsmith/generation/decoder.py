@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.data.rows.lengths import padded_size
 from tinsmith.generation.cache import capacity_for, is_all_growing, make_cache
+from tinsmith.models.patching.balancing import records_routers
 
 # What models and versions of transformers call it. A model makes those of the last two kinds itself.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -90,6 +91,8 @@ class Decoder:
         if self._mask is not None:
             offered |= {"attention_mask": self._extended(self._mask), "position_ids": self._positions}
         inputs = {name: value for name, value in offered.items() if name and name in architecture.parameters}
+        if records_routers(architecture.model, {}):  # the balancing loss would hold the whole mask against one token
+            inputs["output_router_logits"] = False
         with sdpa_kernel(_CUDA_ATTENTION) if self._device.type == "cuda" else nullcontext():
             output = architecture.model(input_ids=torch.tensor(tokens, device=self._device), **inputs)
         self._cache = next((output[name] for name in _CACHE_NAMES if name in output), None)

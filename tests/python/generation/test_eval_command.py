@@ -13,6 +13,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 
 from support.runners import DEVICES
+from support.tiny_model import save_tiny_model
 
 TEXT = "".join(f"Pot {number} is tinned à la main.\n" for number in range(9))
 # Model-written.
@@ -197,6 +198,15 @@ def test_a_folder_with_no_task_is_named(command, chat_model, task_file, only_loc
     Path(task_file).rename("tasks/metals.yml")
     status, _, err = command("eval", "--model", chat_model, "--tasks", "tasks")
     assert (status, "the folder tasks has no task in a .yaml file" in err) == (2, True)
+
+
+def test_a_mixture_that_trains_with_a_balancing_loss_does_a_writing_task(scores, task_file, only_local_tasks):
+    save_tiny_model("mixture", "mixtral", output_router_logits=True)
+    writing = {"task": "naming", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}
+    writing |= {"include": "metals.yaml", "generation_kwargs": {"until": ["\n"], "max_gen_toks": 3}}
+    Path("tasks/naming.yaml").write_text(yaml.safe_dump(writing))
+    found = scores("--model", "mixture", "--tasks", "tasks/naming.yaml", "--batch-size", 4)["tasks"]
+    assert found["naming"]["exact_match"] == 0
 
 
 def test_a_group_with_a_writing_task_takes_the_plain_template(scores, text_model, task_file, only_local_tasks):

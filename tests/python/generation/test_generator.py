@@ -16,6 +16,7 @@ from tinsmith.generation.options import Sampling
 from tinsmith.native import library
 
 from support.families import FAMILIES, eager_model, stir, tokens_of
+from support.mixtures import mixture
 from support.runners import DEVICES
 from support.tiny_model import CONTEXT_LENGTH, tiny_model, tiny_tokenizer
 
@@ -93,6 +94,14 @@ def test_cached_logits_equal_the_full_pass(family, patched, few_shapes):
         places = [start + step for start in starts]
         torch.testing.assert_close(logits, expected[[0, 1], [place - 1 for place in places]], atol=2e-5, rtol=1e-5)
         logits = decoder.advance(rows[[0, 1], places].tolist())
+
+
+@pytest.mark.parametrize("few_shapes", [False, True])
+def test_a_mixture_that_trains_with_a_balancing_loss_answers_without(few_shapes):
+    model = mixture("qwen3_moe").eval()
+    expected = [plain(model, prompt, 4) for prompt in PROMPTS]
+    model.config.output_router_logits = True
+    assert written(model, 4, few_shapes=few_shapes) == expected
 
 
 @torch.no_grad()
