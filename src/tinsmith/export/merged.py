@@ -1,5 +1,6 @@
 """A model's stored tensors with an adapter folded in, one layer at a time. The model is never whole in memory."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -62,6 +63,7 @@ class MergedWeights:
         self._quantizable = set(quantizable_weights(empty, self._scheme, "the model", only))
         self._quantizable -= {f"{name}.weight" for name in tower_layers(empty)}
         self._experts = MergedExperts(empty, stored, self._scheme, only, self._trained_dtype, device)
+        self._reverts = False
         self._untrimmed = 0
         self._replaced: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
@@ -87,8 +89,26 @@ class MergedWeights:
     def size(self, dtype: torch.dtype | None) -> int:
         return sum(count * self._dtype_of(key, dtype).itemsize for key, count in self._counts.items())
 
+    def rearrange_experts(self, *, stacked: bool) -> bool:
+        """Has `tensors` give them in stacks, or else as transformers saves them. Returns whether the files differ.
+
+        transformers reads both forms, and other programs only that of the family's published files.
+        """
+        if stacked:
+            return self._experts.join()
+        stacks = {name: torch.empty(self._shapes[name], device="meta") for name in self._experts.stored_as_in_memory()}
+        self._reverts = revert_weight_conversion(self._model, stacks).keys() != stacks.keys()
+        return self._reverts
+
     def tensors(self, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         """On the CPU, under the stored keys. Without a `dtype`, each has the one that it is stored in."""
+        return itertools.chain.from_iterable(itertools.starmap(self._reverted, self._as_stored(dtype)))
+
+    def _reverted(self, key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        saved = revert_weight_conversion(self._model, {key: tensor}) if self._reverts else {key: tensor}
+        return ((each, saved.pop(each).contiguous()) for each in list(saved))
+
+    def _as_stored(self, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         folded: dict[str, Tensor] = {}
         stacks = self._experts.names_by_key()
         for key in self._counts:
@@ -152,7 +172,9 @@ class MergedWeights:
                 self._rows[f"{name}.weight"] = shared.setdefault(tokens.tied_adapter or tokens, rows)
                 model.set_submodule(name, tokens.base_layer)
         self._experts.take_adapters(model)
-        if any(map(is_parameter_adapter, model.modules())):  # of anything but experts
+        wrappers: list[Any] = list(filter(is_parameter_adapter, model.modules()))
+        # A router's is merged like a layer's.
+        if any(each.parameter_name != "weight" or isinstance(each.base_layer, BaseTunerLayer) for each in wrappers):
             raise refusal
         drop_idle_adapters(model)
         self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BaseTunerLayer)}
@@ -182,6 +204,7 @@ class MergedWeights:
         base = layer.get_base_layer()
         for name in [name for name, _ in base.named_parameters(recurse=False)]:
             setattr(base, name, nn.Parameter(self._read(f"{owner}.{name}", dtype), requires_grad=False))
+        base._buffers.clear()  # such as the scale of Gemma's embedding, which has no values here and no part in the sum
         fold(layer.to(self._device), dtype)
         merged = {f"{owner}.{name}": each.detach() for name, each in base.named_parameters(recurse=False)}
         layer.to("meta")

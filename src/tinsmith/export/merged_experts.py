@@ -34,6 +34,7 @@ class MergedExperts:
         self._files = stored_stacks(empty, stored, self._stacks)
         self._rounded = set(wanted_stacks(empty, scheme, only))
         self._adapters: dict[str, list[ExpertAdapter]] = {}
+        self._joined: set[str] = set()
 
     def take_adapters(self, model: nn.Module) -> None:
         """Takes peft's wrappers off the experts."""
@@ -42,13 +43,22 @@ class MergedExperts:
                 model.set_submodule(name, adapted[0])
                 self._adapters |= {f"{name}.{each.stack}": adapted[1] for each in adapted[1]}
 
+    def join(self) -> bool:
+        """Has `as_stored` give one stack where the files have tensors for each expert. Returns whether they have."""
+        self._joined = {name for name, files in self._files.items() if len(files.parts) > 1}
+        return bool(self._joined)
+
+    def stored_as_in_memory(self) -> list[str]:
+        """The stacks whose one key is their name, as in the files of a quantized model."""
+        return [name for name, files in self._files.items() if files.keys == [name]]
+
     def unreadable(self) -> set[str]:
         """The stacks that would change, but that the files hold in a form that cannot be read so."""
         return (self._rounded | self._adapters.keys()) - self._files.keys()
 
     def names_by_key(self) -> dict[str, str]:
         """The stack of each stored key that changes."""
-        changed = self._rounded | self._adapters.keys()
+        changed = self._rounded | self._adapters.keys() | self._joined
         files = {name: each for name, each in self._files.items() if name in changed or each.is_quantized}
         return {key: name for name, each in files.items() for key in each.keys}
 
@@ -58,7 +68,11 @@ class MergedExperts:
 
     def as_stored(self, name: str, key: str, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """All of a stack's keys if `key` is its first, and otherwise none."""
-        if key == self._files[name].parts[0][0]:
+        if key != self._files[name].parts[0][0]:
+            return
+        if name in self._joined:
+            yield f"{key.rpartition('.0.')[0]}.{self._stacks[name].name}", self.whole(name, dtype)
+        else:
             yield from self._files[name].as_stored(self._matrices(name, dtype))
 
     def whole(self, name: str, dtype: torch.dtype) -> Tensor:

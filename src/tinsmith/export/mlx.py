@@ -29,7 +29,8 @@ def export_mlx(export: Export) -> list[str]:
     weights, config = open_merged(export)
     text = config.get_text_config()
     spec = family_of(text.model_type).mlx or Mlx()
-    adapter = files.adapter if export.dtype is None and export.quantize == "none" else None
+    is_misread = weights.rearrange_experts(stacked=spec.stacks_experts) and files.published.library != "MLX"
+    adapter = files.adapter if export.dtype is None and export.quantize == "none" and not is_misread else None
     if adapter and _runs_base_right(export) and (converted := _as_adapter(files, adapter, spec)):
         settings, tensors = converted
         with writing(export.out, sum(each.nbytes for each in tensors.values()), is_folder=True) as folder:
@@ -59,7 +60,7 @@ def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
     for key in ("rope_scaling", "rope_parameters"):  # at any length, mlx-lm takes LongRoPE's long factors
         if "short_factor" in (rope := values.get(key) or {}):
             values[key] = rope | {"long_factor": rope["short_factor"]}
-    return values | ({"model_type": spec.model_type} if spec.model_type else {})
+    return values | spec.changed_keys(text) | ({"model_type": spec.model_type} if spec.model_type else {})
 
 
 def _runs_base_right(export: Export) -> bool:

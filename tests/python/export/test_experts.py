@@ -1,6 +1,7 @@
 """Mixtures of experts in files: quantized as they load, trained by the command, resumed, and exported."""
 
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ import tinsmith
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.layer_names import quantized_layers
 
+from support.adapters import adapted, lora
 from support.consumers import llama_cpp_logits, needs_llama_cpp, needs_mlx, relative_error
 from support.mixtures import (
     MAMBA,
@@ -186,3 +188,38 @@ def test_an_older_record_means_every_linear_layer_and_no_expert(record, finetune
     export("run", "--out", "merged", "--quantize", "nf4")
     expected = peft.PeftModel.from_pretrained(rounded_to("nf4", mixture("gemma4_moe"), linear), "run/final")
     assert_same_logits(AutoModelForCausalLM.from_pretrained("merged"), expected)
+
+
+@needs_mlx
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("qwen3_moe", "stacked"), ("qwen3_moe", "nf4"), ("nemotron_h", "nf4"), ("qwen3_5_moe", "apart")],
+)
+def test_mlx_lm_gets_the_experts_in_the_form_that_it_reads(family, form, export):
+    import mlx.core
+    import mlx_lm
+
+    original = publish(family, "original")
+    if form == "nf4":
+        load(original, quantize=form).save_pretrained("base")
+    else:
+        base = load_published(original)
+        base._weight_conversions = None  # or it would be saved as it was loaded
+        base.save_pretrained("base", save_original_format=form == "apart")
+    assert load_file("base/model.safetensors").keys() != load_file(original / "model.safetensors").keys()
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(original / name, "base")
+    model = adapted(load("base"), lora(target_modules=["o_proj"])).eval()
+    model.save_pretrained("adapter")
+    export("adapter", "--out", "exported", "--format", "mlx")
+    logits = mlx_lm.load("exported")[0](mlx.core.array(TOKENS.numpy()))
+    assert relative_error(torch.from_numpy(np.array(logits)), logits_of(model)) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_peft_s_all_linear_is_merged_into_the_routers_too(export):
+    model = adapted(AutoModelForCausalLM.from_pretrained(save("qwen3_moe")), lora(target_modules="all-linear"))
+    model.save_pretrained("adapter")
+    assert any(".gate.lora_B" in key for key in load_file("adapter/adapter_model.safetensors"))
+    export("adapter", "--out", "merged")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("merged"), model)

@@ -15,8 +15,8 @@ from tinsmith.models.families import FAMILIES
 from support.adapters import adapted, lokr, lora
 from support.consumers import needs_mlx, relative_error
 from support.families import tokens_of
-from support.published import change_json, load_published, publish, read_json, tiny_models
-from support.tiny_model import save_tiny_model, tiny_tokenizer
+from support.published import change_json, lively, load_published, publish, read_json, tiny_models, traits
+from support.tiny_model import save_tiny_model, tiny_model, tiny_tokenizer
 
 pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 INTERVAL = {"full_attention_interval": 2}
@@ -43,6 +43,7 @@ def with_adapter(config, base="base"):
 def text_layers(folder):
     layers = load_published(folder).named_modules()
     names = [name for name, layer in layers if isinstance(layer, torch.nn.Linear) and ".layers." in name]
+    names = [name for name in names if not name.endswith("mixer.out_proj")]  # which peft refuses
     return [name for name in names if "vision" not in name and "_proj" in name and "per_layer" not in name]
 
 
@@ -58,7 +59,7 @@ def test_mlx_lm_finds_the_same_logits_with_a_model_and_with_an_adapter(family, e
     export("adapter", "--out", "exported", "--format", "mlx")
     # mlx-lm cannot read the first two as transformers stores them. The others have layers that need merging.
     assert Path("exported/adapters.safetensors").exists() == (
-        family not in ("qwen3_5_text", "gpt_oss", "deepseek_v3", "lfm2")
+        family not in ("qwen3_5_text", "gpt_oss", "deepseek_v3", "lfm2", "granitemoehybrid", "nemotron_h")
     )
     assert relative_error(in_mlx("exported")[0], expected) < 1e-4
 
@@ -141,6 +142,19 @@ def test_a_spec_knows_mlx_lms_defaults(family):
     if model_type.startswith("qwen3_5"):  # its arguments are those of the multimodal model
         arguments = qwen3_5.TextModelArgs
     assert {key: getattr(arguments, key) for key in family.mlx.assumed} == family.mlx.assumed
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_granite_4_as_transformers_saves_it_and_with_no_limit_on_its_time_steps(experts, export):
+    model_type, changes = traits("granitemoehybrid")
+    model = lively(tiny_model(model_type, **changes | {"num_local_experts": experts}))
+    model.model.layers[0].mamba.dt_bias.data.fill_(-12)
+    model.model.layers[0].mamba.D.data.zero_()
+    model.save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    change_json("base/config.json", time_step_limit=None)
+    assert "warning" not in export("base", "--out", "out", "--format", "mlx")
+    assert relative_error(in_mlx("out")[0], model(TOKENS).logits.detach()) < 1e-4
 
 
 def test_a_type_that_is_not_tested_in_mlx_lm_is_said_to_be_so(export):

@@ -79,12 +79,15 @@ def test_results_are_the_dequantized_base_with_what_was_trained(write, scheme, f
 
 
 @needs_mlx
-@pytest.mark.parametrize("write", [bases.bitsandbytes_4bit, bases.mxfp4, bases.mlx])
-def test_mlx_lm_runs_the_result(write, finetune, export):
+@pytest.mark.parametrize(
+    ("write", "family"),
+    [(bases.bitsandbytes_4bit, ""), (bases.mxfp4, ""), (bases.mlx, "llama"), (bases.mlx, "qwen3_moe")],
+)
+def test_mlx_lm_runs_the_result(write, family, finetune, export):
     import mlx.core
     import mlx_lm
 
-    write("base", **{"dtype": torch.float32} if write is bases.mlx else {})
+    write("base", **{"family": family, "dtype": torch.float32} if write is bases.mlx else {})
     finetune("--method", "lora", "--quantize", "none", "--target-layers", "o_proj")
     is_adapter = "it is an adapter" in export("run", "--out", "out", "--format", "mlx")
     assert is_adapter == (write is bases.mlx)

@@ -247,6 +247,14 @@ def test_an_adapter_with_added_tokens(family, options, export, finetune):
         assert tinsmith.from_pretrained(method, device="cpu")(tokens).logits.shape[-1] == len(tokenizer)
 
 
+def test_lora_on_an_embedding_that_is_scaled(export):
+    model = adapted(load_published(str(publish("gemma4", "base"))), lora(target_modules=["embed_tokens"]))
+    model.save_pretrained("adapter", save_embedding_layers=False)
+    export("adapter", "--out", "merged")
+    assert relative_error(logits(load_published("base")), logits(model)) > 0.05
+    assert relative_error(logits(load_published("merged")), logits(model)) < 1e-5
+
+
 def test_an_adapter_that_lacks_a_resized_weight_is_refused(export):
     model = AutoModelForCausalLM.from_pretrained(publish("llama", "base"))
     model.resize_token_embeddings(262, mean_resizing=False)

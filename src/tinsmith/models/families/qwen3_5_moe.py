@@ -6,4 +6,5 @@ from tinsmith.models.families import qwen3_5, shared
 from tinsmith.models.families.spec import Family
 
 GGUF = replace(qwen3_5.GGUF, architecture="qwen35moe", settings=(*qwen3_5.GGUF.settings, shared.experts))
-FAMILY = Family(("qwen3_5_moe_text",), gguf=GGUF, mlx=replace(qwen3_5.MLX, model_type="qwen3_5_moe"))
+MLX = replace(qwen3_5.MLX, model_type="qwen3_5_moe", stacks_experts=True)
+FAMILY = Family(("qwen3_5_moe_text",), gguf=GGUF, mlx=MLX)

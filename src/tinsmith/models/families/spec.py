@@ -40,9 +40,11 @@ class Mlx:
     assumed: Keys = field(default_factory=dict)  # what it takes for a key that config.json lacks
     reads_rope_parameters: bool = False  # or else only rope_theta and rope_scaling
     older_keys: Callable[[Any], Keys] = lambda config: {}  # that it needs, and transformers no longer saves
+    changed_keys: Callable[[Any], Keys] = lambda config: {}  # that it would misread as transformers has them
     model_type: str | None = None  # where it knows the text model only by another name, as its multimodal model's
     vocab_size: int | None = None  # what it takes for a multimodal model's, unless the outer configuration has one
     layout: Callable[[str, Tensor], tuple[str, Tensor]] | None = None  # if it cannot read a stored tensor as it is
+    stacks_experts: bool = False  # whether it reads them only in stacks, where transformers saves each by itself
     takes_adapters: bool = True  # whether it has each linear layer under transformers' name
 
 
