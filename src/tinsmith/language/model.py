@@ -12,7 +12,7 @@ from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
-from tinsmith.models.streaming import quantize_weights
+from tinsmith.models.streaming import empty_model, quantize_weights
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
@@ -25,7 +25,9 @@ from tinsmith.runs.settings import SMALL_LLAMA, Settings
 
 def open_files(settings: Settings, resumed: Manifest | None = None) -> ModelFiles:
     files = _open_files(settings, resumed)
-    return replace(files, quantizes_experts=resumed is None or "experts" in resumed.fingerprints)
+    if resumed is None:
+        return files
+    return replace(files, quantizes_experts="experts" in resumed.fingerprints, trained=tuple(resumed.tensors))
 
 
 def _open_files(settings: Settings, resumed: Manifest | None) -> ModelFiles:
@@ -35,7 +37,7 @@ def _open_files(settings: Settings, resumed: Manifest | None) -> ModelFiles:
     towers = resumed is not None and "towers" not in resumed.fingerprints
     files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None, towers=towers)
     if files.adapter is not None and settings.method != "full":
-        check_continuation(settings, files.adapter)
+        check_continuation(settings, files.adapter, lambda: empty_model(files.model_class, files.config, torch.float32))
     return files
 
 
@@ -78,7 +80,7 @@ def build_model(
         from tinsmith.models.adapters.injection import add_adapter
 
         with one_at_a_time(model):
-            add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM")
+            add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM", trained=files.trained)
     return model
 
 

@@ -3,6 +3,8 @@
 import copy
 import functools
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,14 +18,15 @@ from tinsmith.models.adapters.resizing import borrow_resized
 from tinsmith.models.deferring import defer_tables
 from tinsmith.models.files.folders import local_folder
 from tinsmith.models.files.provenance import Provenance, identify, remember
-from tinsmith.models.files.stored_weights import StoredWeights
-from tinsmith.models.opening import ModelSource, explaining_failures, open_source
+from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
+from tinsmith.models.opening import ModelSource, ModelUnavailableError, explaining_failures, open_source
 from tinsmith.models.quantized import declare_quantized
 from tinsmith.models.saving import BaseFiles, portable_saving
 from tinsmith.models.sharded_loading import deferred_model, expect_shards
 from tinsmith.models.streaming import empty_model, quantize_weights, stream_model
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.nn.instances import override_methods
+from tinsmith.ops.quantization import QuantizedLayout
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir")
 
@@ -104,6 +107,8 @@ def load_weights(
     scheme, only = source.quantization(empty, quantize)
     if device.type == "meta":
         model: PreTrainedModel = empty
+        if scheme == "none" and not sharded:
+            scheme, only = _saved_quantization(source, empty)
         quantize_weights(model, scheme, source.repository.name, only)
         if tables_on_disk:
             defer_tables(model, None, device)
@@ -130,6 +135,18 @@ def load_weights(
     if source.generation_config is not None and model.can_generate():
         model.generation_config = copy.deepcopy(source.generation_config)
     return model
+
+
+def _saved_quantization(source: ModelSource, empty: PreTrainedModel) -> tuple[str, tuple[str, ...]]:
+    """The scheme and the weights that a quantized model saved into a folder. Nothing is fetched to find out."""
+    if Path(source.repository.name).is_dir() and not source.published.library:
+        with suppress(ModelUnavailableError):  # a plan needs no weights
+            if (stored := source.stored_weights()).quantized:
+                smallest = min(stored.quantized, key=lambda key: stored.shapes[key].numel())
+                return QuantizedLayout.of(stored.read(smallest)).scheme, tuple(
+                    locate_keys(empty, stored.quantized).values()
+                )
+    return "none", ()
 
 
 def open_checked_weights(

@@ -43,6 +43,7 @@ class ModelSource:
     published: Published = field(default_factory=Published, kw_only=True)  # the format of the repository's files
     # False for a run that began when only linear layers were quantized, and that must go on over the same weights.
     quantizes_experts: bool = field(default=True, kw_only=True)
+    trained: tuple[str, ...] = field(default=(), kw_only=True)  # the tensors in the checkpoint of a run that is resumed
 
     @property
     def base(self) -> str | None:

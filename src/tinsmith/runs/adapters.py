@@ -1,6 +1,7 @@
 """A run's adapter, on any kind of model: its options, and going on from one that was saved."""
 
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -40,10 +41,13 @@ def quantization_scheme(model: nn.Module) -> str:
     return next((each.scheme for each in quantized_layers(model).values()), "none")
 
 
-def check_continuation(settings: Settings, adapter: SavedAdapter) -> None:
-    from tinsmith.models.adapters.injection import AdapterOptions, read_options
+def check_continuation(settings: Settings, adapter: SavedAdapter, empty: Callable[[], nn.Module] | None = None) -> None:
+    """Refuses options that the adapter was not made with. `empty` builds its base on the meta device."""
+    from tinsmith.models.adapters.injection import AdapterOptions, has_targets, read_options
 
-    saved = read_options(adapter)
+    saved, targets = read_options(adapter), settings.target_layers
+    if empty is not None and targets and settings.method == saved.method and has_targets(adapter, empty(), targets):
+        saved = replace(saved, target_layers=targets)
     for each in fields(AdapterOptions):
         asked, present = getattr(settings, each.name), getattr(saved, each.name)
         if asked is not each.default and (set(asked) != set(present) if isinstance(asked, tuple) else asked != present):

@@ -16,9 +16,9 @@ from tinsmith.sizes import GIB
 
 from support import forks
 from support.mixtures import is_stack, mixture, save
-from support.published import read_json
+from support.published import publish, read_json
 from support.runners import CPU
-from support.runs import assert_same_run, killed_after_step, losses
+from support.runs import assert_refused, assert_same_run, killed_after_step, losses, weights
 from support.tiny_model import tiny_tokenizer
 
 OLDER_RUN = Path(__file__).with_name("fixtures") / "run_before_quantized_experts"
@@ -92,3 +92,44 @@ def test_a_run_from_before_experts_were_quantized_goes_on_without(command):
     quantized = read_json("run/final/tinsmith_adapter.json")["quantized"]
     assert len(quantized) == 4
     assert not any(map(is_stack, quantized))
+
+
+@pytest.mark.usefixtures("no_dry_run")
+def test_a_resumed_run_keeps_the_default_targets_that_it_began_with(finetune, monkeypatch):
+    options = ["--model", publish("granitemoehybrid", "base"), "--method", "lora", "--steps", 2, "--save-every", 1]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tinsmith.models.adapters.targets._MIXER_INPUT", "absent")
+        finetune(*options, "--out", "whole")
+        with killed_after_step(2):
+            finetune(*options)
+    assert finetune(*options, "--resume")[0] == 0
+    assert_same_run("whole", "run")
+    assert all(".self_attn." in key for key in weights())
+
+
+@pytest.mark.usefixtures("no_dry_run")
+@pytest.mark.parametrize(
+    ("name", "targets", "others"),
+    [
+        ("qwen3_moe", "gate_proj,up_proj", "down_proj"),
+        ("deepseek_v3", "gate_proj,up_proj,down_proj", "experts"),
+        ("nemotron_h", "all-linear,experts", "all-linear"),
+    ],
+)
+def test_an_adapter_goes_on_under_the_names_that_made_it(name, targets, others, finetune):
+    options = ["--method", "lora", "--rank", 2, "--steps", 1, "--keep-checkpoints", 0, "--target-layers"]
+    assert finetune("--model", save(name), *options, targets)[0] == 0
+    assert any(".experts." in key for key in weights())
+    assert finetune("--model", "run", "--out", "further", *options, targets)[0] == 0
+    assert weights("further").keys() == weights().keys()
+    assert_refused(finetune("--model", "run", "--out", "other", *options, others), "with another --target-layers")
+
+
+def test_a_model_that_was_saved_quantized_is_planned_so(capsys):
+    tinsmith.from_pretrained(save("qwen3_moe"), quantize="nf4", device="cpu").save_pretrained("saved")
+
+    def planned(options):
+        assert main(["plan", "--json", "--method", "lora", "--seq-len", "16", "--device", "cpu", *options.split()]) == 0
+        return json.loads(capsys.readouterr().out)["weights_bytes"]
+
+    assert planned("--model saved") == planned("--model base --quantize nf4") < planned("--model base") / 2

@@ -3,9 +3,9 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +50,17 @@ class AdapterOptions:
     dora: bool = False
 
 
-def add_adapter(model: nn.Module, options: AdapterOptions, seed: int, task_type: str | None = None) -> None:
-    """Freezes the model and gives it an adapter that changes nothing yet, and that depends on `seed` alone."""
+def add_adapter(
+    model: nn.Module, options: AdapterOptions, seed: int, task_type: str | None = None, trained: Collection[str] = ()
+) -> None:
+    """Freezes the model and gives it an adapter that changes nothing yet, and that depends on `seed` alone.
+
+    `trained` names the tensors of a run that is resumed, which may have begun under other default targets.
+    """
     rank = options.rank or DEFAULT_RANK
     alpha: Any = options.alpha or _ALPHA_PER_RANK * rank
     alpha = int(alpha) if alpha == int(alpha) else alpha
-    modules, stacks = choose_targets(model, options.target_layers)
+    modules, stacks = choose_targets(model, options.target_layers, trained)
     _check_fit(model, options, modules, stacks)
     shared: dict[str, Any] = {"r": rank, "target_modules": modules, "task_type": task_type}
     if wrappers.has_left_out_towers(model):  # so that the adapter fits the whole model too
@@ -104,6 +109,17 @@ def read_options(saved: SavedAdapter) -> AdapterOptions:
         config.get("lora_dropout"),
         bool(config.get("use_dora")),
     )
+
+
+def has_targets(saved: SavedAdapter, empty: nn.Module, target_layers: tuple[str, ...]) -> bool:
+    """Whether these names give the saved adapter's layers, however it spells them. The meta model is used up."""
+    with torch.device("meta"):
+        add_adapter(empty, replace(read_options(saved), target_layers=target_layers), seed=0)
+    with saved.reading():
+        stored = StoredWeights([saved.folder / WEIGHTS]).shapes
+    prefix = f".{saved.method}_"
+    own = {text_name(key.removeprefix(WRAPPER_PREFIX)): shape for key, shape in stored.items() if prefix in key}
+    return own == {text_name(name): each.shape for name, each in adapter_tensors(empty).items() if prefix in name}
 
 
 def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors: dict[str, Tensor]) -> None:
@@ -238,7 +254,8 @@ def _injecting(problem: str, remedy: str | Phrase, seed: int) -> Iterator[None]:
     """peft samples an adapter's first values on the CPU, so they are the same for every device."""
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         torch.default_generator.manual_seed(seed)
-        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")  # both are seen to here
+        # The first two are seen to here, and the towers that are excluded may have stayed on disk.
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings|.*no modules were excluded")
         try:
             yield
         except (TypeError, ValueError) as error:

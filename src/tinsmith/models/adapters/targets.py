@@ -1,6 +1,6 @@
 """Which layers of a model get an adapter, in the words of peft's configuration."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import peft
@@ -19,16 +19,27 @@ EXPERTS = "experts"
 _HALVES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}  # as the files of most mixtures name them
 # A fused Mamba scan reads this layer's weight and never calls it, so peft refuses it in some families.
 _READ_BY_A_SCAN = "out_proj"
+_MIXER_INPUT = "in_proj"  # of a Mamba layer or a convolution, which stand in for attention in most layers of a hybrid
 
 
-def choose_targets(model: nn.Module, wanted: Sequence[str] | None) -> tuple[str | list[str], list[str]]:
-    """peft's `target_modules`, and its `target_parameters`, which are stacks of experts. None is the default."""
+def choose_targets(
+    model: nn.Module, wanted: Sequence[str] | None, trained: Collection[str] = ()
+) -> tuple[str | list[str], list[str]]:
+    """peft's `target_modules`, and its `target_parameters`, which are stacks of experts.
+
+    None is the default, which "all-linear" names too. It takes no layer that a resumed run has not `trained`.
+    """
     layers = dict(model.named_modules())
-    if not wanted or tuple(wanted) == (ALL_LINEAR,):
-        return _default_targets(model, layers), []
+    wanted = wanted or (ALL_LINEAR,)
+    default = _default_targets(model, layers) if ALL_LINEAR in wanted else []
+    if trained and default:
+        default = [target for target in default if any(f".{target}." in f".{name}" for name in trained)]
+    if set(wanted) == {ALL_LINEAR}:
+        return default or ALL_LINEAR, []
     stacks = [f"{name}.{stack.name}" for name, layer in layers.items() for stack in stacks_of(layer)]
-    modules, parameters = [], set()
-    for target in wanted:  # each must match, whereas peft is content if any one does
+    modules, parameters = _linear_layers(model, layers) if default is None else default, set()
+    # Each must match, whereas peft is content if any one does.
+    for target in (each for each in wanted if each != ALL_LINEAR):
         found = [layer for name, layer in layers.items() if _ends_in(name, target)]
         owner, dot, last = target.rpartition(".")
         spellings = (target, owner + dot + _HALVES.get(last, last))
@@ -60,20 +71,29 @@ def _ends_in(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def _default_targets(model: nn.Module, layers: dict[str, nn.Module]) -> str | list[str]:
-    """peft's "all-linear" would take in the experts too, with an adapter for each, and their routers."""
+def _default_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str] | None:
+    """None where peft's "all-linear" will do. In a mixture that would take in each expert, and the routers."""
     linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
     attention = {name.rpartition(".")[2] for name in linear if "attn." in name or "attention." in name}
     if attention and any(_ends_in(name, EXPERTS) for name in layers):
-        return sorted(attention)
-    scans = [name for name, layer in layers.items() if hasattr(layer, "A_log") and _is_refused_by_peft(model)]
-    if not scans and not any(map(is_experts, layers.values())):
-        return ALL_LINEAR
+        return sorted(attention | {_MIXER_INPUT for name in linear if _ends_in(name, _MIXER_INPUT)})
+    is_special = _refused_outputs(model, layers) or any(map(is_experts, layers.values()))
+    return _linear_layers(model, layers) if is_special else None
+
+
+def _linear_layers(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
+    """All but the head, the routers and those that peft refuses."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     left = {head, *(part for router in routers_of(model).values() for part in router.modules())}
-    left |= {layers.get(f"{name}.{_READ_BY_A_SCAN}") for name in scans}
+    left |= set(map(layers.get, _refused_outputs(model, layers)))
+    linear = (name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer not in left)
     # With their parents' names, or peft would take a shared expert's "down_proj" for the routed experts' too.
-    return sorted({".".join(name.split(".")[-2:]) for name in linear if layers[name] not in left})
+    return sorted({".".join(name.split(".")[-2:]) for name in linear})
+
+
+def _refused_outputs(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
+    scans = [name for name, layer in layers.items() if hasattr(layer, "A_log")]
+    return [f"{name}.{_READ_BY_A_SCAN}" for name in scans] if scans and _is_refused_by_peft(model) else []
 
 
 def _is_refused_by_peft(model: nn.Module) -> bool:
