@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 import pytest
@@ -15,6 +16,8 @@ import torch
 
 import tinsmith
 from tinsmith import ops
+from tinsmith.bench import BENCHMARKS
+from tinsmith.bench.harness import Row, Table
 from tinsmith.bench.models import Workload
 from tinsmith.cli import main
 from tinsmith.doctor import Context, Part, machine, memory, report, self_tests, timing, training, worker
@@ -257,5 +260,20 @@ def test_a_run_is_measured_beside_its_plan(context, monkeypatch):
 )
 def test_only_a_wrong_result_or_a_failure_of_ours_fails_a_timing(ours, theirs, passes):
     notes = {"tinsmith": ours, "eager torch": theirs}
-    rows = [{"name": name, "milliseconds": None if note else 1.5, "note": note} for name, note in notes.items()]
-    assert ("failure" not in timing.finding_of({"title": "RoPE", "rows": rows, "note": ""})) == passes
+    rows = [Row(name, None if note else 1.5, note=note) for name, note in notes.items()]
+    assert ("failure" not in timing.finding_of(Table("RoPE", rows))) == passes
+
+
+def test_an_op_is_timed_beside_torch_and_no_other_peer(context, monkeypatch):
+    monkeypatch.setattr(timing, "place_under_test", lambda: routing.CPU)
+    monkeypatch.setattr("tinsmith.bench.ops._workloads", lambda _: [(4, torch.float32)])
+    monkeypatch.setattr("tinsmith.bench.ops.copy_bytes_per_millisecond", lambda _: 1.0)
+    (found,) = timing.measure(context, "glu")
+    assert [row["name"] for row in found["rows"] if row["milliseconds"] > 0] == ["tinsmith", "eager torch"]
+
+
+def test_every_part_is_listed(context):
+    parts = [part for first in report.FIRST_PARTS[2:] for part in resolve_name(first.function)(context)]
+    assert {part.name.split()[0] for part in parts} == {"self-test", "training", "memory", "timing"}
+    assert all(callable(resolve_name(part.function)) for part in (*report.FIRST_PARTS, *parts))
+    assert {part.arguments[0] for part in parts if part.name.startswith("timing")} <= BENCHMARKS.keys()

@@ -105,7 +105,7 @@ class Report:
             self.entries.pop()
 
     def _for_the_public(self, finding: Finding) -> Finding:
-        finding = self._scrubber.values(finding)
+        finding = {key: self._scrubber.values(value) for key, value in finding.items()}
         if "failure" in finding:
             finding["failure"] = finding["failure"].splitlines()[:_MOST_LINES]
         return finding

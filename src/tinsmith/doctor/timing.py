@@ -1,14 +1,16 @@
 """The benchmarks of single ops, with only Tinsmith's rows and torch's own. No time is a failure; a wrong result is."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import asdict, replace
+from pkgutil import resolve_name
 
+from tinsmith.bench import BENCHMARKS
+from tinsmith.bench.harness import Table
 from tinsmith.doctor import Context, Finding, Part
 from tinsmith.doctor.commands import on_the_kernels, request_for
 from tinsmith.doctor.self_tests import place_under_test
 
-# Each benchmark, with what `--only` is given.
+# Each benchmark, with words from the names of its rows.
 _ROWS = {
     "machine": (),
     "optimizer": ("tinsmith 8-bit", "tinsmith 4-bit", "torch fused"),
@@ -33,18 +35,17 @@ def measure(context: Context, name: str) -> Iterator[Finding]:
     if place.emulate:
         yield {"skipped": "the emulator has no device's speed"}
         return
+    request = replace(request_for(context, place.device), only=_ROWS[name])
     with on_the_kernels():
-        only = (f"--only={text}" for text in _ROWS[name])
-        lines = request_for(context, place.device).tinsmith("bench", name, "--json", *only).splitlines()
-        yield from (finding_of(json.loads(line)) for line in lines)
+        yield from map(finding_of, resolve_name(f"tinsmith.bench.{BENCHMARKS[name].function}")(request))
 
 
-def finding_of(table: dict[str, Any]) -> Finding:
+def finding_of(table: Table) -> Finding:
     """torch may lack an op on this device, and that is no fault here. If the two disagree, one of them is wrong."""
-    rows = [{key: value for key, value in row.items() if value} for row in table["rows"]]
-    faults = [] if rows else [table["note"]]
-    for row in table["rows"]:
-        is_ours = row["name"].startswith("tinsmith")
-        if row["note"].startswith("wrong") or (is_ours and row["milliseconds"] is None):
-            faults.append(f"{row['name']}: {row['note']}")
-    return {"table": table["title"], "rows": rows} | ({"failure": "\n".join(faults)} if faults else {})
+    rows = [{key: value for key, value in asdict(row).items() if value} for row in table.rows]
+    faults = [
+        f"{row.name}: {row.note}"
+        for row in table.rows
+        if row.note.startswith("wrong") or (row.name.startswith("tinsmith") and row.milliseconds is None)
+    ]
+    return {"table": table.title, "rows": rows} | ({"failure": "\n".join(faults)} if faults else {})
