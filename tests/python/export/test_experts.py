@@ -9,7 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import tinsmith
@@ -130,6 +130,7 @@ def test_default_lora_trains_a_mamba_hybrid_without_experts(finetune):
         ("mixtral", "down_proj", "none"),
         ("gemma4_moe", "experts.down_proj", "nf4"),
         ("nemotron_h", "experts", "nf4"),
+        ("gpt_oss", "router,experts,q_proj", "nf4"),
     ],
 )
 def test_lora_on_experts_loads_in_peft_and_is_exported(name, targets, scheme, finetune, export):
@@ -174,6 +175,32 @@ def test_other_adapters_on_experts_are_refused(options, finetune):
     save("mixtral")
     errors = finetune("--method", "lora", "--target-layers", "experts", *options.split(), status=2)
     assert "only plain LoRA for experts" in errors
+
+
+def test_a_block_of_layers_is_refused_with_the_names_that_would_do(finetune):
+    save("mixtral")
+    errors = finetune("--method", "lora", "--target-layers", "mlp", status=2)
+    assert "'mlp' is a MixtralSparseMoeBlock, which takes no adapter; --target-layers takes experts," in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("mixtral", ["w1", "w2", "w3", "gate"]), ("deepseek_v3", ["gate_proj", "up_proj", "down_proj"])],
+)
+def test_an_adapter_with_layers_for_each_expert_loads_and_is_exported(name, targets, export):
+    """As peft wrote them under transformers 4."""
+    weights, factors, generator = load_file(f"{save(name)}/model.safetensors"), {}, torch.Generator().manual_seed(0)
+    for key in [key for key in weights if key.split(".")[-2] in targets]:
+        lora_b, lora_a = (0.1 * torch.randn(size, 2, generator=generator) for size in weights[key].shape)
+        layer = f"base_model.model.{key.removesuffix('.weight')}"
+        factors |= {f"{layer}.lora_A.weight": lora_a.t().contiguous(), f"{layer}.lora_B.weight": lora_b}
+        weights[key] = weights[key] + 3 * lora_b @ lora_a.t()
+    lora(r=2, lora_alpha=6, target_modules=targets, base_model_name_or_path="base").save_pretrained("adapter")
+    save_file(factors, "adapter/adapter_model.safetensors")
+    save_file(weights, f"{shutil.copytree('base', 'expected')}/model.safetensors", {"format": "pt"})
+    assert_same_logits(load("adapter"), load_published("expected"))
+    export("adapter", "--out", "merged")
+    assert_near(load_file("merged/model.safetensors"), weights)
 
 
 @pytest.mark.parametrize("record", [{"format": 1}, {"format": 2, "quantized": None}])

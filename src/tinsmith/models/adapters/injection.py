@@ -12,6 +12,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -129,6 +130,10 @@ def install_adapter(model: nn.Module, saved: SavedAdapter, config: Any, tensors:
     config, tensors = fit_names(model, config, tensors)
     with _injecting(problem, remedy, seed=0):
         peft.inject_adapter_in_model(config, model, ADAPTER_NAME)
+        # Under transformers 4, each expert and each router had layers of its own.
+        if getattr(config, "target_parameters", None) and tensors.keys() - adapter_tensors(model).keys():
+            stacked = convert_peft_adapter_state_dict_for_transformers(model, config, tensors, ADAPTER_NAME)
+            tensors = {key.removeprefix(WRAPPER_PREFIX): each for key, each in stacked.items()}
     own = adapter_tensors(model)
     # An adapter may bring along whole weights of the model, as for a resized embedding.
     expected = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in tensors} | own
@@ -242,7 +247,7 @@ def _check_fit(model: nn.Module, options: AdapterOptions, modules: str | list[st
             raise UsageError("peft has no LoKr for transposed layers, as in GPT-2", Phrase("give {method:lora}"))
     if stacks and (options.method != "lora" or options.dora or options.lora_dropout):
         remedy = Phrase("give {method:lora} without {dora} and {lora_dropout}, or other {target_layers}")
-        raise UsageError("peft has only plain LoRA for experts", remedy)
+        raise UsageError("peft has only plain LoRA for experts and routers", remedy)
 
 
 def _is_transposed(layer: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from tinsmith.nn.quantized_experts import stacks_of
 ALL_LINEAR = "all-linear"
 EXPERTS = "experts"
 
+_ADAPTABLE = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 _HALVES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}  # as the files of most mixtures name them
 # A fused Mamba scan reads this layer's weight and never calls it, so peft refuses it in some families.
 _READ_BY_A_SCAN = "out_proj"
@@ -25,7 +26,7 @@ _MIXER_INPUT = "in_proj"  # of a Mamba layer or a convolution, which stand in fo
 def choose_targets(
     model: nn.Module, wanted: Sequence[str] | None, trained: Collection[str] = ()
 ) -> tuple[str | list[str], list[str]]:
-    """peft's `target_modules`, and its `target_parameters`, which are stacks of experts.
+    """peft's `target_modules`, and its `target_parameters`, which are stacks of experts, or routers.
 
     None is the default, which "all-linear" names too. It takes no layer that a resumed run has not `trained`.
     """
@@ -38,6 +39,7 @@ def choose_targets(
         return default or ALL_LINEAR, []
     stacks = [f"{name}.{stack.name}" for name, layer in layers.items() for stack in stacks_of(layer)]
     modules, parameters = _linear_layers(model, layers) if default is None else default, set()
+    routers = set(routers_of(model).values())
     # Each must match, whereas peft is content if any one does.
     for target in (each for each in wanted if each != ALL_LINEAR):
         found = [layer for name, layer in layers.items() if _ends_in(name, target)]
@@ -45,15 +47,18 @@ def choose_targets(
         spellings = (target, owner + dot + _HALVES.get(last, last))
         if found and all(map(is_experts, found)):
             parameters |= {f"{target}.{stack.name}" for layer in found for stack in stacks_of(layer)}
-        elif found:
+        elif any(isinstance(layer, _ADAPTABLE) for layer in found):
             modules.append(target)
+        elif found and all(layer in routers and "weight" in layer._parameters for layer in found):
+            parameters.add(f"{target}.weight")
         elif ending := next((each for each in spellings if any(_ends_in(name, each) for name in stacks)), None):
             parameters.add(ending)
         else:
             names = {name.rpartition(".")[2] for name, each in layers.items() if isinstance(each, nn.Linear | Conv1D)}
             names |= {each for name in stacks for each in (name.split(".")[-2], ".".join(name.split(".")[-2:]))}
             remedy = Phrase("{target_layers} takes {}", ", ".join(sorted(names)))
-            raise UsageError(f"the model has no layer {target!r}", remedy)
+            kind = f"{target!r} is a {type(found[0]).__name__}, which takes no adapter" if found else None
+            raise UsageError(kind or f"the model has no layer {target!r}", remedy)
     return modules, sorted(parameters)
 
 
