@@ -5,9 +5,9 @@ import re
 from tinsmith.errors import Phrase, Setting, UsageError
 
 GIB = 1 << 30
-_MIB = 1 << 20
+MIB = 1 << 20
 # Memory is sold in powers of two: a "32 GB" Mac has 32 GiB.
-_UNITS = {"m": _MIB, "g": GIB, "t": GIB << 10}
+_UNITS = {"m": MIB, "g": GIB, "t": GIB << 10}
 _DISK_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6}
 _SIZE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mgt])(?:i?b)?)?\s*", re.IGNORECASE)
 
@@ -24,7 +24,7 @@ def parse_size(text: str, option: Setting) -> int:
 def show_size(size: int) -> str:
     if size >= GIB:
         return f"{size / GIB:,.1f} GiB"
-    return f"{size / _MIB:,.0f} MiB" if size >= 10 * _MIB else f"{size / _MIB:.2f} MiB"
+    return f"{size / MIB:,.0f} MiB" if size >= 10 * MIB else f"{size / MIB:.2f} MiB"
 
 
 def disk_size(size: float) -> str:

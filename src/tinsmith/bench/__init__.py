@@ -35,7 +35,7 @@ LONG = {
     "run_7b": Benchmark("whole_run:full", "the memory of a whole run of Mistral 7B"),
     "offload_run": Benchmark("whole_run:offloaded", "the same with its state on disk"),
     "adapter_run": Benchmark("whole_run:adapted", "the memory of a whole run of LoRA on Llama-3-8B"),
-    "published_runs": Benchmark("whole_run:published", "the same for Qwen3.5, Gemma 4 and two mixtures"),
+    "plans": Benchmark("plans:run", "the memory of whole runs beside their plans"),
     "diffusion": Benchmark("diffusion.runs:run", "the memory of Stable Diffusion, SDXL and Flux"),
     "offload": Benchmark("optimizer:offloaded", "stepping, saving and loading state on disk", ("steps",)),
     "data": Benchmark("data:run", "reading files of a gigabyte", ("model",), _TEXT),

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -129,7 +129,10 @@ class Request:
         return output.getvalue()
 
     def planned(self, *flags: str, **options: object) -> dict[str, float]:
-        return {"GiB planned": gib(json.loads(self.tinsmith("plan", "--json", *flags, **options))["peak_bytes"])}
+        return {"GiB planned": gib(self.plan(*flags, **options)["peak_bytes"])}
+
+    def plan(self, *flags: str, **options: object) -> dict[str, Any]:
+        return dict(json.loads(self.tinsmith("plan", "--json", *flags, **options)))
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:

@@ -20,8 +20,6 @@ from tinsmith.devices import release_cache
 from tinsmith.language import task
 from tinsmith.models.files.tensor_files import write_shards
 from tinsmith.models.from_scratch import open_config
-from tinsmith.models.published import PUBLISHED
-from tinsmith.sizes import GIB
 from tinsmith.training import run
 from tinsmith.training.storage.saving import Saver
 
@@ -34,43 +32,25 @@ _PHASES = {
 _STEPS = 2
 _BATCHES_OF_TEXT = 12
 _DISK_BYTES_PER_PARAMETER = 8.1  # two models and a checkpoint, or one with the state
-_LENGTH = 2048
-_QLORA = {"method": "lora", "quantize": "nf4"}
-_IN_BACKWARD = {"max_grad_norm": 0, "step_in_backward": "on"}
+QLORA = {"method": "lora", "quantize": "nf4"}
+IN_BACKWARD = {"max_grad_norm": 0, "step_in_backward": "on"}
 
 
 def full(request: Request) -> Iterator[Table]:
-    yield _measure(request, "in full, 8-bit state", (MISTRAL,), _IN_BACKWARD)
+    yield _measure(request, "in full, 8-bit state", (MISTRAL,), IN_BACKWARD)
 
 
 def offloaded(request: Request) -> Iterator[Table]:
     with request.folder() as state:  # from scratch, so that the disk need not hold the first weights as well
-        options = _IN_BACKWARD | {"offload_dir": state}
+        options = IN_BACKWARD | {"offload_dir": state}
         yield _measure(request, "from scratch, 8-bit state on disk", (MISTRAL,), options, "--from-scratch")
 
 
 def adapted(request: Request) -> Iterator[Table]:
-    yield _measure(request, "LoRA on NF4", LLAMA_8B, _QLORA)
+    yield _measure(request, "LoRA on NF4", LLAMA_8B, QLORA)
 
 
-def published(request: Request) -> Iterator[Table]:
-    """Memory does not depend on the weights' values, so they are zeros, in a file that takes no space."""
-
-    def measure(workload: Workload) -> Row:
-        with request.folder() as folder:
-            options = _lay_out(folder, workload) | _QLORA
-            _write_zeros(options["model"] / "model.safetensors", workload.shapes())
-            planned = request.planned(**options)
-            request.require_memory(planned["GiB planned"] * GIB)
-            options |= {"steps": _STEPS, "out": folder / "run"}
-            *_, whole = in_subprocess(_phases, request, "finetune", ["finetune"], options)
-        return Row(figures=planned | whole.figures)
-
-    rows = request.rows(measure, {name: Workload(name, 1, _LENGTH) for name in PUBLISHED})
-    yield Table(f"A whole run, 1 x {_LENGTH:,} tokens, LoRA on NF4, checkpointed", rows)
-
-
-def _lay_out(folder: Path, workload: Workload) -> dict[str, Any]:
+def lay_out(folder: Path, workload: Workload) -> dict[str, Any]:
     """Writes a run's data, and its model but for the weights. Returns its options."""
     model, data = folder / "model", folder / "data.txt"
     workload.config().save_pretrained(model)
@@ -81,39 +61,29 @@ def _lay_out(folder: Path, workload: Workload) -> dict[str, Any]:
     return {"model": model, "data": data, "eval_every": 0, **sizes}  # so that no best/ takes space on the disk
 
 
-def _write_zeros(path: Path, shapes: dict[str, torch.Size]) -> None:
-    """A safetensors file whose bf16 tensors are one hole."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * shape.numel()]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
-
-
 def _measure(request: Request, manner: str, sizes: tuple[Workload, ...], options: dict[str, Any], *flags: str) -> Table:
     workload, note = largest_that_fits(request.device, *sizes)
     with request.folder() as folder:
         shapes, out = workload.shapes(), folder / "run"
         count = sum(shape.numel() for shape in shapes.values())
         request.require_disk(count * (4.1 if "method" in options else _DISK_BYTES_PER_PARAMETER))
-        options = options | _lay_out(folder, workload)
+        options = options | lay_out(folder, workload)
         if not flags:
             write_shards(options["model"], _random_weights(shapes, request.device), 2 * count)
         planned = request.planned(*flags, **options)
         release_cache(request.device)
         first = options | {"steps": _STEPS, "out": out}
-        rows = in_subprocess(_phases, request, "finetune", ["finetune", *flags], first)
+        rows = in_subprocess(phases, request, "finetune", ["finetune", *flags], first)
         rows[-1].figures |= planned
         shutil.rmtree(out / "final")  # which, with one checkpoint only, spares the disk
         further = {"steps": _STEPS + 1, "keep_checkpoints": 0, "out": out}
-        resumed = in_subprocess(_phases, request, "resume", ["finetune", "--resume"], further)
+        resumed = in_subprocess(phases, request, "resume", ["finetune", "--resume"], further)
         rows += [row for row in resumed if "checkpoint" not in row.name]
         steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         check([step["skipped"] for step in steps] == [False] * (_STEPS + 1), "a step was skipped or lost")
         rows.append(Row("the second step", figures={"s": round(steps[1]["seconds"], 1)}))
         if "method" in options:
-            rows += in_subprocess(_phases, request, "export", ["export", out], {"out": folder / "merged"})
+            rows += in_subprocess(phases, request, "export", ["export", out], {"out": folder / "merged"})
     return Table(f"A whole run, {workload}, {manner}, checkpointed", rows, note=note)
 
 
@@ -122,7 +92,7 @@ def _random_weights(shapes: dict[str, torch.Size], device: torch.device) -> Iter
         yield name, torch.empty(shape, device=device).normal_(float(len(shape) == 1), 0.02).bfloat16().cpu()
 
 
-def _phases(request: Request, name: str, arguments: list[object], options: dict[str, Any]) -> list[Row]:
+def phases(request: Request, name: str, arguments: list[object], options: dict[str, Any]) -> list[Row]:
     """For a process of its own. The last row is that of the whole command."""
     rows: list[Row] = []
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tinsmith import __version__
+from tinsmith.allocators import configure_allocators
 from tinsmith.cli.parsing import USAGE_STATUS, Parser, as_flag, suggestion
 from tinsmith.errors import KernelUnavailableError, UsageError, spelling
 from tinsmith.messages import printable
@@ -72,6 +73,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     _reopen_closed_streams()
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    configure_allocators()
     with spelling(arguments.spell), exit_on_signal():
         return _run(arguments)
 

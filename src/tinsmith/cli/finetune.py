@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from tinsmith.allocators import configure_allocators
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli import images, options
 from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, source_of, with_defaults
@@ -32,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     with join_processes() as processes, open_run(given, with_defaults, start_model, processes) as opened, stay_awake():
         if opened.settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise missing_extra(Setting("tensorboard"), "tensorboard", "tensorboard")
+        configure_allocators(opened.settings.memory_bytes())
         load = _loader(opened)
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")

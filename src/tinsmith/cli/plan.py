@@ -14,6 +14,7 @@ from tinsmith.errors import Setting, UsageError
 from tinsmith.sizes import parse_size, show_size
 
 if TYPE_CHECKING:
+    from tinsmith.planning.dry_run import MemoryUse
     from tinsmith.planning.plan import Plan
     from tinsmith.planning.planner import Planner, Workload
 
@@ -78,15 +79,19 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "device": plan.planner.device.type,
         "dtype": str(plan.planner.dtype(plan.settings)).removeprefix("torch."),
         **{f"{name}_bytes": size for name, size in asdict(needs).items()},
-        "peak_bytes": needs.peak,
+        **_sums(needs),
         "available_bytes": plan.planner.budget.size,
         "fits": plan.fits,
         "activation_checkpointing": plan.choice.checkpoints,
         "step_in_backward": plan.choice.steps_in_backward,
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
-        "remedies": [{"options": each.options, "peak_bytes": each.peak, "exact": each.is_exact} for each in remedies],
+        "remedies": [{"options": each.options, **_sums(each.needs), "exact": each.is_exact} for each in remedies],
     }
+
+
+def _sums(needs: "MemoryUse") -> dict[str, int]:
+    return {"peak_bytes": needs.peak, "total_bytes": needs.total}
 
 
 def _as_text(plan: "Plan") -> str:
@@ -95,10 +100,11 @@ def _as_text(plan: "Plan") -> str:
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
     sizes = {"weights": needs.weights, "optimizer state": needs.state, "gradients": needs.gradients}
-    sizes |= {"activations": needs.activations, "peak": needs.peak}
+    sizes |= {"activations": needs.activations, "allocator's slack": needs.allocator}
+    sizes |= {"Python and torch": needs.process, "total": needs.total}
     batch = plan.planner.workload.describe_batch(settings)
     lines = [f"--method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
-    lines += [f"  {name:<16}{show_size(size):>12}" for name, size in sizes.items()]
+    lines += [f"  {name:<18}{show_size(size):>10}" for name, size in sizes.items()]
     if needs.state_on_disk:
         lines.append(f"the state takes {show_size(needs.state_on_disk)} of disk, and each step writes all of it")
     lines += [*plan.notes, plan.verdict]

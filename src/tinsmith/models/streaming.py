@@ -72,7 +72,7 @@ def stream_model(
             continue
         dtype = unfilled.dtype
         read_as = quantized_from if quantized_from and name in pending else dtype
-        assign(model, aliases[name], stored.read(keys[name]).to(device).to(read_as))
+        assign(model, aliases[name], stored.read_onto(keys[name], device, read_as))
         if name in pending:
             quantize_layer(name, layer := pending.pop(name), quantize, device)
             vars(layer)["weight_dtype"] = dtype

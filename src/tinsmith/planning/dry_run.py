@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tinsmith.allocators import OVERHEADS
 from tinsmith.backends import use_backend
 from tinsmith.models.sharded_loading import loads_in_shards
 from tinsmith.nn.deferred import DeferredParameter
@@ -110,17 +111,23 @@ def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes in one process. The first four add up to the peak."""
+    """Bytes in one process. The first four add up to the peak of the tensors, and the next two make that the total."""
 
     weights: int
     state: int
     gradients: int
     activations: int  # what they add to the peak: gradients are made as activations are freed
+    allocator: int
+    process: int
     state_on_disk: int
 
     @property
     def peak(self) -> int:
         return self.weights + self.state + self.gradients + self.activations
+
+    @property
+    def total(self) -> int:
+        return self.peak + self.allocator + self.process
 
 
 def memory_use(
@@ -154,7 +161,9 @@ def memory_use(
         passing = keeping
     held = buffer_bytes(state, host=device in ("cpu", "mps")) if offloads else state
     activations = max(0, passing - gradients, loaded - weights - held - gradients)
-    return MemoryUse(weights, held, gradients, activations, state if offloads else 0)
+    overhead = OVERHEADS.get(device, OVERHEADS["cuda"])
+    slack = overhead.slack + int(overhead.passing_share * (gradients + activations))
+    return MemoryUse(weights, held, gradients, activations, slack, overhead.process, state if offloads else 0)
 
 
 def _bytes_in_memory(module: nn.Module) -> int:

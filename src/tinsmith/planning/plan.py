@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tinsmith.errors import Phrase, Setting, UsageError
+from tinsmith.planning.dry_run import MemoryUse
 from tinsmith.planning.planner import Changes, Choice, Planner
 from tinsmith.runs.settings import CHOICES, Settings
 from tinsmith.sizes import show_size
@@ -16,8 +17,8 @@ from tinsmith.sizes import show_size
 NO_REMEDY = "no option makes this model fit"
 
 _TIGHT_SHARE = 0.9
-# After running out of memory, options are only worth trying if they need clearly less.
-_CLEARLY_LESS = 0.8
+# After running out of memory, options are only worth trying if they save this share of the tensors.
+_CLEARLY_LESS = 0.2
 _ANY_REMEDY = Phrase(
     "lower {batch_size} (and raise {grad_accum} to match) or {seq_len}, or use "
     "{activation_checkpointing:on}, {step_in_backward:on}, {state_bits:4}, {offload_dir}, "
@@ -31,17 +32,17 @@ _RESUMABLE = _EXACT | {"state_bits"}
 
 class Remedy(NamedTuple):
     options: str  # as typed
-    peak: int
+    needs: MemoryUse
     is_exact: bool  # whether the run still learns the same
 
     def __str__(self) -> str:
-        return f"{self.options} ({show_size(self.peak)}{'' if self.is_exact else '; changes the result'})"
+        return f"{self.options} ({show_size(self.needs.total)}{'' if self.is_exact else '; changes the result'})"
 
 
 def _find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
     """Each fits in `size` once added to the settings, with no needless option. Those that change least come first."""
     ways = list(_ways(planner, settings))
-    found: list[tuple[Changes, int]] = []
+    found: list[tuple[Changes, MemoryUse]] = []
     for way in ways:
         tries = (way | more for more in _economies(planner, settings, way))
         fitting = _first_that_fits(planner, settings, size, tries)
@@ -53,21 +54,21 @@ def _find_remedies(planner: Planner, settings: Settings, size: int) -> list[Reme
         found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
     found.sort(key=lambda each: not _is_exact(settings, each[0]))
     del found[_MOST_REMEDIES - 1 : -1]  # the last is the surest
-    return [Remedy(_as_typed(settings, changes), peak, _is_exact(settings, changes)) for changes, peak in found]
+    return [Remedy(_as_typed(settings, changes), needs, _is_exact(settings, changes)) for changes, needs in found]
 
 
 def _first_that_fits(
     planner: Planner, settings: Settings, size: int, tries: Iterator[Changes]
-) -> tuple[Changes, int] | None:
+) -> tuple[Changes, MemoryUse] | None:
     for changes in tries:
         try:
             if settings.resume and not (changes.keys() <= _RESUMABLE and _keeps_rows(settings, changes)):
                 continue
-            peak = planner.fits(replace(settings, **changes), size) if changes else None
+            needs = planner.fits(replace(settings, **changes), size) if changes else None
         except UsageError:  # these options do not go with the others, or with this model
             continue
-        if peak is not None:
-            return changes, peak
+        if needs is not None:
+            return changes, needs
     return None
 
 
@@ -141,17 +142,22 @@ class Plan:
     obstacle: Phrase | None = None  # why shorter rows are no way out
 
     @property
+    def _charge(self) -> int:
+        return self.planner.budget.charge(self.choice.needs)
+
+    @property
     def fits(self) -> bool:
-        return self.choice.needs.peak <= self.planner.budget.size
+        return self._charge <= self.planner.budget.size
 
     @property
     def verdict(self) -> str:
-        peak, budget = self.choice.needs.peak, self.planner.budget
-        amount = f"{'about' if self.choice.knows_activations else 'at least'} {show_size(peak)}"
+        budget = self.planner.budget
+        amount = f"{'about' if self.choice.knows_activations else 'at least'} {show_size(self._charge)}"
+        amount += " on the card" * budget.is_a_card
         budgeted = f"the {show_size(budget.size)} {budget.source}"
         if not self.fits:
             return f"this run needs {amount}, more than {budgeted}" + (f"; {self.obstacle}" if self.obstacle else "")
-        remark = ", but barely: close other programs" if peak > _TIGHT_SHARE * budget.size else ""
+        remark = ", but barely: close other programs" if self._charge > _TIGHT_SHARE * budget.size else ""
         return f"this run needs {amount}, which fits in {budgeted}{remark}"
 
     @property
@@ -180,8 +186,8 @@ class Plan:
 
     def explaining_out_of_memory(self) -> AbstractContextManager[None]:
         def advice() -> str | Phrase:
-            less = int(_CLEARLY_LESS * min(self.choice.needs.peak, self.planner.budget.size))
-            remedies, planned = ", or ".join(map(str, self.remedies(less))), show_size(self.choice.needs.peak)
+            less = int(min(self._charge, self.planner.budget.size) - _CLEARLY_LESS * self.choice.needs.peak)
+            remedies, planned = ", or ".join(map(str, self.remedies(max(less, 1)))), show_size(self._charge)
             return f"the plan was {planned}. Close other programs, or add {remedies}" if remedies else _ANY_REMEDY
 
         return explain_out_of_memory(advice)

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import devices
+from tinsmith.allocators import metal_share
 from tinsmith.errors import Setting
 from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
 from tinsmith.precision import choose_precision
 from tinsmith.processes import launched
 from tinsmith.runs.settings import Settings
-from tinsmith.sizes import GIB, parse_size
+from tinsmith.sizes import GIB
 
 Changes = dict[str, Any]  # to the fields of `Settings`
 
-# The rest is for the allocator's slack, the process itself and other programs.
+# The rest is for other programs.
 _COMFORTABLE_SHARE = 0.75
 # Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
 _WORTHWHILE_SHARE = 0.9
 # A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
 _BUSY_TOKENS = 2048
-_LARGEST_SMALL_MAC = 32 * GIB
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Budget:
     size: int
     source: str  # ends the phrase "the 21.3 GiB ..."
     taken: int = 0  # by other programs, which may yet give it back
+    is_a_card: bool = False  # whose host has a memory of its own
+
+    def charge(self, needs: MemoryUse) -> int:
+        """What of a run's total counts against it."""
+        return needs.total - self.is_a_card * needs.process
 
 
 def device_budget(device: torch.device, local_processes: int = 1) -> Budget:
@@ -44,14 +49,13 @@ def device_budget(device: torch.device, local_processes: int = 1) -> Budget:
     if local_processes > 1 and device.type != "cuda":  # on CUDA, each process has a card of its own
         return Budget(size // local_processes, f"that each of {local_processes} processes has on {device}")
     if device.type == "cuda":
-        return Budget(size, source, size - torch.cuda.mem_get_info(device)[0] - torch.cuda.memory_reserved(device))
+        taken = size - torch.cuda.mem_get_info(device)[0] - torch.cuda.memory_reserved(device)
+        return Budget(size, source, taken, is_a_card=True)
     return Budget(size, source)
 
 
 def mac_budget(memory: int) -> Budget:
-    """Metal's recommended working set, which Apple does not document: this share is from others' reports."""
-    size = memory * 2 // 3 if memory <= _LARGEST_SMALL_MAC else memory * 3 // 4
-    return Budget(size, f"that Metal grants on a {memory / GIB:g} GB Mac")
+    return Budget(metal_share(memory), f"that Metal grants on a {memory / GIB:g} GB Mac")
 
 
 @dataclass(frozen=True)
@@ -108,36 +112,41 @@ class Planner:
         """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
         comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
         tried = []
+
+        def cost(choice: Choice) -> int:
+            return self.budget.charge(choice.needs)
+
         for checkpoints, pass_rows in self._ways(settings):
             way = self._in_passes(settings, pass_rows)
             choice = self.estimate(way, checkpoints, settings.step_in_backward == "on")
             if self._may_step_in_backward(way):
                 leaner = self.estimate(way, checkpoints, True)
                 saves = leaner.needs.peak <= _WORTHWHILE_SHARE * choice.needs.peak
-                if saves or comfortable < choice.needs.peak > leaner.needs.peak:
+                if saves or comfortable < cost(choice) > cost(leaner):
                     choice = leaner
             tried.append(replace(choice, pass_rows=pass_rows))
-            if choice.knows_activations and choice.needs.peak <= comfortable:
+            if choice.knows_activations and cost(choice) <= comfortable:
                 return tried[-1]
         tried = [each for each in tried if each.checkpoints == checkpoints]
         if not choice.knows_activations:
             share, length = -(-settings.batch_size // self.processes), self.workload.length
             return next((each for each in tried if (each.pass_rows or share) * length <= _BUSY_TOKENS), tried[-1])
         # More passes are slower, so they must save something.
-        least = min(each.needs.peak for each in tried)
+        least = min(map(cost, tried))
         enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
-        return next(each for each in tried if each.needs.peak <= enough)
+        return next(each for each in tried if cost(each) <= enough)
 
-    def fits(self, settings: Settings, size: int) -> int | None:
+    def fits(self, settings: Settings, size: int) -> MemoryUse | None:
         """The least that the settings can do with, if that is within `size`."""
-        peaks: list[int] = []
+        found: list[MemoryUse] = []
+        charge = self.budget.charge
         checkpoints, fewest_rows = self._ways(settings)[-1]
         for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
             in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
             estimate = functools.partial(self.estimate, way, checkpoints, in_backward)
-            if (in_backward or not peaks) and estimate(with_activations=False).needs.peak <= size:
-                peaks.append(estimate().needs.peak)
-        return min((peak for peak in peaks if peak <= size), default=None)
+            if (in_backward or not found) and charge(estimate(with_activations=False).needs) <= size:
+                found.append(estimate().needs)
+        return min((needs for needs in found if charge(needs) <= size), key=charge, default=None)
 
     def estimate(
         self, settings: Settings, checkpoints: bool, in_backward: bool, *, with_activations: bool = True
@@ -199,8 +208,8 @@ def planner_here(
     """For a device of this machine, and by default for the processes that torchrun has started."""
     device = device or devices.device(settings.device)
     processes = processes or launched().count
-    if settings.memory_limit is not None:
-        budget = Budget(parse_size(settings.memory_limit, Setting("memory_limit")), f"of {Setting('memory_limit')}")
+    if limit := settings.memory_bytes():
+        budget = Budget(limit, f"of {Setting('memory_limit')}")
     else:
         budget = device_budget(device, min(processes, int(os.environ.get("LOCAL_WORLD_SIZE", processes))))
     return Planner(workload, budget, device, processes)

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tinsmith import objectives
+from tinsmith.allocators import swap_in_use
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 from tinsmith.processes import ALONE, Processes
@@ -31,6 +32,7 @@ class Run:
     folder: RunFolder
     checkpoint: Checkpoint | None = None
     processes: Processes = ALONE
+    swap_before: int = field(default_factory=swap_in_use)  # the model was loaded
 
 
 @contextmanager

@@ -207,13 +207,15 @@ class Settings:
                 cause = Phrase("{} has no meaning with {method} {}", Setting(name), self.method)
                 raise UsageError(cause, Phrase("give {method} {}, or leave it out", " or ".join(option.methods)))
         self._require("min_lr", Limit(lambda lr: 0 <= lr <= self.lr, f"from 0 to the {Setting('lr')} of {self.lr:g}"))
-        if self.memory_limit is not None:
-            parse_size(self.memory_limit, Setting("memory_limit"))
+        self.memory_bytes()  # which refuses what is no size
         self._check_combinations()
 
     def is_given(self, name: str) -> bool:
         """Whether the option differs from its default."""
         return bool(getattr(self, name) != getattr(Settings, name))
+
+    def memory_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_size(self.memory_limit, Setting("memory_limit"))
 
     @property
     def clipping_norm(self) -> float | None:

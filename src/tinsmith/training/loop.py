@@ -2,16 +2,15 @@
 
 import math
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from tinsmith import devices
+from tinsmith.allocators import swap_in_use
 from tinsmith.optim.accumulation import GradientSums
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.task import Batch, Task
@@ -80,7 +79,7 @@ def train(
             tokens=tokens,
             tokens_per_second=tokens / seconds,
             memory_bytes=memory,
-            swap_bytes=_swap_in_use(),
+            swap_bytes=swap_in_use(),
             seconds=seconds,
             skipped_rows=_blamed_rows(task, step, [row for each in rows for row in each]) if skipped else None,
         )
@@ -131,13 +130,6 @@ def score(task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = Fals
             total += batch.summed_loss().item()
             targets += batch.target_count
     return total, targets
-
-
-def _swap_in_use() -> int:
-    """By the whole machine: a run suffers whichever program's pages are being moved."""
-    # In some containers psutil warns that it cannot count the pages moved, which is not what is asked here.
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return int(psutil.swap_memory().used)
 
 
 def _if_finite(value: float | None) -> float | None:

@@ -16,7 +16,7 @@ from rich.table import Column
 from tinsmith.messages import note
 from tinsmith.processes import launched
 from tinsmith.runs.resume import Run
-from tinsmith.sizes import GIB
+from tinsmith.sizes import GIB, show_size
 from tinsmith.training.loop import StepRecord
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -86,13 +86,13 @@ class Log:
 class ProgressReport:
     """A live bar on a terminal, and a plain line now and then anywhere else."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, swap_before: int) -> None:
         self._steps = steps
         self._recent: deque[StepRecord] = deque(maxlen=_AVERAGED_STEPS)
         self._last_line_time = -math.inf
         console = Console(stderr=True)
         self._live = console.is_interactive and launched().is_main
-        self._slowdown = SlowdownWatch()
+        self._watches = (SwapWatch(swap_before), SlowdownWatch())
         # Redrawn once a step: a thread that redraws by the clock would compete with the training for the GIL.
         self._bar = Progress(
             TextColumn("{task.description}", table_column=Column(no_wrap=True)),
@@ -115,8 +115,9 @@ class ProgressReport:
         if record.skipped:
             cause = "loss" if record.loss is None else "gradient"
             note(f"warning: step {record.step} was skipped, because its {cause} was not finite: {record.skipped_rows}")
-        if warning := self._slowdown.warning(record):
-            note(warning)
+        for watch in self._watches:
+            if warning := watch.warning(record):
+                note(warning)
         if record.held_out_loss is not None:
             note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}")
         if self._live:
@@ -137,14 +138,29 @@ class ProgressReport:
         )
 
 
+class SwapWatch:
+    """Notices swapping, however fast or slow the run has been from its start."""
+
+    def __init__(self, before: int) -> None:
+        self._least, self._notable = before, _NOTABLE_SWAP_BYTES
+
+    def warning(self, record: StepRecord) -> str | None:
+        """Given again each time that the growth has doubled."""
+        self._least = min(self._least, record.swap_bytes)
+        if (grown := record.swap_bytes - self._least) < self._notable:
+            return None
+        self._notable = 2 * grown
+        remedy = "close other programs, or stop the run and add --resume with a lower --memory-limit"
+        return f"warning: swap has grown by {show_size(grown)}, which slows the run and wears the disk; {remedy}"
+
+
 class SlowdownWatch:
-    """Notices swapping or heat. It goes by the median speed of a stretch of steps, so a hiccup counts for nothing."""
+    """Notices heat, say. It goes by the median speed of a stretch of steps, so a hiccup counts for nothing."""
 
     def __init__(self) -> None:
         self._stretch: list[StepRecord] = []
         self._seconds = 0.0
         self._best_speed = 0.0
-        self._swap_then = 0
         self._slow_stretches = 0
 
     def warning(self, record: StepRecord) -> str | None:
@@ -156,13 +172,9 @@ class SlowdownWatch:
             return None
         speed = median(each.tokens_per_second for each in self._stretch)
         self._stretch, self._seconds = [], 0.0
-        if speed > self._best_speed:
-            self._best_speed, self._swap_then = speed, record.swap_bytes
+        self._best_speed = max(self._best_speed, speed)
         self._slow_stretches = self._slow_stretches + 1 if speed < _SLOW_SHARE * self._best_speed else 0
         if self._slow_stretches != _SLOW_STRETCHES:
             return None
-        swapped = record.swap_bytes - self._swap_then
         cause = "look for other busy programs, heat, or a low-power mode"
-        if swapped >= _NOTABLE_SWAP_BYTES:
-            cause = f"swap has grown by {swapped / GIB:.1f} GiB; close other programs, or see `tinsmith plan`"
         return f"warning: the run has slowed from {self._best_speed:,.0f} to {speed:,.0f} tokens/s: {cause}"

@@ -184,7 +184,7 @@ class _Training:
             self.task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
         )
         is_due = False
-        with closing(ProgressReport(self.schedule.steps)) as progress:
+        with closing(ProgressReport(self.schedule.steps, self.run.swap_before)) as progress:
             for record in records:
                 if self.interval and record.step % self.interval == 0:
                     self.scores[record.step] = loss = self._held_out_loss()

@@ -26,6 +26,8 @@ from tinsmith.models.files.hub import Repository
 from tinsmith.models.files.stored_tensor import TensorFile, Tensors
 from tinsmith.models.files.tensor_files import FLOATS
 
+_PIECE_ELEMENTS = 1 << 24
+
 
 class StoredWeights:
     """Nothing is mapped into memory: mapped pages would count against the process until the file is closed."""
@@ -50,6 +52,17 @@ class StoredWeights:
 
     def read(self, key: str) -> Tensor:
         return self._tensors[key].read()
+
+    def read_onto(self, key: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """`read(key).to(device, dtype)`, with only a piece on the host meanwhile: on a Mac, that is the same memory."""
+        stored = self._tensors[key]
+        step = max(1, _PIECE_ELEMENTS // max(1, stored.shape[1:].numel()))
+        if not stored.shape or stored.shape[0] <= step or (device.type, dtype) == ("cpu", stored.dtype):
+            return stored.read().to(device).to(dtype)
+        result = torch.empty(stored.shape, dtype=dtype, device=device)
+        for start in range(0, len(result), step):
+            result[start : start + step] = self.read_rows(key, start, start + step).to(device)
+        return result
 
     def read_rows(self, key: str, start: int, stop: int) -> Tensor:
         """`read(key)[start:stop]`, for which only those rows are read. It is safe on several threads."""

@@ -1,0 +1,79 @@
+"""What a run holds besides its tensors, and the settings of torch's allocators that keep that small.
+
+torch reads those from the environment once, so this module does not import it.
+"""
+
+import os
+import platform
+import sys
+import warnings
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from tinsmith.sizes import GIB, MIB
+
+_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
+_CUDA_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_MOST_RATIO = 2.0  # torch refuses a higher mark
+_HEAP_BYTES = GIB  # below the low mark, MPS opens a heap of this size for any tensor of 10 to 512 MiB
+# From each size of Mac on, in GiB. Apple does not document these; they are from users' logs of macOS 26.
+_METAL_SHARES = {0: 2 / 3, 16: 0.74, 32: 0.78, 64: 0.81, 128: 0.84}
+_SET_BY_USER = frozenset(name for name in (_HIGH, _LOW, *_CUDA_SETTINGS) if os.environ.get(name))
+
+
+class Overhead(NamedTuple):
+    """Of a kind of device. `tinsmith bench plans` holds these against whole runs."""
+
+    process: int  # Python, the libraries, compiled kernels and staging buffers
+    slack: int  # what the allocator leaves unused in any run
+    passing_share: float  # and as a share of the tensors that come and go in a step
+
+
+OVERHEADS = {
+    "cpu": Overhead(850 * MIB, 0, 0.15),
+    "cuda": Overhead(1650 * MIB, 200 * MIB, 0.05),
+    "mps": Overhead(GIB, _HEAP_BYTES, 0.05),
+}
+
+
+def metal_share(memory: int) -> int:
+    """The working set that Metal recommends on a Mac with so much memory."""
+    return int(memory * max(share for least, share in _METAL_SHARES.items() if memory >= least * GIB))
+
+
+def swap_in_use() -> int:
+    """By the whole machine: a run suffers whichever program's pages are being moved."""
+    # In some containers psutil warns that it cannot count the pages moved, which is not what is asked here.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return int(psutil.swap_memory().used)
+
+
+def configure_allocators(limit: int | None = None) -> None:
+    """For a process that may hold `limit` bytes in all, or else Metal's share. What the user has set stays."""
+    if sys.platform == "darwin":
+        os.environ.update({name: f"{ratio:.4g}" for name, ratio in _watermarks(limit).items()})
+    # Segments that grow leave no holes between them. WSL's driver fails to map them.
+    elif _SET_BY_USER.isdisjoint(_CUDA_SETTINGS) and "microsoft" not in platform.release().lower():
+        os.environ[_CUDA_SETTINGS[0]] = "expandable_segments:True"
+
+
+def _watermarks(limit: int | None) -> dict[str, float]:
+    """As ratios to Metal's share. torch's own, 1.4 and 1.7, lie beyond a Mac's memory, so it would swap and not fail.
+
+    Above the low mark the allocator frees its cache and opens no heap that is larger than its tensor; at the high one
+    it fails. A mark of 0 is none, and torch refuses a low one above the high one.
+    """
+    share = metal_share(psutil.virtual_memory().total)
+    room = max((limit or share) - OVERHEADS["mps"].process, _HEAP_BYTES)
+    high = _given(_HIGH) or min(max(room / share, _given(_LOW)), _MOST_RATIO)
+    ours = min(high, room / share)
+    marks = {_HIGH: high, _LOW: max(ours - _HEAP_BYTES / share, ours / 2)}
+    return {name: ratio for name, ratio in marks.items() if name not in _SET_BY_USER}
+
+
+def _given(name: str) -> float:
+    with suppress(ValueError):  # torch reads what is no number as 0
+        return float(os.environ[name]) if name in _SET_BY_USER else 0
+    return 0
