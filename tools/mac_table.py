@@ -7,14 +7,15 @@ Only the models' configurations are read. Those of tinsmith/models/published.py 
 
 import argparse
 import contextlib
+import functools
 import io
 import json
 import tempfile
 
+from tinsmith.allocators import metal_share
 from tinsmith.cli import main as tinsmith
 from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.models.published import PUBLISHED, published_config
-from tinsmith.planning.planner import mac_budget
 from tinsmith.sizes import GIB
 
 MACS = (8, 16, 24, 32, 36, 48, 64, 96, 128)
@@ -30,34 +31,28 @@ RECIPES = {
 SHARE = 0.9  # of what Metal grants; above it, the plan says "barely"
 
 
-def planned_peak(model: str, recipe: str) -> int:
+@functools.cache
+def planned_total(model: str, recipe: str) -> int:
     if model in PUBLISHED:
         with tempfile.TemporaryDirectory() as folder:
             published_config(model).save_pretrained(folder)
-            return planned_peak(folder, recipe)
+            return planned_total(folder, recipe)
     rows = "--batch-size 1" if is_pipeline(model) else "--batch-size 1 --seq-len 2048"
     # A Mac that everything fits, so that no time goes into looking for remedies.
     options = f"{rows} {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         if status := tinsmith(["plan", "--model", model, *options.split()]):
             raise SystemExit(status)
-    return int(json.loads(output.getvalue())["peak_bytes"])
+    return int(json.loads(output.getvalue())["total_bytes"])
 
 
-def column(model: str) -> list[str]:
-    peaks: dict[str, int] = {}
-    cells = []
-    for mac in MACS:
-        usable = SHARE * mac_budget(mac * GIB).size
-        cell = "No room"
-        for recipe in RECIPES:
-            if recipe not in peaks:
-                peaks[recipe] = planned_peak(model, recipe)
-            if peaks[recipe] <= usable:
-                cell = f"{recipe}, {peaks[recipe] / GIB:.1f}"
-                break
-        cells.append(cell)
-    return cells
+def cell(model: str, mac: int) -> str:
+    share = metal_share(mac * GIB)
+    for usable, recipes, remark in ((SHARE * share, RECIPES, ""), (share, ["NF4"], ", barely")):
+        for recipe in recipes:
+            if (total := planned_total(model, recipe)) <= usable:
+                return f"{recipe}, {total / GIB:.1f}{remark}"
+    return "No room"
 
 
 def main() -> None:
@@ -66,8 +61,8 @@ def main() -> None:
     models = {each.partition("=")[0]: each.split("=", 1)[-1] for each in parser.parse_args().models}
     columns = {
         "Mac": [f"{mac} GB" for mac in MACS],
-        "Metal grants": [f"{mac_budget(mac * GIB).size / GIB:.1f}" for mac in MACS],
-        **{title: column(model) for title, model in models.items()},
+        "Metal grants": [f"{metal_share(mac * GIB) / GIB:.1f}" for mac in MACS],
+        **{title: [cell(model, mac) for mac in MACS] for title, model in models.items()},
     }
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for cells in zip(*columns.values(), strict=True):

@@ -58,7 +58,8 @@ ReadPlan plan_reads(std::span<const std::int64_t> indices) {
 RowFile::RowFile(Descriptor descriptor, std::filesystem::path path)
     : descriptor_(std::move(descriptor)), path_(std::move(path)), opened_(version()) {}
 
-void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indices, std::span<std::byte> into) const {
+void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indices, std::span<std::byte> into,
+                     const ParallelFor& parallel_for) const {
   if (into.size() != indices.size() * rows.bytes) throw std::invalid_argument("the rows do not fill their buffer");
   for (const std::int64_t index : indices) {
     if (index < 0 || std::cmp_greater_equal(index, rows.count)) {
@@ -70,10 +71,12 @@ void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indic
     return into.subspan(place * rows.bytes, count * rows.bytes);
   };
   const ReadPlan plan = plan_reads(indices);
-  if (plan.stretches.size() > 1) {
-    for (const Stretch& each : plan.stretches) announce(rows.offset + each.row * rows.bytes, each.count * rows.bytes);
-  }
-  for (const Stretch& each : plan.stretches) read(rows.offset + each.row * rows.bytes, part(each.place, each.count));
+  // On several threads, since a GPU has nothing to do until the rows are there.
+  parallel_for(plan.stretches.size(), [&](std::size_t begin, std::size_t end) {
+    const auto share = std::span(plan.stretches).subspan(begin, end - begin);
+    for (const Stretch& each : share.subspan(1)) announce(rows.offset + each.row * rows.bytes, each.count * rows.bytes);
+    for (const Stretch& each : share) read(rows.offset + each.row * rows.bytes, part(each.place, each.count));
+  });
   for (const Repeat& each : plan.repeats) std::ranges::copy(part(each.from, 1), part(each.to, 1).begin());
   // Afterwards, since a write changes the file's time before its bytes.
   check_unchanged();

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "disk/file.h"
+#include "tinsmith/runtime.h"
 
 namespace tinsmith::disk {
 
@@ -25,7 +26,8 @@ class RowFile {
   // Fills `into` with a row for each index. Many threads may call it at once.
   // Throws std::out_of_range for an index of no row, and std::runtime_error if the file has been written to since it
   // was opened.
-  void gather(const StoredRows& rows, std::span<const std::int64_t> indices, std::span<std::byte> into) const;
+  void gather(const StoredRows& rows, std::span<const std::int64_t> indices, std::span<std::byte> into,
+              const ParallelFor& parallel_for) const;
 
  private:
   struct Version {

@@ -55,13 +55,6 @@ std::pair<std::int32_t, std::int32_t> device_codes(const Tensor& tensor) {
   return {get(aoti_torch_get_device_type, tensor), get(aoti_torch_get_device_index, tensor)};
 }
 
-// On torch's own thread pool, so that torch.set_num_threads holds.
-void torch_threads(std::size_t count, const RangeFunction& work) {
-  torch::stable::parallel_for(0, static_cast<std::int64_t>(count), 1, [&work](std::int64_t begin, std::int64_t end) {
-    work(static_cast<std::size_t>(begin), static_cast<std::size_t>(end));
-  });
-}
-
 // One call's arguments. The constructor owns all of the stack before anything looks at a tensor, so none can leak.
 class Call {
  public:

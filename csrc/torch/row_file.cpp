@@ -39,7 +39,7 @@ void gather(Handle handle, std::int64_t offset, std::int64_t count, const Tensor
   const std::size_t bytes = static_cast<std::size_t>(into.numel()) * into.element_size();
   const disk::StoredRows rows{static_cast<std::uint64_t>(offset), static_cast<std::uint64_t>(count), bytes / wanted};
   Handles<OpenRowFile>::find(handle)->gather(rows, {static_cast<const std::int64_t*>(indices.data_ptr()), wanted},
-                                             {static_cast<std::byte*>(into.data_ptr()), bytes});
+                                             {static_cast<std::byte*>(into.data_ptr()), bytes}, torch_threads);
 }
 
 }  // namespace

@@ -27,14 +27,18 @@ class Overhead(NamedTuple):
     """Of a kind of device. `tinsmith bench plans` holds these against whole runs."""
 
     process: int  # Python, the libraries, compiled kernels and staging buffers
-    slack: int  # what the allocator leaves unused in any run
-    passing_share: float  # and as a share of the tensors that come and go in a step
+    heaps: int  # what the allocator leaves unused of its last ones, in any but a tiny run
+    fragmentation: float  # as a share of the tensors that come and go in a step
+
+    def slack(self, held: int, passing: int) -> int:
+        """What the allocator takes beyond so many bytes of tensors."""
+        return min(self.heaps, held + passing) + int(self.fragmentation * passing)
 
 
 OVERHEADS = {
-    "cpu": Overhead(850 * MIB, 0, 0.15),
-    "cuda": Overhead(1650 * MIB, 200 * MIB, 0.05),
-    "mps": Overhead(GIB, _HEAP_BYTES, 0.05),
+    "cpu": Overhead(830 * MIB, 100 * MIB, 0.3),
+    "cuda": Overhead(1650 * MIB, 128 * MIB, 0.01),
+    "mps": Overhead(GIB, _HEAP_BYTES, 0.05),  # not measured: from the source of the allocator, and the other two
 }
 
 
@@ -46,8 +50,9 @@ def metal_share(memory: int) -> int:
 def swap_in_use() -> int:
     """By the whole machine: a run suffers whichever program's pages are being moved."""
     # In some containers psutil warns that it cannot count the pages moved, which is not what is asked here.
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning), suppress(OSError, RuntimeError):
         return int(psutil.swap_memory().used)
+    return 0  # a sandbox may not say
 
 
 def configure_allocators(limit: int | None = None) -> None:

@@ -46,7 +46,7 @@ class RowFileTest : public InScratchFolder {
 
 Values gathered(const RowFile& file, const Indices& indices) {
   Values values(indices.size() * kWidth, -1);
-  file.gather(kTable, indices, std::as_writable_bytes(std::span(values)));
+  file.gather(kTable, indices, std::as_writable_bytes(std::span(values)), threads(3));
   return values;
 }
 

@@ -47,7 +47,8 @@ class Workload:
 
     def shapes(self) -> dict[str, torch.Size]:
         model = empty_model(transformers.AutoModelForCausalLM, self.config(), torch.bfloat16)
-        return {name: parameter.shape for name, parameter in model.named_parameters()}
+        stored = model.state_dict().keys() - model.all_tied_weights_keys.keys()
+        return {name: tensor.shape for name, tensor in model.state_dict().items() if name in stored}
 
     def random_model(self, device: torch.device, dtype: torch.dtype, **others: Any) -> Any:
         torch.manual_seed(0)

@@ -36,7 +36,7 @@ def run(request: Request) -> Iterator[Table]:
     def measure(case: _Case) -> Row:
         with request.folder() as folder:
             options = lay_out(folder, case[0]) | case[1]
-            _write_zeros(options["model"] / "model.safetensors", case[0].shapes())
+            write_zeros(options["model"] / "model.safetensors", case[0].shapes())
             plan = request.plan(**options)
             request.require_memory(plan["total_bytes"])
             request.require_disk(2 * (plan["weights_bytes"] + plan["state_bytes"]) * ("method" not in options))
@@ -51,7 +51,7 @@ def run(request: Request) -> Iterator[Table]:
     yield Table(f"Whole runs of {_STEPS} steps, checkpointed unless a row says otherwise; NF4 is LoRA on that", rows)
 
 
-def _write_zeros(path: Path, shapes: dict[str, torch.Size]) -> None:
+def write_zeros(path: Path, shapes: dict[str, torch.Size]) -> None:
     """A safetensors file whose bf16 tensors are one hole."""
     header, end = {}, 0
     for name, shape in shapes.items():

@@ -1,6 +1,5 @@
 """The machine and its software, as far as they can be told without torch."""
 
-import contextlib
 import ctypes
 import os
 import platform
@@ -12,6 +11,7 @@ from importlib import metadata
 import psutil
 
 import tinsmith
+from tinsmith.allocators import swap_in_use
 from tinsmith.doctor import Context, Finding
 
 _PACKAGES = ("torch", "transformers", "peft", "accelerate", "numpy")
@@ -70,13 +70,6 @@ def settings() -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if name.startswith(_SETTINGS)
     }
-
-
-def swap_in_use() -> int:
-    """By the whole machine."""
-    with contextlib.suppress(OSError, RuntimeError):  # a sandbox may not say
-        return int(psutil.swap_memory().used)
-    return 0
 
 
 def peak_footprint() -> int | None:

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from tinsmith.allocators import swap_in_use
 from tinsmith.bench.measuring import peaks
 from tinsmith.bench.models import Workload
-from tinsmith.bench.whole_run import _lay_out, _write_zeros
+from tinsmith.bench.plans import write_zeros
+from tinsmith.bench.whole_run import lay_out
 from tinsmith.doctor import Context, Finding, Part, machine
 from tinsmith.doctor.commands import on_the_kernels, request_for
 from tinsmith.doctor.self_tests import place_under_test
@@ -35,20 +37,20 @@ def measure(context: Context, name: str) -> Iterator[Finding]:
     if place.device.type == "cpu":
         workload = _ON_A_CPU
     request, out = request_for(context, place.device), context.scratch / "run"
-    options = _lay_out(context.scratch, workload) | options | {"dtype": "bf16", "held_out": 0, "keep_checkpoints": 0}
-    _write_zeros(options["model"] / "model.safetensors", workload.shapes())
-    plan = json.loads(request.tinsmith("plan", "--json", **options))
+    options = lay_out(context.scratch, workload) | options | {"dtype": "bf16", "held_out": 0, "keep_checkpoints": 0}
+    write_zeros(options["model"] / "model.safetensors", workload.shapes())
+    plan = request.plan(**options)
     yield {"run": str(workload), "planned": {key: size for key, size in plan.items() if key.endswith("_bytes")}}
     if not plan["fits"]:
         yield {"skipped": "by its plan, the run does not fit"}
         return
 
-    swap_before = machine.swap_in_use()
+    swap_before = swap_in_use()
     with on_the_kernels(), peaks(place.device) as peak:
         request.tinsmith("finetune", **options, steps=_STEPS, out=out)
     steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     footprint = machine.peak_footprint()
-    total, planned = footprint or peak.reserved + peak.host, plan.get("total_bytes", plan["peak_bytes"])
+    total, planned = footprint or peak.reserved + peak.host, plan["total_bytes"]
     yield {
         "summary": f"{workload}: {show_size(planned)} planned, {show_size(total)} held",
         "measured": {
@@ -57,7 +59,7 @@ def measure(context: Context, name: str) -> Iterator[Finding]:
             "reserved_bytes": None if peak.on_host else peak.reserved,
             "resident_bytes": peak.host,
             "footprint_bytes": footprint,
-            "swap_growth_bytes": max(machine.swap_in_use(), *(step["swap_bytes"] for step in steps)) - swap_before,
+            "swap_growth_bytes": max(swap_in_use(), *(step["swap_bytes"] for step in steps)) - swap_before,
         },
         "step_seconds": [round(step["seconds"], 3) for step in steps],
     }

@@ -162,7 +162,7 @@ def memory_use(
     held = buffer_bytes(state, host=device in ("cpu", "mps")) if offloads else state
     activations = max(0, passing - gradients, loaded - weights - held - gradients)
     overhead = OVERHEADS.get(device, OVERHEADS["cuda"])
-    slack = overhead.slack + int(overhead.passing_share * (gradients + activations))
+    slack = overhead.slack(weights + held, gradients + activations)
     return MemoryUse(weights, held, gradients, activations, slack, overhead.process, state if offloads else 0)
 
 

@@ -64,6 +64,7 @@ class MetaStep:
 
     model: nn.Module
     loss: Callable[[], Tensor]
+    host_bytes: int = 0  # that the run keeps beside the model, such as its tokenizer
 
 
 class Workload(Protocol):
@@ -159,6 +160,7 @@ class Planner:
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
         peaks = self._peaks(meta_step, fp32_matmuls) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
+        needs = replace(needs, process=needs.process + meta_step.host_bytes)
         return Choice(checkpoints, in_backward, needs, peaks is not None)
 
     def dtype(self, settings: Settings) -> torch.dtype:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tinsmith
-from tinsmith.bench import data, generation, models, optimizer, pretraining, step, whole_run
+from tinsmith.bench import data, generation, models, optimizer, plans, pretraining, step, whole_run
 from tinsmith.cli.options import SAMPLE
 from tinsmith.sizes import GIB
 
@@ -22,7 +22,7 @@ def in_subprocess(monkeypatch):
     """What was to have a process of its own runs here, and its arguments are listed."""
     calls = []
     monkeypatch.setattr(models, "_SMALL", [TINY])
-    for module in (step, whole_run):
+    for module in (plans, step, whole_run):
         monkeypatch.setattr(
             module, "in_subprocess", lambda function, *given, **_: calls.append(given) or function(*given)
         )
@@ -98,11 +98,12 @@ def test_a_whole_run_reports_each_phase_and_leaves_nothing(bench, tmp_path, name
     assert not list(tmp_path.iterdir())
 
 
-def test_a_published_model_is_run_beside_its_plan(bench, monkeypatch):
-    monkeypatch.setattr(models.Workload, "config", lambda _: tiny_model("gpt_oss", **traits("gpt_oss")[1]).config)
-    monkeypatch.setattr(whole_run, "_LENGTH", 16)
-    rows = rows_of(*bench("published_runs", "--only", "gpt-oss"))
-    assert list(rows["gpt-oss-20b"]["figures"]) == ["GiB planned", "GiB on the host", "s"], rows
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])  # with experts, and with stored buffers
+def test_a_published_model_is_run_beside_its_plan(bench, monkeypatch, family):
+    monkeypatch.setattr(models.Workload, "config", lambda _: tiny_model(traits(family)[0], **traits(family)[1]).config)
+    monkeypatch.setattr(plans, "_ON_A_CPU", [("NF4", TINY, whole_run.QLORA)])
+    (row,) = rows_of(*bench("plans")).values()
+    assert list(row["figures"]) == ["GiB planned", "GiB on the host", "s", "GiB in all", "GiB planned in all"], row
 
 
 def test_state_on_disk_is_checked_and_measured(bench, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import huggingface_hub.constants
 import pytest
 
+from tinsmith.allocators import OVERHEADS, Overhead
 from tinsmith.cli import main
 from tinsmith.planning.dry_run import ActivationPeaks
 from tinsmith.training.outcome import plot_loss
@@ -59,6 +60,14 @@ def drawing(monkeypatch):
     """Drawing takes longer than a tiny run does, so a run draws its loss only once the test has called this."""
     monkeypatch.setattr("tinsmith.training.run.plot_loss", lambda *arguments: None)
     return lambda: monkeypatch.setattr("tinsmith.training.run.plot_loss", plot_loss)
+
+
+@pytest.fixture
+def only_tensors(monkeypatch):
+    """For tests of what a plan chooses: beside Python and torch, a tiny model's memory would count for nothing."""
+    for kind in OVERHEADS:
+        monkeypatch.setitem(OVERHEADS, kind, Overhead(0, 0, 0))
+    monkeypatch.setattr("tinsmith.language.workload._TOKENIZER_BYTES", 0)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def long_model():
 
 
 @pytest.fixture
-def peak_of(long_model, capsys):
+def peak_of(only_tensors, long_model, capsys):
     def plan(*options):
         words = [
             "--model",

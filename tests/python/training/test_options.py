@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -135,20 +137,35 @@ def test_tensorboard_is_an_extra(finetune, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "swap", "warned"),
+    ("seconds", "warned"),
     [
-        ([1] * 20 + [30] + [1] * 40, 0, []),
-        ([5] * 3 + [1, 1.4] * 30, 0, []),
-        ([1] * 20 + [2] * 60, 0, ["from 100 to 50 tokens/s: look for other busy programs"]),
-        ([1] * 20 + [4] * 20 + [1] * 20 + [4] * 20, 2**30, ["swap has grown by 1.0 GiB"] * 2),
+        ([1] * 20 + [30] + [1] * 40, []),
+        ([5] * 3 + [1, 1.4] * 30, []),
+        ([1] * 20 + [2] * 60, ["from 100 to 50 tokens/s: look for other busy programs"]),
+        ([1] * 20 + [4] * 20 + [1] * 20 + [4] * 20, ["from 100 to 25 tokens/s"] * 2),
     ],
-    ids=["a hiccup", "a slow start and noise", "for good", "swapping twice"],
+    ids=["a hiccup", "a slow start and noise", "for good", "twice"],
 )
-def test_only_a_lasting_slowdown_gets_a_warning(seconds, swap, warned):
+def test_only_a_lasting_slowdown_gets_a_warning(seconds, warned):
     watch = SlowdownWatch()
-    records = (StepRecord(1, 1, 1, 1, 1, False, 100, 100 / each, 0, swap * (each > 1), each) for each in seconds)
+    records = (StepRecord(1, 1, 1, 1, 1, False, 100, 100 / each, 0, 0, each) for each in seconds)
     for warning, words in zip(filter(None, map(watch.warning, records)), warned, strict=True):
         assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("gib", "warned"),
+    [
+        ([3, 3, 3.1, 3.2], []),
+        ([3, 4, 4.5, 5], ["1.0 GiB", "2.0 GiB"]),
+        ([3, 1, 1, 1.5], ["512 MiB"]),
+    ],
+    ids=["what was there before", "from the loading on", "after it has shrunk"],
+)
+def test_growing_swap_gets_a_warning_at_once(finetune, monkeypatch, gib, warned):
+    used = iter(gib)  # before the run, and after each step
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(used=next(used) * 2**30))
+    assert re.findall(r"swap has grown by (.*?),", finetune("--steps", 3)[2]) == warned
 
 
 def test_idle_sleep_is_held_off_for_as_long_as_the_run_lasts(finetune, monkeypatch):

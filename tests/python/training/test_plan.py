@@ -20,6 +20,8 @@ from support.tiny_model import CONTEXT_LENGTH, save_tiny_model
 MISTRAL_7B = {"model_type": "mistral"}  # transformers' defaults are that model's
 PARTS = ("weights", "state", "gradients", "activations")
 
+pytestmark = pytest.mark.usefixtures("only_tensors")
+
 
 @pytest.fixture
 def plan(capsys):
@@ -76,7 +78,7 @@ def test_a_configuration_alone_is_enough_to_plan_for_a_mac(plan):
     planned = plan(*options, "--mac", "36GB", "--state-bits", 4)
     assert planned["weights_bytes"] == pytest.approx(2 * 7_241_732_096, abs=1000)
     assert planned["state_bytes"] == pytest.approx(1.094 * 7_241_732_096, rel=1e-3)
-    assert planned["available_bytes"] == 27 * GIB
+    assert planned["available_bytes"] == pytest.approx(30150.67e6, rel=1e-6)  # as llama.cpp reports it there
     assert (planned["device"], planned["dtype"]) == ("mps", "bfloat16")
     assert all(planned[name] for name in ("fits", "step_in_backward", "activation_checkpointing"))
 

@@ -21,11 +21,11 @@ def matmul(
     """Fills `output` with each pair's row of `x` times its expert's matrix."""
     pairs, width = len(words) - experts - EXTRA_STARTS, output.shape[-1]
     matrices = weight.view(experts, width, -1) if transposed else weight.view(experts, -1, width)
-    results = output.new_zeros(pairs + 1, width)
+    results, wide = output.new_zeros(pairs + 1, width), wide_dtype(output.dtype)
     for expert, tiles in _tiles(words, experts, matrices[0].numel()):
         rows, right = _rows(x, tiles, pairs), matrices[expert].mT if transposed else matrices[expert]
-        products = torch.bmm(rows, right) if bias is None else torch.baddbmm(bias[expert].unsqueeze(1), rows, right)
-        results[tiles] = products
+        products = torch.bmm(rows.to(wide), right.to(wide))  # in 16 bits, a GPU may round a sum more than once
+        results[tiles] = (products if bias is None else products + bias[expert].unsqueeze(1)).to(output.dtype)
     as_rows(output).copy_(results[:pairs])
 
 

@@ -1,0 +1,139 @@
+"""All that a process holds: the plan's total, and the allocators' settings that keep a run within it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tinsmith import allocators
+from tinsmith.cli import main
+from tinsmith.planning.dry_run import MemoryUse
+from tinsmith.planning.planner import Budget
+from tinsmith.sizes import GIB
+
+from support.tiny_model import save_tiny_model
+
+HIGH, LOW, CUDA = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO", "PYTORCH_CUDA_ALLOC_CONF"
+SHARE_OF_16 = 12713.12e6
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*options):
+        assert main(["plan", "--json", *map(str, options)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def pretend(patch, system="darwin", memory=16 * GIB, release="25.1.0", **own):
+    """A machine whose user has set these variables. Returns its environment."""
+    patch.setattr(allocators, "os", SimpleNamespace(environ=dict(own)))
+    patch.setattr(allocators, "sys", SimpleNamespace(platform=system))
+    patch.setattr(allocators, "platform", SimpleNamespace(release=lambda: release))
+    patch.setattr(allocators, "_SET_BY_USER", frozenset(own))
+    patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory))
+    return allocators.os.environ
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "logged"),
+    [(8, 5726.63), (16, 12713.12), (24, 19069.67), (32, 26800.60), (48, 40200.90), (64, 55662.79), (128, 115448.73)],
+)
+def test_metals_share_is_what_macs_report(gigabytes, logged):
+    assert allocators.metal_share(gigabytes * GIB) == pytest.approx(logged * 1e6, rel=1e-5)
+
+
+def test_the_total_decides_and_not_the_tensors(plan):
+    Path("config.json").write_text('{"model_type": "mistral", "num_hidden_layers": 1, "vocab_size": 130000}')
+    options = ["--model", "config.json", "--seq-len", 16, "--batch-size", 1, "--method", "lora"]
+    planned = plan(*options, "--mac", "5GB")
+    parts = ("weights", "state", "gradients", "activations", "allocator", "process")
+    assert sum(planned[f"{part}_bytes"] for part in parts) == planned["total_bytes"]
+    assert planned["peak_bytes"] < planned["available_bytes"] < planned["total_bytes"]
+    assert not planned["fits"]
+    assert all(each["peak_bytes"] < each["total_bytes"] <= planned["available_bytes"] for each in planned["remedies"])
+    assert planned["remedies"]
+
+
+def test_a_card_is_not_charged_for_its_host():
+    needs = MemoryUse(1, 2, 4, 8, allocator=16, process=32, state_on_disk=64)
+    assert (Budget(0, "").charge(needs), Budget(0, "", is_a_card=True).charge(needs)) == (63, 31)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the libraries' pages are counted otherwise")
+def test_the_total_is_within_a_tenth_of_the_peak_resident_set(plan):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "max_position_embeddings": 512}
+    save_tiny_model("model", **sizes)
+    Path("book.txt").write_text("x" * 2047)
+    options = "--model model --data book.txt --device cpu --dtype fp32 --batch-size 1 --steps 2 --keep-checkpoints 0"
+    script = "import sys, tinsmith.cli; tinsmith.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    status = subprocess.check_output([sys.executable, "-c", script, "finetune", *options.split()], text=True)
+    planned = plan(*options.split())
+    assert planned["peak_bytes"] > planned["total_bytes"] / 5
+    assert planned["total_bytes"] == pytest.approx(1024 * int(status.split("VmHWM:")[1].split()[0]), rel=0.1)
+
+
+def test_every_command_sets_the_watermarks_within_metals_share(monkeypatch, chat_file, model_folder):
+    marks = pretend(monkeypatch)
+    assert main(["data", str(chat_file), "--model", str(model_folder)]) == 0
+    assert float(marks[HIGH]) * SHARE_OF_16 == pytest.approx(SHARE_OF_16 - allocators.OVERHEADS["mps"].process, 1e-3)
+    assert (float(marks[HIGH]) - float(marks[LOW])) * SHARE_OF_16 == pytest.approx(GIB, 1e-2)
+
+
+@pytest.mark.usefixtures("no_dry_run")
+def test_a_runs_own_limit_moves_them(monkeypatch, finetune):
+    marks = pretend(monkeypatch)
+    assert finetune("--steps", 1, "--memory-limit", "6GB")[0] == 0
+    assert float(marks[HIGH]) * SHARE_OF_16 == pytest.approx(6 * GIB - allocators.OVERHEADS["mps"].process, 1e-3)
+
+
+def test_they_are_set_before_torch_is_imported(model_folder, chat_file):
+    script = """
+import os, sys, tinsmith.allocators, tinsmith.cli
+real = tinsmith.allocators.configure_allocators
+def last(limit):
+    real(limit)
+    print(limit, "torch" in sys.modules, flush=True)
+    os._exit(0)
+tinsmith.allocators.configure_allocators = last
+tinsmith.cli.main(sys.argv[1:])
+"""
+    options = ["--model", model_folder, "--data", chat_file, "--memory-limit", "1GB"]
+    assert subprocess.check_output([sys.executable, "-c", script, "finetune", *options], text=True) == f"{GIB} False\n"
+
+
+@given(
+    st.sampled_from([7, 8, 16, 36, 512]),
+    st.none() | st.integers(1, 2048 * GIB),
+    st.sampled_from([None, HIGH, LOW]),
+    st.sampled_from(["0", "0.0", "0.01", "0.5", "1", "1.4", "2"]),
+)
+def test_the_users_mark_stays_and_torch_accepts_the_pair(gigabytes, limit, name, value):
+    own = {name: value} if name else {}
+    with pytest.MonkeyPatch.context() as patch:
+        marks = pretend(patch, memory=gigabytes * GIB, **own)
+        allocators.configure_allocators(limit)
+    assert marks.items() >= own.items()
+    high, low = float(marks[HIGH]), float(marks[LOW])
+    assert 0 <= low <= (high or 2) <= 2
+    assert all(float(marks[each]) > 0 for each in {HIGH, LOW} - {name})  # 0 would be no mark at all
+
+
+@pytest.mark.parametrize(
+    ("release", "own", "expected"),
+    [
+        ("6.8.0-generic", {}, {CUDA: "expandable_segments:True"}),
+        ("6.8.0-generic", {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, {}),
+        ("5.15.1-microsoft-standard-WSL2", {}, {}),
+    ],
+)
+def test_cudas_segments_grow_unless_the_user_has_chosen(monkeypatch, release, own, expected):
+    variables = pretend(monkeypatch, "linux", release=release, **own)
+    allocators.configure_allocators()
+    assert variables == own | expected
