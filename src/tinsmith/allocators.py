@@ -1,6 +1,6 @@
-"""What a run holds besides its tensors, and the settings of torch's allocators that keep that small.
+"""What a run holds besides its tensors, and the settings of the allocators that keep that small.
 
-torch reads those from the environment once, so this module does not import it.
+Those are read from the environment once, so this module does not import torch.
 """
 
 import os
@@ -16,6 +16,8 @@ from tinsmith.sizes import GIB, MIB
 
 _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 _CUDA_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_TUNABLES, _NO_THREAD_CACHE = "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_RESTARTED = "_TINSMITH_RESTARTED"  # glibc takes its own variable away from a privileged program
 _MOST_RATIO = 2.0  # torch refuses a higher mark
 _HEAP_BYTES = GIB  # below the low mark, MPS opens a heap of this size for any tensor of 10 to 512 MiB
 # From each size of Mac on, in GiB. Apple does not document these; they are from users' logs of macOS 26.
@@ -36,8 +38,8 @@ class Overhead(NamedTuple):
 
 
 OVERHEADS = {
-    "cpu": Overhead(830 * MIB, 100 * MIB, 0.3),
-    "cuda": Overhead(1650 * MIB, 128 * MIB, 0.01),
+    "cpu": Overhead(830 * MIB, 100 * MIB, 0.15),
+    "cuda": Overhead(1600 * MIB, 128 * MIB, 0.01),
     "mps": Overhead(GIB, _HEAP_BYTES, 0.05),  # not measured: from the source of the allocator, and the other two
 }
 
@@ -62,6 +64,18 @@ def configure_allocators(limit: int | None = None) -> None:
     # Segments that grow leave no holes between them. WSL's driver fails to map them.
     elif _SET_BY_USER.isdisjoint(_CUDA_SETTINGS) and "microsoft" not in platform.release().lower():
         os.environ[_CUDA_SETTINGS[0]] = "expandable_segments:True"
+
+
+def restart_without_thread_cache() -> None:
+    """Replaces this process by one whose glibc caches no small blocks, which can only be chosen at a start.
+
+    It would cache the scraps beside each aligned tensor. A freed tensor then cannot be joined to its neighbours, and is
+    too short for another of its size: a checkpointed step on a CPU left four times its activations unused.
+    """
+    tunables = os.environ.get(_TUNABLES, "")
+    if platform.libc_ver()[0] == "glibc" and "glibc.malloc." not in tunables and _RESTARTED not in os.environ:
+        added = {_TUNABLES: ":".join(filter(None, [tunables, _NO_THREAD_CACHE])), _RESTARTED: "1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | added)
 
 
 def _watermarks(limit: int | None) -> dict[str, float]:

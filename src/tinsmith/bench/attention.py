@@ -121,7 +121,18 @@ def _function(contender: _Contender, workload: _Workload, device: torch.device) 
     grouped = workload.heads != workload.key_heads
     if ids is None:
         return functools.partial(torch_attention, is_causal=workload.causal, enable_gqa=grouped)
+    if contender is _CONTENDERS["FlashAttention-2"]:  # which takes no mask, but where each sample starts
+        starts = torch.tensor([*range(0, workload.keys, workload.sample or 1), workload.keys], device=device).int()
+        return functools.partial(_flash_attention_of_samples, starts, workload.sample)
     return functools.partial(torch_attention, attn_mask=(ids == ids.t()).tril(), enable_gqa=grouped)
+
+
+def _flash_attention_of_samples(starts: Tensor, longest: int | None, *inputs: Tensor) -> Tensor:
+    tokens = (each.squeeze(0).transpose(0, 1) for each in inputs)
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        *tokens, starts, starts, longest, longest, 0.0, True, False
+    )[0]
+    return output.transpose(0, 1).unsqueeze(0)
 
 
 def _check_output(output: Tensor, inputs: list[Tensor], workload: _Workload) -> None:

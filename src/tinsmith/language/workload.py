@@ -29,6 +29,7 @@ from tinsmith.sizes import show_size
 _SHORTEST_USEFUL_ROW = 128
 _SAMPLED_BATCHES = 32
 _TOKENIZER_BYTES = 1024  # for each token of the vocabulary
+_PEFT_BYTES = 80 << 20  # for its import
 _MOST_TOKENS = 1 << 26  # beyond these, the dry run itself would fill the memory
 
 
@@ -54,7 +55,8 @@ class LanguageWorkload:
         scorer, objective = Scorer(model), objectives.load(settings.objective)
         ids = torch.empty(self._shape(settings, rows, scorer.packs), dtype=torch.int64, device="meta")
         tokens = Tokens(ids, None, ids.flatten(), ids.flatten())  # at worst, every input has a target
-        return MetaStep(model, lambda: objective.summed_loss(scorer, tokens), _TOKENIZER_BYTES * self.files.vocab_size)
+        host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
+        return MetaStep(model, lambda: objective.summed_loss(scorer, tokens), host)
 
     def describe_batch(self, settings: Settings) -> str:
         return "batches of up to {:,} x {:,} tokens".format(*self._shape(settings, settings.batch_size, packs=False))

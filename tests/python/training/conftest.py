@@ -67,7 +67,8 @@ def only_tensors(monkeypatch):
     """For tests of what a plan chooses: beside Python and torch, a tiny model's memory would count for nothing."""
     for kind in OVERHEADS:
         monkeypatch.setitem(OVERHEADS, kind, Overhead(0, 0, 0))
-    monkeypatch.setattr("tinsmith.language.workload._TOKENIZER_BYTES", 0)
+    for name in ("_TOKENIZER_BYTES", "_PEFT_BYTES"):
+        monkeypatch.setattr(f"tinsmith.language.workload.{name}", 0)
 
 
 @pytest.fixture

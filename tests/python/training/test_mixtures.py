@@ -27,7 +27,7 @@ OLDER_RUN = Path(__file__).with_name("fixtures") / "run_before_quantized_experts
 @pytest.mark.parametrize(("name", "target"), [("Qwen3-30B-A3B", 17.5), ("gpt-oss-20b", 13.5)])
 def test_the_planned_peak_of_qlora(name, target, capsys):
     published_config(name).save_pretrained("base")
-    options = "--model base --method lora --quantize nf4 --batch-size 1 --seq-len 2048 --dtype bf16 --device cpu"
+    options = "--model base --method lora --quantize nf4 --batch-size 1 --seq-len 2048 --dtype bf16 --mac 1TB"
     assert main(["plan", "--json", *options.split(), "--activation-checkpointing", "on"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["activations_bytes"] > 0  # so the dry run has run

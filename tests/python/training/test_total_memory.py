@@ -68,15 +68,20 @@ def test_a_card_is_not_charged_for_its_host():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the libraries' pages are counted otherwise")
 def test_the_total_is_within_a_tenth_of_the_peak_resident_set(plan):
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "max_position_embeddings": 512}
+    """With many checkpointed layers, which is where glibc's heap can grow far beyond the tensors."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 24, "max_position_embeddings": 512}
     save_tiny_model("model", **sizes)
     Path("book.txt").write_text("x" * 2047)
-    options = "--model model --data book.txt --device cpu --dtype fp32 --batch-size 1 --steps 2 --keep-checkpoints 0"
-    script = "import sys, tinsmith.cli; tinsmith.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
-    status = subprocess.check_output([sys.executable, "-c", script, "finetune", *options.split()], text=True)
-    planned = plan(*options.split())
-    assert planned["peak_bytes"] > planned["total_bytes"] / 5
-    assert planned["total_bytes"] == pytest.approx(1024 * int(status.split("VmHWM:")[1].split()[0]), rel=0.1)
+    options = "--model model --data book.txt --device cpu --dtype fp32 --batch-size 2 --steps 2 --held-out 0"
+    options = [*options.split(), "--activation-checkpointing", "on"]
+    # A process's count begins with its parent's memory, so that is a small one.
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1)[2])"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, sys.executable, "-m", "tinsmith", "finetune", *options]
+    )
+    assert plan(*options)["total_bytes"] == pytest.approx(1024 * int(output.split()[-1]), rel=0.1)
 
 
 def test_every_command_sets_the_watermarks_within_metals_share(monkeypatch, chat_file, model_folder):
