@@ -54,7 +54,7 @@ def open_configuration(settings: Settings) -> ModelFiles:
 def asked_scheme(settings: Settings, files: ModelFiles) -> str | None:
     """Unasked, another library's quantized base stays quantized only where it is frozen and not sharded."""
     needs_floats = settings.method == "full" or settings.parallel == "fsdp"
-    return settings.quantize or ("none" if needs_floats and files.adapter is None else None)
+    return settings.quantize or ("none" if needs_floats and files.trained_scheme is None else None)
 
 
 def build_model(

@@ -50,6 +50,12 @@ class ModelSource:
         """The model under the adapter, if `location` is an adapter's folder."""
         return None if self.adapter is None else self.adapter.base
 
+    @property
+    def trained_scheme(self) -> str | None:
+        """That of the weights under the adapter, if its record says. Other trainers write none."""
+        adapter = self.adapter
+        return adapter.quantize if adapter and (adapter.dtype or adapter.quantize != "none") else None
+
     def stored_weights(self) -> StoredWeights:
         with explaining_failures(self.repository.name):
             return open_weights(self.repository, self.config, self.published)
@@ -60,11 +66,11 @@ class ModelSource:
 
     def scheme(self, asked: str | None) -> str:
         """How frozen weights are held: as asked, or as the adapter was trained, or else as keeps the files' values."""
-        return asked or (self.published.scheme if self.adapter is None else self.adapter.quantize)
+        return asked or self.trained_scheme or self.published.scheme
 
     def quantization(self, empty: nn.Module, asked: str | None) -> tuple[str, tuple[str, ...] | None]:
         """That scheme, and the names of the `empty` model's weights that it is for. None is all that can be."""
-        if asked is None and self.adapter is None and self.published.library:
+        if asked is None and self.trained_scheme is None and self.published.library:
             routers = tuple(f"{name}." for name in routers_of(empty))
             names = self.published.not_skipped(dict(empty.named_parameters()))
             return self.published.scheme, tuple(name for name in names if not name.startswith(routers))

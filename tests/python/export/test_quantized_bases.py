@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -207,3 +208,14 @@ def test_codes_are_never_taken_for_weights(write):
         change_json("whole/config.json", quantization_config=settings, quantization=None)
         with pytest.raises(UsageError, match=r"is part of a quantized weight, but config\.json"):
             tinsmith.from_pretrained("whole", device="cpu")
+
+
+def test_another_trainers_adapter_leaves_its_base_quantized():
+    bases.bitsandbytes_4bit("base", family="gemma3")
+    config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    expected = peft.get_peft_model(tinsmith.from_pretrained("base", device="cpu"), config)
+    expected.save_pretrained("adapter")
+    Path("adapter/tinsmith_adapter.json").unlink()
+    loaded = tinsmith.from_pretrained("adapter", device="cpu")
+    assert len(quantized_layers(loaded)) == len(quantized_layers(expected)) > 0
+    torch.testing.assert_close(logits(loaded), logits(expected))
