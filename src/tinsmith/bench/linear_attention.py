@@ -58,7 +58,9 @@ def causal_conv(request: Request) -> Iterator[Table]:
     contenders = {
         "tinsmith": lambda x, weight: ops.causal_conv(x, weight, activation="silu"),
         "torch's conv1d": eager,
-        "fla": lambda x, weight: resolve_name("fla.modules.causal_conv1d:causal_conv1d")(x, weight, activation="silu")[0],
+        "fla": lambda x, weight: resolve_name("fla.modules.causal_conv1d:causal_conv1d")(x, weight, activation="silu")[
+            0
+        ],
     }
     channels, bandwidth = (2 * _KEY_HEADS + _HEADS) * _WIDTH, copy_bytes_per_millisecond(request.device)
     for length in _LENGTHS.get(request.device.type, _LENGTHS["cpu"]):

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from pkgutil import resolve_name
@@ -131,7 +132,7 @@ def _tables(name: str, request: "Request") -> Iterator["Table"]:
 
 def _versions(table: "Table") -> str:
     """Of the peers that have figures in it."""
-    found, names = [], " ".join(row.name.lower() for row in table.rows if row.cells())
+    found, names = [], {word for row in table.rows if row.cells() for word in re.findall(r"\w+", row.name.lower())}
     for peer in _PEERS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found += [f"{peer} {importlib.metadata.version(peer)}"] if peer.partition("-")[0] in names else []

@@ -18,12 +18,12 @@ def test_the_recipes_and_a_cell_are_the_tools(tmp_path):
 
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
     LlamaConfig(**sizes, num_key_value_heads=8, tie_word_embeddings=True).save_pretrained(tmp_path)
-    recipe, peak = table_rows(page["llama-and-mistral"])[0]["Llama-3.2-1B"].split(", ")
-    assert tool["planned_peak"](str(tmp_path), recipe) / 2**30 == pytest.approx(float(peak), abs=0.1)
+    recipe, total = table_rows(page["llama-and-mistral"])[0]["Llama-3.2-1B"].split(", ")
+    assert tool["planned_total"](str(tmp_path), recipe) / 2**30 == pytest.approx(float(total), abs=0.1)
     cells = table_rows(page["language-models"])[2]
     assert list(cells)[2:] == list(tool["PUBLISHED"])
-    recipe, peak = cells["gpt-oss-20b"].split(", ")
-    assert tool["planned_peak"]("gpt-oss-20b", recipe) / 2**30 == pytest.approx(float(peak), abs=0.1)
+    recipe, total = cells["gpt-oss-20b"].split(", ")
+    assert tool["planned_total"]("gpt-oss-20b", recipe) / 2**30 == pytest.approx(float(total), abs=0.1)
 
 
 def test_only_one_page_and_the_readme_say_that_nothing_has_run_on_a_mac():
