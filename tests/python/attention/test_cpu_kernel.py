@@ -27,6 +27,17 @@ def test_auto_takes_it_for_short_rows_and_for_what_torch_cannot_do(queries, keys
     assert CPU.launches("attention") - before == (2 if ours else 0)
 
 
+@pytest.mark.parametrize("is_fast", [False, True])
+@pytest.mark.parametrize(("queries", "options"), [(300, {"causal": True}), (300, {"bias": random(300, 300)}), (1, {})])
+def test_auto_takes_it_where_torch_would_emulate_bf16(monkeypatch, is_fast, queries, options):
+    monkeypatch.setattr("tinsmith.devices.has_fast_bf16", lambda device: is_fast)
+    options = {name: each.bfloat16() if name == "bias" else each for name, each in options.items()}
+    before = CPU.launches("attention")
+    with tinsmith.use_backend("auto"):
+        check("cpu", heads(queries, 300, dtype=torch.bfloat16), **options)
+    assert CPU.launches("attention") - before == (0 if is_fast or queries == 1 else 2)
+
+
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0}], ids=str)
 def test_native_leaves_what_it_cannot_do_to_the_other_paths(options):
     before = CPU.launches("attention")

@@ -99,7 +99,8 @@ def test_meta_tensors_give_a_shape():
     [({}, True), ({"causal": True}, True), ({"causal": True, "window": 999}, True), ({"softcap": 9.0}, False)],
     ids=str,
 )
-def test_auto_takes_torch_s_fused_kernel_where_it_can(runner, options, delegated):
+def test_auto_takes_torch_s_fused_kernel_where_it_can(runner, monkeypatch, options, delegated):
+    monkeypatch.setattr("tinsmith.devices.has_fast_bf16", lambda device: True)
     tensors = [tensor.to(runner.device).requires_grad_() for tensor in heads(320, key_count=1, dtype=torch.bfloat16)]
     with tinsmith.use_backend("auto"):
         name = type(attention(*tensors, **options).grad_fn).__name__

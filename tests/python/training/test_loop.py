@@ -142,9 +142,9 @@ def test_choice_of_dtype(monkeypatch, fast, asked, dtype, widens):
     assert choose_precision(CPU, asked) == Precision(CPU, dtype, widens)
 
 
-@pytest.mark.parametrize("most_short_keys", [0, 256], ids=["torch's attention", "Tinsmith's"])
-def test_where_bf16_is_slow_no_product_uses_it(most_short_keys, monkeypatch):
-    monkeypatch.setattr(delegation, "_MOST_SHORT_KEYS", most_short_keys)
+@pytest.mark.parametrize("ours", [False, True], ids=["torch's attention", "Tinsmith's"])
+def test_where_bf16_is_slow_no_product_uses_it(ours, monkeypatch):
+    monkeypatch.setattr(delegation, "_prefers_our_cpu_kernel", lambda call, backend: ours)
     dtypes = set()
 
     class Products(TorchDispatchMode):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
+from tinsmith import devices
 from tinsmith.ops.attention import kernel, mps_forward
 from tinsmith.ops.attention.call import Call, without_padding
 
@@ -57,7 +58,15 @@ def _prefers_our_cpu_kernel(call: Call, backend: str) -> bool:
     if torch.compiler.is_compiling() or type(call.query) is not Tensor or torch._C._are_functorch_transforms_active():
         return False
     is_short = call.query.shape[2] > 1 and call.key.shape[2] <= _MOST_SHORT_KEYS and call.bias is None
-    return (is_short or backend == "native") and kernel.unsupported(call, bias_trains=False) is None
+    is_wanted = is_short or backend == "native" or _emulates_matmuls(call.query)
+    return is_wanted and kernel.unsupported(call, bias_trains=False) is None
+
+
+def _emulates_matmuls(query: Tensor) -> bool:
+    """torch then takes up to ten times as long as our kernel, which widens its tiles; but not for one bf16 query."""
+    if query.dtype == torch.float16:
+        return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return query.dtype == torch.bfloat16 and query.shape[2] > 1 and not devices.has_fast_bf16(query.device)
 
 
 def _suits_cpu(call: Call) -> bool:
