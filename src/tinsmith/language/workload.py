@@ -1,10 +1,11 @@
 """A language model's run as the planner sees it, and the fitting of its rows to the model and the memory."""
 
 import bisect
-import random
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -25,19 +26,64 @@ from tinsmith.planning.plan import Plan, make_plan
 from tinsmith.planning.planner import Changes, MetaStep, Planner, Workload
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import show_size
+from tinsmith.training.schedule import Schedule
 
 _SHORTEST_USEFUL_ROW = 128
-_SAMPLED_BATCHES = 32
+# Of a run's batches, the plan looks at as many as could hold so many tokens, within these bounds.
+_SEEN_TOKENS, _LEAST_SEEN, _MOST_SEEN = 1 << 24, 32, 1024
 _TOKENIZER_BYTES = 1024  # for each token of the vocabulary
 _PEFT_BYTES = 80 << 20  # for its import
 _MOST_TOKENS = 1 << 26  # beyond these, the dry run itself would fill the memory
+
+
+class Pass(NamedTuple):
+    rows: int
+    width: int
+    targets: int | None = None  # at worst, every input has one
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.width
+
+
+@dataclass(frozen=True)
+class RunBatches:
+    """The batches that a run will take, which follow from its settings."""
+
+    rows: Rows
+    settings: Settings
+    processes: int
+    is_fine: bool  # as `Rows.batch` takes it
+
+    def fullest(self, count: int, length: int, *, packs: bool, splits: bool) -> Pass:
+        """The largest pass in one process: of `count` rows, or if batches are split, of as many tokens."""
+        share = -(-self.settings.batch_size // self.processes) if splits else count
+        most = Pass(count, length)
+        shares, found, targets = self._shares(share), Pass(1, length), 0  # a held-out row may be the longest
+        for rows in itertools.islice(shares, min(max(_SEEN_TOKENS // (share * length), _LEAST_SEEN), _MOST_SEEN)):
+            batch = self.rows.batch(rows, packed=packs, fine=self.is_fine)
+            found = max(found, Pass(*batch.inputs.shape), key=lambda each: each.tokens)
+            targets = max(targets, len(batch.places))
+            if found.tokens >= most.tokens:
+                return most
+        if next(shares, None) is None:
+            return found._replace(targets=targets)
+        # A later batch may hold the longest row too, but one long row among short ones is no batch of long ones.
+        return Pass(min(-(-found.tokens // length) + 1, count), length) if packs else most
+
+    def _shares(self, count: int) -> Iterator[list[int]]:
+        schedule, size = Schedule(self.settings, len(self.rows)), count * self.processes
+        for batch in itertools.chain.from_iterable(map(schedule.batches, range(1, schedule.steps + 1))):
+            for start, rank in itertools.product(range(0, len(batch), size), range(self.processes)):
+                if rows := batch[start + rank : start + size : self.processes]:
+                    yield rows
 
 
 @dataclass(frozen=True)
 class LanguageWorkload:
     files: ModelFiles
     length: int  # of the longest row
-    rows: Rows | None = None
+    batches: RunBatches | None = None
     splits: bool = False
     can_shard = True
 
@@ -53,33 +99,31 @@ class LanguageWorkload:
         if checkpoints:
             checkpoint_activations(model)
         scorer, objective = Scorer(model), objectives.load(settings.objective)
-        ids = torch.empty(self._shape(settings, rows, scorer.packs), dtype=torch.int64, device="meta")
-        tokens = Tokens(ids, None, ids.flatten(), ids.flatten())  # at worst, every input has a target
+        most = Pass(*self._most(settings, rows))
+        if self.batches is not None and most.width == self.length:
+            most = self.batches.fullest(most.rows, most.width, packs=scorer.packs, splits=self.splits)
+        ids = torch.empty(most.rows, most.width, dtype=torch.int64, device="meta")
+        places = ids.flatten()[: most.targets]
+        tokens = Tokens(ids, None, places, places)
         host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
         return MetaStep(model, lambda: objective.summed_loss(scorer, tokens), host)
 
     def describe_batch(self, settings: Settings) -> str:
-        return "batches of up to {:,} x {:,} tokens".format(*self._shape(settings, settings.batch_size, packs=False))
+        return "batches of up to {:,} x {:,} tokens".format(*self._most(settings, settings.batch_size))
 
     def smaller_rows(self) -> Iterator[Changes]:
         length = self.length
         while (length := length // 2) >= _SHORTEST_USEFUL_ROW:
             yield {"seq_len": length}
 
-    def _shape(self, settings: Settings, count: int, packs: bool) -> tuple[int, int]:
+    def _most(self, settings: Settings, count: int) -> tuple[int, int]:
         length = min(self.length, settings.seq_len or self.length)
-        if self.rows is None:
+        if self.batches is None:
             if count * length > _MOST_TOKENS:
                 remedy = Phrase("lower {batch_size} or {seq_len}")
                 raise UsageError(f"no device holds {count:,} x {length:,} tokens", remedy)
             return count, length
-        count = min(count, len(self.rows))
-        if packs and length == self.length:
-            # One long row among short ones must not count as a batch of long ones.
-            samples = (random.Random(seed).sample(range(len(self.rows)), count) for seed in range(_SAMPLED_BATCHES))
-            fullest = max(self.rows.batch(rows, packed=True).inputs.size for rows in samples)
-            count = min(count, -(-fullest // length) + 1)
-        return count, length
+        return min(count, len(self.batches.rows)), length
 
 
 def plan_rows(
@@ -100,8 +144,10 @@ def plan_rows(
     def plan_of(dataset: Dataset, lengths: Lengths) -> Plan:
         splits = settings.seq_len is None and dataset.stats.longest > 0
         most = lengths.example if dataset.stats.longest else lengths.text
-        workload = LanguageWorkload(files, min(padded_size(dataset.longest), most), dataset.train, splits)
-        return make_plan(planner_for(workload), settings)
+        workload = LanguageWorkload(files, min(padded_size(dataset.longest), most), splits=splits)
+        where = planner_for(workload)
+        batches = RunBatches(dataset.train, settings, where.processes, where.device.type == "cpu")
+        return make_plan(planner_for(replace(workload, batches=batches)), settings)
 
     lengths = row_lengths(settings.seq_len, files.context_length, settings.model)
     dataset = load(lengths, resumed=resumed)

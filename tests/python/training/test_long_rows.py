@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tinsmith.cli import main
 from tinsmith.language.task import LanguageTask
+from tinsmith.language.workload import RunBatches
 from tinsmith.training.task import Passes
 
 from support.runners import DEVICES
@@ -76,6 +77,34 @@ def test_a_batch_of_long_rows_takes_several_passes_and_learns_the_same(
     assert max(pass_sizes[2:]) <= 1536
     assert losses() == pytest.approx(losses("whole"), rel=1e-5)
     torch.testing.assert_close(weights(), weights("whole"))
+
+
+@pytest.fixture
+def planned_sizes(monkeypatch):
+    """The tokens of the dry run, by the rows in a pass."""
+    sizes, real = {}, RunBatches.fullest
+
+    def fullest(batches, count, length, **options):
+        found = real(batches, count, length, **options)
+        sizes[count] = found.tokens
+        return found
+
+    monkeypatch.setattr(RunBatches, "fullest", fullest)
+    return sizes
+
+
+def test_the_plan_is_for_the_fullest_batch_that_the_run_takes(finetune, long_model, pass_sizes, planned_sizes):
+    data = write_pairs([200, *range(40, 120, 4)])
+    assert finetune("--model", long_model, "--data", data, "--batch-size", 8, "--steps", 2, "--held-out", 0)[0] == 0
+    assert planned_sizes == {8: max(pass_sizes)}
+
+
+def test_a_pass_of_many_short_rows_is_no_larger_than_planned(finetune, long_model, peak_of, pass_sizes):
+    """A pass is limited by its tokens, so it holds far more short rows than it would long ones."""
+    limit = f"{peak_of('--seq-len', 512, '--batch-size', 3, '--grad-accum', 2) / 2**20:.2f}MB"
+    options = ["--model", long_model, "--data", write_pairs([500] + [56] * 63), "--dtype", "fp32", "--held-out", 0]
+    assert finetune(*options, "--batch-size", 64, "--steps", 1, "--memory-limit", limit)[0] == 0
+    assert max(pass_sizes) <= 3 * 512
 
 
 def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetune, long_model, peak_of):
