@@ -1,11 +1,13 @@
 import gc
 import os
+import sys
 import warnings
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tinsmith import allocators
 from tinsmith.cli.parsing import as_flag
 from tinsmith.errors import KernelFallbackWarning, as_keyword, spelling
 
@@ -19,6 +21,13 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: torch's sums depend on the count
+
+
+if sys.platform == "darwin":
+    # Or the tiny --memory-limit of one test would set the marks of MPS's allocator for all that follow it.
+    os.environ.setdefault("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "1.7")
+    os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.7")
+    allocators._SET_BY_USER |= {allocators._HIGH, allocators._LOW}
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tinsmith.cli import images
@@ -68,7 +69,8 @@ def _export_pipeline(source: Path, arguments: argparse.Namespace) -> None:
     from tinsmith.export.language import DTYPES
 
     dtype, device = DTYPES.get(arguments.dtype), devices.device(arguments.device)
-    export_pipeline(pipeline, arguments.out, dtype, device, arguments.quantize)
+    with _explaining_out_of_memory():
+        export_pipeline(pipeline, arguments.out, dtype, device, arguments.quantize)
 
 
 def _export_language_model(source: Path, kind: str, arguments: argparse.Namespace) -> list[str]:
@@ -86,9 +88,16 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
     export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device)
-    if kind in ("gguf", "ollama"):
-        return language.export_gguf(export, for_ollama=kind == "ollama")
-    return mlx.export_mlx(export) if kind == "mlx" else language.export_model(export)
+    with _explaining_out_of_memory():
+        if kind in ("gguf", "ollama"):
+            return language.export_gguf(export, for_ollama=kind == "ollama")
+        return mlx.export_mlx(export) if kind == "mlx" else language.export_model(export)
+
+
+def _explaining_out_of_memory() -> AbstractContextManager[None]:
+    from tinsmith.planning.plan import explain_out_of_memory
+
+    return explain_out_of_memory(lambda: "close other programs, or merge the layers with --device cpu")
 
 
 def _refuse_without_adapter(adapter: object, kind: str, arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from tinsmith.allocators import configure_allocators
+from tinsmith.allocators import configure_allocators, granting
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli import images, options
 from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, source_of, with_defaults
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
             except UsageError:
                 note(f"the run began on {began_on}, which this machine lacks; it goes on on {devices.device()}")
                 opened = replace(opened, settings=replace(opened.settings, device=None))
-        with explain_out_of_memory():
+        with granting(opened.settings.memory_bytes()), explain_out_of_memory():
             if "model" not in given and opened.settings.model == DEFAULT_MODEL and not opened.checkpoint:
                 note(f"no --model was given, so the run takes {DEFAULT_MODEL}")
                 opened, task = load_or_fall_back(opened, FALLBACK_MODEL, load)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from tinsmith.allocators import LIFT_THE_LIMIT
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.planning.dry_run import MemoryUse
 from tinsmith.planning.planner import Changes, Choice, Planner
@@ -24,6 +25,8 @@ _ANY_REMEDY = Phrase(
     "{activation_checkpointing:on}, {step_in_backward:on}, {state_bits:4}, {offload_dir}, "
     "{dtype:bf16}, {method:lora} {quantize:nf4} or a smaller model"
 )
+# Only CUDA has an exception of its own for this. The last is MPS's for a tensor beyond its largest buffer.
+_LACKS_OF_MEMORY = ("out of memory", "can't allocate memory", "Invalid buffer size")
 _MOST_REMEDIES = 5
 _LEAST_STATE_BITS = 4
 _EXACT = {"activation_checkpointing", "batch_size", "grad_accum", "offload_dir", "parallel", "step_in_backward"}
@@ -214,8 +217,8 @@ def explain_out_of_memory(advice: Callable[[], str | Phrase] = lambda: _ANY_REME
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # Only CUDA has an exception of its own for this; MPS and the CPU's allocator say it in the message.
-        is_said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        is_said = any(words in str(error) for words in _LACKS_OF_MEMORY)
         if not (is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
-        raise UsageError("out of memory", advice()) from None
+        remedy = Phrase("{}. {}", advice(), LIFT_THE_LIMIT) if "max allowed" in str(error) else advice()
+        raise UsageError("out of memory", remedy) from None

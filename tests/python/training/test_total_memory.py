@@ -1,8 +1,10 @@
 """All that a process holds: the plan's total, and the allocators' settings that keep a run within it."""
 
 import json
+import platform
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,7 +90,75 @@ def test_every_command_sets_the_watermarks_within_metals_share(monkeypatch, chat
     marks = pretend(monkeypatch)
     assert main(["data", str(chat_file), "--model", str(model_folder)]) == 0
     assert float(marks[HIGH]) * SHARE_OF_16 == pytest.approx(SHARE_OF_16 - allocators.OVERHEADS["mps"].process, 1e-3)
-    assert (float(marks[HIGH]) - float(marks[LOW])) * SHARE_OF_16 == pytest.approx(GIB, 1e-2)
+    assert (float(marks[HIGH]) - float(marks[LOW])) * SHARE_OF_16 == pytest.approx(2 * GIB, 1e-2)
+
+
+@pytest.mark.parametrize("gigabytes", [7, 8, 16])
+@pytest.mark.parametrize("limit", [None, 1, 2, 3, 4])
+def test_the_last_whole_heap_can_be_filled(monkeypatch, gigabytes, limit):
+    """torch opens one just below the low mark, and then refuses a tensor that passes the high one with all heaps."""
+    marks = pretend(monkeypatch, memory=gigabytes * GIB)
+    allocators.configure_allocators(limit and limit * GIB)
+    high, low = (float(marks[each]) * allocators.metal_share(gigabytes * GIB) for each in (HIGH, LOW))
+    opens_none = low < 2**20  # the room below the mark is counted in whole MiB
+    assert opens_none or low + GIB + 0.99 * GIB <= high
+
+
+@pytest.mark.parametrize("real_share", [16 * GIB * 2 // 3, 14 * GIB])  # macOS 15's, and one that the user has raised
+@pytest.mark.parametrize("limit", [None, 10 * GIB])
+def test_the_high_mark_grants_what_the_plan_counts_on_whatever_the_real_share(monkeypatch, real_share, limit):
+    fractions, process = [], allocators.OVERHEADS["mps"].process
+    pretend(monkeypatch)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    monkeypatch.setattr("torch.mps.recommended_max_memory", lambda: real_share)
+    monkeypatch.setattr("torch.mps.set_per_process_memory_fraction", fractions.append)
+    with allocators.granting(limit):
+        assert (limit or real_share) - process - 1 <= fractions[-1] * real_share < real_share
+    assert real_share - process - 1 <= fractions[-1] * real_share < real_share
+    pretend(monkeypatch, **{HIGH: "0.5"})
+    with allocators.granting(limit):
+        assert len(fractions) == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "fails", "remedy"),
+    [
+        ("generate --prompt tin --model", "tinsmith.models.loading.load_weights", "--quantize nf4"),
+        ("export --out merged", "tinsmith.export.language.export_model", "--device cpu"),
+    ],
+)
+def test_a_command_that_meets_the_high_mark_says_what_to_do(monkeypatch, capsys, model_folder, command, fails, remedy):
+    def refuse(*_):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 4.2 GiB, max allowed: 4.33 GiB)")
+
+    monkeypatch.setattr(fails, refuse)
+    assert main([*command.split(), str(model_folder)]) == 2
+    message = capsys.readouterr().err
+    assert remedy in message
+    assert f"{HIGH}=0" in message
+
+
+def test_asking_for_the_swap_repeats_no_warning():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default", UserWarning)
+        for _ in range(2):
+            warnings.warn("of every step", stacklevel=1)
+            allocators.swap_in_use()
+    assert [each.category for each in shown].count(UserWarning) == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="nothing is restarted")
+@pytest.mark.parametrize(("launch", "starts"), [("-m tinsmith", 2), ("tinsmith", 2), ("caller.py", 1), ("-", 1)])
+def test_only_the_command_itself_is_restarted(monkeypatch, launch, starts):
+    for name in (allocators._TUNABLES, allocators._RESTARTED):
+        monkeypatch.delenv(name, raising=False)
+    script = "import sys; del sys.path[0]; from tinsmith.__main__ import run; sys.exit(run())"
+    Path("caller.py").write_text(script)
+    if launch == "tinsmith":
+        Path("tinsmith").write_text(script)
+    command = [sys.executable, "-X", "importtime", *launch.split(), "finetune", "--no-such-flag"]
+    done = subprocess.run(command, input=script, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count(" tinsmith.allocators\n")) == (2, starts)
 
 
 @pytest.mark.usefixtures("no_dry_run")
