@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-import psutil
-
 from tinsmith.sizes import GIB, MIB
 
 _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
@@ -59,8 +57,16 @@ def metal_share(memory: int) -> int:
     return int(memory * max(share for least, share in _METAL_SHARES.items() if memory >= least * GIB))
 
 
+def _installed_memory() -> int:
+    import psutil  # which `--help` does without
+
+    return int(psutil.virtual_memory().total)
+
+
 def swap_in_use() -> int:
     """By the whole machine: a run suffers whichever program's pages are being moved."""
+    import psutil
+
     with suppress(OSError, RuntimeError):
         return int(psutil.swap_memory().used)
     return 0  # a sandbox may not say
@@ -69,7 +75,7 @@ def swap_in_use() -> int:
 def configure_allocators(limit: int | None = None) -> None:
     """For a process that may hold `limit` bytes in all, or else Metal's share. What the user has set stays."""
     if sys.platform == "darwin":
-        marks = _watermarks(limit, metal_share(psutil.virtual_memory().total))
+        marks = _watermarks(limit, metal_share(_installed_memory()))
         os.environ.update({name: f"{ratio:.4g}" for name, ratio in marks.items()})
     # Segments that grow leave no holes between them. WSL's driver fails to map them.
     elif _SET_BY_USER.isdisjoint(_CUDA_SETTINGS) and "microsoft" not in platform.release().lower():
@@ -84,7 +90,7 @@ def granting(limit: int | None) -> Iterator[None]:
     if sys.platform != "darwin" or _HIGH in _SET_BY_USER or not torch.backends.mps.is_available():
         yield
         return
-    shares = metal_share(psutil.virtual_memory().total), torch.mps.recommended_max_memory()
+    shares = metal_share(_installed_memory()), torch.mps.recommended_max_memory()
 
     def grant(size: int | None) -> None:
         torch.mps.set_per_process_memory_fraction(max(_watermarks(size, share)[_HIGH] for share in shares))

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from tinsmith.errors import Phrase
 from tinsmith.messages import note
 from tinsmith.processes import launched
 from tinsmith.runs.resume import Run
@@ -150,7 +151,7 @@ class SwapWatch:
         if (grown := record.swap_bytes - self._least) < self._notable:
             return None
         self._notable = 2 * grown
-        remedy = "close other programs, or stop the run and add --resume with a lower --memory-limit"
+        remedy = Phrase("close other programs, or stop the run and add {resume} with a lower {memory_limit}")
         return f"warning: swap has grown by {show_size(grown)}, which slows the run and wears the disk; {remedy}"
 
 

@@ -12,6 +12,7 @@ import tinsmith
 from tinsmith.errors import UsageError
 from tinsmith.models.files import stored_weights
 from tinsmith.models.files.hub import Repository
+from tinsmith.models.files.stored_tensor import TensorFile
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.opening import silence_logging
 from tinsmith.nn.quantized import QuantizedLinear
@@ -140,3 +141,14 @@ def test_a_terminal_sees_the_weights_being_fetched(on_a_terminal, monkeypatch, t
     assert "lm_head.weight" in stored_weights.open_weights(Repository("owner/name"), None).shapes
     assert shown == [on_a_terminal]
     assert are_progress_bars_disabled()
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (11, 6), (3, 5, 8)], ids=str)
+def test_a_weight_crosses_to_its_device_in_pieces(tmp_path, monkeypatch, shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    save_file({"weight": weight}, tmp_path / "model.safetensors")
+    stored, sizes, fill = StoredWeights([tmp_path / "model.safetensors"]), [], TensorFile.fill
+    monkeypatch.setattr("tinsmith.models.files.stored_weights._PIECE_ELEMENTS", 40)
+    monkeypatch.setattr(TensorFile, "fill", lambda file, into, at: sizes.append(into.numel()) or fill(file, into, at))
+    assert torch.equal(stored.read_onto("weight", tinsmith.device(), torch.bfloat16).cpu(), weight.bfloat16())
+    assert (max(sizes) <= 40, sum(sizes)) == (True, weight.numel())

@@ -86,6 +86,9 @@ class _RandomWeights:
             return values.fill_(key.endswith("weight"))
         return values.normal_(std=0.5 / math.sqrt(values[0].numel()))
 
+    def read_onto(self, key: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        return self.read(key).to(device, dtype)
+
     def unread(self, key: str) -> None:
         """No weight is joined from several, so transformers reads none itself."""
 

@@ -58,7 +58,7 @@ class StoredWeights:
         stored = self._tensors[key]
         step = max(1, _PIECE_ELEMENTS // max(1, stored.shape[1:].numel()))
         if not stored.shape or stored.shape[0] <= step or (device.type, dtype) == ("cpu", stored.dtype):
-            return stored.read().to(device).to(dtype)
+            return self.read(key).to(device).to(dtype)
         result = torch.empty(stored.shape, dtype=dtype, device=device)
         for start in range(0, len(result), step):
             result[start : start + step] = self.read_rows(key, start, start + step).to(device)
