@@ -7,14 +7,16 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinsmith import cli
 from tinsmith.backends import current_backend
 from tinsmith.cli.options import path_argument
-from tinsmith.doctor.report import Entry, Report
 from tinsmith.errors import UsageError
 from tinsmith.messages import note, printable
+
+if TYPE_CHECKING:
+    from tinsmith.doctor.report import Entry
 
 _LOG_LINES = 30
 
@@ -47,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(path: Path, only: list[str]) -> int:
+    from tinsmith.doctor.report import Report
+
     current_backend()  # a mistake in its variable would otherwise be every part's failure
     report = Report(path, cli.main, only)
     note(f"this takes a few minutes and downloads nothing; {path} is kept up to date meanwhile")
@@ -59,7 +63,7 @@ def _report(path: Path, only: list[str]) -> int:
     return 0 if report.passed else 1
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: "Entry") -> str:
     key = {"failed": "failure", "skipped": "skipped"}.get(entry["status"], "summary")
     remark = next((each[key] for each in entry["findings"] if each.get(key)), "")
     remark = remark[0] if isinstance(remark, list) else remark
