@@ -27,6 +27,7 @@ class Architecture:
         self.model = model
         config = model.config.get_text_config()
         self.parameters = set(inspect.signature(model.forward).parameters)
+        self.records_routers = records_routers(model, {})
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
         self.takes_our_cache = self.cache_name in _CACHE_NAMES[:2] and model._supports_default_dynamic_cache()
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
@@ -91,7 +92,7 @@ class Decoder:
         if self._mask is not None:
             offered |= {"attention_mask": self._extended(self._mask), "position_ids": self._positions}
         inputs = {name: value for name, value in offered.items() if name and name in architecture.parameters}
-        if records_routers(architecture.model, {}):  # the balancing loss would hold the whole mask against one token
+        if architecture.records_routers:  # the balancing loss would hold the whole mask against one token
             inputs["output_router_logits"] = False
         with sdpa_kernel(_CUDA_ATTENTION) if self._device.type == "cuda" else nullcontext():
             output = architecture.model(input_ids=torch.tensor(tokens, device=self._device), **inputs)
