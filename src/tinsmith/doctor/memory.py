@@ -14,7 +14,7 @@ from tinsmith.doctor.commands import on_the_kernels, request_for
 from tinsmith.doctor.self_tests import place_under_test
 from tinsmith.sizes import show_size
 
-# On a Mac, each is planned at under 3.5 GiB in all, so it fits those of 8 GB and GitHub's.
+# On a Mac, each is planned at under 3.6 GiB in all, so it fits those of 8 GB and GitHub's.
 RUNS: dict[str, tuple[Workload, dict[str, Any]]] = {
     "full": (Workload("SmolLM2-135M", 1, 1024), {"activation_checkpointing": "off"}),
     "qlora": (Workload("Llama-3.2-1B", 1, 1024), {"method": "lora", "quantize": "nf4"}),
