@@ -1,5 +1,5 @@
 # Four layers, each a target that links only the one before it: tinsmith (core, cpu, api), tinsmith_gpu, tinsmith_ops
-# (dispatch, ops) and tinsmith_torch. tinsmith_data stands apart, and only the last links it.
+# (dispatch, ops) and tinsmith_torch. tinsmith_data and tinsmith_replay stand apart, and only the last links them.
 
 function(tinsmith_sources variable)
   file(GLOB found CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
@@ -82,13 +82,18 @@ target_include_directories(tinsmith_data PUBLIC .)
 # GCC 12 warns of overlapping copies inside its own std::string.
 target_compile_options(tinsmith_data PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
+# Tapes: reading one, and the lifetimes of its tensors.
+tinsmith_sources(replay_sources replay/*.cpp)
+add_library(tinsmith_replay STATIC EXCLUDE_FROM_ALL ${replay_sources})
+target_include_directories(tinsmith_replay PUBLIC .)
+
 if(TINSMITH_TORCH)
   tinsmith_sources(torch_sources torch/*.cpp)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
                              $<$<PLATFORM_ID:Darwin>:USE_MPS>)
   target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/tensor.h>")
-  target_link_libraries(tinsmith_torch PRIVATE tinsmith_ops tinsmith_data tinsmith_libtorch)
+  target_link_libraries(tinsmith_torch PRIVATE tinsmith_ops tinsmith_data tinsmith_replay tinsmith_libtorch)
   # Python has loaded torch by the time it loads this, which is how libtorch is found wherever it lives. The path is
   # for the dynamic loader of macOS, which may want one all the same.
   if(APPLE)

@@ -1,5 +1,8 @@
 #include "torch/shims.h"
 
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_mps.h>
+
 #include <mutex>
 #include <optional>
 #include <stdexcept>
@@ -70,6 +73,25 @@ void* current_cuda_stream(int ordinal) {
     throw std::runtime_error("tinsmith: torch could not name its current CUDA stream");
   }
   return stream;
+}
+
+const Products& products_on(std::int32_t device_type) {
+  static constexpr Products kOnCpu = {aoti_torch_cpu_mm_out, aoti_torch_cpu_bmm_out, aoti_torch_cpu_addmm_out};
+  if (device_type == aoti_torch_device_type_cpu()) return kOnCpu;
+#ifdef __APPLE__
+  static constexpr Products kOnMps = {aoti_torch_mps_mm_out, aoti_torch_mps_bmm_out, aoti_torch_mps_addmm_out};
+  if (device_type == aoti_torch_device_type_mps()) return kOnMps;
+#endif
+  if (device_type != aoti_torch_device_type_cuda()) throw std::runtime_error("tinsmith: no replay on this device");
+  static const Products on_cuda = [] {
+    const gpu::SharedLibrary library("libtorch_cuda.so");
+    Products products{};
+    library.bind(products.mm, "aoti_torch_cuda_mm_out");
+    library.bind(products.bmm, "aoti_torch_cuda_bmm_out");
+    library.bind(products.addmm, "aoti_torch_cuda_addmm_out");
+    return products;
+  }();
+  return on_cuda;
 }
 
 }  // namespace tinsmith::binding

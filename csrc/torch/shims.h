@@ -28,4 +28,13 @@ void load_emulator(const std::string& path);
 // The stream that torch is queueing this card's work on.
 void* current_cuda_stream(int ordinal);
 
+// A device's own matmuls, which write into their first argument. They are called past the dispatcher.
+struct Products {
+  AOTITorchError (*mm)(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle);
+  AOTITorchError (*bmm)(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle);
+  AOTITorchError (*addmm)(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, double, double);
+};
+
+const Products& products_on(std::int32_t device_type);
+
 }  // namespace tinsmith::binding

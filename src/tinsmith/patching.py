@@ -1,5 +1,7 @@
 """`tinsmith.patch`, which hands a model to the code for its library."""
 
+from dataclasses import replace
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -8,7 +10,7 @@ from tinsmith.errors import UsageError
 from tinsmith.models import patching
 
 
-def patch(model: nn.Module, *, keep_logits: bool = False) -> patching.PatchReport:
+def patch(model: nn.Module, *, keep_logits: bool = False, replay: bool = False) -> patching.PatchReport:
     """Move a model's attention, RoPE, RMSNorm, gated MLPs, loss and adapters onto the fused ops, in place.
 
     Only this instance changes, and its weights do not. A module that is not known to do the same maths is left alone.
@@ -17,6 +19,8 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> patching.PatchRepor
         model: A transformers model, with or without peft's wrapper; or a diffusers pipeline, UNet, VAE or transformer.
         keep_logits: Compute the [batch, length, vocab] logits in every training call that has `labels`. By default
             they are computed only if something reads them.
+        replay: Record each kind of layer once for each shape, and replay it from C++, which is much faster on short
+            rows. A layer that cannot be replayed runs as before, and the reason is printed once.
 
     Returns:
         A report of what was fused, and of what was left and why. Print it.
@@ -28,11 +32,13 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> patching.PatchRepor
     if _is_from_diffusers(model):
         from tinsmith.diffusion.patching import patch_diffusion
 
-        return patch_diffusion(model)
+        report = patch_diffusion(model)
+        unreplayed = [patching.Part("replay", "", "an image model's layers keep the device busy as they are")] * replay
+        return replace(report, left=(*report.left, *unreplayed))
     if not isinstance(model, nn.Module):
         cause = f"tinsmith.patch takes a model, not a {type(model).__name__}"
         raise UsageError(cause, "of a pipeline, give its .model")
-    return patching.patch(model, keep_logits=keep_logits)
+    return patching.patch(model, keep_logits=keep_logits, replay=replay)
 
 
 def _is_from_diffusers(model: object) -> bool:

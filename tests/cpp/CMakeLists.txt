@@ -10,7 +10,7 @@ FetchContent_MakeAvailable(GTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(tinsmith_tests ${test_sources})
-target_link_libraries(tinsmith_tests PRIVATE tinsmith_ops tinsmith_data GTest::gtest_main)
+target_link_libraries(tinsmith_tests PRIVATE tinsmith_ops tinsmith_data tinsmith_replay GTest::gtest_main)
 target_compile_options(tinsmith_tests PRIVATE -Og)
 target_precompile_headers(tinsmith_tests PRIVATE <gtest/gtest.h> <filesystem> <random>)
 add_test(NAME core COMMAND tinsmith_tests)

@@ -16,14 +16,26 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tinsmith.models.patching import attention, attention_probes, checkpointing, loss, probing, rotary, samples
+from tinsmith.models.patching import (
+    attention,
+    attention_probes,
+    checkpointing,
+    loss,
+    probing,
+    replaying,
+    rotary,
+    samples,
+)
 from tinsmith.nn import adapter_layers
 from tinsmith.nn.embedding_gradient import sum_lookups_in_fp32
 
 _FILES: list[Any] = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
 _PARTS = [each for each in _FILES if hasattr(each, "KIND")]
-_KINDS = dict.fromkeys(("attention", "rope", "rms_norm", "glu", *(each.KIND for each in _PARTS), "loss", "adapter"))
+_KINDS = dict.fromkeys(
+    ("attention", "rope", "rms_norm", "glu", *(each.KIND for each in _PARTS), "loss", "adapter", "replay")
+)
 _NO_INTERFACE = "it does not use transformers' attention interface; if it calls torch's, use tinsmith.replace_sdpa()"
+_NO_LAYERS = "it has none of the layers that transformers can checkpoint"
 _ROUNDED_FREQUENCIES = (
     "casting the whole model has rounded its RoPE frequencies to 16 bits, which shifts the phases of distant "
     "positions; give from_pretrained the dtype instead"
@@ -46,8 +58,8 @@ class PatchReport:
     `str(report)` counts the fused parts by kind, and has a line for each reason and each note.
 
     Attributes:
-        fused: The parts that were patched. Each has a `kind`, such as "attention", "rope", "rms_norm", "glu", "loss"
-            or "adapter", and a `module`, which is its name in `model.named_modules()`.
+        fused: The parts that were patched. Each has a `kind`, such as "attention", "rope", "rms_norm", "glu", "loss",
+            "adapter" or "replay", and a `module`, which is its name in `model.named_modules()`.
         left: The parts that were not. Each also has a `reason`.
         notes: Advice about the model, such as that a cast has rounded its RoPE frequencies.
     """
@@ -67,7 +79,7 @@ class PatchReport:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
+def patch(model: nn.Module, *, keep_logits: bool = False, replay: bool = False) -> PatchReport:
     """`tinsmith.patch` for a transformers model, or for any module that holds some."""
     modules = list(_modules_with_owners(model))
     parts = _fuse_attention(model, modules)
@@ -80,6 +92,8 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> PatchReport:
         if module is owner and loss.has_language_head(module):
             parts.append(Part("loss", name, loss.fuse_loss(module, keep_logits=keep_logits) or ""))
     sum_lookups_in_fp32(model)
+    if replay:
+        parts += [Part("replay", name) for name in replaying.replay_layers(model)] or [Part("replay", "", _NO_LAYERS)]
     fused = tuple(part for part in parts if not part.reason)
     if fused:
         _mark_samples(modules, fused)

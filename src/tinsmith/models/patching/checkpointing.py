@@ -12,6 +12,7 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
+from tinsmith.models.patching import replaying
 from tinsmith.nn.checkpoint import checkpoint
 from tinsmith.nn.instances import override_methods
 from tinsmith.nn.recomputation import with_backend_state
@@ -30,19 +31,20 @@ def patch_checkpointing(model: nn.Module) -> None:
 class _CheckpointFunction:
     original: Callable[..., Any]
     is_default: bool
+    is_replayed: bool
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.is_default and not kwargs:
-            return checkpoint(function, *args)
+            return (replaying.checkpoint_within if self.is_replayed else checkpoint)(function, *args)
         return self.original(with_backend_state(function, args), *args, **kwargs)
 
 
 def _wrap_checkpoints(model: nn.Module) -> None:
     for module in model.modules():
-        given = vars(module).get(_ATTRIBUTE)
-        if given is not None and not isinstance(given, _CheckpointFunction):
+        if (given := vars(module).get(_ATTRIBUTE)) is not None:
+            given = given.original if isinstance(given, _CheckpointFunction) else given
             is_default = isinstance(given, functools.partial) and (given.func, given.args, given.keywords) == _DEFAULT
-            setattr(module, _ATTRIBUTE, _CheckpointFunction(given, is_default))
+            setattr(module, _ATTRIBUTE, _CheckpointFunction(given, is_default, replaying.is_replayed(module)))
 
 
 def _wrapping_when_set(base: Any) -> dict[str, Any]:

@@ -49,6 +49,9 @@ class CausalMask:
             self._restarts_of, self._restarts = marks, found if (found != found[:, :1]).any() else None
         return self._restarts
 
+    def replay_parts(self) -> list[Any]:
+        return [value for name, value in vars(self).items() if name != "_request"]
+
     def dense(self) -> Tensor:
         if self._dense is None:
             self._dense = _dense(self._request, allow_is_causal_skip=False)

@@ -1,0 +1,168 @@
+#include "replay/tape.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+namespace tinsmith::replay {
+namespace {
+
+constexpr std::size_t kMemoryFormats = 4;
+constexpr std::size_t kAny = std::numeric_limits<Word>::max();
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(std::string("tinsmith: a tape is damaged: ") + rule);
+}
+
+class Reader {
+ public:
+  Reader(Words words, std::size_t texts, std::size_t constants) : left_(words), texts_(texts), constants_(constants) {}
+
+  Tape tape() && {
+    tape_.inputs = index(kAny);
+    tape_.buffers = list([&] { return buffer(); });
+    require(tape_.inputs + constants_ <= tape_.buffers.size(), "each input and constant needs a buffer");
+    tape_.views = list([&] { return view(); });
+    tape_.calls = list([&] { return call(); });
+    tape_.outputs = views();
+    require(left_.empty(), "it goes on after its end");
+    return std::move(tape_);
+  }
+
+ private:
+  Word word() {
+    require(!left_.empty(), "it ends too soon");
+    const Word first = left_.front();
+    left_ = left_.subspan(1);
+    return first;
+  }
+
+  static std::size_t checked(Word number, std::size_t count) {
+    require(number >= 0 && static_cast<std::size_t>(number) < count, "a number is out of range");
+    return static_cast<std::size_t>(number);
+  }
+
+  std::size_t index(std::size_t count) { return checked(word(), count); }
+
+  template <class Kind>
+  Kind kind() {
+    return static_cast<Kind>(index(static_cast<std::size_t>(Kind::kCount)));
+  }
+
+  template <class Read>
+  auto list(Read read) -> std::vector<decltype(read())> {
+    std::vector<decltype(read())> items(index(left_.size()));
+    for (auto& item : items) item = read();
+    return items;
+  }
+
+  std::vector<std::size_t> views() {
+    return list([&] { return index(tape_.views.size()); });
+  }
+
+  Layout layout() {
+    const auto length = [&] { return static_cast<Word>(index(kAny)); };
+    Layout made{list(length), list(length)};
+    require(made.sizes.size() == made.strides.size(), "each size needs a stride");
+    return made;
+  }
+
+  Buffer buffer() { return {index(constants_), word(), layout()}; }
+
+  View view() {
+    View made{index(tape_.buffers.size()), word(), layout()};
+    const Word span = made.layout.span();
+    require(span == 0 || (made.offset >= 0 && made.offset <= tape_.buffers[made.buffer].layout.span() - span),
+            "a view leaves its buffer");
+    return made;
+  }
+
+  Value value() {
+    using enum Value::Kind;
+    Value made{kind<Value::Kind>(), word(), {}};
+    for (std::size_t count = index(left_.size()); count != 0; --count) made.items.push_back(value());
+    if (made.kind == kView) checked(made.word, tape_.views.size());
+    if (made.kind == kText) checked(made.word, texts_);
+    if (made.kind == kDtypeOf || made.kind == kDeviceOf) checked(made.word, constants_);
+    if (made.kind == kMemoryFormat) checked(made.word, kMemoryFormats);
+    require(made.kind == kList || made.items.size() == (made.kind == kPresent ? 1U : 0U), "a value has stray items");
+    return made;
+  }
+
+  Call call() {
+    Call made{kind<Call::Kind>(), index(texts_), index(texts_), list([&] { return value(); }), views(), {}, {}};
+    made.results = list([&] { return word(); });
+    for (const Word result : made.results) {
+      if (result != Call::kDropped) checked(result, tape_.buffers.size());
+    }
+    return made;
+  }
+
+  Words left_;
+  std::size_t texts_;
+  std::size_t constants_;
+  Tape tape_;
+};
+
+void add_views(const std::vector<Value>& values, std::vector<std::size_t>& views) {
+  for (const Value& value : values) {
+    if (value.kind == Value::Kind::kView) views.push_back(static_cast<std::size_t>(value.word));
+    add_views(value.items, views);
+  }
+}
+
+// A result is freed after the last call that uses it, unless an output is a view of it.
+void plan_lifetimes(Tape& tape, std::size_t given) {
+  std::vector<std::optional<std::size_t>> last_use(tape.buffers.size());
+  const auto use = [&](const std::vector<std::size_t>& views, std::size_t time) {
+    for (const std::size_t view : views) {
+      const std::size_t buffer = tape.views[view].buffer;
+      require(buffer < given || last_use[buffer], "a buffer is used before it is made");
+      last_use[buffer] = time;
+    }
+  };
+  for (std::size_t time = 0; time < tape.calls.size(); ++time) {
+    std::vector<std::size_t> views = tape.calls[time].views;
+    add_views(tape.calls[time].arguments, views);
+    use(views, time);
+    for (const Word result : tape.calls[time].results) {
+      if (result == Call::kDropped) continue;
+      const auto buffer = static_cast<std::size_t>(result);
+      require(buffer >= given && !last_use[buffer], "a buffer is made twice");
+      last_use[buffer] = time;
+    }
+  }
+  use(tape.outputs, tape.calls.size());
+  for (std::size_t buffer = given; buffer < last_use.size(); ++buffer) {
+    if (const std::size_t time = last_use[buffer].value_or(kAny); time < tape.calls.size())
+      tape.calls[time].spent.push_back(buffer);
+  }
+}
+
+Word peak_bytes(const Tape& tape) {
+  const auto bytes = [&](std::size_t buffer) {
+    return tape.buffers[buffer].layout.span() * tape.buffers[buffer].element_size;
+  };
+  Word held = 0;
+  Word peak = 0;
+  for (const Call& call : tape.calls) {
+    for (const Word result : call.results)
+      held += result == Call::kDropped ? 0 : bytes(static_cast<std::size_t>(result));
+    peak = std::max(peak, held);
+    for (const std::size_t buffer : call.spent) held -= bytes(buffer);
+  }
+  return peak;
+}
+
+}  // namespace
+
+Tape read_tape(Words words, std::size_t texts, std::size_t constants) {
+  Tape tape = Reader(words, texts, constants).tape();
+  plan_lifetimes(tape, tape.inputs + constants);
+  tape.peak_bytes = peak_bytes(tape);
+  return tape;
+}
+
+}  // namespace tinsmith::replay
