@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "api/spans.h"
-#include "core/quantize.h"
+#include "core/quantized_matmul.h"
 #include "cpu/run.h"
 
 namespace tinsmith {

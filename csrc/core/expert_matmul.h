@@ -12,8 +12,6 @@
 
 namespace tinsmith {
 
-TS_CONSTEXPR int kPlainBits = 0;  // of a weight that is not quantized
-
 // The rows of a contiguous tensor.
 struct PairRows {
   u32 width;

@@ -11,6 +11,7 @@ namespace tinsmith {
 TS_CONSTEXPR u32 kWeightBlock = 64;  // weights that share a scale
 TS_CONSTEXPR u32 kGroupBlocks = 32;  // blocks whose scales share a grid
 TS_CONSTEXPR u32 kCodesOffset = 16;  // the header's bytes
+TS_CONSTEXPR int kPlainBits = 0;     // of a weight that is not quantized
 TS_CONSTEXPR int kNf4Bits = 4;
 TS_CONSTEXPR int kInt8Bits = 8;
 // 2^120. A weight that is not smaller, or no number, makes its group's grid at least this, which marks it as unusable.
@@ -47,12 +48,6 @@ struct DequantizeItem {
   u64 first_column;
   u32 columns;
   u32 runs;  // in each of its rows
-};
-
-struct QuantizedMatmulShared {
-  QuantizedLayout shape;
-  u32 tokens;
-  u32 biased;
 };
 
 }  // namespace tinsmith
@@ -261,18 +256,6 @@ inline DequantizeCall dequantize_call(const QuantizedWeight& weight, const Opera
   if (width == weight.shape.columns || width == 0) return {weight, output, first, 1, output.count};
   return {weight, output, first, output.count / width, width};
 }
-
-// output = input weight^T + bias, for contiguous rows of one type. The bias may be empty.
-struct QuantizedMatmulCall {
-  Operand input{};
-  QuantizedWeight weight{};
-  Operand bias{};
-  Operand output{};
-  u64 tokens = 0;
-
-  // An item is a row of the weight.
-  [[nodiscard]] Work work() const { return {"quantized_matmul", weight.shape.rows, input.count}; }
-};
 
 }  // namespace tinsmith
 #endif  // TS_HOST

@@ -73,6 +73,9 @@ class Device {
 
   [[nodiscard]] virtual Dialect dialect() const = 0;
 
+  // Whether kernels may use gpu/kernels/matrix_dialect.h.
+  [[nodiscard]] virtual bool multiplies_matrices() const { return true; }
+
   // Compiles the kernel at its first use, queues the batch behind earlier work and returns. Throws
   // std::runtime_error, with the compiler's log, if that fails.
   void launch(const Kernel& kernel, const Batch& batch);

@@ -120,9 +120,12 @@ TEST_F(LaunchPlan, SlicesCoverAHugeQuantizedWeightOnce) {
   expect_sliced(rows * columns / kWeightBlock, kWeightBlock);
   call("dequantize_kernel", {weight, bf16({rows, 4096}), bits, rows, columns, int64_t{0}, int64_t{128}});
   expect_sliced(rows, 4096);
-  call("quantized_matmul_kernel",
-       {bf16({3, columns}), weight, std::optional<Tensor>(), bf16({3, rows}), bits, rows, columns});
-  expect_sliced(rows, 3 * columns);
+  const Tensors none = {bf16({0})};
+  for (const auto& [tokens, passes] : {std::pair<int64_t, u64>{2, 2}, {8, 1}, {16, 2}}) {
+    call("quantized_matmul_kernel",
+         {bf16({tokens, columns}), Tensors{weight}, none, none, none, Tensors{bf16({tokens, rows})}, bits});
+    expect_sliced(rows, passes * columns);
+  }
 }
 
 TEST_F(LaunchPlan, ATensorThatAKernelWouldLeaveIsRefused) {

@@ -16,6 +16,22 @@ TS_FUNCTION U32 load_nibbles(const u8* source) {
   return words >> (lanes % 8U * 4U) & 15U;
 }
 
+#ifndef TS_LOOKS_UP_NIBBLES
+class NibbleTable {
+ public:
+  static constexpr int kVectors = 1;
+
+  TS_FUNCTION explicit NibbleTable(const float* table) : table_(table) {}
+
+  TS_FUNCTION void look_up(const u8* nibbles, F32* values) const {
+    *values = TS_LANES::look_up(table_, load_nibbles(nibbles));
+  }
+
+ private:
+  const float* table_;
+};
+#endif
+
 template <int Bits>
 class QuantizedBlocks {
  public:
@@ -29,10 +45,24 @@ class QuantizedBlocks {
                               splat(u32{scales_[block]}));
   }
 
+  // Of a vector's worth of blocks from `block` on, where the weight has `count` in all.
+  [[nodiscard]] TS_FUNCTION F32 factors(u64 block, u64 count) const {
+    const bool whole = block + kWidth <= count;
+    const u64 last = whole ? block + kWidth - 1 : count - 1;
+    const auto grid = [&](u64 of) TS_INLINED { return splat(read<u32>(grids_ + of / kGroupBlocks * sizeof(u32))); };
+    const U32 grids = lane_indices() + static_cast<u32>(block % kGroupBlocks) < kGroupBlocks ? grid(block) : grid(last);
+    if (whole) return block_factor<Bits>(grids, load(scales_ + block));
+    u8 staged[kWidth] = {};
+    std::memcpy(staged, scales_ + block, count - block);
+    return block_factor<Bits>(grids, load(staged));
+  }
+
+  [[nodiscard]] TS_FUNCTION const u8* codes(u64 block) const { return codes_ + block * (kWeightBlock * Bits / 8); }
+
   [[nodiscard]] TS_FUNCTION F32 levels(u64 block, u64 vector) const {
-    const u8* const codes = codes_ + block * (kWeightBlock * Bits / 8) + vector * (kWidth * Bits / 8);
-    if constexpr (Bits == kInt8Bits) return int8_level(load(codes));
-    return look_up(kNf4Levels, load_nibbles(codes));
+    const u8* const first = codes(block) + vector * (kWidth * Bits / 8);
+    if constexpr (Bits == kInt8Bits) return int8_level(load(first));
+    return look_up(kNf4Levels, load_nibbles(first));
   }
 
  private:

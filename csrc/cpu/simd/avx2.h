@@ -40,6 +40,40 @@ TS_FUNCTION F32 look_up(const float* table, U32 index) {
   return _mm256_blendv_ps(low, high, as_float(index << 28));
 }
 
+// Looks up 32 nibbles at once, a byte of their floats at a time: shuffles of bytes are cheaper than those of words.
+#define TS_LOOKS_UP_NIBBLES
+class NibbleTable {
+ public:
+  static constexpr int kVectors = 4;
+
+  TS_FUNCTION explicit NibbleTable(const float* table) {
+    for (int plane = 0; plane < 4; ++plane) {
+      u8 bytes[32];
+      for (int k = 0; k < 32; ++k) bytes[k] = static_cast<u8>(read<u32>(table + k % 16) >> 8 * plane);
+      planes_[plane] = read<__m256i>(bytes);
+    }
+  }
+
+  TS_FUNCTION void look_up(const u8* nibbles, F32* values) const {
+    // Unpacking keeps to each half of a register. So the lower gets the first four of every eight nibbles.
+    const __m256i order = _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1,  //
+                                           2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
+    const U32 spread = cast<U32>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(nibbles)), order));
+    const auto codes = cast<__m256i>((spread | spread << 4) & 0x0f0f0f0fU);
+    __m256i bytes[4];
+    for (int plane = 0; plane < 4; ++plane) bytes[plane] = _mm256_shuffle_epi8(planes_[plane], codes);
+    const __m256i lows[2] = {_mm256_unpacklo_epi8(bytes[0], bytes[1]), _mm256_unpackhi_epi8(bytes[0], bytes[1])};
+    const __m256i highs[2] = {_mm256_unpacklo_epi8(bytes[2], bytes[3]), _mm256_unpackhi_epi8(bytes[2], bytes[3])};
+    for (int k = 0; k < kVectors; k += 2) {
+      values[k] = cast<F32>(_mm256_unpacklo_epi16(lows[k / 2], highs[k / 2]));
+      values[k + 1] = cast<F32>(_mm256_unpackhi_epi16(lows[k / 2], highs[k / 2]));
+    }
+  }
+
+ private:
+  __m256i planes_[4]{};
+};
+
 TS_FUNCTION bool any_lane(U32 value) { return _mm256_testz_si256(cast<__m256i>(value), cast<__m256i>(value)) == 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {

@@ -72,6 +72,11 @@ void* load_function(const Kernel& kernel, int capability) {
 
 }  // namespace
 
+bool CudaDevice::multiplies_matrices() const {
+  constexpr int kLeastCapability = 80;
+  return card_at(ordinal_).capability >= kLeastCapability;
+}
+
 void CudaDevice::enqueue(const Kernel& kernel, const Batch& batch) {
   Card& card = card_at(ordinal_);
   const CurrentContext current(card.context);

@@ -11,6 +11,7 @@ class CudaDevice final : public Device {
   CudaDevice(int ordinal, void* stream) : ordinal_(ordinal), stream_(stream) {}
 
   [[nodiscard]] Dialect dialect() const override { return Dialect::kCuda; }
+  [[nodiscard]] bool multiplies_matrices() const override;
 
  private:
   void enqueue(const Kernel& kernel, const Batch& batch) override;

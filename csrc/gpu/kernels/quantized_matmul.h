@@ -1,9 +1,10 @@
-// The matmul of a few tokens with a quantized weight, which is dequantized in registers.
+// The matmul of a few tokens with a quantized weight, where quantized_fragments.h would not pay, or cannot be used.
 //
 // A SIMD group multiplies one token with kMatmulRows rows. Neighbouring groups do the same rows for other tokens, and
 // find them in the cache.
 #pragma once
 
+#include "gpu/kernels/matmul_addends.h"
 #include "gpu/kernels/quantized_blocks.h"
 // This is written over the lanes above.
 #include "core/reduce.h"
@@ -63,32 +64,33 @@ TS_FUNCTION void add_rows(TS_THREAD float* sums, const TS_DEVICE Stored<Type>* i
 
 template <int Type, int Bits>
 TS_FUNCTION void quantized_matmul(const TS_DEVICE Stored<Type>* inputs, const TS_DEVICE u32* quantized,
-                                  const TS_DEVICE Stored<Type>* biases, TS_DEVICE Stored<Type>* outputs,
-                                  TS_CONSTANT QuantizedMatmulShared& shared, TS_CONSTANT RowSlice& item,
+                                  const TS_DEVICE Stored<Type>* biases, const TS_DEVICE u32* hidden,
+                                  const TS_DEVICE u8* lora_b, TS_DEVICE Stored<Type>* outputs,
+                                  TS_CONSTANT QuantizedMatmulShared& shared, TS_CONSTANT QuantizedMatmulItem& item,
                                   TS_GROUP LevelTable& table, u32 group, u32 thread_index) {
   fill_levels<Bits>(table, thread_index);
   const u32 simd_group = (group * kRowThreads + thread_index) / u32(kSimdWidth);
   const u32 lane = thread_index % u32(kSimdWidth);
   const u32 token = simd_group % shared.tokens;
   const u32 first_row = simd_group / shared.tokens * kMatmulRows;
-  const u32 width = first_row < item.count ? u32(shared.shape.columns) : 0U;
-  const TS_DEVICE Stored<Type>* input = inputs + token * shared.shape.columns;
+  const u32 width = first_row < item.rows.count ? shared.columns : 0U;
+  const TS_DEVICE Stored<Type>* input = inputs + u64(token) * shared.columns;
   u64 starts[kMatmulRows];
   float sums[kMatmulRows];
   TS_UNROLL
   for (u32 row = 0; row < kMatmulRows; ++row) {
-    starts[row] = (item.first + (first_row + row < item.count ? first_row + row : first_row)) * shared.shape.columns;
+    starts[row] =
+        (item.rows.first + (first_row + row < item.rows.count ? first_row + row : first_row)) * shared.columns;
     sums[row] = 0.0F;
   }
-  add_rows<Type, Bits>(sums, input, quantized, shared.shape, starts, width, item.wide, lane, table);
+  add_rows<Type, Bits>(sums, input, quantized, item.shape, starts, width, item.rows.wide, lane, table);
   TS_UNROLL
   for (u32 row = 0; row < kMatmulRows; ++row) {
-    const float sum = reduce_sum<kSimdWidth>(sums[row]);
-    if (lane == 0U && first_row + row < item.count) {
-      const u64 place = item.first + first_row + row;
-      const float bias = shared.biased != 0U ? value_of<Type>(u32(biases[place])) : 0.0F;
-      outputs[token * shared.shape.rows + place] = Stored<Type>(nearest<Type>(sum + bias));
-    }
+    const bool exists = first_row + row < item.rows.count;
+    const AddendPart place = {token, item.rows.first + first_row + row, lane, u32(kSimdWidth)};
+    const float addend = exists ? addend_part<Type>(biases, hidden, lora_b, item, place) : 0.0F;
+    const float sum = reduce_sum<kSimdWidth>(sums[row] + addend);
+    if (lane == 0U && exists) outputs[token * item.shape.rows + place.row] = Stored<Type>(nearest<Type>(sum));
   }
 }
 

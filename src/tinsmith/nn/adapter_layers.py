@@ -6,7 +6,7 @@ merged or switched off at any time. Whatever `FrozenLinear` does not cover takes
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ from tinsmith.nn.instances import can_bypass, override_methods
 from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
 from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.nn.recomputation import with_module_state
+from tinsmith.ops.quantization.few_tokens import MOST_TOKENS, Layer, Lora, few_token_matmuls, has_few_tokens
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
-_MOST_DECODED_TOKENS = 16
 _PATCH_LATER = "_tinsmith_patches_adapters"  # on a linear layer
 
 
@@ -70,8 +70,11 @@ def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 register_module_module_registration_hook(_on_wrapping)
 
 
-def as_frozen_linear(layer: Any, x: Tensor) -> FrozenLinear | None:
-    """What `layer(x)` computes at this moment, if that is a frozen matmul and at most one plain adapter."""
+def as_frozen_linear(layer: Any, x: Tensor, *, decodes: bool = False) -> FrozenLinear | None:
+    """What `layer(x)` computes at this moment, if that is a frozen matmul and at most one plain adapter.
+
+    Where it `decodes`, there are no gradients: all weights count as frozen, and an adapter may have any dtype.
+    """
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return None
     if type(x) is not Tensor or x.is_nested or x.numel() == 0 or not x.is_floating_point():
@@ -87,7 +90,7 @@ def as_frozen_linear(layer: Any, x: Tensor) -> FrozenLinear | None:
     autocast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
     # Casting fp32 adapters to bf16 is what autocast does. In fp16 their gradients would need a loss scale.
-    may_cast = autocast or dtype == torch.bfloat16
+    may_cast = decodes or autocast or dtype == torch.bfloat16
     if not all(each is None or (_is_local(each, x) and (may_cast or each.dtype == dtype)) for each in adapter or ()):
         return None
     if type(base) is QuantizedLinear:
@@ -96,11 +99,37 @@ def as_frozen_linear(layer: Any, x: Tensor) -> FrozenLinear | None:
         weight, layout = base.weight, None
     else:
         return None
-    frozen = all(each is None or (_is_local(each, x) and not each.requires_grad) for each in (weight, base.bias))
+    frozen = all(
+        each is None or (_is_local(each, x) and (decodes or not each.requires_grad)) for each in (weight, base.bias)
+    )
     if not frozen or not can_bypass(base) or not (layout or autocast or weight.dtype == dtype):
         return None
     weight = weight.t() if is_conv1d(base) else weight
     return FrozenLinear(weight, layout, base.bias, adapter, scale, dtype, current_backend())
+
+
+def decode_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
+    """`[layer(x) for layer in layers]` for the few tokens of decoding, in one launch and one more for their LoRA.
+
+    None if that does not serve: with gradients, many tokens, hooks, other adapters, or plain weights on a GPU.
+    """
+    return None if torch.is_grad_enabled() or not all(map(can_bypass, layers)) else _decode(layers, x)
+
+
+def _decode(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
+    if torch.compiler.is_compiling() or x.is_meta or x.is_nested or x.dim() == 0 or not has_few_tokens(x):
+        return None
+    parts = []
+    for layer in layers:
+        is_plain = type(layer._modules.get("base_layer", layer)) is not QuantizedLinear
+        if (is_plain and not x.is_cpu) or _kind(layer) == _LOKR:
+            return None
+        if (linear := as_frozen_linear(layer, x, decodes=True)) is None:
+            return None
+        adapter: Any = linear.adapter
+        lora = None if adapter is None else Lora(adapter.lora_a, adapter.lora_b, linear.scale)
+        parts.append(Layer(linear.weight, linear.layout, linear.bias, lora))
+    return few_token_matmuls(x.to(linear.dtype), parts, linear.backend)
 
 
 def as_linear_function(layer: Any, x: Tensor) -> Callable[[Tensor], Tensor] | None:
@@ -179,12 +208,13 @@ def _lokr_weights(layer: Any, name: str) -> AdapterWeights:
 
 def _lora_methods(base: Any) -> dict[str, Any]:
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A quantized layer has a kernel of its own for the few tokens of decoding.
-        decodes = not torch.is_grad_enabled() and x.numel() <= _MOST_DECODED_TOKENS * self.in_features
-        linear = None if args or kwargs or decodes else as_frozen_linear(self, x)
-        if linear is None or x.shape[-1:] != (self.in_features,):
+        if args or kwargs or x.shape[-1:] != (self.in_features,):
             return base.forward(self, x, *args, **kwargs)
-        return linear(x)
+        if not torch.is_grad_enabled() and x.numel() <= MOST_TOKENS * self.in_features:
+            outputs = _decode([self], x)
+            return outputs[0] if outputs else base.forward(self, x)
+        linear = as_frozen_linear(self, x)
+        return base.forward(self, x) if linear is None else linear(x)
 
     @functools.wraps(base.update_layer)
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> Any:

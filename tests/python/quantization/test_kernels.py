@@ -1,8 +1,5 @@
 """Packing, unpacking and the products, on every back end, against a reader written from the format's description."""
 
-import struct
-
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,30 +21,9 @@ from tinsmith.ops.quantization import (
     weights,
 )
 
+from support.quantized_weights import each_scheme, nf4_levels, packed_on, read
 from support.rows import BF16, F32, assert_rounded_once, each_dtype, in_float64, random, with_gradients
 from support.runners import CPU, PORTABLE
-
-each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-
-
-def nf4_levels():
-    """From the QLoRA paper's recipe."""
-    edge = 1 - (1 / 32 + 1 / 30) / 2
-    above, below = (torch.special.ndtri(torch.linspace(0.5, edge, count, dtype=torch.float64)) for count in (9, 8))
-    return (torch.cat([-below[1:].flip(0), above]) / above[-1]).numpy()
-
-
-def read(packed):
-    """The weight in float64."""
-    data = packed.cpu().numpy()
-    _, _, bits, rows, columns = struct.unpack("<4sHHII", data[:16].tobytes())
-    blocks = -(-rows * columns // 64)
-    codes, grids, steps = np.split(data[16:], [blocks * 8 * bits, -blocks])
-    grids = grids.view("<u4").repeat(32)[:blocks]
-    sizes = ((grids >> 12) - (steps & 127) * (grids & 4095) << 12).view("<f4").astype(np.float64)
-    levels = (codes - 128.0) / 127 if bits == 8 else nf4_levels()[np.stack([codes & 15, codes >> 4], 1)]
-    values = levels.reshape(-1, 64) * np.where(steps > 127, -sizes, sizes)[:, None]
-    return torch.from_numpy(values.reshape(-1)[: rows * columns].reshape(rows, columns))
 
 
 def awkward(dtype):
@@ -57,12 +33,6 @@ def awkward(dtype):
         weight[11:22] *= 1e-33
         weight[40] *= 1e33
     return weight.to(dtype)
-
-
-def packed_on(runner, rows, columns, scheme):
-    with CPU.active():
-        packed = quantize_weight(random(rows, columns, deviation=columns**-0.5), scheme)
-    return packed.to(runner.device), QuantizedLayout.of(packed)
 
 
 @each_scheme
@@ -220,7 +190,6 @@ def test_the_kernels_refuse_what_would_leave_their_buffers():
         lambda: kernels.dequantize_kernel(packed[:-1], torch.empty(4, 24), *packing, 0, 0, False),
         lambda: kernels.quantize_kernel(torch.empty(241), packed, *packing, 0, False),
         lambda: kernels.quantize_kernel(torch.empty(240), packed, *packing, -1, False),
-        lambda: kernels.quantized_matmul_kernel(torch.empty(2, 24), packed, None, torch.empty(10), *packing, False),
     ]
     for call in calls:
         with pytest.raises((RuntimeError, ValueError), match=r"must|wrong size"):

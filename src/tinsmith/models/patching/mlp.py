@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from tinsmith import ops
 from tinsmith.models.patching import probing
 from tinsmith.models.patching.stand_ins import Noise, linear_widths
-from tinsmith.nn.adapter_layers import as_frozen_linear, as_linear_function, split_frozen
+from tinsmith.nn.adapter_layers import as_frozen_linear, as_linear_function, decode_together, split_frozen
 from tinsmith.nn.checkpoint import is_under_checkpoint, recompute_input
 from tinsmith.nn.chunked_mlp import ChunkedMLP, chunk_tokens
 from tinsmith.nn.instances import can_bypass, overrides_of, runs_its_class_forward
@@ -99,17 +99,22 @@ def _mlp(x: Tensor, gate_up: list[Any], down: Any, activation: str) -> Any:
     if not keeps_activations and (chunked := _as_chunked(x, gate_up, down, activation)):
         return chunked(x)
 
-    gate, up = [layer(x) for layer in gate_up] if len(gate_up) == 2 else gate_up[0](x).chunk(2, dim=-1)
+    outputs = _outputs(gate_up, x)
+    gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, dim=-1)
     glu = functools.partial(ops.glu, activation=activation)
     gated = glu(gate, up)
     # Under a checkpoint `gated` is short-lived. A second one costs host time, and pays only if `down` makes copies.
     if not keeps_activations and (not torch.is_grad_enabled() or as_linear_function(down, gated)):
-        return down(gated)
+        return _outputs([down], gated)[0]
     # Only the gradient of a weight needs a layer's input. So what trains in `down` gets `gated` recomputed.
     frozen, trained = split_frozen(down, gated)
     terms = [] if frozen is None else [frozen(gated)]
     terms += [recompute_input(function, gated, glu, gate, up) for function in trained]
     return terms[0] if len(terms) == 1 else sum(terms[1:], terms[0]).to(terms[0].dtype)
+
+
+def _outputs(layers: list[Any], x: Tensor) -> list[Tensor]:
+    return decode_together(layers, x) or [layer(x) for layer in layers]
 
 
 def _as_chunked(x: Tensor, gate_up: list[Any], down: Any, activation: str) -> ChunkedMLP | None:

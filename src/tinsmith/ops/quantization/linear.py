@@ -1,6 +1,5 @@
 """The matmul with a quantized weight, and its gradient."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,13 +7,12 @@ from torch import Tensor
 
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
-from tinsmith.ops.kernel import Kernel, Random
+from tinsmith.ops.quantization.few_tokens import Layer, few_token_matmuls, has_few_tokens
 from tinsmith.ops.quantization.format import QuantizedLayout
-from tinsmith.ops.quantization.weights import VARIANTS, dequantize_into, self_test_weight
+from tinsmith.ops.quantization.weights import dequantize_into
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import as_rows, autocast_dtype, check_floats
 
-_MOST_FUSED_TOKENS = 4  # for more, dequantizing a tile for a matmul is the quicker
 _LEAST_TILE_BYTES = 1 << 23
 _MOST_TILE_BYTES = 1 << 27
 _TILE_MULTIPLE = 128  # of rows or columns, as matmuls like them
@@ -54,15 +52,13 @@ def quantized_matmul(
     A contiguous `add_to` is multiplied by `beta` and gains it, in place.
     A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
+    may_fuse = not transposed and add_to is None and has_few_tokens(x)
+    if may_fuse and (fused := few_token_matmuls(x, [Layer(quantized, layout, bias)], backend)):
+        return fused[0]
     depth, width = layout[1:] if transposed else (layout.columns, layout.rows)
     output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
     if output.numel() == 0:
         return output
-    if not transposed and add_to is None and x.numel() <= _MOST_FUSED_TOKENS * depth:
-        kernel = QUANTIZED_MATMUL.select((x.dtype, layout.bits), x.device, backend)
-        if kernel is not None:
-            kernel(x.contiguous(), quantized, None if bias is None else bias.contiguous(), output, *layout)
-            return output
     inputs, outputs = as_rows(x), as_rows(output)
     step = _tile_width(inputs.shape[0], depth, width, x.element_size())
     tile = x.new_empty((depth, step) if transposed else (step, depth))
@@ -120,20 +116,6 @@ def _fake(x: Tensor, *arguments: Any, axis: int = 0) -> Tensor:
     """Both ops end with the weight's rows and columns, and the back end."""
     return x.new_empty((*x.shape[:-1], arguments[axis - 3]))
 
-
-def _cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
-    dtype, bits = variant
-    for columns, tokens in ((1120, 1), (141, 3)):
-        layout = QuantizedLayout(bits, 19, columns)
-        output, bias = random(dtype, tokens, layout.rows), random(dtype, layout.rows) if tokens > 1 else None
-        yield random(dtype, tokens, columns), self_test_weight(layout, random.device), bias, output, *layout
-
-
-def _agree(got: Tensor, expected: Tensor) -> bool:
-    return torch.allclose(got.float(), expected.float(), rtol=max(torch.finfo(got.dtype).eps, 1e-5), atol=1e-3)
-
-
-QUANTIZED_MATMUL = Kernel("quantized_matmul", VARIANTS, None, _cases, agree=_agree)  # without it, the tiles serve
 
 _op = register("quantized_linear", _forward, _fake, _autograd, _save)
 _backward_op = register("quantized_linear_backward", _backward, lambda *arguments: _fake(*arguments, axis=1))
