@@ -45,6 +45,11 @@ class Pass(NamedTuple):
     def tokens(self) -> int:
         return self.rows * self.width
 
+    def on_meta(self) -> Tokens:
+        ids = torch.empty(self.rows, self.width, dtype=torch.int64, device="meta")
+        places = ids.flatten()[: self.targets]
+        return Tokens(ids, None, places, places)
+
 
 @dataclass(frozen=True)
 class RunBatches:
@@ -54,12 +59,13 @@ class RunBatches:
     settings: Settings
     processes: int
     is_fine: bool  # as `Rows.batch` takes it
+    is_held_out: bool = False  # so that all are taken, in their order
 
     def fullest(self, count: int, length: int, *, packs: bool, splits: bool) -> Pass:
         """The largest pass in one process: of `count` rows, or if batches are split, of as many tokens."""
         share = -(-self.settings.batch_size // self.processes) if splits else count
         most = Pass(count, length)
-        shares, found, targets = self._shares(share), Pass(1, length), 0  # a held-out row may be the longest
+        shares, found, targets = self._shares(share), Pass(1, 1), 0
         for rows in itertools.islice(shares, min(max(_SEEN_TOKENS // (share * length), _LEAST_SEEN), _MOST_SEEN)):
             batch = self.rows.batch(rows, packed=packs, fine=self.is_fine)
             found = max(found, Pass(*batch.inputs.shape), key=lambda each: each.tokens)
@@ -72,11 +78,18 @@ class RunBatches:
         return Pass(min(-(-found.tokens // length) + 1, count), length) if packs else most
 
     def _shares(self, count: int) -> Iterator[list[int]]:
-        schedule, size = Schedule(self.settings, len(self.rows)), count * self.processes
-        for batch in itertools.chain.from_iterable(map(schedule.batches, range(1, schedule.steps + 1))):
+        size = count * self.processes
+        for batch in self._batches():
             for start, rank in itertools.product(range(0, len(batch), size), range(self.processes)):
                 if rows := batch[start + rank : start + size : self.processes]:
                     yield rows
+
+    def _batches(self) -> Iterator[list[int]]:
+        if self.is_held_out:
+            rows, size = range(len(self.rows)), self.settings.batch_size
+            return (list(rows[start : start + size]) for start in rows[::size])
+        schedule = Schedule(self.settings, len(self.rows))
+        return itertools.chain.from_iterable(map(schedule.batches, range(1, schedule.steps + 1)))
 
 
 @dataclass(frozen=True)
@@ -85,6 +98,7 @@ class LanguageWorkload:
     length: int  # of the longest row
     batches: RunBatches | None = None
     splits: bool = False
+    held_out: RunBatches | None = None
     can_shard = True
 
     @property
@@ -99,14 +113,21 @@ class LanguageWorkload:
         if checkpoints:
             checkpoint_activations(model)
         scorer, objective = Scorer(model), objectives.load(settings.objective)
-        most = Pass(*self._most(settings, rows))
+        most = scored = Pass(*self._most(settings, rows))
         if self.batches is not None and most.width == self.length:
-            most = self.batches.fullest(most.rows, most.width, packs=scorer.packs, splits=self.splits)
-        ids = torch.empty(most.rows, most.width, dtype=torch.int64, device="meta")
-        places = ids.flatten()[: most.targets]
-        tokens = Tokens(ids, None, places, places)
+            most = scored = self.batches.fullest(most.rows, most.width, packs=scorer.packs, splits=self.splits)
+            if self.held_out is not None:
+                scored = self.held_out.fullest(rows, self.length, packs=scorer.packs, splits=self.splits)
+        tokens, held_out = most.on_meta(), scored.on_meta()
+
+        def loss() -> torch.Tensor:
+            if scored.tokens > most.tokens:
+                with torch.no_grad():
+                    objective.summed_loss(scorer, held_out)
+            return objective.summed_loss(scorer, tokens)
+
         host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
-        return MetaStep(model, lambda: objective.summed_loss(scorer, tokens), host)
+        return MetaStep(model, loss, host)
 
     def describe_batch(self, settings: Settings) -> str:
         return "batches of up to {:,} x {:,} tokens".format(*self._most(settings, settings.batch_size))
@@ -147,7 +168,8 @@ def plan_rows(
         workload = LanguageWorkload(files, min(padded_size(dataset.longest), most), splits=splits)
         where = planner_for(workload)
         batches = RunBatches(dataset.train, settings, where.processes, where.device.type == "cpu")
-        return make_plan(planner_for(replace(workload, batches=batches)), settings)
+        held_out = replace(batches, rows=dataset.held_out, is_held_out=True) if len(dataset.held_out) else None
+        return make_plan(planner_for(replace(workload, batches=batches, held_out=held_out)), settings)
 
     lengths = row_lengths(settings.seq_len, files.context_length, settings.model)
     dataset = load(lengths, resumed=resumed)
@@ -157,7 +179,7 @@ def plan_rows(
         anyway = Phrase("to cut them all the same, give {seq_len} {}", lengths.example)
         raise UsageError(f"{source.path}: {loss}", Phrase("{}; {}", fix, anyway))
     plan = plan_of(dataset, lengths)
-    may_cut = not plan.fits and plan.planner.workload.splits
+    may_cut = plan.planner.workload.splits and not (plan.fits and _holds_the_longest(plan, planner_for))
     if not may_cut or (held := _longest_held(plan, lengths.text, dataset.longest)) is None:
         return dataset, plan
     budget = plan.planner.budget
@@ -169,8 +191,19 @@ def plan_rows(
     return cut, plan_of(cut, shorter)
 
 
+def _holds_the_longest(plan: Plan, planner_for: Callable[[Workload], Planner]) -> bool:
+    """A short run may never take that row. It is cut all the same, since a resumed run must find the same rows."""
+    workload = plan.planner.workload
+    assert isinstance(workload, LanguageWorkload)
+    assert workload.batches is not None
+    if workload.batches.fullest(1, workload.length, packs=True, splits=True).tokens >= workload.length:
+        return True
+    alone = replace(plan.settings, batch_size=plan.planner.processes)
+    return planner_for(replace(workload, batches=None)).fits(alone, plan.planner.budget.size) is not None
+
+
 def _longest_held(plan: Plan, least: int, most: int) -> int | None:
-    """The most tokens that fit in a pass of one row, if that is from `least` to below `most`."""
+    """The most tokens that fit in a pass of one row, if at least `least` do. `most` are too many."""
     sizes = [least]
     while sizes[-1] < most:
         sizes.append(padded_size(sizes[-1] + 1))
@@ -178,5 +211,5 @@ def _longest_held(plan: Plan, least: int, most: int) -> int | None:
     def is_too_long(size: int) -> bool:
         return plan.planner.fits(replace(plan.settings, seq_len=size), plan.planner.budget.size) is None
 
-    count = bisect.bisect_left(sizes, True, key=is_too_long)
-    return sizes[count - 1] if 0 < count < len(sizes) else None
+    count = bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=is_too_long)
+    return sizes[count - 1] if count else None

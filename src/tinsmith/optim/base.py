@@ -257,6 +257,14 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _allocate_state(self) -> None:
+        """Makes now the state that each parameter would get with its first gradient."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if not self.state.get(parameter):
+                    options.check_parameter(parameter)
+                    self.state[parameter] = self._allocator.zeros(parameter, group)
+
     def _load_parameter_state(self, parameter: Tensor, saved: Mapping[str, Any]) -> None:
         """Load one entry of a state dict, with whole tensors. A large state then never needs to be whole in memory."""
         listed = enumerate(options.numbered(self.param_groups))

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.optim import Optimizer
 
 from tinsmith import optim
+from tinsmith.optim.base import Optimizer
 from tinsmith.optim.state import state_bytes
 from tinsmith.runs.settings import Settings
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torch.optim import Optimizer
-
 from tinsmith import optim
 from tinsmith.devices import release_cache
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
+from tinsmith.optim.base import Optimizer
 from tinsmith.runs.folder import DiskFullError
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.runs.resume import Run, save_settings
@@ -180,6 +179,8 @@ class _Training:
         if self._has_ended:
             return
         best.save_if_best(position.step)  # as when a run that had ended goes on
+        # So the first step needs all the memory that a later one does, and the state leaves no holes among gradients.
+        optimizer._allocate_state()
         records = train(
             self.task, optimizer, self.schedule, after=position.step, rank=processes.rank, in_backward=self.in_backward
         )

@@ -96,7 +96,7 @@ def planned_sizes(monkeypatch):
 def test_the_plan_is_for_the_fullest_batch_that_the_run_takes(finetune, long_model, pass_sizes, planned_sizes):
     data = write_pairs([200, *range(40, 120, 4)])
     assert finetune("--model", long_model, "--data", data, "--batch-size", 8, "--steps", 2, "--held-out", 0)[0] == 0
-    assert planned_sizes == {8: max(pass_sizes)}
+    assert planned_sizes[8] == max(pass_sizes)
 
 
 def test_a_pass_of_many_short_rows_is_no_larger_than_planned(finetune, long_model, peak_of, pass_sizes):
@@ -116,6 +116,14 @@ def test_an_example_that_memory_cannot_hold_is_cut_only_if_little_is_lost(finetu
     status, _, stderr = finetune(*limit, "--data", write_pairs([1200] + [900] * 28), "--steps", 1, "--out", "other")
     assert status == 0
     assert re.search(r"truncated 1 to the 1,024 tokens of a row that fit in .* \(line 1\)", stderr)
+
+
+def test_a_row_is_cut_alike_if_only_a_resumed_run_reaches_it(finetune, long_model, peak_of, pass_sizes):
+    size = peak_of("--seq-len", 1100, "--batch-size", 1)
+    options = ["--model", long_model, "--dtype", "fp32", "--memory-limit", f"{size / 2**20:.2f}MB", "--batch-size", 1]
+    status, _, stderr = finetune(*options, "--data", write_pairs([1200] + [900] * 28), "--held-out", 0, "--steps", 1)
+    assert (status, pass_sizes[0] < 1024) == (0, True)
+    assert "truncated 1 to the 1,024 tokens" in stderr
 
 
 @pytest.mark.usefixtures("no_dry_run")

@@ -73,6 +73,30 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(plan, finetune, measura
     assert Path("run/final").is_dir()
 
 
+def test_the_first_step_needs_all_that_was_planned(plan, finetune, measurable):
+    """Its peak is in the forward pass, before the optimizer has had a gradient."""
+    options = [*measurable, "--batch-size", 2, "--state-bits", 32, "--from-scratch", "--steps", 1]
+    assert plan(*options)["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
+
+
+@pytest.mark.parametrize("long_row", ["never taken", "held out"])
+def test_a_short_run_is_planned_for_the_rows_that_it_takes(plan, finetune, long_row):
+    model = save_tiny_model("long", max_position_embeddings=2048)
+    short, long = (
+        [{"prompt": str(number), "completion": "tin " * words} for number in range(40)] for words in (9, 500)
+    )
+    is_held_out = long_row == "held out"
+    for name, records in (
+        ("train", short[1:] + long[: not is_held_out]),
+        ("eval", (long if is_held_out else short)[:1]),
+    ):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = ["--model", model, "--data", "train.jsonl", "--eval-data", "eval.jsonl", "--from-scratch"]
+    options += ["--device", "cpu", "--dtype", "fp32", "--batch-size", 1, "--steps", 2]
+    assert plan(*options)["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
+    assert Path("run/final").is_dir()
+
+
 def test_a_configuration_alone_is_enough_to_plan_for_a_mac(plan):
     options = ["--model", config_file(MISTRAL_7B), "--seq-len", 2048, "--batch-size", 1, "--max-grad-norm", 0]
     planned = plan(*options, "--mac", "36GB", "--state-bits", 4)
