@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import tinsmith
 from tinsmith import ops
 from tinsmith.bench.harness import Request, Table
 from tinsmith.bench.measuring import copy_bytes_per_millisecond
-from tinsmith.bench.ops import QUEUED_CALLS, Op, compare
+from tinsmith.bench.ops import Op, compare, in_plain_torch, queued_calls
 
 _KEY_HEADS, _HEADS, _WIDTH, _TAPS = 16, 32, 128, 4
 _LENGTHS = {"cuda": (2048, 8192), "mps": (2048,), "cpu": (512,)}
@@ -22,10 +21,6 @@ _LENGTHS = {"cuda": (2048, 8192), "mps": (2048,), "cpu": (512,)}
 def gated_delta(request: Request) -> Iterator[Table]:
     def ours(*inputs: Tensor) -> Tensor:
         return ops.gated_delta(*inputs, scale=_WIDTH**-0.5, norm_eps=1e-6)
-
-    def portable(*inputs: Tensor) -> Tensor:
-        with tinsmith.use_backend("torch"):
-            return ours(*inputs)
 
     def peer(path: str, *, is_grouped: bool) -> Any:
         def call(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
@@ -38,7 +33,7 @@ def gated_delta(request: Request) -> Iterator[Table]:
     eager = "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule"
     contenders = {
         "tinsmith": ours,
-        "tinsmith, in plain torch": portable,
+        "tinsmith, in plain torch": in_plain_torch(ours),
         "transformers": peer(eager, is_grouped=False),
         "fla, in chunks": peer("fla.ops.gated_delta_rule:chunk_gated_delta_rule", is_grouped=True),
     }
@@ -47,7 +42,7 @@ def gated_delta(request: Request) -> Iterator[Table]:
         g, beta = _random(request, 2, 1, length, _HEADS).sigmoid()
         sizes = f"{_KEY_HEADS} + {_HEADS} heads of {_WIDTH}"
         op = Op("The gated delta rule", sizes, contenders, [*heads, -0.1 * g.float(), beta])
-        yield compare(request, op, length, calls=_calls(request))
+        yield compare(request, op, length, calls=queued_calls(request.device))
 
 
 def causal_conv(request: Request) -> Iterator[Table]:
@@ -66,12 +61,8 @@ def causal_conv(request: Request) -> Iterator[Table]:
     for length in _LENGTHS.get(request.device.type, _LENGTHS["cpu"]):
         inputs = [_random(request, 1, length, channels), _random(request, channels, _TAPS)]
         op = Op("A causal convolution", f"{channels:,} channels", contenders, inputs)
-        yield compare(request, op, length, 5 * inputs[0].nbytes / bandwidth, _calls(request))
+        yield compare(request, op, length, 5 * inputs[0].nbytes / bandwidth, queued_calls(request.device))
 
 
 def _random(request: Request, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=request.dtype, device=request.device)
-
-
-def _calls(request: Request) -> int:
-    return 1 if request.device.type == "cpu" else QUEUED_CALLS

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tinsmith import ops
+from tinsmith.backends import use_backend
 from tinsmith.bench.harness import Request, Row, Table, check_close
 from tinsmith.bench.measuring import copy_bytes_per_millisecond, dtype_name, median_milliseconds, peaks
 from tinsmith.devices import usable_memory
 from tinsmith.sizes import GIB
 
-# As in a training step, the host queues calls ahead of a GPU. One that it cannot queue fast enough is still slow.
-QUEUED_CALLS = 10
+_QUEUED_CALLS = 10
 _MOST_ERROR = 0.02  # relative to the first contender; bf16 peers round after every step
 
 _WIDTH, _MLP_WIDTH, _EPS = 4096, 14336, 1e-6
@@ -32,6 +32,11 @@ class Op(NamedTuple):
     variant: str = ""  # ends the table's case
 
 
+def queued_calls(device: torch.device) -> int:
+    """As in a training step, the host queues calls ahead of a GPU. One that it cannot queue fast enough is slow."""
+    return 1 if device.type == "cpu" else _QUEUED_CALLS
+
+
 def _workloads(device: torch.device) -> list[tuple[int, torch.dtype]]:
     """Tokens, in sequences of 2,048, and their dtype."""
     if device.type == "cpu":
@@ -44,7 +49,7 @@ def _for_each_workload(ops: Callable[..., Iterator[Op]]) -> Callable[[Request], 
 
     def run(request: Request) -> Iterator[Table]:
         device = request.device
-        bandwidth, calls = copy_bytes_per_millisecond(device), 1 if device.type == "cpu" else QUEUED_CALLS
+        bandwidth, calls = copy_bytes_per_millisecond(device), queued_calls(device)
         for tokens, dtype in _workloads(device):
             for op in ops(tokens, dtype, device):
                 yield compare(request, op, tokens, op.moved_bytes / bandwidth, calls)
@@ -85,6 +90,25 @@ def compare(request: Request, op: Op, tokens: int, floor_milliseconds: float | N
     return Table(title, request.rows(measure, op.contenders), case + op.variant)
 
 
+def compare_calls(request: Request, name: str, sizes: str, contenders: Mapping[str, Callable[[], Tensor]]) -> Table:
+    """For an op without a backward pass. The first call of the first contender that runs sets the right answer."""
+    expected: list[Tensor] = []
+
+    @torch.no_grad()
+    def measure(call: Callable[[], Tensor]) -> Row:
+        got = _sample(call())
+        expected[:] = expected or [got]
+        check_close(got, expected[0], _MOST_ERROR)
+        return Row(milliseconds=median_milliseconds(call, request.device, queued_calls(request.device)))
+
+    return Table(f"{name}, {sizes}", request.rows(measure, contenders), name)
+
+
+def in_plain_torch(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On Tinsmith's portable path, for an op that torch has nothing like."""
+    return use_backend("torch")(function)
+
+
 def _sample(tensor: Tensor) -> Tensor:
     """A prime step, so that every column has its turn."""
     return tensor.detach().flatten()[:: 1 if tensor.numel() < 2**20 else 101].to(torch.float32, copy=True)
@@ -119,6 +143,15 @@ def rms_norm(tokens: int, dtype: torch.dtype, device: torch.device) -> Iterator[
         "Liger": lambda x, weight: _liger("rms_norm:LigerRMSNormFunction", x, weight, _EPS),
     }
     yield Op("RMSNorm", f"width {_WIDTH:,}", contenders, inputs, 5 * inputs[0].nbytes)
+
+    heads = inputs[0].view(-1, _HEAD_WIDTH)  # as after a gated delta rule
+    gated = {
+        "tinsmith": lambda x, gate, weight: ops.gated_rms_norm(x, gate, weight, _EPS),
+        "eager torch": lambda x, gate, weight: (eager(x, weight) * F.silu(gate.float())).to(x.dtype),
+        "torch's rms_norm": lambda x, gate, weight: F.rms_norm(x, weight.shape, weight, _EPS) * F.silu(gate),
+    }
+    inputs = [heads, torch.randn_like(heads), inputs[1][:_HEAD_WIDTH]]
+    yield Op("Gated RMSNorm", f"heads of {_HEAD_WIDTH}", gated, inputs, 8 * heads.nbytes, ", gated")
 
 
 @_for_each_workload

@@ -20,7 +20,7 @@ Shapes = list[tuple[int, ...]]
 
 _LAYERS = 16
 _MATRICES = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), (8192, 2048), (8192, 2048), (2048, 8192)]
-_LAYER: Shapes = [*_MATRICES, (2048,), (2048,)]
+LAYER: Shapes = [*_MATRICES, (2048,), (2048,)]
 _EMBEDDING = (128256, 2048)
 _RANK = 16
 _MEMORY_FOR_WHOLE_MODEL = 20 * GIB
@@ -44,8 +44,8 @@ _CONTENDERS: dict[str, _Contender] = {
 
 def _llama_shapes(device: torch.device) -> tuple[str, Shapes]:
     if device.type != "cpu" and usable_memory(device) >= _MEMORY_FOR_WHOLE_MODEL:
-        return "Llama-3.2-1B", [_EMBEDDING, *_LAYER * _LAYERS]
-    return "two layers of Llama-3.2-1B", _LAYER * 2
+        return "Llama-3.2-1B", [_EMBEDDING, *LAYER * _LAYERS]
+    return "two layers of Llama-3.2-1B", LAYER * 2
 
 
 def in_memory(request: Request) -> Iterator[Table]:

@@ -11,11 +11,13 @@ from torch.nn import functional
 
 from tinsmith.bench.harness import Request, Row, Table, check_close
 from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds
+from tinsmith.bench.ops import compare_calls, in_plain_torch
 from tinsmith.devices import has_fast_bf16
 from tinsmith.nn.quantized import QuantizedLinear
-from tinsmith.ops.quantization import SCHEMES
+from tinsmith.ops.quantization import SCHEMES, quantize_weight
 
 _SHAPE = (14336, 4096)
+_QUANTIZED_ROWS = 1024  # a weight is quantized in pieces anyway
 _QUEUED_CALLS = 20  # as in a model, the host runs ahead of a GPU
 _MOST_ERROR = 0.12  # against the 16-bit layer; NF4's own is 0.09
 
@@ -45,9 +47,14 @@ def run(request: Request) -> Iterator[Table]:
     dequantizing: dict[str, _Contender] = {
         "a 16-bit copy": (weight.clone, 2 * weight.nbytes),
         **{name: (layer.dequantized, weight.nbytes + layer.quantized.nbytes) for name, layer in layers.items()},
+        "nf4 in plain torch": (in_plain_torch(layers["tinsmith nf4"].dequantized), weight.nbytes + nf4_bytes),
         "bitsandbytes nf4": (lambda: _peer_dequantized(peer()), weight.nbytes + nf4_bytes),
     }
     yield table("Dequantizing", dequantizing)
+    rows = weight[:_QUANTIZED_ROWS]
+    quantize = functools.partial(quantize_weight, rows, "nf4")
+    quantizing = {"tinsmith nf4": quantize, "nf4 in plain torch": in_plain_torch(quantize)}
+    yield compare_calls(request, "Quantizing", f"bf16, {len(rows):,} x {_SHAPE[1]:,}", quantizing)
 
     def matmuls(step: Callable[[_Layer], Tensor], floor: bool) -> dict[str, _Contender]:
         functions: dict[str, tuple[_Layer, int]] = {

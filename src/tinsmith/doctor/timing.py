@@ -13,7 +13,8 @@ from tinsmith.doctor.self_tests import place_under_test
 # Each benchmark, with words from the names of its rows.
 _ROWS = {
     "machine": (),
-    "optimizer": ("tinsmith 8-bit", "tinsmith 4-bit", "torch fused"),
+    "optimizer": ("tinsmith 8-bit", "tinsmith 4-bit", "Lion, 8-bit", "torch fused"),
+    "gradients": ("tinsmith", "torch"),
     "attention": ("tinsmith", "torch's choice"),
     "rope": ("tinsmith", "eager torch", "complex"),
     "rms_norm": ("tinsmith", "torch"),
@@ -21,7 +22,8 @@ _ROWS = {
     "gated_delta": ("tinsmith",),  # one of them is in plain torch
     "causal_conv": ("tinsmith", "torch"),
     "loss": ("tinsmith", "fp32 softmax"),
-    "quantized": ("tinsmith", "16-bit"),
+    "quantized": ("tinsmith", "16-bit", "plain torch"),
+    "experts": ("tinsmith", "torch"),
 }
 
 

@@ -17,7 +17,7 @@ from tinsmith.cli import main
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
     monkeypatch.setattr(optimizer, "_MATRICES", [(64, 128), (128, 64)])
-    monkeypatch.setattr(optimizer, "_LAYER", [(64, 128), (128, 64)])
+    monkeypatch.setattr(optimizer, "LAYER", [(64, 128), (128, 64)])
     monkeypatch.setattr(optimizer, "copy_bytes_per_millisecond", lambda _: 1e6)
     contenders = {name: each for name, each in optimizer._CONTENDERS.items() if name.startswith(("tinsmith", "torch "))}
     contenders["absent"] = ("no_such_package:AdamW", {}, 10)

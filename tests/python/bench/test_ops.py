@@ -15,7 +15,7 @@ def test_tinsmith_and_torch_agree_and_are_timed(monkeypatch, bench, name):
     for width in ("_WIDTH", "_MLP_WIDTH", "_HEAD_WIDTH", "_LOSS_WIDTH"):
         monkeypatch.setattr(ops, width, 32)
     tables = bench(name)
-    assert len(tables) == (2 if name == "rope" else 1)
+    assert len(tables) == (2 if name in ("rope", "rms_norm") else 1)
     for table in tables:
         rows = [row for row in table["rows"] if row["name"] != "Liger"]
         assert rows[0]["name"] == "tinsmith"

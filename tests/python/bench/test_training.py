@@ -107,7 +107,7 @@ def test_a_published_model_is_run_beside_its_plan(bench, monkeypatch, family):
 
 
 def test_state_on_disk_is_checked_and_measured(bench, monkeypatch):
-    monkeypatch.setattr(optimizer, "_LAYER", [(64, 128), (64,)])
+    monkeypatch.setattr(optimizer, "LAYER", [(64, 128), (64,)])
     assert all(row["figures"]["s"] for row in rows_of(*bench("offload")).values())
 
 
