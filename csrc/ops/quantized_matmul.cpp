@@ -2,7 +2,6 @@
 #include "core/quantized_matmul.h"
 
 #include <algorithm>
-#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -114,12 +113,13 @@ void add_adapter(QuantizedMatmulCall& call, const Target& target, const Tensor& 
                  "the adapter's hidden activation", "must be fp32, with a row for each token as long as lora_b's");
 }
 
-// Each list has an entry for each layer, which is empty where a layer has no bias or no adapter. With no bits, the
-// weights are plain matrices.
+// The lists have a tensor for each layer, which is empty where it has no bias or no adapter. If no layer has one, the
+// list may be empty. With no bits, the weights are plain matrices.
 void quantized_matmul(const Target& target, const Tensor& input, const Tensors& weights, const Tensors& biases,
                       const Tensors& hidden, const Tensors& lora_b, const Tensors& outputs, int64_t bits) {
-  const auto has_each = [&](const Tensors* list) { return list->size() == weights.size(); };
-  target.require(!weights.empty() && std::ranges::all_of(std::array{&biases, &hidden, &lora_b, &outputs}, has_each),
+  const auto has_each = [&](const Tensors& list) { return list.size() == weights.size(); };
+  target.require(!weights.empty() && has_each(outputs) && (biases.empty() || has_each(biases)) &&
+                     (hidden.empty() || has_each(hidden)) && lora_b.size() == hidden.size(),
                  "each list", "must have a tensor for each of one or more weights");
   const u64 tokens = input.row_count();
   const auto columns = static_cast<int64_t>(input.row_width());
@@ -130,14 +130,16 @@ void quantized_matmul(const Target& target, const Tensor& input, const Tensors& 
     QuantizedMatmulCall call{.input = target.contiguous(input, "the input"),
                              .weight = bits == kPlainBits ? plain_weight(target, weights[layer], input, rows, columns)
                                                           : locate_weight(target, weights[layer], bits, rows, columns),
-                             .bias = target.contiguous(biases[layer], "a bias"),
                              .output = target.contiguous(outputs[layer], "an output"),
                              .tokens = tokens};
     target.require(outputs[layer].row_count() == tokens && call.output.type == call.input.type, "an output",
                    "must have the input's dtype, and a row for each of its rows");
+    if (!biases.empty()) call.bias = target.contiguous(biases[layer], "a bias");
     target.require(call.bias.count == 0 || (biases[layer].numel == rows && call.bias.type == call.input.type), "a bias",
                    "must have the input's dtype, and an element for each row of its weight");
-    if (hidden[layer].numel != 0 || lora_b[layer].numel != 0) add_adapter(call, target, hidden[layer], lora_b[layer]);
+    if (!hidden.empty() && hidden[layer].numel + lora_b[layer].numel != 0) {
+      add_adapter(call, target, hidden[layer], lora_b[layer]);
+    }
     calls.push_back(call);
   }
   if (target.gpu() != nullptr) {

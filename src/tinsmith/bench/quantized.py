@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tinsmith.backends import current_backend
 from tinsmith.bench.harness import Request, Row, Table, check_close
 from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds
 from tinsmith.bench.ops import compare_calls, in_plain_torch
 from tinsmith.devices import has_fast_bf16
 from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.ops.quantization import SCHEMES, quantize_weight
+from tinsmith.ops.quantization.few_tokens import Layer, Lora, few_token_matmuls
 
 _SHAPE = (14336, 4096)
 _QUANTIZED_ROWS = 1024  # a weight is quantized in pieces anyway
+_RANK = 16
 _QUEUED_CALLS = 20  # as in a model, the host runs ahead of a GPU
 _MOST_ERROR = 0.12  # against the 16-bit layer; NF4's own is 0.09
 
@@ -64,14 +67,36 @@ def run(request: Request) -> Iterator[Table]:
         }
         return {name: (functools.partial(step, each), size * floor) for name, (each, size) in functions.items()}
 
-    token = weight.new_empty(1, 1, _SHAPE[1]).normal_()
+    batch, token = (weight.new_empty(count, 1, _SHAPE[1]).normal_() for count in (8, 1))
     yield table("Decoding one token", matmuls(torch.no_grad()(lambda layer: layer(token)), floor=True))
+    yield table("Decoding 8 tokens", matmuls(torch.no_grad()(lambda layer: layer(batch)), floor=True))
+
+    lora_a, lora_b = (weight.new_empty(shape).normal_() for shape in ((_RANK, _SHAPE[1]), (_SHAPE[0], _RANK)))
+    lora = Lora(lora_a, lora_b, _RANK**-0.5)
+    adapted: dict[str, _Contender] = {
+        "16-bit torch": (lambda: functional.linear(batch, weight) + _adapter_output(batch, lora), weight.nbytes),
+        **{
+            name: (functools.partial(_adapted, each, batch, lora), each.quantized.nbytes)
+            for name, each in layers.items()
+        },
+    }
+    yield table("Decoding 8 tokens with LoRA", adapted)
 
     tokens = 2048 if device.type != "cpu" else 256 if has_fast_bf16(device) else 16
     x = weight.new_empty(tokens, _SHAPE[1]).normal_().requires_grad_()
     grad_output = weight.new_empty(tokens, _SHAPE[0]).normal_()
     training = matmuls(lambda layer: torch.autograd.grad(layer(x), x, grad_output)[0], floor=False)
     yield table(f"Forward and backward, {tokens:,} tokens", training)
+
+
+def _adapter_output(x: Tensor, lora: Lora) -> Tensor:
+    return functional.linear(functional.linear(x, lora.lora_a), lora.lora_b) * lora.scale
+
+
+def _adapted(layer: QuantizedLinear, x: Tensor, lora: Lora) -> Tensor:
+    """As an adapter's layer computes it, without peft."""
+    outputs = few_token_matmuls(x, [Layer(layer.quantized, layer.layout, None, lora)], current_backend())
+    return outputs[0] if outputs else layer(x) + _adapter_output(x, lora)
 
 
 def peer_layer(weight: Tensor) -> Any:

@@ -39,28 +39,30 @@ def has_few_tokens(x: Tensor) -> bool:
 
 def few_token_matmuls(x: Tensor, layers: Sequence[Layer], backend: str) -> list[Tensor] | None:
     """Each layer's output, outside autograd and rounded once. None if the kernels do not serve them together."""
-    schemes = {_PLAIN_BITS if each.layout is None else each.layout.bits for each in layers}
-    if len(schemes) != 1 or not all(_fits(each, x) for each in layers):
+    # Without replay, this function's own time is most of a layer's. So it makes no torch call that it can spare.
+    dtype, (*tokens, columns) = x.dtype, x.shape
+    bits = _PLAIN_BITS if layers[0].layout is None else layers[0].layout.bits
+    weights, outputs, is_biased, is_adapted = [], [], False, False
+    for weight, layout, bias, lora in layers:
+        own_bits, rows, own_columns = layout or (_PLAIN_BITS, *weight.shape)
+        fits = layout is not None or (weight.dtype == dtype and weight.is_contiguous() and rows > 0)
+        if not fits or own_bits != bits or own_columns != columns:
+            return None
+        weights.append(weight)
+        outputs.append(x.new_empty((*tokens, rows)))
+        is_biased, is_adapted = is_biased or bias is not None, is_adapted or lora is not None
+    if (kernel := _select(x, bits, backend)) is None:
         return None
-    if (kernel := _select(x, bits := schemes.pop(), backend)) is None:
+    x = x.contiguous()
+    if (adapters := _adapters(x, [each.lora for each in layers], backend) if is_adapted else ([], [])) is None:
         return None
-    x, absent = x.contiguous(), x.new_empty(0)
-    if (hidden := _hidden(x, [each.lora for each in layers], absent, backend)) is None:
-        return None
-    biases = [absent if each.bias is None else each.bias.to(x.dtype).contiguous() for each in layers]
-    lora_b = [absent if each.lora is None else each.lora.lora_b.contiguous() for each in layers]
-    rows = [len(each.weight) if each.layout is None else each.layout.rows for each in layers]
-    outputs = [x.new_empty((*x.shape[:-1], count)) for count in rows]
-    kernel(x, [each.weight for each in layers], biases, hidden, lora_b, outputs, bits)
+    biases = [_listed(each.bias, x).to(dtype) for each in layers] if is_biased else []
+    kernel(x, weights, biases, *adapters, outputs, bits)
     return outputs
 
 
-def _fits(layer: Layer, x: Tensor) -> bool:
-    weight, layout, _, lora = layer
-    if layout is None and not (weight.dtype == x.dtype and weight.is_contiguous() and weight.numel()):
-        return False
-    columns = weight.shape[1] if layout is None else layout.columns
-    return columns == x.shape[-1] and (lora is None or all(each.dtype in (x.dtype, torch.float32) for each in lora[:2]))
+def _listed(tensor: Tensor | None, x: Tensor) -> Tensor:
+    return x.new_empty(0) if tensor is None else tensor.contiguous()
 
 
 def _select(x: Tensor, bits: int, backend: str) -> Any:
@@ -71,19 +73,18 @@ def _select(x: Tensor, bits: int, backend: str) -> Any:
     return QUANTIZED_MATMUL.select((x.dtype, SCHEMES["int8"]), x.device, backend) if is_served else None
 
 
-def _hidden(x: Tensor, adapters: list[Lora | None], absent: Tensor, backend: str) -> list[Tensor] | None:
-    """`scale * x @ lora_a.T` of each adapter."""
-    hidden = [absent] * len(adapters)
-    alike: dict[tuple[torch.dtype, float], list[tuple[Tensor, Tensor]]] = {}
-    for index, lora in enumerate(adapters):
-        if lora is not None:
-            hidden[index] = x.new_empty((*x.shape[:-1], len(lora.lora_a)), dtype=torch.float32)
-            alike.setdefault((lora.lora_a.dtype, lora.scale), []).append((lora.lora_a.contiguous(), hidden[index]))
-    for (dtype, scale), pairs in alike.items():
+def _adapters(x: Tensor, adapters: list[Lora | None], backend: str) -> tuple[list[Tensor], list[Tensor]] | None:
+    """`scale * x @ lora_a.T` of each, and its `lora_b`."""
+    if any(each.dtype not in (x.dtype, torch.float32) for lora in adapters if lora for each in lora[:2]):
+        return None
+    hidden = [x.new_empty((*x.shape[:-1], len(lora.lora_a) if lora else 0), dtype=torch.float32) for lora in adapters]
+    for dtype, scale in dict.fromkeys((lora.lora_a.dtype, lora.scale) for lora in adapters if lora):
         if (kernel := LORA_HIDDEN.select((x.dtype, dtype), x.device, backend)) is None:
             return None
-        kernel(x, *map(list, zip(*pairs, strict=True)), scale)
-    return hidden
+        pairs = zip(adapters, hidden, strict=True)
+        alike = [(lora, each) for lora, each in pairs if lora and (lora.lora_a.dtype, lora.scale) == (dtype, scale)]
+        kernel(x, [lora.lora_a.contiguous() for lora, _ in alike], [each for _, each in alike], scale)
+    return hidden, [_listed(lora.lora_b if lora else None, x) for lora in adapters]
 
 
 def _matmul_cases(random: Random, variant: tuple[torch.dtype, int]) -> Iterator[tuple[Any, ...]]:
