@@ -1,10 +1,13 @@
 """The timings of `tinsmith doctor --report`, at tiny sizes. No time is asserted."""
 
+import contextlib
 import dataclasses
 
 import pytest
 import torch
 
+from tinsmith.audit import mps_audit
+from tinsmith.backends import use_backend
 from tinsmith.bench import attention, experts, gradients, linear_attention, measuring, ops, optimizer, quantized
 from tinsmith.cli import main
 from tinsmith.doctor import Context, timing
@@ -62,3 +65,16 @@ def test_a_wrong_result_without_a_backward_pass_fails_the_part(monkeypatch, tmp_
     norm, sums = timing.measure(Context(main, tmp_path), "gradients")
     assert "failure" not in norm
     assert "wrong: off by 50%" in sums["failure"]
+
+
+@pytest.mark.parametrize("name", ["experts", "gradients"])
+def test_a_timing_passes_the_mps_audit(monkeypatch, tmp_path, name):
+    monkeypatch.setitem(experts._SIZES, "mps", experts._SIZES["cpu"])
+    monkeypatch.setattr(ops, "peaks", lambda _: contextlib.nullcontext(measuring.Peaks(on_host=True)))
+    monkeypatch.setattr(measuring, "seconds", lambda action, _device: 1.0)
+    monkeypatch.setattr(timing, "on_the_kernels", lambda: use_backend("torch"))
+    with mps_audit() as report:
+        monkeypatch.setattr(timing, "place_under_test", lambda: routing.Place(torch.device("mps")))
+        tables = list(timing.measure(Context(main, tmp_path), name))
+    assert not report.findings, report
+    assert all("milliseconds" in row for table in tables for row in table["rows"]), tables
