@@ -75,7 +75,7 @@ def _matmuls(indices: Tensor, count: int) -> dict[str, Callable[..., Tensor]]:
     sources = order // _CHOICES
 
     def unsorted(rows: Tensor) -> Tensor:
-        return torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, indices.shape)
+        return torch.empty_like(rows).index_copy_(0, order, rows).view(*indices.shape, -1)
 
     def loop(x: Tensor, weight: Tensor) -> Tensor:
         groups = zip(x[sources].tensor_split(ends[:-1].tolist()), weight.unbind(), strict=True)
