@@ -142,9 +142,7 @@ void plan_lifetimes(Tape& tape, std::size_t given) {
 }
 
 Word peak_bytes(const Tape& tape) {
-  const auto bytes = [&](std::size_t buffer) {
-    return tape.buffers[buffer].layout.span() * tape.buffers[buffer].element_size;
-  };
+  const auto bytes = [&](std::size_t buffer) { return tape.buffers[buffer].bytes(); };
   Word held = 0;
   Word peak = 0;
   for (const Call& call : tape.calls) {

@@ -17,6 +17,8 @@ struct Buffer {
   std::size_t like = 0;  // the constant that has its dtype and its device
   Word element_size = 1;
   Layout layout;
+
+  [[nodiscard]] Word bytes() const { return layout.span() * element_size; }
 };
 
 // Some elements of a buffer.

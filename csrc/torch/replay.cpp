@@ -48,7 +48,13 @@ Handle open_tape(const std::vector<std::int64_t>& words, const std::vector<std::
   return Handles<Player>::add(std::make_shared<Player>(words, texts, constants, twin));
 }
 
-std::int64_t peak_bytes(Handle tape) { return Handles<Player>::find(tape)->tape().peak_bytes; }
+// With copies of the first `moving` inputs.
+std::int64_t peak_bytes(Handle handle, std::int64_t moving) {
+  const auto player = Handles<Player>::find(handle);
+  std::int64_t bytes = player->tape().peak_bytes;
+  for (std::size_t index = 0; std::cmp_less(index, moving); ++index) bytes += player->tape().buffers.at(index).bytes();
+  return bytes;
+}
 
 Tensors play(Handle tape, const Tensors& inputs) {
   return returned(Handles<Player>::find(tape)->play(handles_of(inputs)));
@@ -68,7 +74,7 @@ Tensors copy_out(Handle ports) { return returned(Handles<Ports>::find(ports)->co
 STABLE_TORCH_LIBRARY_FRAGMENT(tinsmith, library) {
   library.def("_fingerprint(Tensor[] tensors) -> int");
   library.def("_tape_open(int[] words, str[] texts, Tensor[] constants, int twin) -> int");
-  library.def("_tape_peak_bytes(int tape) -> int");
+  library.def("_tape_peak_bytes(int tape, int moving) -> int");
   library.def("_tape_play(int tape, Tensor[] inputs) -> Tensor[]");
   library.def("_tape_close(int tape) -> ()");
   library.def("_ports_open(int tape, Tensor[] inputs, int moving) -> int");

@@ -31,6 +31,7 @@ _BOTH, _TEXT, _PHOTOS = ("steps", "model"), "a file of English text", "any photo
 LONG = {
     "step_7b": Benchmark("step:checkpointed", "a training step of Mistral 7B", ("steps",)),
     "adapter_step": Benchmark("step:adapted", "a step of LoRA on Llama-3-8B as NF4", ("steps",)),
+    "chat_step": Benchmark("step:chats", "the same on rows as short as chats", ("steps",)),
     "hybrid_step": Benchmark("step:hybrid", "a step of LoRA on Qwen3.5-9B as NF4", ("steps",)),
     "mixture_step": Benchmark("step:mixture", "the same on a quarter of Qwen3-30B-A3B", ("steps",)),
     "demo_step": Benchmark("demo_step:run", "the demo's training step", _BOTH),

@@ -66,6 +66,7 @@ class Workload:
 LLAMA_1B = (Workload("Llama-3.2-1B", 4, 2048, ("cuda",), 36), Workload("Llama-3.2-1B", 1, 1024, least_gib=20))
 MISTRAL = Workload("Mistral 7B", 1, 2048, least_gib=24)
 LLAMA_8B = (Workload("Llama-3-8B", 1, 8192, ("cuda",), 20), Workload("Llama-3-8B", 1, 2048, least_gib=20))
+CHATS = Workload("Llama-3-8B", 2, 256, least_gib=20)
 HYBRID = Workload("Qwen3.5-9B", 1, 2048, least_gib=22)
 MIXTURE = Workload("Qwen3-30B-A3B", 1, 2048, least_gib=20, layers=12, adapted=_ATTENTION)
 _SMALL = (Workload("SmolLM2-135M", 1, 1024, least_gib=5), Workload("SmolLM2-135M", 1, 256))

@@ -13,6 +13,7 @@ import tinsmith
 from tinsmith.bench.models import Workload
 from tinsmith.bench.quantized import peer_layer
 from tinsmith.models.loading import checkpoint_activations
+from tinsmith.models.patching.replaying import replay_layers
 
 RANK = 16
 TINSMITH = "tinsmith.optim:AdamW"
@@ -28,6 +29,8 @@ class Stack:
     adapter: str | None = None  # on NF4 weights
     fp32_adapter: bool = False
     backend: str = "auto"
+    replay: bool = True
+    graphs: bool = True
 
     @property
     def packages(self) -> list[str]:
@@ -57,12 +60,17 @@ FULL = {
     "Liger + bitsandbytes, 8-bit": Stack("liger_kernel", "bitsandbytes.optim:AdamW8bit", 6.05, {}),
 }
 _LORA = Stack("tinsmith", TINSMITH, 2, {}, adapter="lora")  # the random model is whole before it is saved
+_OURS = {"tinsmith": _LORA, "tinsmith, its own attention kernel": replace(_LORA, backend="native")}
+_UNSLOTH = {"Unsloth": Stack("unsloth", bytes_per_parameter=2, adapter="lora", fp32_adapter=True)}
 QLORA = {
-    "tinsmith": _LORA,
-    "tinsmith, its own attention kernel": replace(_LORA, backend="native"),
-    "Unsloth": Stack("unsloth", bytes_per_parameter=2, adapter="lora", fp32_adapter=True),
+    **_OURS,
+    "tinsmith, that and no graphs, as on a Mac": replace(_LORA, backend="native", graphs=False),
+    "tinsmith, not replayed": replace(_LORA, replay=False),
+    **_UNSLOTH,
 }
-ADAPTED = QLORA | {
+ADAPTED = {
+    **_OURS,
+    **_UNSLOTH,
     "tinsmith, fp32 adapters": replace(_LORA, fp32_adapter=True),
     "tinsmith, LoKr": replace(_LORA, adapter="lokr"),
     "peft + bitsandbytes": Stack("transformers", bytes_per_parameter=2, adapter="lora"),
@@ -87,7 +95,9 @@ def prepare(
     if stack.adapter:
         model = _with_adapter(model, stack, workload.adapted)
     if stack.kernels == "tinsmith":
-        tinsmith.patch(model)
+        tinsmith.patch(model, replay=stack.replay)
+        if not stack.graphs:
+            replay_layers(model, graphs=False)
     return model.train()
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import tinsmith
 from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, in_subprocess
 from tinsmith.bench.measuring import dtype_name, peaks, seconds
-from tinsmith.bench.models import HYBRID, LLAMA_1B, LLAMA_8B, MISTRAL, MIXTURE, Workload, largest_that_fits
+from tinsmith.bench.models import CHATS, HYBRID, LLAMA_1B, LLAMA_8B, MISTRAL, MIXTURE, Workload, largest_that_fits
 from tinsmith.bench.stacks import ADAPTED, FULL, QLORA, RANK, TINSMITH, Stack, prepare
 from tinsmith.devices import release_cache
 from tinsmith.optim import step_in_backward
@@ -39,6 +39,10 @@ def checkpointed(request: Request) -> Iterator[Table]:
 
 def adapted(request: Request) -> Iterator[Table]:
     return _compare(request, _ON_NF4, ADAPTED, *LLAMA_8B)
+
+
+def chats(request: Request) -> Iterator[Table]:
+    return _compare(request, _ON_NF4, QLORA, CHATS)
 
 
 def hybrid(request: Request) -> Iterator[Table]:
@@ -81,7 +85,7 @@ def _compare(
 
     cases = [(workload, stacks)]
     if also_longer and device.type == "cuda":
-        ours = {name: stack for name, stack in stacks.items() if stack.kernels == "tinsmith"}
+        ours = {name: stack for name, stack in stacks.items() if stack.kernels == "tinsmith" and name in ADAPTED}
         cases.append((replace(workload, length=_LONGER * workload.length), ours))
     with request.folder() as files:
         for sized, contenders in cases:

@@ -84,6 +84,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "fits": plan.fits,
         "activation_checkpointing": plan.choice.checkpoints,
         "step_in_backward": plan.choice.steps_in_backward,
+        "replay": plan.choice.replays and plan.choice.layer.count > 0,
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
         "remedies": [{"options": each.options, **_sums(each.needs), "exact": each.is_exact} for each in remedies],
@@ -100,7 +101,7 @@ def _as_text(plan: "Plan") -> str:
     needs, settings = plan.choice.needs, plan.settings
     dtype = str(plan.planner.dtype(settings)).removeprefix("torch.")
     sizes = {"weights": needs.weights, "optimizer state": needs.state, "gradients": needs.gradients}
-    sizes |= {"activations": needs.activations, "allocator's slack": needs.allocator}
+    sizes |= {"activations": needs.activations, "tapes": needs.tapes, "allocator's slack": needs.allocator}
     sizes |= {"Python and torch": needs.process, "total": needs.total}
     batch = plan.planner.workload.describe_batch(settings)
     lines = [f"--method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]

@@ -25,6 +25,7 @@ from tinsmith.messages import note, some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.patching import patch
+from tinsmith.models.patching.replaying import replay_layers
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.planning.plan import Plan, fit, make_plan
 from tinsmith.planning.planner import Planner, Workload, planner_here
@@ -87,6 +88,8 @@ class LanguageTask(Task):
     def follow(self, plan: Plan) -> None:
         self.plan, longest, dataset = plan, plan.planner.workload.length, self._dataset
         self.notes += [plan.verdict, *plan.notes]
+        if plan.choice.replays:
+            replay_layers(self.model, graphs=plan.choice.graphs)
         if plan.choice.checkpoints:
             checkpoint_activations(self.model)
 

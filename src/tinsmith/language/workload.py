@@ -20,6 +20,7 @@ from tinsmith.language.model import build_model
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
+from tinsmith.models.patching.replaying import replayable_layers
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.models.wrappers import concrete_class
 from tinsmith.planning.plan import Plan, make_plan
@@ -127,7 +128,7 @@ class LanguageWorkload:
             return objective.summed_loss(scorer, tokens)
 
         host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
-        return MetaStep(model, loss, host)
+        return MetaStep(model, loss, host, list(replayable_layers(model).values()))
 
     def describe_batch(self, settings: Settings) -> str:
         return "batches of up to {:,} x {:,} tokens".format(*self._most(settings, settings.batch_size))

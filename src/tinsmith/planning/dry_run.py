@@ -4,7 +4,7 @@ The pass runs the code that training runs, so it follows any model, adapter or c
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from tinsmith.ops.gated_delta.kernel import workspace_bytes
 from tinsmith.optim.accumulation import reduces_in_fp32, residual_bytes
 from tinsmith.optim.offload_file import buffer_bytes
 from tinsmith.optim.state import state_bytes
+from tinsmith.planning.tapes import LayerUse, LayerWatch
 from tinsmith.runs.optimizers import RULES
 from tinsmith.runs.settings import Settings
 
@@ -36,17 +37,23 @@ class ActivationPeaks(NamedTuple):
     releasing: int  # if each gradient is freed once it is complete
     keeping: int  # if all are kept for the step
     clipping: int  # if each is freed, once a clipped copy has been made of it
+    layer: LayerUse = LayerUse()
 
 
 def dry_run(
-    model: nn.Module, loss_of: Callable[[], Tensor], device_type: str, fp32_matmuls: bool = False
+    model: nn.Module,
+    loss_of: Callable[[], Tensor],
+    device_type: str,
+    fp32_matmuls: bool = False,
+    layers: Sequence[nn.Module] = (),
 ) -> ActivationPeaks:
     """`loss_of` runs the forward pass of `model`, which is on the meta device, as it would on a `device_type`.
 
-    `fp32_matmuls` says that bf16 matmuls are made from fp32 copies there.
+    `fp32_matmuls` says that bf16 matmuls are made from fp32 copies there. `layers` are those that may be replayed.
     """
-    tracker = _MemoryTracker(device_type, fp32_matmuls)
     with ExitStack() as stack:
+        watch = LayerWatch(layers, stack)
+        tracker = _MemoryTracker(device_type, fp32_matmuls, watch)
         stack.enter_context(use_backend("auto"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         if device_type != "mps":  # there, as on the meta device, torch's attention stores its scores
@@ -56,14 +63,14 @@ def dry_run(
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(tracker.release))
         with torch.enable_grad(), tracker:
             loss_of().backward()
-    return ActivationPeaks(tracker.releasing, tracker.keeping, max(tracker.releasing, tracker.clipping))
+    return ActivationPeaks(tracker.releasing, tracker.keeping, max(tracker.releasing, tracker.clipping), watch.use)
 
 
 class _MemoryTracker(TorchDispatchMode):
-    def __init__(self, device_type: str, fp32_matmuls: bool) -> None:
+    def __init__(self, device_type: str, fp32_matmuls: bool, watch: LayerWatch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.releasing = self.keeping = self.clipping = 0
-        self._device_type, self._fp32_matmuls = device_type, fp32_matmuls
+        self._device_type, self._fp32_matmuls, self._watch = device_type, fp32_matmuls, watch
         self._held = self._released = 0
 
     def release(self, parameter: Tensor) -> None:
@@ -80,6 +87,7 @@ class _MemoryTracker(TorchDispatchMode):
             self._held += made[key].nbytes()
             weakref.finalize(made[key], self._free, made[key].nbytes())
         held = self._held + self._workspace(func, args, result)
+        self._watch.see(held)
         self.releasing, self.keeping = max(self.releasing, held), max(self.keeping, held + self._released)
         return result
 
@@ -111,7 +119,7 @@ def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes in one process. The first four add up to the peak of the tensors, and the next two make that the total."""
+    """Bytes in one process. The first four add up to the peak of the tensors, and the total has all but the disk's."""
 
     weights: int
     state: int
@@ -120,6 +128,7 @@ class MemoryUse:
     allocator: int
     process: int
     state_on_disk: int
+    tapes: int = 0  # what replaying the layers adds
 
     @property
     def peak(self) -> int:
@@ -127,7 +136,7 @@ class MemoryUse:
 
     @property
     def total(self) -> int:
-        return self.peak + self.allocator + self.process
+        return self.peak + self.tapes + self.allocator + self.process
 
 
 def memory_use(
@@ -142,7 +151,7 @@ def memory_use(
         sum(state_bytes(each.numel(), settings.state_bits, RULES[settings.optimizer].moments) for each in trained)
         // shards
     )
-    releasing, keeping, clipping = peaks or (0, 0, 0)
+    releasing, keeping, clipping, _ = peaks or ActivationPeaks(0, 0, 0)
     loaded = 0 if loads_in_shards(model) else weights
     reduced = 2 * (_DDP_BUCKET_BYTES + max((parameter.nbytes for parameter in trained), default=0))  # two buckets
     if shards > 1:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from tinsmith import devices
 from tinsmith.allocators import metal_share
 from tinsmith.errors import Setting
 from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
+from tinsmith.planning.tapes import LayerUse
 from tinsmith.precision import choose_precision
 from tinsmith.processes import launched
 from tinsmith.runs.settings import Settings
@@ -23,6 +24,7 @@ Changes = dict[str, Any]  # to the fields of `Settings`
 
 # The rest is for other programs.
 _COMFORTABLE_SHARE = 0.75
+_ROOMY_SHARE = 0.95  # up to which CUDA graphs may take memory
 # Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
 _WORTHWHILE_SHARE = 0.9
 # A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
@@ -58,13 +60,14 @@ def mac_budget(memory: int) -> Budget:
     return Budget(metal_share(memory), f"that Metal grants on a {memory / GIB:g} GB Mac")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MetaStep:
     """A model on the meta device, set up as for training, and its loss on a batch of the largest size."""
 
     model: nn.Module
     loss: Callable[[], Tensor]
     host_bytes: int = 0  # that the run keeps beside the model, such as its tokenizer
+    layers: Sequence[nn.Module] = ()  # that can be replayed
 
 
 class Workload(Protocol):
@@ -100,6 +103,9 @@ class Choice:
     needs: MemoryUse
     knows_activations: bool
     pass_rows: int | None = None  # how many of the longest rows one process takes in a pass, if not its whole share
+    layer: LayerUse = LayerUse()  # noqa: RUF009
+    replays: bool = False
+    graphs: bool = False
 
 
 class Planner:
@@ -111,6 +117,21 @@ class Planner:
 
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
+        choice = self._choose_passes(settings)
+        if settings.replay == "off" or choose_precision(self.device, settings.dtype).fp32_matmuls:
+            return choice
+        layer, charge = choice.layer, self.budget.charge(choice.needs)
+        # A replayed layer hands over its gradients together, and its first replay is held against a second set.
+        tapes = 2 * layer.gradients
+        if not layer.gains(self.device.type, rows_vary=self.workload.splits) or charge + tapes > self.budget.size:
+            return choice
+        room = _ROOMY_SHARE * (self.budget.size - self.budget.taken) - charge - tapes
+        # Under FSDP2 the weights move, and a graph is tied to their addresses.
+        graphs = self.device.type == "cuda" and settings.parallel != "fsdp" and layer.graph_bytes() <= room
+        needs = replace(choice.needs, tapes=tapes + graphs * layer.graph_bytes())
+        return replace(choice, needs=needs, replays=True, graphs=graphs)
+
+    def _choose_passes(self, settings: Settings) -> Choice:
         comfortable = _COMFORTABLE_SHARE * (self.budget.size - self.budget.taken)
         tried = []
 
@@ -161,7 +182,13 @@ class Planner:
         peaks = self._peaks(meta_step, fp32_matmuls) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
         needs = replace(needs, process=needs.process + meta_step.host_bytes)
-        return Choice(checkpoints, in_backward, needs, peaks is not None)
+        return Choice(
+            checkpoints,
+            in_backward,
+            needs,
+            peaks is not None,
+            layer=peaks.layer if peaks else LayerUse(len(meta_step.layers)),
+        )
 
     def dtype(self, settings: Settings) -> torch.dtype:
         return choose_precision(self.device, settings.dtype).dtype
@@ -197,7 +224,7 @@ class Planner:
 
     def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool) -> ActivationPeaks | None:
         try:
-            return dry_run(meta_step.model, meta_step.loss, self.device.type, fp32_matmuls)
+            return dry_run(meta_step.model, meta_step.loss, self.device.type, fp32_matmuls, meta_step.layers)
         # A model whose sizes depend on its values cannot run without any, and fails in its own way.
         except Exception:
             logging.getLogger(__name__).debug("the dry run failed", exc_info=True)

@@ -25,9 +25,6 @@ from tinsmith.replay.snapshots import Snapshot
 from tinsmith.replay.tape import Tape
 from tinsmith.sizes import MIB
 
-# Of a layer's input. With more, the device takes much longer than the host, and recording would never pay.
-_MOST_ELEMENTS = {"cpu": 1 << 20}
-_MOST_GPU_ELEMENTS = 1 << 23
 # A replay gives all of a layer's gradients at once, which stepping in backward would otherwise never hold.
 MOST_GRADIENT_BYTES = 128 * MIB
 _MOST_SNAPSHOTS = 4  # of one layer, for a program that switches between training and evaluation, or adapters
@@ -45,9 +42,9 @@ class _Entry(enum.Enum):
     REFUSED = enum.auto()
 
 
-def is_short(device_type: str, elements: int) -> bool:
-    """Whether a layer with an input of so many elements is replayed."""
-    return elements <= _MOST_ELEMENTS.get(device_type, _MOST_GPU_ELEMENTS)
+def most_elements(device_type: str) -> int:
+    """Of a replayed layer's input. With more, the device takes much longer than the host, and recording never pays."""
+    return 1 << (20 if device_type == "cpu" else 23)
 
 
 class Layers:
@@ -105,7 +102,7 @@ class Layers:
         first = next(iter(numbered), None)
         if first is None or not first.is_floating_point() or not first.dim():
             raise NotReplayableError("its first tensor is no hidden state")
-        if not is_short(first.device.type, first.numel()):
+        if first.numel() > most_elements(first.device.type):
             raise NotReplayableError("with so many tokens the device is the limit, not the host")
         snapshot, kind = self._snapshot(layer)
         if snapshot.obstacle:

@@ -5,6 +5,7 @@ arguments, since the recomputation is on the second tape like any other call.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -80,15 +81,14 @@ class Passes:
             self._output, grad_output = places[output] - len(inputs), _other_values(output.contiguous())
             buffers = [*given, recorder.given(grad_output)]
             with recorder.recording():
-                grads = _gradients(output, grad_output, inputs)
+                self._trained, terms = _gradient_terms(output, grad_output, inputs)
                 # Autograd adds to a gradient in place, so none may share memory with anything.
                 taken = {*buffers, *(each.buffer for call in recorder.calls[:forward_calls] for each in call.views())}
-                for place, grad in grads.items():
-                    grads[place] = grad.clone() if recorder.view(grad).buffer in taken else grad
-                    taken.add(recorder.view(grads[place]).buffer)
-            self._trained = list(grads)
+                for index, term in enumerate(terms):
+                    terms[index] = term.clone() if recorder.view(term).buffer in taken else term
+                    taken.add(recorder.view(terms[index]).buffer)
             calls = recorder.calls[forward_calls:]
-            self.backward = Tape(calls, list(map(recorder.view, grads.values())), fixed, as_graph=as_graph)
+            self.backward = Tape(calls, list(map(recorder.view, terms)), fixed, as_graph=as_graph)
             kept = [each for each in self.backward.inputs if each not in buffers]
             order = [*given, *(None for _ in views), *kept]
             self._gradient_at = self.backward.inputs.index(buffers[-1])
@@ -104,7 +104,7 @@ class Passes:
             with invocation.rehearsed(invocation.tensors[0]) as rehearsal:
                 results = _new_tensors(function(rehearsal), dict.fromkeys(rehearsal.tensors, 0))
                 if (output := _differentiable(results)) is not None:
-                    results += _gradients(output, _other_values(output.contiguous()), rehearsal.tensors).values()
+                    results += _gradients(output, _other_values(output.contiguous()), rehearsal.tensors)
                 devices = (generators.CPU, invocation.tensors[0].device)
                 return [*(each.detach() for each in results), *map(generators.state_of, devices)]
 
@@ -158,12 +158,41 @@ def _differentiable(outputs: Sequence[Tensor]) -> Tensor | None:
     return found[0] if found else None
 
 
-def _gradients(output: Tensor, grad_output: Tensor, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
-    """By the place of each input that gets one. A weight may stand in two places."""
-    places = {each: place for place, each in enumerate(inputs) if each.requires_grad}
+def _gradients(output: Tensor, grad_output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    trained = list(dict.fromkeys(each for each in inputs if each.requires_grad))
     with torch.autocast(output.device.type, enabled=False):
-        grads = torch.autograd.grad(output, list(places), grad_output, allow_unused=True)
-    return {place: grad for place, grad in zip(places.values(), grads, strict=True) if grad is not None}
+        grads = torch.autograd.grad(output, trained, grad_output, allow_unused=True)
+    return [each for each in grads if each is not None]
+
+
+def _gradient_terms(output: Tensor, grad_output: Tensor, inputs: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
+    """What each use of an input adds to its gradient, in autograd's order, and the places of those inputs.
+
+    Added up here, they would be rounded otherwise than eagerly wherever the rest of the model uses an input too.
+    """
+    places = {each: place for place, each in enumerate(inputs)}
+    owners: list[int] = []
+    terms: list[Tensor] = []
+
+    def take(leaves: list[int | None], grads: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        for place, grad in zip(leaves, grads, strict=True):
+            if place is not None and grad is not None:
+                owners.append(place)
+                terms.append(grad)
+        return tuple(grad if place is None else None for place, grad in zip(leaves, grads, strict=True))
+
+    waiting: list[Any] = [output.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        children = [child for child, _ in node.next_functions]
+        leaves = [places.get(getattr(child, "variable", None)) for child in children]  # type: ignore[arg-type]
+        if any(place is not None for place in leaves):
+            node.register_hook(functools.partial(take, leaves))
+        waiting += (unseen := set(children) - seen - {None})
+        seen |= unseen
+    _gradients(output, grad_output, inputs)
+    return owners, terms
 
 
 def _other_values(tensor: Tensor) -> Tensor:

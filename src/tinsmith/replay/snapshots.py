@@ -56,7 +56,7 @@ class Snapshot:
         return [holder[name] for holder, name in self.weights]
 
     def _module(self, module: nn.Module) -> Hashable:
-        """The layer's own hooks run outside its tape, and FSDP2's attribute is none of the model's business."""
+        """The layer's own hooks run outside its tape, and names like FSDP2's and ours are none of its business."""
         attributes = vars(module)
         self._watch(attributes)
         described: list[Hashable] = [type(module)]

@@ -35,6 +35,7 @@ class Tape:
         inputs: The buffers that it uses and does not make. The first `moving` are those that are not among `fixed`,
             which stay at one address from call to call.
         python_calls: How many of its calls torch's stable interface cannot take.
+        arena_bytes: The most that its graph would hold at once.
         replays: How often it has run.
     """
 
@@ -54,7 +55,8 @@ class Tape:
         weakref.finalize(self, ops._tape_close, self._handle).atexit = False
         _tapes[number] = self
         copied = [*self.inputs[: self.moving], *(each.buffer for each in outputs)]
-        as_graph = as_graph and graphs.suits(self.calls, copied, ops._tape_peak_bytes(self._handle))
+        self.arena_bytes = ops._tape_peak_bytes(self._handle, self.moving)
+        as_graph = as_graph and graphs.suits(self.calls, copied, self.arena_bytes)
         self.graphs = graphs.Graphs(self._handle, self.moving, len(self.calls), copied[0].device) if as_graph else None
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

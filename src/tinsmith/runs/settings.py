@@ -163,6 +163,9 @@ class Settings:
     step_in_backward: str = _memory(
         "auto", "free each gradient as soon as it is used; auto does if that changes no result", choices=_SWITCH
     )
+    replay: str = _memory(
+        "auto", "replay a language model's layers from C++, where rows are short", choices=("auto", "off")
+    )
     offload_dir: Path | None = _memory(None, "keep the optimizer's state in files here", "DIR")
     memory_limit: str | None = _memory(None, "the memory to plan for, such as 24GB (default: the device's)", "SIZE")
     parallel: str = _memory("ddp", "under torchrun: a whole model in each process, or a shard", choices=("ddp", "fsdp"))

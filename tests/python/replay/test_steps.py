@@ -39,11 +39,6 @@ def compared(device, body):
     return steps, len(calls)
 
 
-@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()])
-def device(request):
-    return torch.device(request.param)
-
-
 IN_CPP = {
     "products": lambda x, w, *_: (x @ w.t(), torch.addmm(w[0], x, w, beta=0.5, alpha=3), torch.bmm(x[None], w[None])),
     "products into a tensor": lambda x, w, *_: torch.mm(x, w, out=x.new_empty(4, 8)).addmm_(x, w.t(), beta=2),

@@ -55,7 +55,7 @@ def test_the_total_decides_and_not_the_tensors(plan):
     Path("config.json").write_text('{"model_type": "mistral", "num_hidden_layers": 1, "vocab_size": 130000}')
     options = ["--model", "config.json", "--seq-len", 16, "--batch-size", 1, "--method", "lora"]
     planned = plan(*options, "--mac", "5GB")
-    parts = ("weights", "state", "gradients", "activations", "allocator", "process")
+    parts = ("weights", "state", "gradients", "activations", "tapes", "allocator", "process")
     assert sum(planned[f"{part}_bytes"] for part in parts) == planned["total_bytes"]
     assert planned["peak_bytes"] < planned["available_bytes"] < planned["total_bytes"]
     assert not planned["fits"]

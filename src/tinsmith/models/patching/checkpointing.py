@@ -12,11 +12,12 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
-from tinsmith.models.patching import replaying
 from tinsmith.nn.checkpoint import checkpoint
 from tinsmith.nn.instances import override_methods
 from tinsmith.nn.recomputation import with_backend_state
 
+# A layer with this attribute checkpoints itself, when it is given this keyword.
+WITHIN = "_tinsmith_checkpoints_within"
 _ATTRIBUTE = "_gradient_checkpointing_func"
 _DEFAULT = (torch.utils.checkpoint.checkpoint, (), {"use_reentrant": False})  # as a functools.partial holds it
 
@@ -31,11 +32,11 @@ def patch_checkpointing(model: nn.Module) -> None:
 class _CheckpointFunction:
     original: Callable[..., Any]
     is_default: bool
-    is_replayed: bool
+    is_within: bool
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.is_default and not kwargs:
-            return (replaying.checkpoint_within if self.is_replayed else checkpoint)(function, *args)
+            return function(*args, **{WITHIN: True}) if self.is_within else checkpoint(function, *args)
         return self.original(with_backend_state(function, args), *args, **kwargs)
 
 
@@ -44,7 +45,7 @@ def _wrap_checkpoints(model: nn.Module) -> None:
         if (given := vars(module).get(_ATTRIBUTE)) is not None:
             given = given.original if isinstance(given, _CheckpointFunction) else given
             is_default = isinstance(given, functools.partial) and (given.func, given.args, given.keywords) == _DEFAULT
-            setattr(module, _ATTRIBUTE, _CheckpointFunction(given, is_default, replaying.is_replayed(module)))
+            setattr(module, _ATTRIBUTE, _CheckpointFunction(given, is_default, hasattr(module, WITHIN)))
 
 
 def _wrapping_when_set(base: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,49 +9,51 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tinsmith.models.patching.checkpointing import WITHIN, patch_checkpointing
 from tinsmith.models.patching.head_maths import named_arguments
 from tinsmith.models.patching.masks import CausalMask
 from tinsmith.nn.checkpoint import checkpoint
 from tinsmith.nn.instances import override_methods
 from tinsmith.replay.layers import Layers
 
-_LAYERS = "_tinsmith_replay"
-_CHECKPOINTED = "_tinsmith_checkpointed"
+_LAYERS = "__tinsmith_replay__"
 _CACHES = ("cache", "past_key_values", "cache_params")
+
+
+def replayable_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost of those that transformers can checkpoint."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, GradientCheckpointingLayer) and not any(name.startswith(f"{each}.") for each in found):
+            found[name] = module
+    return found
 
 
 def replay_layers(model: nn.Module, *, graphs: bool = True) -> list[str]:
     """Returns the names of the layers."""
-    layers = layers_of(model) or Layers()
-    layers.graphs, names = graphs, []
-    for name, module in model.named_modules():
-        if isinstance(module, GradientCheckpointingLayer) and not (names and name.startswith(f"{names[-1]}.")):
-            vars(module)[_LAYERS] = layers
-            override_methods(module, _replayed)
-            names.append(name)
-        elif isinstance(module, PreTrainedModel) and "use_cache" in named_arguments(type(module)):
-            override_methods(module, _training_without_cache)
-    return names
+    tapes, layers = layers_of(model) or Layers(), replayable_layers(model)
+    tapes.graphs = graphs
+    for layer in layers.values():
+        vars(layer)[_LAYERS] = tapes
+        override_methods(layer, _replayed)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            patch_checkpointing(module)
+            if "use_cache" in named_arguments(type(module)):
+                override_methods(module, _training_without_cache)
+    return list(layers)
 
 
 def layers_of(model: nn.Module) -> Layers | None:
-    return next((vars(each)[_LAYERS] for each in model.modules() if is_replayed(each)), None)
-
-
-def is_replayed(module: nn.Module) -> bool:
-    return _LAYERS in vars(module)
-
-
-def checkpoint_within(function: Callable[..., Any], *args: Any) -> Any:
-    """For a replayed layer's checkpoint. That goes inside the tapes, so its recomputation is recorded too."""
-    return function(*args, **{_CHECKPOINTED: True})
+    return next((vars(each)[_LAYERS] for each in model.modules() if _LAYERS in vars(each)), None)
 
 
 def _replayed(base: Any) -> dict[str, Any]:
+    """Its checkpoint goes inside the tapes, so that the recomputation is recorded too."""
     signature = inspect.signature(base.forward)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_checkpointed = kwargs.pop(_CHECKPOINTED, False)
+        is_checkpointed = kwargs.pop(WITHIN, False)
 
         def eager(*args: Any, **kwargs: Any) -> Any:
             function = functools.partial(base.forward, self, **kwargs)
@@ -68,7 +69,7 @@ def _replayed(base: Any) -> dict[str, Any]:
         return vars(self)[_LAYERS].run(self, eager, is_checkpointed, args, kwargs)
 
     vars(forward)["__signature__"] = signature
-    return {"forward": forward}
+    return {"forward": forward, WITHIN: True}
 
 
 def _training_without_cache(base: Any) -> dict[str, Any]:
