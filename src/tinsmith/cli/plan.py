@@ -84,7 +84,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "fits": plan.fits,
         "activation_checkpointing": plan.choice.checkpoints,
         "step_in_backward": plan.choice.steps_in_backward,
-        "replay": plan.choice.replays and plan.choice.layer.count > 0,
+        "replay": plan.choice.replays and plan.choice.layer.layers > 0,
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
         "remedies": [{"options": each.options, **_sums(each.needs), "exact": each.is_exact} for each in remedies],
@@ -105,7 +105,7 @@ def _as_text(plan: "Plan") -> str:
     sizes |= {"Python and torch": needs.process, "total": needs.total}
     batch = plan.planner.workload.describe_batch(settings)
     lines = [f"--method {settings.method}, {dtype} on {plan.planner.device.type}, {batch}"]
-    lines += [f"  {name:<18}{show_size(size):>10}" for name, size in sizes.items()]
+    lines += [f"  {name:<18}{show_size(size):>10}" for name, size in sizes.items() if size or name != "tapes"]
     if needs.state_on_disk:
         lines.append(f"the state takes {show_size(needs.state_on_disk)} of disk, and each step writes all of it")
     lines += [*plan.notes, plan.verdict]

@@ -180,9 +180,9 @@ class Plan:
             )
             added = show_size(cost) if cost > 0 else "nothing"
             notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
-        if self.choice.replays and self.choice.layer.count:
+        if self.choice.replays and self.choice.layer.layers:
             notes.append(f"layers are recorded once for each shape, and replayed{' as graphs' * self.choice.graphs}")
-        elif self.settings.replay == "auto" and self.choice.layer.count:
+        elif self.settings.replay == "auto" and self.choice.layer.layers:
             notes.append("layers are not replayed: here the arithmetic or the memory is the limit, not the host")
         if not self.choice.knows_activations:
             notes.append("this model cannot run without its weights, so its activations are not counted")

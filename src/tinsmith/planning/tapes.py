@@ -18,7 +18,7 @@ _BYTES_PER_GRAPHED_LAYER = 2 * MIB  # in the driver
 class LayerUse(NamedTuple):
     """The most of any layer, in a dry run."""
 
-    count: int = 0
+    layers: int = 0
     elements: int = 0  # of its input
     passing: int = 0  # bytes, in either pass
     gradients: int = 0
@@ -31,7 +31,7 @@ class LayerUse(NamedTuple):
     def graph_bytes(self) -> int:
         """Their arena lasts, beside what the rest of a step allocates. Longer rows than the limit run eagerly."""
         arena = self.passing * min(self.elements, most_elements("cuda")) // max(self.elements, 1) + self.gradients
-        return min(arena, MOST_ARENA_BYTES) + self.count * _BYTES_PER_GRAPHED_LAYER
+        return min(arena, MOST_ARENA_BYTES) + self.layers * _BYTES_PER_GRAPHED_LAYER
 
 
 class LayerWatch:

@@ -13,7 +13,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str, torch.Size, torch.dtype, 
 
 def described(value: Any, tensors: dict[Tensor, int]) -> Hashable:
     """All but its tensors, which are numbered in `tensors`. A class can offer its contents as `replay_parts()`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, Tensor):

@@ -53,12 +53,15 @@ class Call:
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """With a tensor for each of `views`. Returns the new ones."""
         given = iter(tensors)
-
-        def filled(value: Any) -> Any:
-            return next(given) if type(value) is View else list(map(filled, value)) if type(value) is list else value
-
-        returned = self.op(*map(filled, self.args), **{name: filled(each) for name, each in self.kwargs.items()})
+        args = _filled(list(self.args), given)
+        returned = self.op(*args, **{name: _filled(each, given) for name, each in self.kwargs.items()})
         return [each for each, buffer in zip(listed(returned), self.results, strict=True) if buffer is not None]
+
+
+def _filled(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(value) is list:
+        return [_filled(each, tensors) for each in value]
+    return next(tensors) if type(value) is View else value
 
 
 def listed(returned: Any) -> list[Any]:

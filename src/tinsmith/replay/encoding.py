@@ -18,7 +18,7 @@ _Kind = enum.IntEnum("_Kind", "DISPATCH DISPATCH_LIST DISPATCH_WORD ALLOCATE ADD
 _DROPPED = -1
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 _ALLOCATING = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
-_PRODUCTS = {
+_PRODUCTS: dict[Any, Any] = {
     **dict.fromkeys((_aten.mm.default, _aten.mm.out), _Kind.MM),
     **dict.fromkeys((_aten.bmm.default, _aten.bmm.out), _Kind.BMM),
     **dict.fromkeys((_aten.addmm.default, _aten.addmm.out, _aten.addmm_.default), _Kind.ADDMM),

@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,10 +41,10 @@ def _is_capturable(call: Call) -> bool:
 class _Graph:
     def __init__(self, card: "_Card", tape: int, inputs: Sequence[Tensor], moving: int, calls: int) -> None:
         ops, self.calls = library.ops(), calls
-        sibling = next(iter(card.graphs), None)
-        self.graph = torch.cuda.CUDAGraph()
+        pool: Any = next((each.graph.pool() for each in card.graphs), None)
+        self.graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(card.stream):
-            self.graph.capture_begin(sibling and sibling.graph.pool(), capture_error_mode="thread_local")
+            self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self.ports = ops._ports_open(tape, inputs, moving)
             finally:

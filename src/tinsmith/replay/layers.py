@@ -163,10 +163,10 @@ class Layers:
             note(f"a layer is not replayed: {reason}")
 
 
-def _traces(invocation: Invocation) -> Hashable:
+def _traces(invocation: Invocation) -> object:
     numbered: dict[Tensor, int] = {}
     arguments = described((invocation.args, invocation.kwargs), numbered)
-    return arguments, list(map(id, (*numbered, *invocation.snapshot.tensors()))), random.getstate()  # type: ignore[return-value]
+    return arguments, list(map(id, (*numbered, *invocation.snapshot.tensors()))), random.getstate()
 
 
 class _UnreadLabel:

@@ -76,7 +76,7 @@ class Passes:
         if any(each.buffer in given for each in views):
             raise NotReplayableError("it returns a view of an argument")
         fixed = given[len(given) - len(rehearsal.snapshot.weights) :]
-        self.backward, self._outputs, self._trained = None, len(outputs), []
+        self.backward, self._outputs, self._trained = None, len(outputs), list[int]()
         if (output := _differentiable(outputs)) is not None:
             self._output, grad_output = places[output] - len(inputs), _other_values(output.contiguous())
             buffers = [*given, recorder.given(grad_output)]

@@ -88,7 +88,7 @@ class Snapshot:
             return Tensor
         return self._value(holder[name])
 
-    def _value(self, value: Any) -> Hashable:
+    def _value(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self._value, value))
         if isinstance(value, Tensor):  # in a list. Reading it is refused, as that of any other stranger.

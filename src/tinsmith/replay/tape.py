@@ -15,7 +15,7 @@ from tinsmith.replay import graphs
 from tinsmith.replay.calls import Buffer, Call, View
 from tinsmith.replay.encoding import Encoding, simplified
 
-_Keys = torch._C.DispatchKey
+_Keys: Any = torch._C.DispatchKey
 # What these did is on the tape already.
 _RECORDED_KEYS = functools.reduce(
     torch._C.DispatchKeySet.add,

@@ -40,7 +40,7 @@ def rows_of(table):
 
 
 def test_stacks_that_agree_are_timed_and_others_are_not(bench, monkeypatch, in_subprocess):
-    def weaken_gradients(model):
+    def weaken_gradients(model, **_):
         model.model.norm.register_forward_hook(lambda _, __, output: (output + output.detach()) / 2)
 
     names = ["transformers + torch's AdamW", "tinsmith, 4-bit, in backward"]
@@ -68,7 +68,7 @@ def test_adapters_agree_at_their_first_step(bench):
 def test_todays_models_are_loaded_from_files_and_leave_none(bench, monkeypatch, tmp_path, name, kind):
     monkeypatch.setattr(models.Workload, "config", lambda _: tiny_model(kind, **traits(kind)[1]).config)
     rows = rows_of(*bench(name, "--steps", 1, "--only", "tinsmith"))
-    assert [(row["note"], list(row["figures"])[::2]) for row in rows.values()] == 2 * [
+    assert [(row["note"], list(row["figures"])[::2]) for row in rows.values()] == 4 * [
         ("", ["tokens/s", "GiB planned"])
     ]
     assert not list(tmp_path.iterdir())

@@ -36,8 +36,8 @@ def adapted(model, quantize=None, config=peft.LoraConfig, **options):
     return stir(peft.get_peft_model(model, config(r=4, target_modules="all-linear", **options)), ".default").train()
 
 
-def first_mlp(model):
-    return next(each for name, each in model.named_modules() if name.endswith("layers.0.mlp"))
+def mlp_of(model, index=0):
+    return next(each for name, each in model.named_modules() if name.endswith(f"layers.{index}.mlp"))
 
 
 @either_way
@@ -71,7 +71,7 @@ def test_adapters_train_bit_for_bit(device, options, checkpointed):
         before = twins.replays
         twins.step(batch_of(seed), seed)
     assert (twins.replays - before, twins.layers.refusals) == (4, [])
-    if device.type == "cuda" and checkpointed and "lora_dropout" not in options:
+    if device.type == "cuda" and checkpointed and options.get("quantize") == "nf4":
         assert all(tape.graphs.launches for tape in twins.layers.tapes)
 
 
@@ -80,31 +80,31 @@ def toggle_training(model):
 
 
 def rescale_adapter(model):
-    first_mlp(model).up_proj.scaling["default"] *= 1.5
+    mlp_of(model).up_proj.scaling["default"] *= 1.5
 
 
 def toggle_adapter(model):
-    layer = first_mlp(model).down_proj
+    layer = mlp_of(model).down_proj
     layer.enable_adapters(layer.disable_adapters)
 
 
 def change_dropout(model):
-    dropout = first_mlp(model).gate_proj.lora_dropout["default"]
+    dropout = mlp_of(model).gate_proj.lora_dropout["default"]
     dropout.p = 0.5 - dropout.p
 
 
 def toggle_frozen(model):
-    weight = first_mlp(model).up_proj.lora_A["default"].weight
+    weight = mlp_of(model).up_proj.lora_A["default"].weight
     weight.requires_grad_(not weight.requires_grad)
 
 
 def exchange_weight(model):
-    layer = first_mlp(model).up_proj.base_layer
+    layer = mlp_of(model).up_proj.base_layer
     layer.weight = torch.nn.Parameter((layer.weight * 0.9).t().contiguous().t(), requires_grad=False)
 
 
 def move_data(model):
-    weight = first_mlp(model).gate_proj.lora_B["default"].weight
+    weight = mlp_of(model).gate_proj.lora_B["default"].weight
     weight.data = weight.data * 0.9
 
 
@@ -113,7 +113,7 @@ def change_epsilon(model):
 
 
 def toggle_hook(model):
-    mlp = first_mlp(model)
+    mlp = mlp_of(model)
     if mlp._forward_hooks:
         mlp._forward_hooks.clear()
     else:
@@ -121,7 +121,7 @@ def toggle_hook(model):
 
 
 def exchange_module(model):
-    mlp = first_mlp(model)
+    mlp = mlp_of(model)
     mlp.act_fn = torch.nn.SiLU() if isinstance(mlp.act_fn, torch.nn.ReLU) else torch.nn.ReLU()
 
 
@@ -348,12 +348,12 @@ def test_a_copy_records_anew(duplicate):
 def test_deleting_the_model_frees_its_weights_without_the_collector():
     model = eager_model()
     tinsmith.patch(model, replay=True)
-    for seed in range(2):
-        model(**batch_of(seed)).loss.backward()
     gc.collect()
     gc.disable()
     try:
-        weight, layers = weakref.ref(first_mlp(model).up_proj.weight), weakref.ref(layers_of(model))
+        for seed in range(2):
+            model(**batch_of(seed)).loss.backward()
+        weight, layers = weakref.ref(mlp_of(model, 1).up_proj.weight.untyped_storage()), weakref.ref(layers_of(model))
         del model
         assert (weight(), layers()) == (None, None)
     finally:

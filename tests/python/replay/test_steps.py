@@ -158,11 +158,11 @@ def test_a_replay_ends_the_command_buffers_that_the_step_did(monkeypatch):
 
 def test_a_tape_keeps_no_tensor_alive_and_is_freed_with_its_owner():
     x, steps = torch.ones(3), Steps()
-    run = steps.bind(lambda x=x: [x.exp()], "key", weights=[x])
-    for _ in range(4):
-        run()
+    run = steps.bind(lambda x=x: [x.exp().sin(), x.clamp(0, 1)], "key", weights=[x])
     gc.disable()
     try:
+        for _ in range(4):
+            run()
         tensor, count = weakref.ref(x.untyped_storage()), len(tape_module._tapes)
         del x, run
         assert tensor() is None

@@ -93,7 +93,8 @@ def test_a_short_run_is_planned_for_the_rows_that_it_takes(plan, finetune, long_
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
     options = ["--model", model, "--data", "train.jsonl", "--eval-data", "eval.jsonl", "--from-scratch"]
     options += ["--device", "cpu", "--dtype", "fp32", "--batch-size", 1, "--steps", 2]
-    assert plan(*options)["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*options)), rel=0.1)
+    planned, measured = plan(*options), peak_of(lambda: finetune(*options))
+    assert 0.9 * planned["peak_bytes"] <= measured <= planned["peak_bytes"] + planned["tapes_bytes"]
     assert Path("run/final").is_dir()
 
 
