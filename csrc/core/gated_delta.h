@@ -29,9 +29,24 @@ namespace tinsmith {
 TS_CONSTEXPR u32 kDeltaSpan = 512;  // tokens, at most
 TS_CONSTEXPR u32 kDeltaWidest = 256;
 
+// Of the scans that go through a GPU's matrix units (gpu/kernels/gated_delta_chunks.h).
+TS_CONSTEXPR u32 kDeltaChunk = 16;  // tokens
+TS_CONSTEXPR u32 kDeltaChunkWidth = 128;
+TS_CONSTEXPR u32 kDeltaWalkThreads = 128;
+
 // The workspace is fp32 [rows, heads, span, record]. A record has these terms, and then these vectors, each padded with
 // zeros to one width. The forward pass has only the first three vectors.
-enum DeltaTerm : u32 { kDecay, kBeta, kOverlap, kQueryScale, kKeyScale, kGradSlope, kDeltaTerms = 8 };
+enum DeltaTerm : u32 {
+  kDecay,
+  kBeta,
+  kOverlap,
+  kQueryScale,
+  kKeyScale,
+  kGradSlope,
+  kDecayBefore,  // in a chunk: the product of the decays up to this token, and of those after it
+  kDecayAfter,
+  kDeltaTerms,
+};
 enum DeltaVector : u32 {
   kUnitQuery,
   kUnitKey,
@@ -103,6 +118,10 @@ TS_FUNCTION u64 record_offset(TS_CONSTANT GatedDeltaShared& shared, u64 head, u3
 }
 
 TS_FUNCTION u32 vector_offset(u32 width, u32 vector) { return u32(kDeltaTerms) + vector * width; }
+
+TS_FUNCTION F32 unit_scale(F32 squares, TS_CONSTANT GatedDeltaShared& shared) {
+  return shared.normalizes != 0U ? quotient(splat(1.0F), square_root(squares + shared.eps)) : splat(1.0F);
+}
 
 // The part of the state that a scan owns is crossed by the vectors x, y and z. Going forward, it reads the state with x
 // and y, and writes z. In reverse it reads with z, and writes x and y. Each own column, or row, has up to two inputs
@@ -189,6 +208,7 @@ inline constexpr u32 kDeltaCpuColumns = 32;  // that a CPU's scan owns
 // One stage of one span. Metal wants every slot bound, so the handle of a tensor that is absent is the workspace's.
 struct GatedDeltaCall {
   int type = kFloat32;  // of q, k, v, the output and their gradients. All else is fp32, but for the int32 segments.
+  bool in_chunks = false;
   void* query = nullptr;
   void* key = nullptr;
   void* value = nullptr;

@@ -67,10 +67,6 @@ TS_FUNCTION u64 head_offset(TS_CONSTANT TokenStrides& strides, u64 row, u32 toke
   return row * strides.row + token * strides.token + head * strides.head;
 }
 
-TS_FUNCTION F32 unit_scale(F32 squares, TS_CONSTANT GatedDeltaShared& shared) {
-  return shared.normalizes != 0U ? quotient(splat(1.0F), square_root(squares + shared.eps)) : splat(1.0F);
-}
-
 template <int Type>
 TS_FUNCTION void gather_token(DeltaTensors<Type> tensors, TS_CONSTANT GatedDeltaShared& shared, DeltaToken place) {
   const u32 token = shared.first_token + place.token;

@@ -24,6 +24,7 @@ struct ScanSizes {
 
 constexpr std::array<ScanSizes, 3> kScanSizes = {{{32, 32, 8}, {128, 128, 8}, {kDeltaWidest, 128, 4}}};
 constexpr u64 kSliceUpdates = u64{1} << 30;  // of a state's elements in a dispatch: about 10 ms on an M1
+constexpr u64 kWalksOfHead = kDeltaChunkWidth / (kDeltaWalkThreads / 32 * kDeltaChunk);
 
 Kernel described(const char* file, const std::string& name, const std::string& arguments, std::vector<Slot> slots) {
   Kernel kernel = typed_kernel(file, name, {}, kRowThreads);
@@ -75,6 +76,44 @@ Kernel scan_kernel(const ScanSizes& sizes) {
   return kernel;
 }
 
+Kernel prepare_kernel() {
+  Kernel kernel = described(
+      "gated_delta_prepare", "gated_delta_prepare", "",
+      {reads(kBFloat16), reads(kBFloat16), reads(kFloat32), reads(kFloat32), {"int", false}, writes(kFloat32)});
+  kernel.scratch = "PrepareScratch";
+  kernel.threads = 32;
+  kernel.resident_groups = 16;
+  return kernel;
+}
+
+Kernel walk_kernel(bool by_keys, Dialect dialect) {
+  constexpr u32 kValueStageBytes = 13824;
+  constexpr u32 kKeyStageBytes = 26624;
+  const u32 stages = dialect == Dialect::kMetal ? 1 : 3;
+  const std::string stage = by_keys ? "KeyStage, " : "ValueStage, ";
+  Kernel kernel =
+      described("gated_delta_walk", "gated_delta_walk", "<tinsmith::lanes::" + stage + std::to_string(stages) + ">",
+                {reads(kBFloat16), reads(kBFloat16), reads(kBFloat16), reads(kBFloat16), reads(kFloat32),
+                 writes(kFloat32), writes(kFloat32), writes(kBFloat16)});
+  kernel.name.append(by_keys ? "_keys" : "_values");
+  kernel.item = TS_STRUCT(DeltaScanItem);
+  kernel.scratch = "WalkScratch<" + stage + std::to_string(stages) + ">";
+  kernel.scratch_bytes = stages * (by_keys ? kKeyStageBytes : kValueStageBytes);
+  kernel.threads = kDeltaWalkThreads;
+  kernel.resident_groups = 2;
+  return kernel;
+}
+
+Kernel finish_kernel() {
+  Kernel kernel = described("gated_delta_finish", "gated_delta_finish", "",
+                            {reads(kBFloat16), reads(kBFloat16), reads(kBFloat16), writes(kFloat32), writes(kBFloat16),
+                             writes(kBFloat16), writes(kFloat32)});
+  kernel.scratch = "FinishScratch";
+  kernel.threads = kDeltaWalkThreads;
+  kernel.resident_groups = 3;
+  return kernel;
+}
+
 const ScanSizes* scan_sizes(u32 width) {
   const auto* const found = std::ranges::find(kScanSizes, width, &ScanSizes::width);
   return found == kScanSizes.end() ? nullptr : found;
@@ -89,11 +128,18 @@ void launch_scans(Device& device, const GatedDeltaCall& call) {
   Batch batch(shared);
   for (u64 reverse = 0; reverse < call.directions(); ++reverse) {
     for (u64 first = 0; first < heads; first += step) {
-      batch.add({call.workspace, call.sources[reverse], call.targets[reverse]}, DeltaScanItem{first, reverse},
-                std::min(step, heads - first) * sizes.groups_of_head());
+      const DeltaScanItem item{first, reverse};
+      const u64 count = std::min(step, heads - first);
+      if (call.in_chunks) {
+        batch.add({call.query, call.key, call.value, call.grad_output, call.sources[reverse], call.targets[reverse],
+                   call.workspace, call.output},
+                  item, count * kWalksOfHead);
+      } else {
+        batch.add({call.workspace, call.sources[reverse], call.targets[reverse]}, item, count * sizes.groups_of_head());
+      }
     }
   }
-  Kernel kernel = scan_kernel(sizes);
+  Kernel kernel = call.in_chunks ? walk_kernel(shared.stage == kScanKeys, device.dialect()) : scan_kernel(sizes);
   kernel.op = call.work().op;
   device.launch(kernel, batch);
 }
@@ -109,9 +155,31 @@ void launch_decays(Device& device, const GatedDeltaCall& call) {
   device.launch(kernel, batch);
 }
 
+// A group does a chunk of one of each row's `heads`.
+void launch_chunks(Device& device, Kernel kernel, const GatedDeltaCall& call, u64 heads,
+                   std::initializer_list<void*> buffers) {
+  const GatedDeltaShared& shared = call.shared;
+  const u64 chunks = divide_up(shared.tokens, kDeltaChunk);
+  Batch batch(shared);
+  slice_rows(shared.rows * heads, chunks * kDeltaChunk * shared.record * (shared.heads / heads), false,
+             [&](const RowSlice& slice) { batch.add(buffers, slice, slice.count * chunks); });
+  kernel.op = call.work().op;
+  device.launch(kernel, batch);
+}
+
 void launch_stage(Device& device, const GatedDeltaCall& call) {
   if (call.shared.stage == kSumDecays) return launch_decays(device, call);
   if (call.shared.stage == kScanValues || call.shared.stage == kScanKeys) return launch_scans(device, call);
+  if (call.in_chunks && call.shared.stage == kGatherTokens) {
+    return launch_chunks(device, prepare_kernel(), call, call.shared.heads,
+                         {call.query, call.key, call.g, call.beta, call.segments, call.workspace});
+  }
+  if (call.in_chunks && call.shared.backward == 0) return;  // the scan has written the output
+  if (call.in_chunks) {
+    return launch_chunks(
+        device, finish_kernel(), call, call.shared.key_heads,
+        {call.query, call.key, call.grad_output, call.workspace, call.grad_query, call.grad_key, call.grad_beta});
+  }
   launch_stretches(device, tokens_kernel(call.type), call.shared, call.work(),
                    {call.query, call.key, call.value, call.g, call.beta, call.segments, call.grad_output,
                     call.workspace, call.output, call.grad_query, call.grad_key, call.grad_beta});
@@ -138,10 +206,19 @@ class States {
 
 TokenStrides strides_of(const Tensor& heads) { return {heads.step(0), heads.step(1), heads.step(2)}; }
 
+// Whether the kernels that take chunks can move these heads.
+bool suit_chunks(const Target& target, std::initializer_list<const Tensor*> tensors) {
+  return std::ranges::all_of(tensors, [&](const Tensor* heads) {
+    const Operand operand = target.operand(*heads, "the heads");
+    return operand.type == kBFloat16 && heads->dim() == 4 && heads->row_width() == kDeltaChunkWidth &&
+           aligned(operand, {heads->step(0), heads->step(1), heads->step(2)});
+  });
+}
+
 // Checks what both passes take. `output` is like v.
 GatedDeltaCall describe(const Target& target, const std::vector<Tensor>& inputs, const std::optional<Tensor>& segments,
                         const Tensor& workspace, const Tensor& output, u32 vectors, double scale,
-                        std::optional<double> eps) {
+                        std::optional<double> eps, bool in_chunks) {
   target.require(inputs.size() == 5, "the inputs", "must be q, k, v, g and beta");
   const Tensor& query = inputs[0];
   const Tensor& key = inputs[1];
@@ -185,6 +262,8 @@ GatedDeltaCall describe(const Target& target, const std::vector<Tensor>& inputs,
                            : call.workspace;
   call.output = target.contiguous_like(output, value, "the output").handle;
   call.grad_output = call.grad_query = call.grad_key = call.grad_g = call.grad_beta = call.workspace;
+  call.in_chunks =
+      in_chunks && shared.width == kDeltaChunkWidth && suit_chunks(target, {&query, &key, &value, &output});
   return call;
 }
 
@@ -197,11 +276,13 @@ void run_span(const Target& target, GatedDeltaCall& call, u64 span, std::initial
   }
 }
 
-// `boundaries` gets the state between each two spans.
+// `boundaries` gets the state between each two spans. `in_chunks` asks a GPU to use its matrix units, if the heads
+// suit.
 void gated_delta(const Target& target, const Tensor& workspace, const std::vector<Tensor>& inputs,
                  const std::optional<Tensor>& segments, const std::optional<Tensor>& initial, const Tensor& boundaries,
-                 const Tensor& output, const Tensor& final_state, double scale, std::optional<double> eps) {
-  GatedDeltaCall call = describe(target, inputs, segments, workspace, output, kGradOutput, scale, eps);
+                 const Tensor& output, const Tensor& final_state, double scale, std::optional<double> eps,
+                 bool in_chunks) {
+  GatedDeltaCall call = describe(target, inputs, segments, workspace, output, kGradOutput, scale, eps, in_chunks);
   const u64 last = (call.shared.length - 1) / call.shared.span;
   const States first(target, call, initial, 1, "the initial state");
   const States between(target, call, boundaries, last, "the boundaries");
@@ -218,15 +299,16 @@ void gated_delta_backward(const Target& target, const Tensor& workspace, const s
                           const std::optional<Tensor>& segments, const std::optional<Tensor>& initial,
                           const Tensor& boundaries, const Tensor& grad_output, const std::optional<Tensor>& grad_final,
                           const std::vector<Tensor>& grads, const Tensor& states, double scale,
-                          std::optional<double> eps) {
+                          std::optional<double> eps, bool in_chunks) {
   target.require(grads.size() == 5, "the gradients", "must be those of q, k, v, g and beta");
-  GatedDeltaCall call = describe(target, inputs, segments, workspace, grads[2], kDeltaVectors, scale, eps);
+  GatedDeltaCall call = describe(target, inputs, segments, workspace, grads[2], kDeltaVectors, scale, eps, in_chunks);
   call.shared.backward = 1;
   call.grad_output = target.contiguous_like(grad_output, inputs[2], "the gradient").handle;
   call.grad_query = target.contiguous_like(grads[0], inputs[0], "the gradient of q").handle;
   call.grad_key = target.contiguous_like(grads[1], inputs[1], "the gradient of k").handle;
   call.grad_g = target.contiguous_like(grads[3], inputs[3], "the gradient of g").handle;
   call.grad_beta = target.contiguous_like(grads[4], inputs[4], "the gradient of beta").handle;
+  call.in_chunks = call.in_chunks && suit_chunks(target, {&grad_output, grads.data(), &grads[1]});
   const u64 last = (call.shared.length - 1) / call.shared.span;
   const States first(target, call, initial, 1, "the initial state");
   const States between(target, call, boundaries, last, "the boundaries");
@@ -246,14 +328,20 @@ void gated_delta_backward(const Target& target, const Tensor& workspace, const s
 void register_gated_delta(Registry& registry) {
   registry.add_op<gated_delta>(
       "gated_delta_kernel(Tensor(a!) workspace, Tensor[] inputs, Tensor? segments, Tensor? initial, "
-      "Tensor(b!) boundaries, Tensor(c!) output, Tensor(d!) final_state, float scale, float? eps, bool emulate) -> ()");
+      "Tensor(b!) boundaries, Tensor(c!) output, Tensor(d!) final_state, float scale, float? eps, bool in_chunks, "
+      "bool emulate) -> ()");
   registry.add_op<gated_delta_backward>(
       "gated_delta_backward_kernel(Tensor(a!) workspace, Tensor[] inputs, Tensor? segments, Tensor? initial, "
       "Tensor boundaries, Tensor grad_output, Tensor? grad_final, Tensor(b!)[] grads, Tensor(c!) states, float scale, "
-      "float? eps, bool emulate) -> ()");
+      "float? eps, bool in_chunks, bool emulate) -> ()");
   for (const int type : kTypes) registry.add_kernel(tokens_kernel(type));
   for (const ScanSizes& sizes : kScanSizes) registry.add_kernel(scan_kernel(sizes));
   registry.add_kernel(decays_kernel());
+  registry.add_kernel(prepare_kernel());
+  registry.add_kernel(finish_kernel());
+  for (const Dialect dialect : {Dialect::kMetal, Dialect::kCuda}) {
+    for (const bool by_keys : {false, true}) registry.add_kernel(walk_kernel(by_keys, dialect), dialect);
+  }
 }
 
 }  // namespace tinsmith::ops

@@ -7,4 +7,5 @@
 //   Right, load_right       An operand of side x side, from group memory, as it lies there or transposed.
 //   multiply_add            Adds their product to side / 8 columns of fragments.
 //   start_copy, await_copies  16 bytes from device to group memory, in the background where the hardware can.
+//   end_copies, await_copies_but  Closes a set of copies; waits for all sets but so many of the latest.
 #pragma once

@@ -147,5 +147,11 @@ TS_FUNCTION void start_copy(uint4* target, const uint4* source, bool wanted) {
 
 TS_FUNCTION void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+TS_FUNCTION void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+TS_FUNCTION void await_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 }  // namespace TS_LANES
 }  // namespace tinsmith

@@ -110,6 +110,10 @@ TS_FUNCTION void start_copy(TS_GROUP uint4* target, const TS_DEVICE uint4* sourc
 }
 
 TS_FUNCTION void await_copies() {}
+TS_FUNCTION void end_copies() {}
+
+template <int Pending>
+TS_FUNCTION void await_copies_but() {}
 
 }  // namespace TS_LANES
 }  // namespace tinsmith

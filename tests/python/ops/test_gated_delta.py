@@ -77,6 +77,19 @@ def test_heads_of_any_width(runner, widths):
     assert_matches(runner, [*inputs(1, 11, 1, 2, *widths), random(1, 2, *widths)], norm_eps=0.01)
 
 
+def test_chunks_match_float64(gpu_runner, monkeypatch):
+    monkeypatch.setattr(kernel, "SPAN", 35)
+    monkeypatch.setattr(kernel, "_goes_in_chunks", lambda v: True)
+    batch, key_heads = (1, 1) if gpu_runner.slow else (2, 3)
+    tensors = inputs(batch, 39, key_heads, 2 * key_heads, 128, 128, BF16)
+    segment_ids = torch.arange(39) // torch.tensor([[21], [16]])[:batch]
+    state = random(batch, 2 * key_heads, 128, 128)
+    assert_matches(gpu_runner, [*tensors, state], segment_ids=segment_ids, scale=0.3, norm_eps=0.0)
+    before = gpu_runner.launches("gated_delta")
+    assert_matches(gpu_runner, inputs(1, 17, 1, 1, 128, 128, BF16))
+    assert gpu_runner.launches("gated_delta") == before + 2  # token by token, it takes three
+
+
 @pytest.mark.parametrize("runner", [CPU, PORTABLE, *REAL_GPUS], ids=name_of, indirect=True)
 def test_a_long_row_keeps_its_precision_at_any_decay(runner):
     q, k, v, g, beta = inputs(1, 1100, 1, 4, 16, 16, decay=1.0)
@@ -87,6 +100,19 @@ def test_a_long_row_keeps_its_precision_at_any_decay(runner):
     for index in (0, 3, 4, 5):  # for each head by itself: the last one's gradient of g is a thousandth of the others'
         error = (got[index] - exact[index]).transpose(0, 2).flatten(1).norm(dim=1)
         assert (error <= 2e-5 * exact[index].transpose(0, 2).flatten(1).norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("runner", [CPU, *REAL_GPUS], ids=name_of, indirect=True)
+def test_a_long_row_of_bf16_keeps_the_precision_of_fp32(runner):
+    q, k, v, g, beta = inputs(1, 40 if runner is CPU else 1100, 2, 4, 128, 128, BF16, decay=1.0)
+    tensors = [q, k, v, g.clamp(-2, -0.5) * torch.tensor([1e-4, 0.01, 1.0, 12.0]), beta]
+    with runner.running(*KERNELS):
+        got = results(lambda *each: ours(*each, norm_eps=1e-6)[:1], tensors, runner.device)
+    exact = results(lambda *each: oracle(*each, norm_eps=1e-6)[:1], tensors, "cpu", torch.float64)
+    for result, expected in zip(got[:4], exact[:4], strict=True):
+        assert (result == expected.to(BF16)).float().mean() > 0.99
+    for result, expected in zip(got[4:], exact[4:], strict=True):
+        assert ((result - expected).norm(dim=1) <= 2e-5 * expected.norm(dim=1)).all()
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

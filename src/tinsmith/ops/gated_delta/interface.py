@@ -33,7 +33,7 @@ def gated_delta(  # type: ignore[misc]
     state: Tensor | None = None,
     return_state: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """For each token in turn: `S = exp(g) S;  S += k (beta (v - S^T k))^T;  out = scale S^T q`, all in fp32.
+    """For each token in turn: `S = exp(g) S;  S += k (beta (v - S^T k))^T;  out = scale S^T q`, summed in fp32.
 
     Args:
         q: `[batch, length, key_heads, key_width]`. Each key head serves `heads / key_heads` neighbouring heads.

@@ -84,6 +84,7 @@ def forward(
     final_state: Tensor,
     scale: float,
     eps: float | None,
+    _in_chunks: bool,
 ) -> None:
     state = torch.zeros_like(final_state) if initial is None else initial
     with torch._C._DisableAutocast():
@@ -108,6 +109,7 @@ def backward(
     states: Tensor,
     scale: float,
     eps: float | None,
+    _in_chunks: bool,
 ) -> None:
     zero = torch.zeros_like(states[0])
     grad_state, starts = zero if grad_final is None else grad_final, [zero if initial is None else initial, *boundaries]
