@@ -10,8 +10,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tinsmith.nn.checkpoint import is_under_checkpoint
 from tinsmith.nn.instances import runs_its_class_forward
-from tinsmith.ops.experts import Gate, Routing, combine, expert_glu, expert_matmul, quantized_expert_matmul, sort_pairs
+from tinsmith.ops.experts import (
+    ExpertWeight,
+    Gate,
+    Routing,
+    combine,
+    combined_matmul,
+    expert_glu,
+    expert_matmul,
+    sort_pairs,
+)
 
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 # After a stack's name: the buffer of its bytes if it is quantized, and their layout.
@@ -89,22 +99,35 @@ def _run(
     else:
         activation = experts._apply_gate if experts.has_gate else experts.act_fn
         rows = activation(rows.flatten(0, 1)).unflatten(0, indices.shape)
-    rows = _project(experts, second, rows, routing, adapters)
-    if vars(experts).get("has_post_expert_norm"):
-        rows = experts._apply_post_expert_norm(rows.flatten(0, 1), indices.flatten()).unflatten(0, indices.shape)
-    output = combine(rows, weights)
+    is_normed = vars(experts).get("has_post_expert_norm")
+    is_bare = not (is_normed or experts.has_bias or any(each.stack == second for each in adapters))
+    if is_bare and is_under_checkpoint() and not (weight := _weight(experts, second)).stored.requires_grad:
+        output = combined_matmul(_narrowed(rows, weight), routing, weight, weights)
+    else:
+        rows = _project(experts, second, rows, routing, adapters)
+        if is_normed:
+            rows = experts._apply_post_expert_norm(rows.flatten(0, 1), indices.flatten()).unflatten(0, indices.shape)
+        output = combine(rows, weights)
     return output if output.dtype == x.dtype else output.to(x.dtype)
 
 
-def _project(experts: Any, name: str, x: Tensor, routing: Routing, adapters: Sequence[ExpertAdapter]) -> Tensor:
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+def _weight(experts: Any, name: str) -> ExpertWeight:
     if (quantized := experts._buffers.get(name + BYTES)) is not None:
-        output = quantized_expert_matmul(x, routing, quantized, getattr(experts, name + LAYOUT), bias)
-    else:
-        weight = getattr(experts, name)
-        if x.element_size() > weight.element_size():  # as transformers does, and not a wider copy of every expert
-            x = x.to(weight.dtype)
-        output = expert_matmul(x, routing, weight.mT if experts.is_transposed else weight, bias)
+        return ExpertWeight.quantized(quantized, getattr(experts, name + LAYOUT), experts.num_experts)
+    weight = getattr(experts, name)
+    return ExpertWeight.plain(weight.mT if experts.is_transposed else weight)
+
+
+def _narrowed(x: Tensor, weight: ExpertWeight) -> Tensor:
+    """As transformers does, and not a wider copy of every expert."""
+    is_wider = weight.stored.is_floating_point() and x.element_size() > weight.stored.element_size()
+    return x.to(weight.stored.dtype) if is_wider else x
+
+
+def _project(experts: Any, name: str, x: Tensor, routing: Routing, adapters: Sequence[ExpertAdapter]) -> Tensor:
+    weight = _weight(experts, name)
+    x = _narrowed(x, weight)
+    output = weight.matmul(x, routing, getattr(experts, f"{name}_bias") if experts.has_bias else None)
     for adapter in adapters:
         if adapter.stack == name:
             hidden = expert_matmul(x, routing, adapter.lora_a) * adapter.scale

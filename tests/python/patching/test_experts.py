@@ -79,6 +79,25 @@ def test_qlora_on_experts_matches_peft_on_dequantized_weights(runner, name):
     assert_near(got, loss_and_gradients(with_lora(rounded_to(scheme, mixture(name), names))))
 
 
+@on_devices
+@pytest.mark.parametrize("scheme", [None, "nf4"])
+def test_a_checkpoint_leaves_out_the_last_matmul_of_frozen_experts(runner, scheme):
+    model = mixture("qwen3_moe") if scheme is None else tinsmith.quantize(mixture("qwen3_moe"), scheme)
+    reference = rounded_to(scheme, mixture("qwen3_moe"), quantized_layers(model))
+    for each in (model, reference):
+        for name, parameter in each.named_parameters():
+            parameter.requires_grad_("gate.weight" in name or "norm" in name)
+    tinsmith.patch(model.to(runner.device))
+    checkpoint_activations(model)
+    with tinsmith.use_backend("auto"):
+        loss_and_gradients(model)  # a GPU's self-tests count as launches
+        model.zero_grad()
+        before = runner.launches("expert_matmul")
+        got = loss_and_gradients(model)
+    assert runner.launches("expert_matmul") - before == 5 * len(experts_of(model))
+    assert_near(got, loss_and_gradients(reference))
+
+
 @pytest.mark.parametrize("order", ["lora, patch", "patch, lora", "lora, quantize"])
 def test_lora_makes_no_merged_copy_of_the_experts(order, monkeypatch):
     model, reference = mixture("gpt_oss"), mixture("gpt_oss")

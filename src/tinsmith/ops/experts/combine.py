@@ -31,9 +31,12 @@ def combine(rows: Tensor, weights: Tensor) -> Tensor:
     if rows.dim() != 3 or weights.shape != rows.shape[:2]:
         got = f"{tuple(rows.shape)} and {tuple(weights.shape)}"
         raise UsageError(f"combine: needs [tokens, choices, width] rows and [tokens, choices] weights; got {got}")
-    if weights.dtype != rows.dtype:
-        weights = weights.to(wide_dtype(rows.dtype))
-    return combine_op(rows, weights, current_backend())
+    return combine_op(rows, combining_weights(weights, rows.dtype), current_backend())
+
+
+def combining_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """In a dtype that the kernels take beside rows of `dtype`."""
+    return weights if weights.dtype == dtype else weights.to(wide_dtype(dtype))
 
 
 def _empty(rows: Tensor, *_: object) -> Tensor:
@@ -62,7 +65,7 @@ def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor, ...]:
     rows, weights = ctx.saved_tensors
     if weights is None:
         return (grad_output.unsqueeze(1).expand_as(rows),)
-    return _backward_op(grad_output, rows, weights, *ctx.options)
+    return combine_backward_op(grad_output, rows, weights, *ctx.options)
 
 
 def _portable(
@@ -93,7 +96,7 @@ def _cases(random: Random, variant: tuple[torch.dtype, ...], *, backward: bool =
 COMBINE = Kernel("expert_combine", _VARIANTS, _portable, _cases)
 COMBINE_BACKWARD = Kernel("expert_combine_backward", _VARIANTS, _portable, functools.partial(_cases, backward=True))
 
-_backward_op = register(
+combine_backward_op = register(
     "expert_combine_backward", _backward, lambda _, rows, weights, backend: (empty_like(rows), empty_like(weights))
 )
 # Without weights it is a plain sum.

@@ -1,7 +1,8 @@
 """Each pair's matmul with its expert's weight, and the gradients."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tinsmith.backends import current_backend
@@ -12,6 +13,52 @@ from tinsmith.ops.experts.sort import Routing
 from tinsmith.ops.quantization import QuantizedLayout
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import autocast_dtype, check_floats
+
+
+class ExpertWeight(NamedTuple):
+    """One projection of all experts, as the kernels take it."""
+
+    stored: Tensor
+    width: int
+    depth: int
+    bits: int
+    transposed: bool  # whether an expert's matrix is [out, in]; else it is [in, out]
+
+    @staticmethod
+    def plain(weight: Tensor) -> "ExpertWeight":
+        """From `[experts, out, in]`."""
+        transposed = weight.stride(2) == 1 or weight.stride(1) != 1
+        return ExpertWeight(
+            weight if transposed else weight.mT, weight.shape[1], weight.shape[2], PLAIN_BITS, transposed
+        )
+
+    @staticmethod
+    def quantized(quantized: Tensor, layout: QuantizedLayout, experts: int) -> "ExpertWeight":
+        return ExpertWeight(quantized, layout.rows // experts, layout.columns, layout.bits, transposed=True)
+
+    def to(self, dtype: torch.dtype) -> "ExpertWeight":
+        """For inputs of that dtype."""
+        suits = self.bits != PLAIN_BITS or self.stored.dtype == dtype
+        return self if suits else self._replace(stored=self.stored.to(dtype))
+
+    def matmul(self, x: Tensor, routing: Routing, bias: Tensor | None = None) -> Tensor:
+        """See `expert_matmul`."""
+        check_floats("expert_matmul", x=x)
+        (words, tokens, choices, experts), (stored, width, depth, bits, transposed) = routing, self
+        if x.shape not in ((tokens, depth), (tokens, choices, depth)):
+            wanted = f"[{tokens}, {depth}] or [{tokens}, {choices}, {depth}]"
+            raise UsageError(f"expert_matmul: the input must be {wanted}; got {tuple(x.shape)}")
+        if bias is not None and bias.shape != (experts, width):
+            raise UsageError(f"expert_matmul: the bias must be [{experts}, {width}]; got {tuple(bias.shape)}")
+        device = x.device
+        if stored.device != device:
+            raise UsageError(f"expert_matmul: the input is on {device}, and the experts on {stored.device}; move one")
+        if (dtype := autocast_dtype(x.dtype, device)) != x.dtype:
+            x = x.to(dtype)
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        stored = self.to(dtype).stored
+        return matmul_op(x, words, stored, bias, experts, choices, width, bits, transposed, current_backend())
 
 
 def expert_matmul(x: Tensor, routing: Routing, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,45 +76,14 @@ def expert_matmul(x: Tensor, routing: Routing, weight: Tensor, bias: Tensor | No
     check_floats("expert_matmul", x=x, weight=weight)
     if weight.dim() != 3 or weight.shape[0] != routing.experts:
         raise UsageError(f"expert_matmul: the weight must be [{routing.experts}, out, in]; got {tuple(weight.shape)}")
-    _, width, depth = weight.shape
-    transposed = weight.stride(2) == 1 or weight.stride(1) != 1
-    return _matmul(x, routing, weight if transposed else weight.mT, bias, width, depth, PLAIN_BITS, transposed)
+    return ExpertWeight.plain(weight).matmul(x, routing, bias)
 
 
 def quantized_expert_matmul(
     x: Tensor, routing: Routing, quantized: Tensor, layout: QuantizedLayout, bias: Tensor | None = None
 ) -> Tensor:
     """As `expert_matmul`, for a weight that was quantized as one `[experts * out, in]` matrix."""
-    check_floats("expert_matmul", x=x)
-    return _matmul(x, routing, quantized, bias, layout.rows // routing.experts, layout.columns, layout.bits, True)
-
-
-def _matmul(
-    x: Tensor,
-    routing: Routing,
-    weight: Tensor,
-    bias: Tensor | None,
-    width: int,
-    depth: int,
-    bits: int,
-    transposed: bool,
-) -> Tensor:
-    words, tokens, choices, experts = routing
-    if x.shape not in ((tokens, depth), (tokens, choices, depth)):
-        wanted = f"[{tokens}, {depth}] or [{tokens}, {choices}, {depth}]"
-        raise UsageError(f"expert_matmul: the input must be {wanted}; got {tuple(x.shape)}")
-    if bias is not None and bias.shape != (experts, width):
-        raise UsageError(f"expert_matmul: the bias must be [{experts}, {width}]; got {tuple(bias.shape)}")
-    device = x.device
-    if weight.device != device:
-        raise UsageError(f"expert_matmul: the input is on {device}, and the experts on {weight.device}; move one")
-    if (dtype := autocast_dtype(x.dtype, device)) != x.dtype:
-        x = x.to(dtype)
-    if bits == PLAIN_BITS and weight.dtype != dtype:
-        weight = weight.to(dtype)
-    if bias is not None and bias.dtype != dtype:
-        bias = bias.to(dtype)
-    return _op(x, words, weight, bias, experts, choices, width, bits, transposed, current_backend())
+    return ExpertWeight.quantized(quantized, layout, routing.experts).matmul(x, routing, bias)
 
 
 def _empty(x: Tensor, *arguments: Any) -> Tensor:
@@ -119,7 +135,7 @@ def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = grad_weight = grad_bias = None
     if ctx.needs_input_grad[0]:
         depth = ctx.input_shape[-1]
-        grad_x = _op(grad_output, words, weight, None, experts, choices, depth, bits, not transposed, backend)
+        grad_x = matmul_op(grad_output, words, weight, None, experts, choices, depth, bits, not transposed, backend)
         if len(ctx.input_shape) == 2:
             grad_x = combine_op(grad_x, None, backend)
     if ctx.needs_input_grad[2]:
@@ -131,5 +147,5 @@ def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_weight, grad_bias
 
 
-_op = register("expert_matmul", _forward, _empty, _autograd, _save)
+matmul_op = register("expert_matmul", _forward, _empty, _autograd, _save)
 _gradient_op = register("expert_gradient", _gradient, _empty_gradient)
