@@ -8,7 +8,7 @@ from torch import Tensor
 from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
 from tinsmith.native.dtypes import FLOAT_DTYPES
-from tinsmith.ops.attention import delegation, op
+from tinsmith.ops.attention import delegation, one_query, op
 from tinsmith.ops.attention.call import Call
 from tinsmith.ops.rows import autocast_dtype, wide_dtype
 
@@ -79,7 +79,12 @@ def attend(call: Call) -> Tensor:
         raise UsageError(f"attention: dropout_p must lie between 0 and 1; got {call.dropout}")
     call = _simplified(call)
     backend = current_backend()
-    if delegation.suits(call, backend):
+    is_delegated = delegation.suits(call, backend)
+    # On MPS, torch has a kernel of the same kind.
+    is_step = backend == "auto" and one_query.suits(call) and not (is_delegated and call.query.is_mps)
+    if is_step and (stepped := one_query.attend(call, backend)) is not None:
+        return stepped
+    if is_delegated:
         return delegation.attend(call)
     if call.dropout:
         # From the CPU's generator, which activation checkpointing restores whatever the device.

@@ -99,7 +99,7 @@ def backward(
     parts = sums if splits == 1 else [_batches_like(each, splits) for each in sums]
     statistics = _copy_unless(statistics.is_contiguous(), statistics)  # a saved-tensor hook may change its layout
     terms = statistics.new_empty(*statistics.shape[:3], _TERMS_PER_QUERY)
-    _run(_readable(call), _aligned(grad_output), _aligned(output), statistics, [terms, grad_query, *parts], emulate)
+    _run(_readable(call), aligned(grad_output), aligned(output), statistics, [terms, grad_query, *parts], emulate)
     if splits > 1:
         for total, each in zip(sums, parts, strict=True):
             torch.sum(_flat(each).view(splits, -1), 0, out=_flat(total))
@@ -131,11 +131,11 @@ def _readable(call: Call) -> Call:
     if bias is not None and bias.dtype not in (torch.bool, torch.float32, call.query.dtype):
         bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())].float()
     sinks, key_mask, segments = (None if each is None else each.contiguous() for each in call[4:7])
-    query, key, value = map(_aligned, call[:3])
+    query, key, value = map(aligned, call[:3])
     return Call(query, key, value, bias, sinks, key_mask, segments, *call[7:])
 
 
-def _aligned(heads: Tensor) -> Tensor:
+def aligned(heads: Tensor) -> Tensor:
     """The tensor itself, unless its rows cannot be read 16 bytes at a time."""
     batch, head, row, column = heads.stride()
     return _copy_unless(column == 1 and row < _MOST_ROW_STRIDE, heads, batch | head | row)
