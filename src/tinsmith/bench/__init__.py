@@ -34,6 +34,7 @@ LONG = {
     "chat_step": Benchmark("step:chats", "the same on rows as short as chats", ("steps",)),
     "hybrid_step": Benchmark("step:hybrid", "a step of LoRA on Qwen3.5-9B as NF4", ("steps",)),
     "mixture_step": Benchmark("step:mixture", "the same on a quarter of Qwen3-30B-A3B", ("steps",)),
+    "decoding": Benchmark("decoding:run", "decoding Llama-3.2-1B, replayed in each way"),
     "demo_step": Benchmark("demo_step:run", "the demo's training step", _BOTH),
     "run_7b": Benchmark("whole_run:full", "the memory of a whole run of Mistral 7B"),
     "offload_run": Benchmark("whole_run:offloaded", "the same with its state on disk"),

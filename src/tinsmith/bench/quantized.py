@@ -56,7 +56,10 @@ def run(request: Request) -> Iterator[Table]:
     yield table("Dequantizing", dequantizing)
     rows = weight[:_QUANTIZED_ROWS]
     quantize = functools.partial(quantize_weight, rows, "nf4")
-    quantizing: dict[str, Callable[[], Tensor]] = {"tinsmith nf4": quantize, "nf4 in plain torch": in_plain_torch(quantize)}
+    quantizing: dict[str, Callable[[], Tensor]] = {
+        "tinsmith nf4": quantize,
+        "nf4 in plain torch": in_plain_torch(quantize),
+    }
     yield compare_calls(request, "Quantizing", f"bf16, {len(rows):,} x {_SHAPE[1]:,}", quantizing)
 
     def matmuls(step: Callable[[_Layer], Tensor], floor: bool) -> dict[str, _Contender]:

@@ -76,6 +76,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
         source = read_source(arguments.data, data_options(arguments), holds_out=False)
 
     from tinsmith.evaluation.perplexity import Perplexity
+    from tinsmith.models.patching import patch
 
     files = open_named(arguments.model)
     models = [*_base(arguments, files.base or start_of_run(Path(files.location)), open_named), (arguments.model, files)]
@@ -97,7 +98,8 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
         # Unasked, the layers that a base's publisher left unquantized stay so, as they do in training.
         asked = arguments.quantize if each.scheme(None) == quantize else quantize
         with running(each, precision, asked) as model:
-            if tasks:  # first, on the model as transformers runs it
+            patch(model, replay=arguments.replay != "off")
+            if tasks:
                 with precision.computing():
                     scores["tasks"] = tasks.of(model, each.tokenizer, arguments.batch_size or 1)
             if perplexity:

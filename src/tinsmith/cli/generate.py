@@ -66,6 +66,7 @@ def run(given: argparse.Namespace) -> int:
     from tinsmith.generation import console
     from tinsmith.generation.generator import Generator
     from tinsmith.generation.prompts import Chat, Prompter
+    from tinsmith.generation.weights import prepare_for_decoding
 
     files = open_named(arguments.model)
     templated = _of_template(arguments) or (bool(files.tokenizer.chat_template) and not arguments.raw)
@@ -76,13 +77,16 @@ def run(given: argparse.Namespace) -> int:
         note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
         note(f"sampling with --seed {sampling.seed}")
-    with running(files, precision_for(arguments, files), arguments.quantize) as model, torch.inference_mode():
+    with running(files, precision_for(arguments, files), arguments.quantize) as model:
+        prepare_for_decoding(model, quantizes_head=arguments.quantize not in (None, "none"))
         console.note_unapplied(model.generation_config)
-        generator = Generator(model, files.tokenizer, sampling)
-        if arguments.chat:
-            console.chat(generator, prompter, prompts)
-        else:
-            console.print_answers(generator, requests, arguments.batch_size, prompts if arguments.json else None)
+        replay = arguments.replay != "off"
+        generator = Generator(model, files.tokenizer, sampling, replay=replay, keeps_cache=arguments.chat)
+        with torch.inference_mode():
+            if arguments.chat:
+                console.chat(generator, prompter, prompts)
+            else:
+                console.print_answers(generator, requests, arguments.batch_size, prompts if arguments.json else None)
     return 0
 
 

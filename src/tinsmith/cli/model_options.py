@@ -26,6 +26,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     option("--device", metavar="D", help="mps, cuda, cuda:N or cpu (default: the first of these that there is)")
     option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
     option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as trained or published)")
+    option("--replay", choices=("auto", "off"), default="auto", help="off runs every pass from Python, and is slower")
 
 
 def locate(name: str) -> str:
@@ -62,7 +63,6 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
     """The model, with its weights."""
     from tinsmith.models.adapters.token_rows import row_layers
     from tinsmith.models.loading import load_weights
-    from tinsmith.models.patching import experts, linear_attention, patch
     from tinsmith.models.patching.balancing import records_routers
     from tinsmith.planning.plan import explain_out_of_memory
 
@@ -74,8 +74,4 @@ def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -
             model.config.get_text_config().output_router_logits = False
         for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token
             layer.merge()
-        # Other layers decode no faster when patched. On MPS, torch's attention may store all of a long prompt's scores.
-        is_slow = any(part.is_candidate(each) for part in (experts, linear_attention) for each in model.modules())
-        if is_slow or precision.device.type == "mps":
-            patch(model)
         yield model

@@ -12,6 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
@@ -69,11 +70,12 @@ class Tasks:
 
 
 class _FewShapes(HFLM):  # type: ignore[misc]
-    def _model_call(self, inps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """MPS keeps a compiled graph per shape. A causal model cannot see what is added on the right."""
+    def _model_call(self, inps: Tensor) -> Tensor:
+        """A GPU keeps a graph for each shape. A causal model cannot see what is added on the right."""
         length = inps.shape[1]
-        width = min(padded_size(length), self.max_length) if self.device.type == "mps" else length
-        logits: Tensor = super()._model_call(functional.pad(inps, (0, max(width - length, 0))), *args, **kwargs)
+        width = length if self.device.type == "cpu" else min(padded_size(length), self.max_length)
+        with torch.no_grad():  # a layer that fills a cache could not be replayed
+            logits: Tensor = self.model(functional.pad(inps, (0, max(width - length, 0))), use_cache=False).logits
         return logits[:, :length]
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -28,6 +29,7 @@ _NOT_APPLIED = {
     "forced_eos_token_id": None,
     "stop_strings": [],
 }
+_named_as_eager: weakref.WeakSet[Generator] = weakref.WeakSet()
 
 
 def note_unapplied(config: Any) -> None:
@@ -63,6 +65,9 @@ def print_answers(
         if cut := sum(answer.ending == ending for answer in answers):
             remarks.append(f"{f'{cut} answers' if cut > 1 else 'an answer'} reached {limit}")
     note(f"[{'; '.join(remarks)}]")
+    if (reason := generator.why_eager) and generator not in _named_as_eager:
+        _named_as_eager.add(generator)
+        note(f"decoding is not replayed, and so is slower: {reason}")
     return answers
 
 

@@ -1,107 +1,117 @@
-"""Running a causal language model one token at a time, over a batch that is padded on the left."""
+"""Running a causal language model one token at a time: its prompts eagerly, and then in fixed steps if it can."""
 
-import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.data.rows.lengths import padded_size
-from tinsmith.generation.cache import capacity_for, is_all_growing, make_cache
-from tinsmith.models.patching.balancing import records_routers
+from tinsmith.generation.cache import growing_layers, recurrent_state, save_point
+from tinsmith.generation.choosing import Chooser
+from tinsmith.generation.context import Context, Rows
+from tinsmith.generation.step import Step
 
-# What models and versions of transformers call it. A model makes those of the last two kinds itself.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# All but cuDNN's, which makes a plan for each new length: that takes twice as long as a small model's whole step.
-_CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Architecture:
-    """What a model's forward pass takes. MPS compiles a graph for each shape, so there `few_shapes` is the default."""
-
-    def __init__(self, model: Any, few_shapes: bool | None = None) -> None:
-        self.model = model
-        config = model.config.get_text_config()
-        self.parameters = set(inspect.signature(model.forward).parameters)
-        self.records_routers = records_routers(model, {})
-        self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
-        self.takes_our_cache = self.cache_name in _CACHE_NAMES[:2] and model._supports_default_dynamic_cache()
-        self.context_length: int | None = getattr(config, "max_position_embeddings", None)
-        # LongRoPE changes all its angles, those of the cached keys too, once any row is longer than this.
-        rope = getattr(config, "rope_parameters", None) or {}
-        is_long = rope.get("rope_type") == "longrope"
-        self.rope_switch: int | None = rope.get("original_max_position_embeddings") if is_long else None
-        # A recurrence or a convolution may see the padding.
-        self.can_pad = (
-            self.takes_our_cache
-            and "position_ids" in self.parameters
-            and is_all_growing(make_cache(model.config, few_shapes=False))
-            and not getattr(model, "_is_stateful", False)
-        )
-        wanted = model.device.type == "mps" if few_shapes is None else few_shapes
-        # Those that compile also bear a cache with empty places at its end.
-        self.few_shapes = wanted and self.can_pad and model._can_compile_fullgraph
-
-    def can_batch(self, longest: int) -> bool:
-        """Whether rows that grow to this length, padding included, each get the logits that they would alone."""
-        limits = (self.context_length, self.rope_switch)
-        return self.can_pad and all(longest <= limit for limit in limits if limit is not None and limit > 0)
+_MOST_RESERVED = 256  # tokens of an answer that the cache has room for from the start
+# A chat's next prompt repeats this one, but for the last few tokens: templates word a past turn's opening differently.
+_UNSETTLED = 16
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, prompts: Sequence[Sequence[int]]) -> None:
-        self._architecture = architecture
-        self._device = architecture.model.device
+    """Serves one batch after another. With `keeps`, a single row reads only what it does not share with the last."""
+
+    def __init__(self, context: Context, chooser: Chooser, step: Step | None, *, keeps: bool) -> None:
+        self._context, self._chooser, self._step, self._keeps = context, chooser, step, keeps
+        self._architecture = context.architecture
+        self._rows: list[list[int]] = []  # the context holds all their tokens, or all but the last
+        self._queued: Tensor | None = None  # the chooser's output for the next tokens
+        self._saved: tuple[int, Callable[[], None]] | None = None  # a width, and the way back to it
+
+    def start(self, prompts: Rows, longest_answer: int) -> None:
+        context, keeps = self._context, self._keeps and len(prompts) == 1
+        if keeps and self._return_to_common_start(prompts[0]):
+            unread = [list(prompts[0][context.width - context.padding[0] :])]
+        else:
+            unread, self._saved = context.clear(prompts, reuses=self._step is not None), None
+        if self._step is not None:
+            context.expect(context.width + len(unread[0]) + min(longest_answer, _MOST_RESERVED))
+            self._step.follow_context()
+        if keeps and len(unread[0]) > _UNSETTLED and self._needs_save_point(len(prompts[0])):
+            context.read([unread[0][:-_UNSETTLED]])
+            unread, self._saved = [unread[0][-_UNSETTLED:]], (context.width, save_point(context.cache))
+        logits = context.read(unread)
         self._rows = [list(prompt) for prompt in prompts]
-        self._cache: Any = None
-        self._mask: Tensor | None = None  # only if anything is hidden, since attention is quicker without one
-        self._positions: Tensor | None = None
-        self._width = 0
+        self._chooser.start(self._rows, logits)
+        self._queued = self._chooser.on_device(logits)
 
-    def start(self) -> Tensor:
-        """[rows, vocab_size] logits for the token after each row."""
-        architecture = self._architecture
-        lengths = [len(row) for row in self._rows]
-        self._width = padded_size(max(lengths)) if architecture.few_shapes else max(lengths)
-        if architecture.few_shapes or min(lengths) < self._width:
-            padding = torch.tensor([[self._width - length] for length in lengths], device=self._device)
-            positions = torch.arange(self._width, device=self._device) - padding
-            self._mask, self._positions = positions >= 0, positions.clamp(min=0)
-        ours = architecture.takes_our_cache
-        self._cache = make_cache(architecture.model.config, few_shapes=architecture.few_shapes) if ours else None
-        return self._forward([row[:1] * (self._width - len(row)) + row for row in self._rows])
-
-    def advance(self, tokens: Sequence[int]) -> Tensor:
-        """The same, after adding a token to each row."""
+    def next_tokens(self, counters: Sequence[int], *, is_last: bool) -> list[int]:
+        """One for each row. Unless these are the last, a GPU gets its next step before the host waits for them."""
+        output, self._queued = self._advance() if self._queued is None else self._queued, None
+        if not is_last and self._step is not None and self._runs_ahead(self._step):
+            output, arrival = _on_its_way_to_host(output)
+            self._queued = self._step()
+            arrival()
+        tokens = self._chooser.on_host(output, counters)
         for row, token in zip(self._rows, tokens, strict=True):
-            row.append(token)
-        if self._cache is None or len(self._rows[0]) - 1 == self._architecture.rope_switch:
-            return self.start()
-        self._width += 1
-        if self._positions is not None:
-            self._positions = self._positions[:, -1:] + 1
-        return self._forward([[token] for token in tokens])
+            row.append(max(token, 0))
+        return tokens
 
-    def _forward(self, tokens: list[list[int]]) -> Tensor:
-        architecture = self._architecture
-        offered = {"use_cache": True, "logits_to_keep": 1, architecture.cache_name: self._cache}
-        if self._mask is not None:
-            offered |= {"attention_mask": self._extended(self._mask), "position_ids": self._positions}
-        inputs = {name: value for name, value in offered.items() if name and name in architecture.parameters}
-        if architecture.records_routers:  # the balancing loss would hold the whole mask against one token
-            inputs["output_router_logits"] = False
-        with sdpa_kernel(_CUDA_ATTENTION) if self._device.type == "cuda" else nullcontext():
-            output = architecture.model(input_ids=torch.tensor(tokens, device=self._device), **inputs)
-        self._cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
-        logits: Tensor = output.logits[:, -1]
-        return logits
+    def _runs_ahead(self, step: Step) -> bool:
+        is_at_switch = len(self._rows[0]) == self._architecture.rope_switch
+        return has_queue(self._architecture.device) and not step.needs_host and not is_at_switch
 
-    def _extended(self, mask: Tensor) -> Tensor:
-        if mask.shape[1] <= self._width:
-            self._mask = mask = functional.pad(mask, (0, capacity_for(self._width + 1) - mask.shape[1]))
-        mask[:, self._width - 1].fill_(True)
-        return mask if self._architecture.few_shapes else mask[:, : self._width]
+    def _advance(self) -> Tensor:
+        output = None
+        if self._context.cache is not None and len(self._rows[0]) - 1 != self._architecture.rope_switch:
+            if self._step is None:
+                return self._chooser.on_device(self._context.read([row[-1:] for row in self._rows]))
+            output = self._step()
+        if output is None:
+            rows, self._rows = self._rows, []
+            self.start(rows, _MOST_RESERVED)
+            output = self._queued
+        assert output is not None
+        return output
+
+    def _return_to_common_start(self, prompt: Sequence[int]) -> bool:
+        """Takes the context back to tokens that begin this prompt too, and leave at least one of it unread."""
+        context, switch = self._context, self._architecture.rope_switch
+        if len(self._rows) != 1:
+            return False
+        (padding,) = context.padding
+        held = self._rows[0][: context.width - padding]
+        if switch is not None and (len(held) > switch) != (len(prompt) > switch):
+            return False
+        pairs = enumerate(zip(held, prompt[:-1], strict=False))
+        common = next((place for place, (old, new) in pairs if old != new), min(len(held), len(prompt) - 1))
+        is_saved = self._saved is not None and self._saved[0] <= padding + common
+        # Reading a few tokens again spares MPS a new shape.
+        rounded = len(prompt) - padded_size(len(prompt) - common) if self._architecture.few_shapes else common
+        if not any(count > 0 and context.rewind(padding + count) for count in (rounded, common)):
+            if self._saved is None or not is_saved or self._saved[0] <= padding:
+                return False
+            context.width, restore = self._saved
+            restore()
+        if not is_saved:
+            self._saved = None
+        return True
+
+    def _needs_save_point(self, length: int) -> bool:
+        """Whether some layer forgets. The part before the point must not get other angles than the whole."""
+        cache, switch = self._context.cache, self._architecture.rope_switch
+        forgets = bool(recurrent_state(cache)) or any(layer.is_sliding for layer in growing_layers(cache))
+        return forgets and not (switch is not None and length - _UNSETTLED <= switch < length)
+
+
+def has_queue(device: torch.device) -> bool:
+    """On a CPU, a step that is taken early saves nothing, and the last one is wasted."""
+    return device.type != "cpu"
+
+
+def _on_its_way_to_host(tensor: Tensor) -> tuple[Tensor, Callable[[], object]]:
+    """A copy, and a function that waits for it but not for any work that is queued later."""
+    copy = tensor.to("cpu", non_blocking=True)
+    if tensor.is_cpu:
+        return copy, lambda: None
+    event = torch.Event(tensor.device)
+    event.record(torch.accelerator.current_stream(tensor.device))
+    return copy, event.synchronize

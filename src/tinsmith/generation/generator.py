@@ -1,24 +1,24 @@
 """Answers to prompts, token by token and a batch at a time. A row's answer does not depend on the others."""
 
-import hashlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from tinsmith.errors import Phrase, UsageError
-from tinsmith.generation.decoder import Architecture, Decoder
+from tinsmith.generation import probes
+from tinsmith.generation.architecture import Architecture
+from tinsmith.generation.choosing import NO_TOKEN, Chooser, first_counters
+from tinsmith.generation.context import Context
+from tinsmith.generation.decoder import Decoder
 from tinsmith.generation.options import Sampling
+from tinsmith.generation.step import Step
 from tinsmith.generation.text import TextStream
-from tinsmith.native import library
+from tinsmith.replay.steps import Steps
 
 Ending = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
 _GREEDY = Sampling()
-
-NO_TOKEN = -1  # for a row whose logits are all NaN or minus infinity
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,38 @@ class Answer:
 
 
 class Generator:
-    """Generates text with a causal language model of transformers."""
+    """Generates text with a causal language model of transformers, which decodes fastest once it is patched.
+
+    Args:
+        replay: Replay the decoding step from C++, and with `graphs` as a CUDA graph. Neither changes an answer.
+        keeps_cache: A single prompt reads only what it does not share with the last prompt and its answer.
+        few_shapes: Pad prompts to a few lengths. It is the default on MPS.
+    """
 
     def __init__(
-        self, model: Any, tokenizer: Any, sampling: Sampling = _GREEDY, *, few_shapes: bool | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling = _GREEDY,
+        *,
+        replay: bool = True,
+        graphs: bool = True,
+        keeps_cache: bool = False,
+        few_shapes: bool | None = None,
     ) -> None:
         self._architecture = Architecture(model.eval(), few_shapes)
         self._tokenizer = tokenizer
         self._sampling = sampling
         self._penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1.0
+        self._obstacle = probes.obstacle_to_fixed_steps(self._architecture)
+        self._keeps_cache = keeps_cache and probes.continues(self._architecture)
+        self._steps = Steps(graphs=graphs) if replay else None
+        self._idle: Decoder | None = None
+
+    @property
+    def why_eager(self) -> str | None:
+        """What has kept decoding from being replayed, though that was asked for."""
+        return None if self._steps is None else self._obstacle or next(iter(self._steps.refusals), None)
 
     def answers(self, requests: Sequence[Request], batch_size: int = 1) -> list[Answer]:
         latest = dict(self.stream(requests, batch_size))
@@ -74,23 +97,21 @@ class Generator:
 
     def _run(self, rows: list["_Row"]) -> Iterator[tuple[int, Answer]]:
         """A row that has ended stays in the batch, which so keeps its shape."""
-        prompts = [row.prompt for row in rows]
-        decoder = Decoder(self._architecture, prompts)
-        logits = decoder.start()
-        penalty = RepetitionPenalty(self._penalty, prompts, logits) if self._penalty != 1 else None
-        while True:
+        decoder, self._idle = self._idle or self._new_decoder(), None  # one that is interrupted is not used again
+        decoder.start([row.prompt for row in rows], max(row.budget for row in rows))
+        while going := [row for row in rows if row.answer.ending is None]:
             counters = [row.counter + len(row.answer.tokens) for row in rows]
-            chosen = choose(penalty(logits) if penalty else logits, counters, self._sampling)
-            for row, token in zip(rows, chosen, strict=True):
+            is_last = all(len(row.answer.tokens) + 1 == row.budget for row in going)
+            for row, token in zip(rows, decoder.next_tokens(counters, is_last=is_last), strict=True):
                 if row.answer.ending is None:
                     row.add(token)
                     yield row.index, row.answer
-            if all(row.answer.ending for row in rows):
-                return
-            tokens = [row.answer.tokens[-1] for row in rows]
-            if penalty:
-                penalty.add(tokens)
-            logits = decoder.advance(tokens)
+        self._idle = decoder
+
+    def _new_decoder(self) -> Decoder:
+        context, chooser = Context(self._architecture), Chooser(self._sampling, self._penalty)
+        step = None if self._obstacle else Step(context, chooser, self._steps)
+        return Decoder(context, chooser, step, keeps=self._keeps_cache)
 
 
 def check_length(request: Request, context_length: int | None) -> None:
@@ -137,40 +158,3 @@ class _Row:
 def _integers(values: Any) -> list[int]:
     listed = values.tolist() if hasattr(values, "tolist") else values
     return [listed] if isinstance(listed, int) else [int(each) for each in listed]
-
-
-def choose(logits: Tensor, counters: Sequence[int], sampling: Sampling) -> list[int]:
-    """A token for each row. Sampling is done in C++, on the host; the likeliest is found where the logits are."""
-    if sampling.temperature == 0:
-        best, tokens = logits.nan_to_num(-torch.inf, torch.inf, -torch.inf).max(dim=1)
-        return tokens.masked_fill(best == -torch.inf, NO_TOKEN).tolist()
-    options = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed)
-    return list(library.ops().sample(logits.cpu().contiguous(), counters, *options))
-
-
-def first_counters(prompts: Iterable[Sequence[int]]) -> list[int]:
-    """Where each prompt's random numbers start: by its tokens, not its place, yet elsewhere for each repeat of it."""
-    repeats: Counter[str] = Counter()
-    counters = []
-    for text in (str(list(prompt)) for prompt in prompts):
-        repeats[text] += 1
-        counters.append(int.from_bytes(hashlib.blake2b(f"{text}{repeats[text]}".encode(), digest_size=7).digest()))
-    return counters
-
-
-class RepetitionPenalty:
-    """Shrinks the logits of the tokens that a row already holds, by transformers' rule. Padding is not among them."""
-
-    def __init__(self, penalty: float, prompts: Sequence[Sequence[int]], logits: Tensor) -> None:
-        self._penalty = penalty
-        seen = torch.zeros(logits.shape, dtype=torch.bool, device="cpu")
-        for row, prompt in zip(seen, prompts, strict=True):
-            row[list(prompt)] = True
-        self._seen = seen.to(logits.device)
-
-    def add(self, tokens: Sequence[int]) -> None:
-        self._seen.scatter_(1, torch.tensor(tokens, device=self._seen.device).unsqueeze(1), True)
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits.float()
-        return torch.where(logits < 0, logits * self._penalty, logits / self._penalty).where(self._seen, logits)

@@ -1,13 +1,14 @@
 """The benchmarks that need a model, with tiny ones. No time is asserted."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import tinsmith
-from tinsmith.bench import data, generation, models, optimizer, plans, pretraining, step, whole_run
+from tinsmith.bench import data, decoding, generation, models, optimizer, plans, pretraining, step, whole_run
 from tinsmith.cli.options import SAMPLE
 from tinsmith.sizes import GIB
 
@@ -116,6 +117,18 @@ def test_both_generators_write_the_same_tokens(bench, monkeypatch):
     monkeypatch.setattr(generation, "_CASES", [(torch.float32, 2, 8)])
     monkeypatch.setattr(generation, "_NEW_TOKENS", 4)
     assert all(row["figures"] for row in rows_of(*bench("generation")).values())
+
+
+def test_each_way_of_decoding_is_replayed_and_checked(bench, monkeypatch):
+    monkeypatch.setattr(decoding, "_MODEL", models.Workload("tiny", 1, 128, ("cpu",)))
+    monkeypatch.setattr(decoding, "_NEW_TOKENS", 6)
+    monkeypatch.setattr(decoding, "median_milliseconds", lambda *_: 1.0)
+    tables = bench("decoding")
+    rows = [
+        row for table in tables for row in table["rows"] if row["name"] != "llama.cpp" or shutil.which("llama-bench")
+    ]
+    assert len(tables) == 2
+    assert all(row["figures"] for row in rows), rows
 
 
 def test_quantizing_hardly_moves_the_perplexity(bench, model):

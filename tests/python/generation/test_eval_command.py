@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
+from tinsmith.replay.tape import Tape
 
 from support.runners import DEVICES
 from support.tiny_model import save_tiny_model
@@ -150,6 +151,17 @@ def test_a_faulty_task_is_named(command, chat_model, task_file, old, new, words)
     Path(task_file).write_text(Path(task_file).read_text().replace(old, new))
     status, out, err = command("eval", "--model", chat_model, "--tasks", task_file)
     assert (status, out, words in err) == (2, "", True)
+
+
+@pytest.mark.parametrize("scored", [("--data", "text.txt", "--seq-len", 16), ("--tasks", "tasks")])
+@pytest.mark.usefixtures("task_file")
+def test_scoring_is_replayed_unless_that_is_turned_off_and_scores_the_same(scores, chat_model, monkeypatch, scored):
+    replays, play = [], Tape.__call__
+    monkeypatch.setattr(Tape, "__call__", lambda *both: replays.append(1) or play(*both))
+    expected = scores("--model", chat_model, *scored, "--replay", "off")
+    assert not replays
+    assert scores("--model", chat_model, *scored) == expected
+    assert len(replays) > 2
 
 
 def test_scoring_passes_the_mps_audit(scores, chat_model, task_file, monkeypatch, capsys):

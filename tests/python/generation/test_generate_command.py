@@ -9,7 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tinsmith.audit import mps_audit
+from tinsmith.generation.architecture import Architecture
+from tinsmith.generation.context import Context
 from tinsmith.generation.decoder import Decoder
+from tinsmith.generation.step import Step
+from tinsmith.replay.tape import Tape
+
+from support.tiny_model import save_tiny_model
 
 
 def plain_answer(folder, prompt, count=12):
@@ -34,14 +40,14 @@ def generate(command, chat_model):
 
 @pytest.fixture
 def prompts_seen(monkeypatch, chat_model):
-    seen, start = [], Decoder.__init__
+    seen, start = [], Decoder.start
     tokenizer = AutoTokenizer.from_pretrained(chat_model)
 
-    def recording(self, architecture, prompts):
+    def recording(self, prompts, longest_answer):
         seen.extend(map(tokenizer.decode, prompts))
-        start(self, architecture, prompts)
+        start(self, prompts, longest_answer)
 
-    monkeypatch.setattr(Decoder, "__init__", recording)
+    monkeypatch.setattr(Decoder, "start", recording)
     return seen
 
 
@@ -67,8 +73,8 @@ def test_several_prompts_are_answered_in_order(generate, chat_model):
 
 
 def test_text_is_printed_before_the_next_token_is_computed(generate, monkeypatch, capsys):
-    printed, advance = [], Decoder.advance
-    monkeypatch.setattr(Decoder, "advance", lambda *both: printed.append(capsys.readouterr().out) or advance(*both))
+    printed, step = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda self: printed.append(capsys.readouterr().out) or step(self))
     generate("--prompt", "tin")
     assert sum(map(bool, printed)) > 3
 
@@ -84,13 +90,13 @@ def test_a_stop_string_ends_only_its_row_and_is_never_printed(generate, chat_mod
 
 def test_a_stop_typed_with_a_backslash_matches_a_line_break(generate, chat_model, monkeypatch):
     (line_break,) = AutoTokenizer.from_pretrained(chat_model).encode("\n", add_special_tokens=False)
-    monkeypatch.setattr(Decoder, "advance", lambda *_: torch.eye(260)[[line_break]])
+    monkeypatch.setattr(Step, "__call__", lambda _: torch.tensor([line_break]))
     record = json.loads(generate("--prompt", "tin", "--stop", r"\n", "--json")[1])
     assert (record["tokens"][1:], record["ending"]) == ([line_break], "stop_string")
 
 
 def test_a_special_token_can_be_a_stop(generate, monkeypatch):
-    monkeypatch.setattr(Decoder, "advance", lambda *_: torch.eye(260)[2:3])
+    monkeypatch.setattr(Step, "__call__", lambda _: torch.tensor([2]))
     record = json.loads(generate("--prompt", "tin", "--stop", "<|start|>", "--json")[1])
     assert (record["tokens"][1:], record["ending"]) == ([2], "stop_token")
 
@@ -124,7 +130,7 @@ def test_ctrl_c_drops_one_answer_of_a_chat(generate, text_model, monkeypatch, pr
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Decoder, "advance", interrupted)
+    monkeypatch.setattr(Step, "__call__", interrupted)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n/exit\nc\n"))
     assert generate("--chat", "--model", text_model)[0] == 0
     assert prompts_seen == ["User: a\nAssistant:", "User: b\nAssistant:"]
@@ -167,13 +173,48 @@ def test_a_mistake_is_named_before_any_answer(generate, options, words):
 
 @pytest.mark.parametrize("options", [(), ("--top-k", 20, "--repetition-penalty", 1.2, "--dtype", "bf16")])
 def test_generation_passes_the_mps_audit(generate, monkeypatch, options):
-    widths, forward = set(), Decoder._forward
-    monkeypatch.setattr(Decoder, "_forward", lambda self, rows: widths.add(len(rows[0])) or forward(self, rows))
+    widths, forward = set(), Architecture.forward
+
+    def noting(self, tokens, *others):
+        widths.update([tokens.shape[1]] * (self.device.type == "mps"))  # a probe's stand-in is on the CPU
+        return forward(self, tokens, *others)
+
+    monkeypatch.setattr(Architecture, "forward", noting)
     monkeypatch.setattr("tinsmith.devices.device", lambda _: torch.device("mps"))
     with mps_audit() as report:
         status = generate("--prompt", "tin", "--prompt", "brass", "--max-new-tokens", 3, *options)[0]
     assert not report.findings, report
     assert (status, widths) == (0, {32, 1})
+
+
+def test_replay_is_on_unless_it_is_turned_off_and_changes_no_answer(generate, monkeypatch):
+    replays, play = [], Tape.__call__
+    monkeypatch.setattr(Tape, "__call__", lambda *both: replays.append(1) or play(*both))
+    _, expected, err = generate("--prompt", "tin", "--replay", "off")
+    assert not replays
+    _, out, more = generate("--prompt", "tin")
+    assert (out, len(replays) > 5, "not replayed" in err + more) == (expected, True, False)
+
+
+def test_why_a_model_is_not_replayed_is_said_once(generate, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+    err = generate("--chat", "--model", save_tiny_model(tmp_path / "bloom", "bloom"))[2]
+    assert err.count("decoding is not replayed, and so is slower: its attention makes its own masks") == 1
+
+
+def test_a_chat_reads_its_first_turn_once(generate, monkeypatch):
+    texts, read = [], Context.read
+    monkeypatch.setattr(Context, "read", lambda self, rows: texts.append(rows[0]) or read(self, rows))
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+    assert generate("--chat")[0] == 0
+    assert [each[0] for each in texts[-2:]].count(0) == 1  # the BOS
+
+
+@pytest.mark.parametrize(("options", "expected"), [((), False), (("--quantize", "nf4"), True)])
+def test_the_head_is_quantized_only_when_that_is_asked_for(generate, monkeypatch, options, expected):
+    heads = []
+    monkeypatch.setattr("tinsmith.generation.weights.quantize_head", heads.append)
+    assert (generate("--prompt", "tin", *options)[0], bool(heads)) == (0, expected)
 
 
 def test_a_prompt_is_needed(generate):

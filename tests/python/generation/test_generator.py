@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tinsmith
 from tinsmith.errors import KernelUnavailableError, UsageError
 from tinsmith.generation import cache
-from tinsmith.generation.decoder import Architecture, Decoder
+from tinsmith.generation.architecture import Architecture
+from tinsmith.generation.context import Context
+from tinsmith.generation.fixed_cache import FixedCache
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.generation.options import Sampling
 from tinsmith.native import library
@@ -56,6 +58,7 @@ def written(model, count=12, batch_size=3, prompts=PROMPTS, sampling=None, **opt
 def small_steps(monkeypatch):
     """The cache then grows, and its windows move, within a few tokens."""
     monkeypatch.setattr(cache, "_SIZE_STEP", 16)
+    monkeypatch.setattr("tinsmith.generation.decoder._MOST_RESERVED", 0)
 
 
 @pytest.mark.usefixtures("small_steps")
@@ -67,6 +70,11 @@ def test_greedy_equals_transformers_batched_as_singly(family, device):
     assert written(model, 24, batch_size=1) == expected
     assert written(model, 24) == expected
     assert written(model, 24, few_shapes=True) == expected
+    tinsmith.patch(model)
+    generator = Generator(model, TOKENIZER)
+    assert [answer.tokens for answer in generator.answers([Request(each, 24) for each in PROMPTS], 2)] == expected
+    assert generator.why_eager is None
+    assert generator._steps.tapes
 
 
 @pytest.mark.parametrize("family", OTHERS)
@@ -79,21 +87,28 @@ def test_models_with_other_kinds_of_memory_equal_transformers(family):
 
 @pytest.mark.usefixtures("small_steps")
 @pytest.mark.parametrize("few_shapes", [False, True])
-@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize(("patched", "is_fixed"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 @torch.no_grad()
-def test_cached_logits_equal_the_full_pass(family, patched, few_shapes):
+def test_cached_logits_equal_the_full_pass(family, patched, is_fixed, few_shapes):
     model = model_of(family)
     rows, starts = tokens_of(2, 60), (3, 21)
     expected = model(rows).logits
     if patched:
         tinsmith.patch(model)
-    decoder = Decoder(Architecture(model, few_shapes), [rows[0, :3].tolist(), rows[1, :21].tolist()])
-    logits = decoder.start()
+    context = Context(Architecture(model, few_shapes))
+    logits, fixed = context.read(context.clear([rows[0, :3].tolist(), rows[1, :21].tolist()])), FixedCache(context)
     for step in range(38):
         places = [start + step for start in starts]
         torch.testing.assert_close(logits, expected[[0, 1], [place - 1 for place in places]], atol=2e-5, rtol=1e-5)
-        logits = decoder.advance(rows[[0, 1], places].tolist())
+        tokens = rows[[0, 1], places][:, None]
+        if is_fixed:
+            if not fixed.room:
+                fixed.prepare()
+            logits = fixed.forward(tokens)
+            fixed.count_step()
+        else:
+            logits = context.read(tokens.tolist())
 
 
 @pytest.mark.parametrize("few_shapes", [False, True])
@@ -195,8 +210,11 @@ class Shapes(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_longer_answers_and_other_prompts_bring_no_new_shapes():
+@pytest.mark.parametrize("patched", [False, True])
+def test_longer_answers_and_other_prompts_bring_no_new_shapes(patched):
     model = model_of("qwen2")
+    if patched:
+        tinsmith.patch(model)
     with Shapes() as few:
         written(model, 3, few_shapes=True)
     with Shapes() as many:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tinsmith.generation.generator import NO_TOKEN, choose
+from tinsmith.generation.choosing import NO_TOKEN, choose
 from tinsmith.generation.options import Sampling
 from tinsmith.native import library
 

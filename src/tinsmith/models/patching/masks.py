@@ -1,6 +1,7 @@
 """transformers' description of a mask, turned into the few vectors that attention needs instead of a matrix."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -94,13 +95,34 @@ for _operator in _OPERATORS.split():
     setattr(CausalMask, f"__{_operator}__", _delegate(f"__{_operator}__"))
 
 
+@dataclass(frozen=True)
+class CacheSlots:
+    """Where one query stands in a cache of fixed size, which gives this to transformers as the offset of its keys."""
+
+    places: Tensor  # [batch, 1, 1, keys]: each key's index, or for padding a number that no query reaches
+    query: Tensor  # [1]: the index of the query's own key
+
+    def __radd__(self, keys: int) -> int:
+        """transformers pads an image's blocks to the last key. Any other mask function fails here, on its tensor."""
+        return keys if isinstance(keys, int) else NotImplemented
+
+    def mask(self, rule: Any) -> Tensor:
+        terms = _terms(rule, decodes=True)
+        if "causal" not in terms or not set(terms) <= {"causal", "window", "overlaid"}:
+            raise NotImplementedError("a cache of fixed size takes only causal masks and windows")
+        earlier = self.places <= self.query
+        return earlier & (self.places > self.query - terms["window"]) if "window" in terms else earlier
+
+
 def make_mask(
-    mask_function: Any = masking_utils.causal_mask_function, q_offset: Any = 0, kv_offset: int = 0, **request: Any
+    mask_function: Any = masking_utils.causal_mask_function, q_offset: Any = 0, kv_offset: Any = 0, **request: Any
 ) -> CausalMask | Tensor | None:
     """What transformers calls to make the mask of Tinsmith's attention."""
     given, queries = request.get("attention_mask"), request["q_length"]
     if isinstance(given, CausalMask):  # made already, by `generate` or an outer model
         return given
+    if isinstance(kv_offset, CacheSlots):
+        return kv_offset.mask(mask_function)
     request.update(mask_function=mask_function, q_offset=q_offset, kv_offset=kv_offset)
     if mask_function is masking_utils.bidirectional_mask_function:
         # It is the same for every query, so one row stands for all.
@@ -125,7 +147,7 @@ def _dense(request: dict[str, Any], **changes: Any) -> Tensor | None:
     return mask
 
 
-def _terms(rule: Any) -> dict[str, Any]:
+def _terms(rule: Any, *, decodes: bool = False) -> dict[str, Any]:
     """The conditions that a key must all meet. transformers composes them from closures, which this takes apart."""
     if rule is masking_utils.causal_mask_function:
         return {"causal": True}
@@ -137,21 +159,23 @@ def _terms(rule: Any) -> dict[str, Any]:
     if maker == "remap_positions_for_packed_sequence":  # within one sample, positions and indices differ by a constant
         return _terms(cells["mask_function"])
     if maker == "or_masks":
-        rules = [each for each in cells["mask_functions"] if not _is_empty_overlay(each)]
-        return _terms(rules[0]) | {"overlaid": True} if len(rules) == 1 else {"unknown": True}
+        rules = [each for each in cells["mask_functions"] if not _is_empty_overlay(each, decodes)]
+        return _terms(rules[0], decodes=decodes) | {"overlaid": True} if len(rules) == 1 else {"unknown": True}
     if maker != "and_masks":
         return {"unknown": True}
     terms: dict[str, Any] = {}
     for each in cells["mask_functions"]:
-        more = _terms(each)
+        more = _terms(each, decodes=decodes)
         terms |= more | ({"unknown": True} if any(name in terms for name in more) else {})
     return terms
 
 
-def _is_empty_overlay(rule: Any) -> bool:
+def _is_empty_overlay(rule: Any, decodes: bool) -> bool:
     """Gemma 3 lets the tokens of an image see each other, and asks for that even if there is no image."""
     maker, cells = _closure_of(rule)
-    return maker == "blockwise_overlay" and not torch.compiler.is_compiling() and cells["block_sequence_ids"].max() < 0
+    if maker != "blockwise_overlay":
+        return False
+    return decodes or (not torch.compiler.is_compiling() and cells["block_sequence_ids"].max() < 0)
 
 
 def _closure_of(rule: Any) -> tuple[str | None, dict[str, Any]]:

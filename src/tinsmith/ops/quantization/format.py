@@ -77,5 +77,8 @@ class QuantizedLayout(NamedTuple):
         _, codes, grids, scales = quantized.split(self._sizes())
         return codes.view(self.blocks, BLOCK * self.bits // 8), scales.view(-1, 1), grids.view(torch.int32)
 
+    def codes(self, quantized: Tensor) -> Tensor:
+        return quantized.narrow(0, *self._sizes()[:2])
+
     def _sizes(self) -> list[int]:
         return [_HEADER.size, self.blocks * BLOCK * self.bits // 8, self.groups * 4, self.blocks]

@@ -86,6 +86,17 @@ def _ratios(values: Tensor, patterns: Tensor) -> Tensor:
     return (values * (inverses * _as_float(octaves * _OCTAVE))).to(torch.int32)
 
 
+def _scales(steps: Tensor, grids: Tensor) -> Tensor:
+    scales = _as_float((grids >> _DROPPED) - (steps & _LAST_STEP) * (grids & (1 << _DROPPED) - 1))
+    return torch.where(steps > _LAST_STEP, -scales, scales)
+
+
+def int8_steps(quantized: Tensor, layout: QuantizedLayout) -> Tensor:
+    """For each block of an int8 weight, the distance between the values of two neighbouring codes."""
+    _, steps, grids = layout.parts(quantized)
+    return _scales(steps.int().view(-1), grids[:, None].expand(-1, GROUP_BLOCKS).flatten()[: len(steps)]) * (1 / 127)
+
+
 def dequantize(quantized: Tensor, output: Tensor, bits: int, rows: int, columns: int, row: int, column: int) -> None:
     """Fills `output` with the rectangle of the weight that begins at this row and column."""
     levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=quantized.device)
@@ -96,8 +107,7 @@ def dequantize(quantized: Tensor, output: Tensor, bits: int, rows: int, columns:
         first, end = start // BLOCK, -(-(start + count) // BLOCK)
         codes, steps = all_codes[first:end].int(), all_steps[first:end].int()
         grids = all_grids[torch.arange(first, end, device=quantized.device) // GROUP_BLOCKS].view(-1, 1)
-        scales = _as_float((grids >> _DROPPED) - (steps & _LAST_STEP) * (grids & (1 << _DROPPED) - 1))
-        scales = torch.where(steps > _LAST_STEP, -scales, scales)
+        scales = _scales(steps, grids)
         if bits == 8:
             values = (codes - 128).float().view(-1, BLOCK) * (scales * (1 / 127))
         else:
