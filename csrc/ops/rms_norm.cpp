@@ -11,6 +11,7 @@ namespace tinsmith::ops {
 namespace {
 
 constexpr u64 kPerThread = u64{kNormRuns} * kRowRun;
+constexpr u64 kMostDecodedRows = 16;
 
 Kernel rms_norm_kernel(int type, int weight_type, bool backward) {
   Kernel kernel =
@@ -34,7 +35,9 @@ void launch_rms_norm(Device& device, const RmsNormCall& call) {
   const bool backward = call.gradient.count != 0;
   const bool wide = aligned(call.input, {shared.input_stride}) && aligned(call.gradient, {shared.gradient_stride}) &&
                     aligned(call.output, {shared.width}) && aligned(call.weight);
-  const u64 row_threads = std::min<u64>(kRowThreads, std::bit_ceil(divide_up(shared.width, kPerThread)));
+  // A thread waits for the weights of each of its runs in turn, which only many rows hide.
+  const u64 per_thread = !backward && shared.rows <= kMostDecodedRows ? kRowRun : kPerThread;
+  const u64 row_threads = std::min<u64>(kRowThreads, std::bit_ceil(divide_up(shared.width, per_thread)));
   const u64 tiles = divide_up(shared.width, row_threads * kPerThread);
   // Metal wants every slot bound, though this one is then never touched.
   void* const sums = shared.sums_wanted != 0 ? call.sums.handle : call.output.handle;
