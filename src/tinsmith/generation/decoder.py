@@ -1,6 +1,8 @@
 """Running a causal language model one token at a time: its prompts eagerly, and then in fixed steps if it can."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,9 +49,8 @@ class Decoder:
         """One for each row. Unless these are the last, a GPU gets its next step before the host waits for them."""
         output, self._queued = self._advance() if self._queued is None else self._queued, None
         if not is_last and self._step is not None and self._runs_ahead(self._step):
-            output, arrival = _on_its_way_to_host(output)
-            self._queued = self._step()
-            arrival()
+            with _copying_to_host(output) as output:
+                self._queued = self._step()
         tokens = self._chooser.on_host(output, counters)
         for row, token in zip(self._rows, tokens, strict=True):
             row.append(max(token, 0))
@@ -107,11 +108,15 @@ def has_queue(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _on_its_way_to_host(tensor: Tensor) -> tuple[Tensor, Callable[[], object]]:
-    """A copy, and a function that waits for it but not for any work that is queued later."""
+@contextmanager
+def _copying_to_host(tensor: Tensor) -> Iterator[Tensor]:
+    """The copy is ready after the block, which does not wait for any work that is queued within it."""
     copy = tensor.to("cpu", non_blocking=True)
-    if tensor.is_cpu:
-        return copy, lambda: None
-    event = torch.Event(tensor.device)
-    event.record(torch.accelerator.current_stream(tensor.device))
-    return copy, event.synchronize
+    event: Any = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+    if tensor.device.type == "mps":
+        (event := torch.mps.Event()).record()
+    try:
+        yield copy
+    finally:
+        if event is not None:
+            event.synchronize()

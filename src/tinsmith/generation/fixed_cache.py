@@ -27,6 +27,7 @@ class FixedCache:
         self._places: list[Tensor] = []  # for each window, as in `CacheSlots`
         # The width that has been read, the next slot for each window, and each row's position: one launch adds to all.
         self._counters = torch.empty(0)
+        self._mask = torch.empty(0)  # all True; without one, a model may make its own or look for padding, on the host
 
     def prepare(self) -> None:
         """Makes room for a token, and sets the counters from the context. Tensors stay the same ones if they can."""
@@ -44,6 +45,7 @@ class FixedCache:
             dict(zip(self._windows, self._places, strict=True)),
         )
         self._windows, self._places = list(kinds), []
+        self._mask = _stored(torch.ones_like(padding[:, None], dtype=torch.bool), self._mask, device)
         for window, layer in kinds.items():
             places = torch.arange(layer.capacity, device="cpu")
             places = places.where(places + layer.offset >= padding.view(-1, 1, 1, 1), _NEVER)
@@ -52,7 +54,7 @@ class FixedCache:
     @property
     def buffers(self) -> list[Tensor]:
         """What a step may write twice without harm."""
-        return [*self._places, *(each for layer in self._layers for each in (layer.keys, layer.values))]
+        return [self._mask, *self._places, *(each for layer in self._layers for each in (layer.keys, layer.values))]
 
     @property
     def state(self) -> list[Tensor]:
@@ -62,14 +64,14 @@ class FixedCache:
         """The device's part of a step: [rows, vocab_size] logits for what follows these [rows, 1] tokens."""
         counters, cache = self._counters, copy.copy(self._context.cache)
         slots = {
-            window: CacheSlots(places, counters[index : index + 1])
+            window: CacheSlots(places, counters[index : index + 1], window)
             for index, (window, places) in enumerate(zip(self._windows, self._places, strict=True), 1)
         }
         cache.layers = [
             _FixedLayer(each, slots.get(each.sliding_window), counters[0]) if isinstance(each, GrowingLayer) else each
             for each in cache.layers
         ]
-        logits, _ = self._context.architecture.forward(tokens, cache, None, counters[1 + len(slots) :, None])
+        logits, _ = self._context.architecture.forward(tokens, cache, self._mask, counters[1 + len(slots) :, None])
         counters += 1
         return logits
 

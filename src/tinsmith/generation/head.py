@@ -39,7 +39,8 @@ class _TiedEmbedding(nn.Embedding):
     def convert(cls, table: Any, head: Any) -> None:
         del table.weight
         # Without what `patch` has given it for training, which would call `nn.Embedding` directly.
-        table.__class__ = _with_tied_rows(getattr(table, "_tinsmith_original", type(table)))
+        original: Any = getattr(table, "_tinsmith_original", table.__class__)
+        table.__class__ = _with_tied_rows(original)
         vars(table)["head"] = head  # which is not its child
         steps = int8_steps(head.quantized, head.layout).view(head.out_features, -1, 1)
         table.register_buffer("steps", steps, persistent=False)

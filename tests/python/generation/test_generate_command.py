@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -181,8 +182,9 @@ def test_generation_passes_the_mps_audit(generate, monkeypatch, options):
 
     monkeypatch.setattr(Architecture, "forward", noting)
     monkeypatch.setattr("tinsmith.devices.device", lambda _: torch.device("mps"))
-    with mps_audit() as report:
+    with mps_audit() as report, mock.patch.object(torch.mps.Event, "synchronize") as waits:
         status = generate("--prompt", "tin", "--prompt", "brass", "--max-new-tokens", 3, *options)[0]
+    assert waits.call_count == (0 if options else 2)  # greedy steps are queued early
     assert not report.findings, report
     assert (status, widths) == (0, {32, 1})
 

@@ -198,6 +198,21 @@ def test_an_interrupted_answer_leaves_nothing_behind():
         assert_greedy(published._model("qwen3_5_text"), TEXT[:length], answer.tokens)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("moshi", {"sliding_window": 9, "ffn_dim": 64}), ("gpt2", {"pad_token_id": 1}), ("opt", {"ffn_dim": 64})],
+)
+def test_a_model_that_counts_on_its_cache_or_its_mask_is_replayed(family, options):
+    """The first has its window only in its cache. Without a mask, the others would look at their inputs on the host."""
+    model = stir(tiny_model(family, **options)).eval()
+    requests = [Request(TEXT[:3], 24)]
+    expected = model.generate(torch.tensor([TEXT[:3]]), do_sample=False, max_new_tokens=24, eos_token_id=None)
+    prepare_for_decoding(model)
+    generator = Generator(model, TOKENIZER)
+    assert tokens_from(generator, requests) == expected[:, 3:].tolist()
+    assert replays(generator) > 4
+
+
 def test_dynamic_rope_is_replayed_up_to_the_last_position():
     eager = eager_model(rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e3}).eval()
     model = copy.deepcopy(eager)

@@ -101,6 +101,7 @@ class CacheSlots:
 
     places: Tensor  # [batch, 1, 1, keys]: each key's index, or for padding a number that no query reaches
     query: Tensor  # [1]: the index of the query's own key
+    window: int | None  # the cache's. Some models leave it out of their mask, since a cache drops what is older.
 
     def __radd__(self, keys: int) -> int:
         """transformers pads an image's blocks to the last key. Any other mask function fails here, on its tensor."""
@@ -110,8 +111,8 @@ class CacheSlots:
         terms = _terms(rule, decodes=True)
         if "causal" not in terms or not set(terms) <= {"causal", "window", "overlaid"}:
             raise NotImplementedError("a cache of fixed size takes only causal masks and windows")
-        earlier = self.places <= self.query
-        return earlier & (self.places > self.query - terms["window"]) if "window" in terms else earlier
+        earlier, windows = self.places <= self.query, [*filter(None, (terms.get("window"), self.window))]
+        return earlier & (self.places > self.query - min(windows)) if windows else earlier
 
 
 def make_mask(
