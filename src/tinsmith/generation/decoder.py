@@ -49,7 +49,7 @@ class Decoder:
         """One for each row. Unless these are the last, a GPU gets its next step before the host waits for them."""
         output, self._queued = self._advance() if self._queued is None else self._queued, None
         if not is_last and self._step is not None and self._runs_ahead(self._step):
-            with _copying_to_host(output) as output:
+            with _copying_to_host(output, self._architecture.device) as output:
                 self._queued = self._step()
         tokens = self._chooser.on_host(output, counters)
         for row, token in zip(self._rows, tokens, strict=True):
@@ -109,11 +109,11 @@ def has_queue(device: torch.device) -> bool:
 
 
 @contextmanager
-def _copying_to_host(tensor: Tensor) -> Iterator[Tensor]:
+def _copying_to_host(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
     """The copy is ready after the block, which does not wait for any work that is queued within it."""
     copy = tensor.to("cpu", non_blocking=True)
-    event: Any = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-    if tensor.device.type == "mps":
+    event: Any = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    if device.type == "mps":
         (event := torch.mps.Event()).record()
     try:
         yield copy
