@@ -23,6 +23,7 @@ QUICK = {
     "loss": Benchmark("ops:loss", "the output head and the loss"),
     "quantized": Benchmark("quantized:run", "a layer of int8 or NF4 weights"),
     "experts": Benchmark("experts:run", "the ops of a mixture of experts"),
+    "kv_cache": Benchmark("kv_cache:run", "writing and reading a decoding step's cache"),
     "step": Benchmark("step:full", "a training step of Llama-3.2-1B", ("steps",)),
     "generation": Benchmark("generation:run", "greedy tokens a second"),
     "sampling": Benchmark("generation:sample", "sampling a token"),

@@ -24,6 +24,7 @@ _ROWS = {
     "loss": ("tinsmith", "fp32 softmax"),
     "quantized": ("tinsmith", "16-bit", "plain torch"),
     "experts": ("tinsmith", "torch"),
+    "kv_cache": ("tinsmith", "torch"),
 }
 
 

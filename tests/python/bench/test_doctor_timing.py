@@ -67,7 +67,7 @@ def test_a_wrong_result_without_a_backward_pass_fails_the_part(monkeypatch, tmp_
     assert "wrong: off by 50%" in sums["failure"]
 
 
-@pytest.mark.parametrize("name", ["experts", "gradients"])
+@pytest.mark.parametrize("name", ["experts", "gradients", "kv_cache"])
 def test_a_timing_passes_the_mps_audit(monkeypatch, tmp_path, name):
     monkeypatch.setitem(experts._SIZES, "mps", experts._SIZES["cpu"])
     monkeypatch.setattr(ops, "peaks", lambda _: contextlib.nullcontext(measuring.Peaks(on_host=True)))
