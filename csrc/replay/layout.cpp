@@ -1,6 +1,8 @@
 #include "replay/layout.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <tuple>
 
 namespace tinsmith::replay {
@@ -64,6 +66,14 @@ std::uint64_t overlaps(std::vector<Extent> extents) {
 }  // namespace
 
 Word Layout::span() const { return span_of(sizes, strides); }
+
+Word Layout::count() const { return std::accumulate(sizes.begin(), sizes.end(), Word{1}, std::multiplies()); }
+
+bool Layout::is_contiguous() const {
+  std::vector<Word> dense(sizes.size());
+  std::exclusive_scan(sizes.rbegin(), sizes.rend(), dense.rbegin(), Word{1}, std::multiplies());
+  return matches(sizes, dense);
+}
 
 bool Layout::matches(Words other_sizes, Words other_strides) const {
   if (!std::ranges::equal(sizes, other_sizes)) return false;

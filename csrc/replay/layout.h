@@ -17,6 +17,9 @@ struct Layout {
   // The elements from the first to the last, with the gaps between them.
   [[nodiscard]] Word span() const;
 
+  [[nodiscard]] Word count() const;
+  [[nodiscard]] bool is_contiguous() const;
+
   // The stride of an axis of one element means nothing.
   [[nodiscard]] bool matches(Words other_sizes, Words other_strides) const;
 };

@@ -1,10 +1,11 @@
 #include "replay/tape.h"
 
-#include <algorithm>
 #include <limits>
 #include <optional>
 #include <stdexcept>
 #include <string>
+
+#include "replay/memory.h"
 
 namespace tinsmith::replay {
 namespace {
@@ -69,7 +70,7 @@ class Reader {
     return made;
   }
 
-  Buffer buffer() { return {index(constants_), word(), layout()}; }
+  Buffer buffer() { return {index(constants_), word(), word() != 0, layout(), std::nullopt}; }
 
   View view() {
     View made{index(tape_.buffers.size()), word(), layout()};
@@ -95,7 +96,7 @@ class Reader {
     Call made{kind<Call::Kind>(), index(texts_), index(texts_), list([&] { return value(); }), views(), {}, {}};
     made.results = list([&] { return word(); });
     for (const Word result : made.results) {
-      if (result != Call::kDropped) checked(result, tape_.buffers.size());
+      if (result != Call::kDropped || made.allocates()) checked(result, tape_.buffers.size());
     }
     return made;
   }
@@ -106,60 +107,11 @@ class Reader {
   Tape tape_;
 };
 
-void add_views(const std::vector<Value>& values, std::vector<std::size_t>& views) {
-  for (const Value& value : values) {
-    if (value.kind == Value::Kind::kView) views.push_back(static_cast<std::size_t>(value.word));
-    add_views(value.items, views);
-  }
-}
-
-// A result is freed after the last call that uses it, unless an output is a view of it.
-void plan_lifetimes(Tape& tape, std::size_t given) {
-  std::vector<std::optional<std::size_t>> last_use(tape.buffers.size());
-  const auto use = [&](const std::vector<std::size_t>& views, std::size_t time) {
-    for (const std::size_t view : views) {
-      const std::size_t buffer = tape.views[view].buffer;
-      require(buffer < given || last_use[buffer], "a buffer is used before it is made");
-      last_use[buffer] = time;
-    }
-  };
-  for (std::size_t time = 0; time < tape.calls.size(); ++time) {
-    std::vector<std::size_t> views = tape.calls[time].views;
-    add_views(tape.calls[time].arguments, views);
-    use(views, time);
-    for (const Word result : tape.calls[time].results) {
-      if (result == Call::kDropped) continue;
-      const auto buffer = static_cast<std::size_t>(result);
-      require(buffer >= given && !last_use[buffer], "a buffer is made twice");
-      last_use[buffer] = time;
-    }
-  }
-  use(tape.outputs, tape.calls.size());
-  for (std::size_t buffer = given; buffer < last_use.size(); ++buffer) {
-    if (const std::size_t time = last_use[buffer].value_or(kAny); time < tape.calls.size())
-      tape.calls[time].spent.push_back(buffer);
-  }
-}
-
-Word peak_bytes(const Tape& tape) {
-  const auto bytes = [&](std::size_t buffer) { return tape.buffers[buffer].bytes(); };
-  Word held = 0;
-  Word peak = 0;
-  for (const Call& call : tape.calls) {
-    for (const Word result : call.results)
-      held += result == Call::kDropped ? 0 : bytes(static_cast<std::size_t>(result));
-    peak = std::max(peak, held);
-    for (const std::size_t buffer : call.spent) held -= bytes(buffer);
-  }
-  return peak;
-}
-
 }  // namespace
 
 Tape read_tape(Words words, std::size_t texts, std::size_t constants) {
   Tape tape = Reader(words, texts, constants).tape();
-  plan_lifetimes(tape, tape.inputs + constants);
-  tape.peak_bytes = peak_bytes(tape);
+  plan_memory(tape, tape.inputs + constants);
   return tape;
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,7 +17,9 @@ namespace tinsmith::replay {
 struct Buffer {
   std::size_t like = 0;  // the constant that has its dtype and its device
   Word element_size = 1;
+  bool is_shared = false;  // with a buffer of another dtype
   Layout layout;
+  std::optional<std::size_t> donor;  // derived: a spent buffer whose memory it takes over
 
   [[nodiscard]] Word bytes() const { return layout.span() * element_size; }
 };
@@ -70,7 +73,13 @@ struct Call {
   std::vector<Value> arguments;
   std::vector<std::size_t> views;  // all that it reads or writes, as Python takes them
   std::vector<Word> results;       // buffers, or kDropped
-  std::vector<std::size_t> spent;  // derived: the buffers that nothing needs after it
+  std::vector<std::size_t> spent;  // derived: the buffers that nothing needs after it, not even as donors
+
+  // Whether the player makes its result, and not torch.
+  [[nodiscard]] bool allocates() const {
+    return !results.empty() &&
+           (kind == Kind::kAllocate || kind == Kind::kAddmm || kind == Kind::kMm || kind == Kind::kBmm);
+  }
 };
 
 // The buffers are the inputs, then the constants, then the results.

@@ -1,5 +1,4 @@
 // Makes every op of the registry a torch op: unboxes its arguments, and gives it the device that they are on.
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -11,15 +10,12 @@
 #include <vector>
 
 #include "dispatch/registry.h"
-#include "gpu/cuda/device.h"
-#include "torch/metal_device.h"
-#include "torch/shims.h"
+#include "torch/launch.h"
 #include "torch/tensor.h"
 
 namespace tinsmith::binding {
 namespace {
 
-using torch::headeronly::DeviceType;
 using torch::stable::detail::from;
 using torch::stable::detail::to;
 
@@ -31,28 +27,6 @@ Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tens
   if (getter(tensor.get(), &value) != AOTI_TORCH_SUCCESS)
     throw std::invalid_argument("tinsmith: a tensor must be dense");
   return value;
-}
-
-void describe_dtype(ops::Tensor& view, const Tensor& tensor) {
-  struct Known {
-    std::int32_t code;
-    ops::Dtype dtype;
-    u64 size;
-  };
-  static const std::array<Known, 7> known = {{{aoti_torch_dtype_bfloat16(), ops::Dtype::kBFloat16, 2},
-                                              {aoti_torch_dtype_float32(), ops::Dtype::kFloat32, 4},
-                                              {aoti_torch_dtype_float16(), ops::Dtype::kFloat16, 2},
-                                              {aoti_torch_dtype_uint8(), ops::Dtype::kUint8, 1},
-                                              {aoti_torch_dtype_int32(), ops::Dtype::kInt32, 4},
-                                              {aoti_torch_dtype_int64(), ops::Dtype::kInt64, 8},
-                                              {aoti_torch_dtype_bool(), ops::Dtype::kBool, 1}}};
-  const auto found = std::ranges::find(known, get(aoti_torch_get_dtype, tensor), &Known::code);
-  view.dtype = found != known.end() ? found->dtype : ops::Dtype::kOther;
-  view.element_size = found != known.end() ? found->size : tensor.element_size();
-}
-
-std::pair<std::int32_t, std::int32_t> device_codes(const Tensor& tensor) {
-  return {get(aoti_torch_get_device_type, tensor), get(aoti_torch_get_device_index, tensor)};
 }
 
 // One call's arguments. The constructor owns all of the stack before anything looks at a tensor, so none can leak.
@@ -68,24 +42,9 @@ class Call {
   }
 
   ops::Result run() {
-    const Tensor& leader = tensors_.at(leader_.value_or(0)).first;
-    const torch::stable::Device device = leader.device();
-    const bool metal = emulate_ || device.type() == DeviceType::MPS;
-    const ParallelFor threads = torch_threads;
-    const ops::Target cpu(op_.name, nullptr, threads);
-    cpu.require(!emulate_ || device.is_cpu(), "the emulator", "takes CPU tensors only");
-    cpu.require(metal || device.is_cuda() || device.is_cpu(), "the device", "must be MPS, CUDA or the CPU");
-    const auto codes = device_codes(leader);
-    for (auto& [tensor, view] : tensors_) describe(*view, tensor, device_codes(tensor) == codes, metal);
-    if (metal) {
-      MetalDevice gpu;
-      return op_.call({op_.name, &gpu, threads}, arguments_);
-    }
-    if (device.is_cuda()) {
-      gpu::cuda::CudaDevice gpu(device.index(), current_cuda_stream(device.index()));
-      return op_.call({op_.name, &gpu, threads}, arguments_);
-    }
-    return op_.call(cpu, arguments_);
+    const Kind leader = kind_of(tensors_.at(leader_.value_or(0)).first.get());
+    for (auto& [tensor, view] : tensors_) describe(*view, tensor, leader, is_metal(leader, emulate_));
+    return launch(op_, arguments_, leader, emulate_);
   }
 
  private:
@@ -111,15 +70,16 @@ class Call {
       tensors_.emplace_back(std::move(list[index]), &views[index]);
   }
 
-  static void describe(ops::Tensor& view, const Tensor& tensor, bool on_target, bool metal) {
+  static void describe(ops::Tensor& view, const Tensor& tensor, const Kind& leader, bool metal) {
+    const Kind kind = kind_of(tensor.get());
     const auto sizes = tensor.sizes();
     view.sizes = {sizes.data(), sizes.size()};
     view.strides = {get(aoti_torch_get_strides, tensor), sizes.size()};
     view.numel = tensor.numel();
-    describe_dtype(view, tensor);
+    describe_dtype(view, kind.dtype);
     view.contiguous = tensor.is_contiguous();
-    view.on_target = on_target;
-    if (!on_target) return;
+    view.on_target = kind.shares_device(leader);
+    if (!view.on_target) return;
     if (metal) {
       // An MPS tensor's data pointer is no address. Its buffer is aligned, so only the offset into that matters.
       view.handle = tensor.get();

@@ -47,6 +47,10 @@ struct Kind {
   std::int32_t device_index = 0;
 
   bool operator==(const Kind&) const = default;
+
+  [[nodiscard]] bool shares_device(const Kind& other) const {
+    return device_type == other.device_type && device_index == other.device_index;
+  }
 };
 
 inline Kind kind_of(AtenTensorHandle tensor) {

@@ -20,7 +20,7 @@ using torch::stable::detail::to;
 
 Owned owned(StableIValue boxed) { return Owned(to<AtenTensorHandle>(boxed)); }
 
-StableIValue given_away(Owned tensor) { return reinterpret_cast<StableIValue>(tensor.release()); }
+StableIValue buffers_away(Owned tensor) { return reinterpret_cast<StableIValue>(tensor.release()); }
 
 double real(const Value& value) { return std::bit_cast<double>(value.word); }
 
@@ -37,8 +37,9 @@ std::int32_t memory_format(Word place) {
 class Player::Pass {
  public:
   Pass(const Player& player, std::span<const AtenTensorHandle> inputs)
-      : player_(player), tape_(player.tape_), given_(inputs.begin(), inputs.end()), made_(tape_.buffers.size()) {
-    for (const Tensor& constant : player.constants_) given_.push_back(constant.get());
+      : player_(player), tape_(player.tape_), buffers_(inputs.begin(), inputs.end()), made_(tape_.buffers.size()) {
+    for (const Tensor& constant : player.constants_) buffers_.push_back(constant.get());
+    buffers_.resize(made_.size());
   }
 
   std::vector<Owned> run() {
@@ -60,9 +61,10 @@ class Player::Pass {
 
  private:
   void perform(const Call& call, std::size_t place) {
+    if (const auto& kernel = player_.kernels_[place]) return kernel->run(buffers_);
+    if (call.allocates()) make(static_cast<std::size_t>(call.results[0]));
     switch (call.kind) {
       case Call::Kind::kAllocate:
-        output_of(call);
         break;
       case Call::Kind::kAdd:
         keep(call, 0,
@@ -95,11 +97,16 @@ class Player::Pass {
     }
   }
 
-  Owned output_of(const Call& call) {
+  // A buffer is only ever reached through views, so that of a donor serves as it is.
+  void make(std::size_t buffer) {
+    const replay::Buffer& wanted = tape_.buffers[buffer];
+    store(buffer, wanted.donor ? std::move(made_[*wanted.donor]) : allocate(wanted.layout, player_.kind(buffer)));
+  }
+
+  [[nodiscard]] Owned output_of(const Call& call) const {
     if (call.results.empty()) return operand(call, call.arguments.size() - 1);
     const auto buffer = static_cast<std::size_t>(call.results[0]);
-    made_.at(buffer) = allocate(tape_.buffers.at(buffer).layout, player_.kind(buffer));
-    return made_by(aoti_torch_new_tensor_handle, made_[buffer].get());
+    return view_of(buffers_[buffer], tape_.buffers[buffer].layout);
   }
 
   void dispatch(const Call& call) {
@@ -116,7 +123,7 @@ class Player::Pass {
   void call_python(const Call& call, std::size_t place) {
     std::vector<StableIValue> tensors;
     tensors.reserve(call.views.size());
-    for (const std::size_t index : call.views) tensors.push_back(given_away(view(index)));
+    for (const std::size_t index : call.views) tensors.push_back(buffers_away(view(index)));
     std::array stack = {from(player_.twin_), from(static_cast<std::int64_t>(place)), from(tensors)};
     succeed(torch_call_dispatcher("tinsmith::_call_twin", "", stack.data(), TORCH_ABI_VERSION));
     const auto results = to<std::optional<std::vector<StableIValue>>>(stack[0]);
@@ -132,12 +139,17 @@ class Player::Pass {
     const auto buffer = static_cast<std::size_t>(call.results[index]);
     if (!tape_.buffers[buffer].layout.matches(sizes_of(result.get()), strides_of(result.get())))
       throw std::runtime_error("tinsmith: " + player_.texts_[call.name] + " gave another shape than on its tape");
-    made_[buffer] = std::move(result);
+    store(buffer, std::move(result));
+  }
+
+  void store(std::size_t buffer, Owned tensor) {
+    buffers_[buffer] = tensor.get();
+    made_[buffer] = std::move(tensor);
   }
 
   [[nodiscard]] Owned view(std::size_t index) const {
     const auto& [buffer, offset, layout] = tape_.views[index];
-    return view_of(buffer < given_.size() ? given_[buffer] : made_[buffer].get(), layout, offset);
+    return view_of(buffers_[buffer], layout, offset);
   }
 
   [[nodiscard]] Owned operand(const Call& call, std::size_t index) const {
@@ -151,7 +163,7 @@ class Player::Pass {
     const auto index = static_cast<std::size_t>(value.word);
     switch (value.kind) {
       case Value::Kind::kView:
-        return given_away(view(index));
+        return buffers_away(view(index));
       case Value::Kind::kText:
         return from(player_.texts_[index]);
       case Value::Kind::kDtypeOf:
@@ -177,7 +189,7 @@ class Player::Pass {
 
   const Player& player_;
   const replay::Tape& tape_;
-  std::vector<AtenTensorHandle> given_;  // the inputs and the constants
+  std::vector<AtenTensorHandle> buffers_;  // all that are there at the moment
   std::vector<Owned> made_;
   std::vector<StableIValue> stack_;
 };
@@ -189,6 +201,7 @@ Player::Player(replay::Words words, std::vector<std::string> texts, std::vector<
       twin_(twin) {
   for (const Tensor& constant : constants_) kinds_.push_back(kind_of(constant.get()));
   for (std::size_t index = 0; index < constants_.size(); ++index) check(constants_[index].get(), tape_.inputs + index);
+  for (const Call& call : tape_.calls) kernels_.push_back(KernelCall::of(tape_, call, texts_[call.name], kinds_));
 }
 
 std::vector<Owned> Player::play(std::span<const AtenTensorHandle> inputs) const {

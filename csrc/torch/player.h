@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "replay/tape.h"
+#include "torch/kernel_call.h"
 #include "torch/owned.h"
 
 namespace tinsmith::binding {
@@ -17,6 +19,8 @@ class Player {
 
   // Python knows the tape's calls by `twin` and their places.
   Player(replay::Words words, std::vector<std::string> texts, std::vector<Tensor> constants, std::int64_t twin);
+  Player(const Player&) = delete;
+  Player& operator=(const Player&) = delete;
 
   // The caller turns autograd and autocast off. It holds no memory afterwards, and may run on several threads.
   [[nodiscard]] std::vector<Owned> play(std::span<const AtenTensorHandle> inputs) const;
@@ -33,7 +37,8 @@ class Player {
   replay::Tape tape_;
   std::vector<std::string> texts_;
   std::vector<Tensor> constants_;
-  std::vector<Kind> kinds_;  // of the constants
+  std::vector<Kind> kinds_;                         // of the constants
+  std::vector<std::optional<KernelCall>> kernels_;  // for each call
   std::int64_t twin_;
 };
 

@@ -17,23 +17,24 @@ constexpr Word kFirstResult = 2;  // after one input and one constant
 struct Step {
   std::vector<Word> reads;
   std::vector<Word> results;
+  Call::Kind kind = Call::Kind::kPython;
 };
 
-// Each buffer has ten floats, and one view of the same number.
+// Each buffer has so many floats, and one view of the same number.
 std::vector<Word> written(Word buffers, const std::vector<Step>& steps, const std::vector<Word>& outputs,
-                          Word offset = 0) {
+                          Word offset = 0, Word elements = kElements, Word shared = 0) {
   std::vector<Word> words = {1, buffers};
   const auto add = [&](const std::vector<Word>& more) { words.insert(words.end(), more.begin(), more.end()); };
   const auto add_list = [&](const std::vector<Word>& items) {
     words.push_back(std::ssize(items));
     add(items);
   };
-  for (Word buffer = 0; buffer < buffers; ++buffer) add({0, 4, 1, kElements, 1, 1});
+  for (Word buffer = 0; buffer < buffers; ++buffer) add({0, 4, buffer == shared ? 1 : 0, 1, elements, 1, 1});
   words.push_back(buffers);
-  for (Word buffer = 0; buffer < buffers; ++buffer) add({buffer, offset, 1, kElements, 1, 1});
+  for (Word buffer = 0; buffer < buffers; ++buffer) add({buffer, offset, 1, elements, 1, 1});
   words.push_back(std::ssize(steps));
   for (const Step& step : steps) {
-    add({static_cast<Word>(Call::Kind::kPython), 0, 0, 0});
+    add({static_cast<Word>(step.kind), 0, 0, 0});
     add_list(step.reads);
     add_list(step.results);
   }
@@ -57,17 +58,33 @@ TEST(Tape, NoCallReadsWhatWasFreed) {
     const Word buffers = kFirstResult + 1 + static_cast<Word>(random() % 20);
     const auto below = [&](Word count) { return static_cast<Word>(random()) % count; };
     std::vector<Step> steps;
-    for (Word made = kFirstResult; made < buffers; ++made) steps.push_back({{below(made), below(made)}, {made}});
+    for (Word made = kFirstResult; made < buffers; ++made)
+      steps.push_back({{below(made), below(made)}, {made}, below(2) == 0 ? Call::Kind::kMm : Call::Kind::kPython});
     const Word output = below(buffers);
     std::vector<bool> freed(static_cast<std::size_t>(buffers));
     const Tape tape = read(written(buffers, steps, {output}));
     for (const Call& call : tape.calls) {
+      if (const auto donor = tape.buffers[static_cast<std::size_t>(call.results[0])].donor) {
+        ASSERT_FALSE(freed[*donor]);
+        freed[*donor] = true;
+      }
       for (const std::size_t view : call.views) ASSERT_FALSE(freed[view]);
       for (const std::size_t buffer : call.spent) freed[buffer] = true;
     }
     for (Word buffer = 0; buffer < buffers; ++buffer)
       ASSERT_EQ(freed[static_cast<std::size_t>(buffer)], buffer >= kFirstResult && buffer != output);
   }
+}
+
+TEST(Tape, RecyclesAnAllocationUnlessItIsSharedOrThatWouldRaiseThePeak) {
+  constexpr auto kAllocate = Call::Kind::kAllocate;
+  const std::vector<Step> steps = {{{}, {2}, kAllocate}, {{0}, {3}}, {{}, {4}, kAllocate}};
+  EXPECT_EQ(read(written(5, steps, {4})).buffers[4].donor, 2U);
+  EXPECT_EQ(read(written(5, steps, {4}, 0, kElements, 2)).buffers[4].donor, std::nullopt);
+  constexpr Word kLarge = 1 << 20;
+  const Tape large = read(written(5, steps, {4}, 0, kLarge));
+  EXPECT_EQ(large.buffers[4].donor, std::nullopt);
+  EXPECT_EQ(large.peak_bytes, 4 * kLarge);
 }
 
 TEST(Tape, RefusesWhatWouldReachOutsideItsTensors) {
@@ -86,6 +103,9 @@ TEST(Tape, RefusesWhatWouldReachOutsideItsTensors) {
 TEST(Layout, SpansItsGapsAndIgnoresTheStridesOfSingleElements) {
   const Layout layout{{3, 1, 4}, {10, 99, 2}};
   EXPECT_EQ(layout.span(), 27);
+  EXPECT_EQ(layout.count(), 12);
+  EXPECT_FALSE(layout.is_contiguous());
+  EXPECT_TRUE((Layout{{3, 1, 4}, {4, 99, 1}}).is_contiguous());
   EXPECT_EQ((Layout{{3, 0}, {1, 1}}).span(), 0);
   EXPECT_TRUE(layout.matches(layout.sizes, std::vector<Word>{10, 4, 2}));
   EXPECT_FALSE(layout.matches(layout.sizes, std::vector<Word>{10, 99, 1}));

@@ -21,6 +21,7 @@ class Buffer:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     constant: Tensor | None = None
+    is_shared: bool = False  # with a buffer of another dtype
 
     @classmethod
     def like(cls, tensor: Tensor, *, is_constant: bool = False) -> "Buffer":

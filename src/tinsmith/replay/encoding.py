@@ -66,7 +66,10 @@ class Encoding:
             steps.append([kind, *names, *_joined(arguments), len(views), *views, len(results), *results])
         self.words = [
             len(inputs),
-            *_joined([self._model(each.dtype, each.device), each.dtype.itemsize, *_layout(each)] for each in places),
+            *_joined(
+                [self._model(each.dtype, each.device), each.dtype.itemsize, each.is_shared, *_layout(each)]
+                for each in places
+            ),
             *_joined([places[each.buffer], each.offset, *_layout(each)] for each in self._views),
             *_joined(steps),
             len(outputs),

@@ -102,6 +102,8 @@ class Recorder(TorchDispatchMode):
             source = sources.get(_storage(each)) if isinstance(each, Tensor) else None
             is_new = isinstance(each, Tensor) and not _is_view_of(source, each)
             is_writable = source is None or self._place(source, to_write=True) is not None
+            if is_new and source is not None:
+                self.view(source).buffer.is_shared = True
             call.results.append(self._add(each, is_writable) if is_new else None)
         return call
 

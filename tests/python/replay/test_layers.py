@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import tinsmith
 from tinsmith.models.patching.replaying import layers_of
+from tinsmith.native import library
 from tinsmith.replay import layers as layers_module
 from tinsmith.replay import shelf
 
@@ -73,6 +74,18 @@ def test_adapters_train_bit_for_bit(device, options, checkpointed):
     assert (twins.replays - before, twins.layers.refusals) == (4, [])
     if device.type == "cuda" and checkpointed and options.get("quantize") == "nf4":
         assert all(tape.graphs.launches for tape in twins.layers.tapes)
+
+
+def test_a_tape_launches_the_metal_kernels():
+    if not library.has_emulator():
+        pytest.skip("this build has no emulator")
+    twins = Twins(adapted(eager_model(), "nf4"), checkpointed=True)
+    with tinsmith.use_backend("emulator"):
+        twins.step(batch_of(0, rows=1))
+        twins.step(batch_of(1, rows=1))
+        launches, replays = torch.ops.tinsmith._launches("glu", "metal"), twins.replays
+        twins.replayed(**batch_of(2, rows=1)).loss.backward()
+    assert (torch.ops.tinsmith._launches("glu", "metal") - launches, twins.replays - replays) == (4, 4)
 
 
 def toggle_training(model):

@@ -47,6 +47,7 @@ IN_CPP = {
     "views": lambda x, w, *_: (x.t()[2:, 1::2].unsqueeze(0).expand(3, -1, -1).exp(), w[3].sin(), x[:0].exp()),
     "views in place": lambda x, *_: x.exp().unsqueeze_(0).transpose_(1, 2).sin(),
     "another dtype's view": lambda x, *_: x.exp().view(torch.int32)[1:].bitwise_not().view(torch.float32)[1:].abs(),
+    "a product's bits, while another is made": lambda x, w, *_: (x @ w).view(torch.int32) ^ (x @ w.t()).int(),
     "lists": lambda x, w, *_: (torch.cat([x, w]), *torch.split_with_sizes_copy(x, [1, 3])),
     "several results": lambda x, *_: (*x.topk(2), *x.max(1)),
     "options": lambda x, *_: (x.sum((0,), dtype=torch.float32), x.t().clone(memory_format=torch.contiguous_format)),
