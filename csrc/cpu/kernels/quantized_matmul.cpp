@@ -74,7 +74,7 @@ class Matmul {
       }
     }
     widened_from_ = column;
-    ahead_ = (kPrefetchBytes * kWeightBlock / kBlockBytes / width + 1) * columns_ * kBlockBytes / kWeightBlock;
+    ahead_ = (kPrefetchBytes * kWeightBlock / kBlockBytes / (width + 1) + 1) * columns_ * kBlockBytes / kWeightBlock;
   }
 
   // Adds the products of the chunk with the `width` weights from `first` on, in rows that are `step` weights apart.
