@@ -13,12 +13,13 @@ TS_CONSTEXPR u32 kMostMatmulTokens = 16;
 
 // Of gpu/kernels/quantized_fragments.h.
 TS_CONSTEXPR u32 kFragmentTokens = 8;
-TS_CONSTEXPR u32 kFragmentRows = 16;  // of the weight, that a group multiplies
-TS_CONSTEXPR u32 kStretchBlocks = 4;  // of each row, that a SIMD group reads at once
+TS_CONSTEXPR u32 kFragmentRows = 16;  // of the weight, that a group multiplies at a time
 
 struct QuantizedMatmulShared {
   u32 tokens;
   u32 columns;
+  u32 group_rows;  // of the weight, for each group; a multiple of kFragmentRows
+  u32 padding;
 };
 
 // Layers that read one input share a launch, so all that is a layer's own is in its dispatches.

@@ -18,10 +18,10 @@ using Tensors = std::vector<Tensor>;
 
 constexpr u64 kSlowPathCost = 4;
 constexpr u64 kSimdWidth = 32;
-constexpr u64 kStretchColumns = u64{kStretchBlocks} * kWeightBlock;
+constexpr u64 kGroupsAtOnce = 256;  // about what an H100 holds
+constexpr u64 kMostRounds = 8;      // of kFragmentRows rows, for one group
 
 // Apple's matrix instructions run on the same units as all arithmetic, so a fragment's idle tokens cost time there.
-// So they do in fp32 on CUDA, where a product takes three instructions.
 constexpr u64 kMostScalarTokens = 2;
 
 Kernel matmul_kernel(const std::string& stem, int type, int bits) {
@@ -38,26 +38,39 @@ Kernel scalar_kernel(int type, int bits) { return matmul_kernel("quantized_matmu
 // For `fragments` times kFragmentTokens tokens.
 Kernel fragments_kernel(int type, int bits, u64 fragments) {
   Kernel kernel = matmul_kernel("quantized_fragments", type, bits);
-  const std::string count = std::to_string(fragments);
   kernel.name.append("_").append(std::to_string(fragments * kFragmentTokens));
-  kernel.body.pop_back();
-  kernel.body.append(", ").append(count).append(">");
-  kernel.scratch = "FragmentSums<" + count + ">";
+  const std::string arguments = std::to_string(type) + ", " + std::to_string(bits) + ", " + std::to_string(fragments);
+  kernel.body = "quantized_fragments<" + arguments + ">";
+  kernel.scratch = "FragmentScratch<" + arguments + ">";
   kernel.resident_groups = 2;
   return kernel;
 }
 
-bool takes_fragments(const Device& device, const QuantizedMatmulCall& call) {
-  const bool idles_freely = device.dialect() == Dialect::kCuda && call.input.type != kFloat32;
-  return call.weight.shape.columns % kWeightBlock == 0 && aligned(call.input) &&
-         (idles_freely || call.tokens > kMostScalarTokens) && device.multiplies_matrices();
+// A quantized weight is aligned for wide access.
+bool is_wide(const QuantizedMatmulCall& call) {
+  return call.weight.shape.columns % kMatmulSpan == 0 && aligned(call.input);
 }
 
-// The weight is aligned for wide access.
-void add_layer(Batch& batch, const QuantizedMatmulCall& call, bool in_fragments) {
+bool takes_fragments(const Device& device, const QuantizedMatmulCall& call) {
+  // In fp32 a product on tensor cores takes three instructions.
+  const u64 most_scalar = device.dialect() == Dialect::kMetal ? kMostScalarTokens : call.input.type == kFloat32 ? 1 : 0;
+  return call.tokens > most_scalar && is_wide(call) && call.weight.shape.columns % kWeightBlock == 0 &&
+         device.multiplies_matrices();
+}
+
+// Starting a group takes longer than multiplying its first rows. So it gets more, as far as there are groups to spare.
+u64 rows_of_a_group(std::span<const QuantizedMatmulCall> calls) {
+  u64 rows = 0;
+  for (const QuantizedMatmulCall& call : calls) rows += call.weight.shape.rows;
+  return kFragmentRows * std::min(divide_up(rows, kFragmentRows * kGroupsAtOnce), kMostRounds);
+}
+
+// No `group_rows` stands for the scalar kernel.
+void add_layer(Batch& batch, const QuantizedMatmulCall& call, u64 group_rows) {
+  const bool in_fragments = group_rows != 0;
   const QuantizedWeight& weight = call.weight;
   const u64 columns = weight.shape.columns;
-  const bool wide = columns % kMatmulSpan == 0 && aligned(call.input);
+  const bool wide = is_wide(call);
   const bool lora_wide = aligned(call.hidden, {call.rank}) && aligned(call.lora_b, {call.rank});
   // On an M1 a weight's products with a fragment's tokens take about as long as an elementwise op's one element. And
   // however short a row is, it takes a SIMD group a turn.
@@ -71,7 +84,7 @@ void add_layer(Batch& batch, const QuantizedMatmulCall& call, bool in_fragments)
                                    .rank = static_cast<u32>(call.rank),
                                    .lora_type = static_cast<u32>(call.lora_b.type),
                                    .lora_wide = lora_wide ? 1U : 0U};
-    const u64 groups = in_fragments ? divide_up(rows.count, kFragmentRows)
+    const u64 groups = in_fragments ? divide_up(rows.count, group_rows)
                                     : divide_up(divide_up(rows.count, kMatmulRows) * call.tokens, kStretchItems);
     batch.add({call.input.handle, weight.handle, handle(call.bias), handle(call.hidden), handle(call.lora_b),
                call.output.handle},
@@ -82,9 +95,11 @@ void add_layer(Batch& batch, const QuantizedMatmulCall& call, bool in_fragments)
 // The calls have one input, and codes of one size.
 void launch_quantized_matmuls(Device& device, std::span<const QuantizedMatmulCall> calls) {
   const QuantizedMatmulCall& first = calls.front();
-  const bool in_fragments = takes_fragments(device, first);
-  Batch batch(QuantizedMatmulShared{static_cast<u32>(first.tokens), static_cast<u32>(first.weight.shape.columns)});
-  for (const QuantizedMatmulCall& call : calls) add_layer(batch, call, in_fragments);
+  const bool in_fragments = std::ranges::all_of(calls, [&](const auto& call) { return takes_fragments(device, call); });
+  const u64 group_rows = in_fragments ? rows_of_a_group(calls) : 0;
+  Batch batch(QuantizedMatmulShared{static_cast<u32>(first.tokens), static_cast<u32>(first.weight.shape.columns),
+                                    static_cast<u32>(group_rows), 0});
+  for (const QuantizedMatmulCall& call : calls) add_layer(batch, call, group_rows);
   device.launch(in_fragments
                     ? fragments_kernel(first.input.type, first.weight.bits, divide_up(first.tokens, kFragmentTokens))
                     : scalar_kernel(first.input.type, first.weight.bits),

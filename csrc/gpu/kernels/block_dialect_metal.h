@@ -5,10 +5,12 @@
 #pragma once
 
 #include "gpu/kernels/matrix_dialect.h"
-#include "gpu/kernels/runs.h"
+#include "gpu/kernels/quarters.h"
 
 namespace tinsmith {
 namespace TS_LANES {
+
+TS_CONSTEXPR bool kSpareRegisters = false;
 
 TS_FUNCTION u32 lane_quarter(int lane) { return u32(lane_column(lane) / 2); }
 
@@ -16,37 +18,42 @@ TS_FUNCTION float of_quarter(float value, int quarter, int lane) {
   return metal::simd_shuffle(value, ushort((lane & ~(1 | kRowPartner)) | quarter % 2 | quarter / 2 * kRowPartner));
 }
 
-TS_FUNCTION u32 input_token(int lane, int run) { return u32(lane_column(lane) + run); }
-TS_FUNCTION u32 input_column(int lane, int /*run*/) { return u32(lane_row(lane)) * kRowRun; }
-
-template <int Type>
-TS_FUNCTION u32 level_operand(float level) {
-  return as_bits(level);
+TS_FUNCTION InputRun input_run(int lane, int run) {
+  const InputRun place = {u32(lane_column(lane) + run), u32(lane_row(lane)) * kRowRun};
+  return place;
 }
 
-// Of the k-th code in a word.
-template <int Type>
-TS_FUNCTION u32 int8_operand(u32 codes, int k) {
-  return as_bits(float(codes >> (8 * k) & 0xffU) - 128.0F);
+template <int Type, int Bits>
+struct BlockLevels {
+  LevelTable table;
+};
+
+template <int Type, int Bits>
+TS_FUNCTION void fill_block_levels(TS_GROUP BlockLevels<Type, Bits>& levels, u32 thread_index) {
+  if (thread_index < u32(kNf4Count)) levels.table.levels[thread_index] = kNf4Levels[thread_index];
 }
 
-// `weights` are the operands of the lane's upper and lower row.
-template <int Type>
-TS_FUNCTION void multiply_block(TS_THREAD Fragments& sums, const TS_THREAD u32 (&weights)[2][2 * kRun],
-                                const TS_THREAD Run<Type>* inputs) {
+// `rows` are the lane's upper and lower one.
+template <int Type, int Bits, int Count>
+TS_FUNCTION void multiply_block(TS_THREAD Fragments* products, const TS_THREAD Quarter<Bits>* rows,
+                                const TS_THREAD Run<Type>* inputs, TS_GROUP BlockLevels<Type, Bits>& levels,
+                                int /*lane*/) {
   TS_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    metal::simdgroup_float8x8 sum = as_matrix(sums.at[row]);
+  for (int step = 0; step < 2 * kRun; ++step) {
+    const int row = step % 2;
+    const int k = step / 2;
+    const float weights[2] = {level_at(rows[row], k, levels.table), level_at(rows[row], kRun + k, levels.table)};
+    metal::simdgroup_float8x8 left = as_matrix(weights);
     TS_UNROLL
-    for (int k = 0; k < kRun; ++k) {
-      const float levels[2] = {as_float(weights[row][k]), as_float(weights[row][kRun + k])};
-      const float values[2] = {operand_value<Type>(get(inputs[0], k)), operand_value<Type>(get(inputs[1], k))};
-      metal::simdgroup_float8x8 left = as_matrix(levels);
+    for (int index = 0; index < Count; ++index) {
+      const float values[2] = {operand_value<Type>(get(inputs[2 * index], k)),
+                               operand_value<Type>(get(inputs[2 * index + 1], k))};
       metal::simdgroup_float8x8 right = as_matrix(values);
+      metal::simdgroup_float8x8 sum = as_matrix(products[index].at[row]);
       metal::simdgroup_multiply_accumulate(sum, left, right, sum);
+      products[index].at[row][0] = sum.thread_elements()[0];
+      products[index].at[row][1] = sum.thread_elements()[1];
     }
-    sums.at[row][0] = sum.thread_elements()[0];
-    sums.at[row][1] = sum.thread_elements()[1];
   }
 }
 

@@ -49,7 +49,7 @@ def test_any_call_is_rounded_once(kernels, scheme, dtype):
             weight, layout = made(rows, columns, deviation=columns**-0.5), None
         else:
             weight, layout = packed_on(kernels, rows, columns, scheme)
-        whole, lora = read(weight) if layout else weight.double(), None
+        whole, lora = read(weight) if layout else weight.cpu().double(), None
         if rank := draw.choice([0, 0, 1, 8, 16, 21]):
             lora_a = made(rank, columns, dtype=draw.choice([dtype, F32]), deviation=columns**-0.5)
             lora_b = made(rows, rank, dtype=draw.choice([dtype, F32]), deviation=rank**-0.5)
@@ -81,6 +81,16 @@ def test_a_row_does_not_depend_on_the_others(kernels, scheme):
         # In fp32, which shows every difference, a GPU gives one or two rows to another kernel.
         for first, end in ((2, 9), (10, 13), *([(0, 1)] if kernels.counted_as == "cpu" else [])):
             assert torch.equal(quantized_linear(x[first:end], weight, layout), whole[first:end])
+
+
+@each_scheme
+def test_a_group_takes_several_rounds_of_a_tall_weight(kernels, scheme):
+    rows, columns = (16421, 2112) if kernels.device.type != "cpu" else (4117, 64)
+    weight, layout = packed_on(kernels, rows, columns, scheme)
+    x, bias = random(3, columns, dtype=BF16), random(rows, dtype=BF16, seed=1)
+    with kernels.running("quantized_matmul"):
+        got = quantized_linear(x.to(kernels.device), weight, layout, bias.to(kernels.device))
+    assert_rounded_once(got.cpu(), F.linear(x.double(), read(weight), bias.double()), BF16, size=4)
 
 
 def adapted(dtype, lora_dtype, device, **options):
