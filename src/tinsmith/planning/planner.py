@@ -126,9 +126,10 @@ class Planner:
         if not layer.gains(self.device.type, rows_vary=self.workload.splits) or charge + tapes > self.budget.size:
             return choice
         room = _ROOMY_SHARE * (self.budget.size - self.budget.taken) - charge - tapes
+        for_graphs = layer.graph_bytes(rows_vary=self.workload.splits)
         # Under FSDP2 the weights move, and a graph is tied to their addresses.
-        graphs = self.device.type == "cuda" and settings.parallel != "fsdp" and layer.graph_bytes() <= room
-        needs = replace(choice.needs, tapes=tapes + graphs * layer.graph_bytes())
+        graphs = self.device.type == "cuda" and settings.parallel != "fsdp" and for_graphs <= room
+        needs = replace(choice.needs, tapes=tapes + graphs * for_graphs)
         return replace(choice, needs=needs, replays=True, graphs=graphs)
 
     def _choose_passes(self, settings: Settings) -> Choice:

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tinsmith.nn.recomputation import is_in_backward
-from tinsmith.replay.graphs import MOST_ARENA_BYTES
+from tinsmith.replay.graphs import MOST_ARENA_BYTES, MOST_CALLS
 from tinsmith.replay.layers import MOST_GRADIENT_BYTES, most_elements
 from tinsmith.sizes import MIB
 
-_BYTES_PER_GRAPHED_LAYER = 2 * MIB  # in the driver
+_WORKSPACE_BYTES = 96 * MIB  # cuBLAS has its own for the stream that captures
+# The driver holds about 13 KiB for each call of a graph, on the card and the host together.
+_CALL_BYTES, _CALLS_PER_LAYER = 13 << 10, 256
 
 
 class LayerUse(NamedTuple):
@@ -28,10 +30,11 @@ class LayerUse(NamedTuple):
         is_short = rows_vary or self.elements <= most_elements(device_type)
         return is_short and self.gradients <= MOST_GRADIENT_BYTES
 
-    def graph_bytes(self) -> int:
+    def graph_bytes(self, *, rows_vary: bool) -> int:
         """Their arena lasts, beside what the rest of a step allocates. Longer rows than the limit run eagerly."""
         arena = self.passing * min(self.elements, most_elements("cuda")) // max(self.elements, 1) + self.gradients
-        return min(arena, MOST_ARENA_BYTES) + self.layers * _BYTES_PER_GRAPHED_LAYER
+        calls = MOST_CALLS if rows_vary else min(self.layers * _CALLS_PER_LAYER, MOST_CALLS)
+        return min(arena, MOST_ARENA_BYTES) + _WORKSPACE_BYTES + calls * _CALL_BYTES
 
 
 class LayerWatch:

@@ -15,7 +15,7 @@ from tinsmith.replay.calls import Buffer, Call
 from tinsmith.sizes import GIB
 
 MOST_ARENA_BYTES = GIB
-MOST_CALLS = 1 << 16  # in all of a card's graphs, for each of which the driver holds some memory
+MOST_CALLS = 1 << 15  # in all of a card's graphs, for each of which the driver holds some memory
 _CALLS_PER_COPY = 2  # with fewer, copying inputs and outputs takes the host as long as the tape would
 _MOST_SIGHTINGS = 1 << 10
 _COPYING = ("aten::copy_", "aten::_to_copy")

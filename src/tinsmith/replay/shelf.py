@@ -6,7 +6,7 @@ from typing import Any
 
 from tinsmith.replay.calls import NotReplayableError
 
-_MOST_ENTRIES = 256  # a layer's tapes take about half a MiB
+_MOST_ENTRIES = 256  # a layer's tapes take a third of a MiB
 
 
 class Shelf:
