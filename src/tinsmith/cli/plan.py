@@ -83,6 +83,7 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "available_bytes": plan.planner.budget.size,
         "fits": plan.fits,
         "activation_checkpointing": plan.choice.checkpoints,
+        "kept_layers": plan.choice.kept_layers,
         "step_in_backward": plan.choice.steps_in_backward,
         "replay": plan.choice.replays and plan.choice.layer.layers > 0,
         "rows_in_a_pass": plan.choice.pass_rows,

@@ -23,9 +23,9 @@ from tinsmith.language.model import asked_scheme, build_model, open_configuratio
 from tinsmith.language.workload import LanguageWorkload, plan_rows
 from tinsmith.messages import note, some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
-from tinsmith.models.loading import checkpoint_activations
+from tinsmith.models.loading import checkpoint_activations, keep_activations
 from tinsmith.models.patching import patch
-from tinsmith.models.patching.replaying import replay_layers
+from tinsmith.models.patching.replaying import replay_layers, replayable_layers
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.planning.plan import Plan, fit, make_plan
 from tinsmith.planning.planner import Planner, Workload, planner_here
@@ -92,6 +92,7 @@ class LanguageTask(Task):
             replay_layers(self.model, graphs=plan.choice.graphs)
         if plan.choice.checkpoints:
             checkpoint_activations(self.model)
+            keep_activations(list(replayable_layers(self.model).values()), plan.choice.kept_layers)
 
         def width_of(row: int, held_out: bool) -> int:
             rows = dataset.held_out if held_out else dataset.train

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -168,3 +169,9 @@ def checkpoint_activations(model: Any) -> None:
     # Later versions of transformers have renamed the method.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+
+
+def keep_activations(layers: Sequence[Any], count: int) -> None:
+    """Of these checkpointed layers, the last `count` are not recomputed. Backward frees their activations first."""
+    for place, layer in enumerate(reversed(layers)):
+        layer.gradient_checkpointing = place >= count

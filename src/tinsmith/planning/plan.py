@@ -168,16 +168,19 @@ class Plan:
         """What was picked, and what that costs."""
         notes = []
         if self.choice.checkpoints:
-            notes.append("activation checkpointing is on: each layer runs again in the backward pass")
+            layers, kept = self.choice.layer.layers, self.choice.kept_layers
+            again = f"{layers - kept} of the {layers} layers run" if kept else "each layer runs"
+            notes.append(f"activation checkpointing is on: {again} again in the backward pass")
         if rows := self.choice.pass_rows:
             tokens = rows * self.planner.workload.length
             notes.append(f"a batch takes as many passes of up to {tokens:,} tokens as it needs, with the same result")
         elif self.choice.steps_in_backward:
             notes.append("step-in-backward is on: each gradient is used and freed as soon as it is complete")
         elif obstacle := self.planner.obstacle_to_stepping_in_backward(self.settings):
-            cost = (
-                self.choice.needs.peak - self.planner.estimate(self.settings, self.choice.checkpoints, True).needs.peak
+            freeing = self.planner.estimate(
+                self.settings, self.choice.checkpoints, True, kept_layers=self.choice.kept_layers
             )
+            cost = self.choice.needs.peak - freeing.needs.peak
             added = show_size(cost) if cost > 0 else "nothing"
             notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
         if self.choice.replays and self.choice.layer.layers:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tinsmith import devices
 from tinsmith.allocators import metal_share
 from tinsmith.errors import Setting
+from tinsmith.models.loading import keep_activations
 from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
 from tinsmith.planning.tapes import LayerUse
 from tinsmith.precision import choose_precision
@@ -67,7 +68,7 @@ class MetaStep:
     model: nn.Module
     loss: Callable[[], Tensor]
     host_bytes: int = 0  # that the run keeps beside the model, such as its tokenizer
-    layers: Sequence[nn.Module] = ()  # that can be replayed
+    layers: Sequence[nn.Module] = ()  # each of which can be replayed, or checkpointed
 
 
 class Workload(Protocol):
@@ -104,6 +105,7 @@ class Choice:
     knows_activations: bool
     pass_rows: int | None = None  # how many of the longest rows one process takes in a pass, if not its whole share
     layer: LayerUse = LayerUse()  # noqa: RUF009
+    kept_layers: int = 0  # that are not recomputed, although it `checkpoints`
     replays: bool = False
     graphs: bool = False
 
@@ -149,7 +151,8 @@ class Planner:
                     choice = leaner
             tried.append(replace(choice, pass_rows=pass_rows))
             if choice.knows_activations and cost(choice) <= comfortable:
-                return tried[-1]
+                is_open = checkpoints and settings.activation_checkpointing == "auto"
+                return self._keeping_layers(way, tried[-1], comfortable) if is_open else tried[-1]
         tried = [each for each in tried if each.checkpoints == checkpoints]
         if not choice.knows_activations:
             share, length = -(-settings.batch_size // self.processes), self.workload.length
@@ -158,6 +161,19 @@ class Planner:
         least = min(map(cost, tried))
         enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
         return next(each for each in tried if cost(each) <= enough)
+
+    def _keeping_layers(self, settings: Settings, leanest: Choice, size: float) -> Choice:
+        """Recomputes no more layers than it must to stay within `size`.
+
+        Each layer that is kept costs at least as much as the one before. So a straight line from none to all of them
+        overstates the need, and one dry run nearly always confirms its answer.
+        """
+        charge, in_backward = self.budget.charge, leanest.steps_in_backward
+        kept, tried = leanest.layer.layers, self.estimate(settings, False, in_backward)
+        while kept and (cost := charge(tried.needs)) > size:
+            kept = int(kept * (size - charge(leanest.needs)) / (cost - charge(leanest.needs)))
+            tried = self.estimate(settings, True, in_backward, kept_layers=kept)
+        return replace(tried, pass_rows=leanest.pass_rows) if kept and tried.knows_activations else leanest
 
     def fits(self, settings: Settings, size: int) -> MemoryUse | None:
         """The least that the settings can do with, if that is within `size`."""
@@ -172,7 +188,13 @@ class Planner:
         return min((needs for needs in found if charge(needs) <= size), key=charge, default=None)
 
     def estimate(
-        self, settings: Settings, checkpoints: bool, in_backward: bool, *, with_activations: bool = True
+        self,
+        settings: Settings,
+        checkpoints: bool,
+        in_backward: bool,
+        *,
+        with_activations: bool = True,
+        kept_layers: int = 0,
     ) -> Choice:
         if self.processes > 1:
             settings.check_distributed(self.device.type)
@@ -180,7 +202,7 @@ class Planner:
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
         meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
-        peaks = self._peaks(meta_step, fp32_matmuls) if with_activations else None
+        peaks = self._peaks(meta_step, fp32_matmuls, kept_layers if checkpoints else None) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
         needs = replace(needs, process=needs.process + meta_step.host_bytes)
         return Choice(
@@ -189,6 +211,7 @@ class Planner:
             needs,
             peaks is not None,
             layer=peaks.layer if peaks else LayerUse(len(meta_step.layers)),
+            kept_layers=kept_layers,
         )
 
     def dtype(self, settings: Settings) -> torch.dtype:
@@ -223,7 +246,9 @@ class Planner:
         passes = -(-settings.batch_size // (rows * self.processes))
         return replace(settings, batch_size=rows * self.processes, grad_accum=settings.grad_accum * passes)
 
-    def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool) -> ActivationPeaks | None:
+    def _dry_run(self, meta_step: MetaStep, fp32_matmuls: bool, kept_layers: int | None) -> ActivationPeaks | None:
+        if kept_layers is not None:
+            keep_activations(meta_step.layers, kept_layers)
         try:
             return dry_run(meta_step.model, meta_step.loss, self.device.type, fp32_matmuls, meta_step.layers)
         # A model whose sizes depend on its values cannot run without any, and fails in its own way.

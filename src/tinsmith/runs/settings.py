@@ -158,7 +158,7 @@ class Settings:
         "auto", "of the weights; auto is bf16 where that is fast", choices=("auto", "bf16", "fp32"), resume="fixed"
     )
     activation_checkpointing: str = _memory(
-        "auto", "recompute layers to save memory; auto does where memory is short", choices=_SWITCH
+        "auto", "recompute layers to save memory; auto recomputes as many as it must", choices=_SWITCH
     )
     step_in_backward: str = _memory(
         "auto", "free each gradient as soon as it is used; auto does if that changes no result", choices=_SWITCH

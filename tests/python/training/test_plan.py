@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from tinsmith.cli import main
 from tinsmith.sizes import GIB, parse_size
 
+from support.runs import assert_same_weights
 from support.tiny_model import CONTEXT_LENGTH, save_tiny_model
 
 MISTRAL_7B = {"model_type": "mistral"}  # transformers' defaults are that model's
@@ -146,6 +147,26 @@ def test_what_is_picked_is_said_and_changes_no_weight(finetune, measurable):
         assert pick not in roomy
     expected, found = (load_file(f"{run}/final/model.safetensors") for run in ("roomy", "short"))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_only_as_many_layers_are_recomputed_as_the_memory_demands(plan, finetune, method):
+    Path("text.txt").write_text("tin and copper " * 100)
+    options = ["--model", save_tiny_model("deep", num_hidden_layers=8), "--data", "text.txt", "--seq-len", 128]
+    options += ["--device", "cpu", "--dtype", "fp32", "--steps", 2, "--replay", "off", "--method", method]
+    most, least = (plan(*options, "--activation-checkpointing", each)["total_bytes"] for each in ("off", "on"))
+    kept = []
+    for share in (0.01, 0.95, 0.5):
+        room = least + share * (most - least)
+        limited = [*options, "--memory-limit", f"{room / 0.75 / 2**20:.3f}MB"]
+        planned = plan(*limited)
+        assert planned["total_bytes"] <= room
+        kept.append(planned["kept_layers"])
+    assert kept in ([0, 7, 3], [0, 7, 4])
+    assert planned["peak_bytes"] == pytest.approx(peak_of(lambda: finetune(*limited)), rel=0.1)
+    assert any(f"{8 - kept[-1]} of the 8 layers run again" in note for note in planned["notes"])
+    finetune(*options, "--activation-checkpointing", "on", "--out", "all")
+    assert_same_weights("run/final", "all/final")
 
 
 def test_processes_share_a_sharded_model_unless_it_is_made_from_scratch(plan):
