@@ -42,8 +42,7 @@ void attend(const OneQueryCall& call, u64 item) {
       });
       products[lane] = reduce_sum<kWidth>(sums)[0];
     }
-    const F32 scores =
-        lane_indices() < seen_count ? one_query_score(read<F32>(products), shared) : splat(kHiddenScore);
+    const F32 scores = lane_indices() < seen_count ? one_query_score(read<F32>(products), shared) : splat(kHiddenScore);
     const float before = peak;
     for (int lane = 0; lane < kWidth; ++lane) peak = scores[lane] > peak ? scores[lane] : peak;
     const F32 fade = power_of_two(splat(before - peak));

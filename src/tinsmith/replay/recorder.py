@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
         results = listed(returned)
         tensors = [each for each in results if isinstance(each, Tensor)]
         if results and not tensors and func.namespace != "tinsmith":  # ours return only what shapes decide
-            if not func.name().startswith(_ASK_OF_SHAPES):
+            if (args or kwargs) and not func.name().startswith(_ASK_OF_SHAPES):  # the others ask about the machine
                 self._refuse(f"it reads a value on the host ({func})")
             return None
         sources = {_storage(each): each for value in (*args, *kwargs.values()) for each in _tensors(value)}

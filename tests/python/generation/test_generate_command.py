@@ -189,12 +189,13 @@ def test_generation_passes_the_mps_audit(generate, monkeypatch, options):
     assert (status, widths) == (0, {32, 1})
 
 
-def test_replay_is_on_unless_it_is_turned_off_and_changes_no_answer(generate, monkeypatch):
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_replay_is_on_unless_it_is_turned_off_and_changes_no_answer(generate, monkeypatch, dtype):
     replays, play = [], Tape.__call__
     monkeypatch.setattr(Tape, "__call__", lambda *both: replays.append(1) or play(*both))
-    _, expected, err = generate("--prompt", "tin", "--replay", "off")
+    _, expected, err = generate("--prompt", "tin", "--dtype", dtype, "--replay", "off")
     assert not replays
-    _, out, more = generate("--prompt", "tin")
+    _, out, more = generate("--prompt", "tin", "--dtype", dtype)
     assert (out, len(replays) > 5, "not replayed" in err + more) == (expected, True, False)
 
 
