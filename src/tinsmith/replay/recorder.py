@@ -88,6 +88,8 @@ class Recorder(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any], returned: Any) -> Call | None:
         """None if it computes nothing."""
+        if func.namespace == "tinsmith" and func.name().endswith("_close"):  # the garbage collector has freed a handle
+            return None
         results = listed(returned)
         tensors = [each for each in results if isinstance(each, Tensor)]
         if results and not tensors and func.namespace != "tinsmith":  # ours return only what shapes decide

@@ -171,3 +171,16 @@ def test_a_tape_keeps_no_tensor_alive_and_is_freed_with_its_owner():
         assert len(tape_module._tapes) == count - 1
     finally:
         gc.enable()
+
+
+def test_a_tape_that_is_freed_during_a_recording_leaves_no_trace():
+    older = [compared("cpu", lambda x, *_: x.sin())[0] for _ in range(2)]
+
+    def body(x, *_):
+        if older and torch._C._len_torch_dispatch_stack():
+            older.clear()
+            gc.collect()
+        return x.cos()
+
+    steps, _ = compared("cpu", body)
+    assert (older, steps.refusals, len(steps.tapes)) == ([], [], 1)
