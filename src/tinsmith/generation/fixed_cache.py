@@ -51,6 +51,10 @@ class FixedCache:
             places = places.where(places + layer.offset >= padding.view(-1, 1, 1, 1), _NEVER)
             self._places.append(_stored(places, before.get(window), device))
 
+    def let_go(self) -> None:
+        """Of the context's layers, until `prepare`."""
+        self.room, self._layers = 0, []
+
     @property
     def buffers(self) -> list[Tensor]:
         """What a step may write twice without harm."""

@@ -9,7 +9,7 @@ from tinsmith.generation.angles import settled_angles
 from tinsmith.generation.choosing import Chooser
 from tinsmith.generation.context import Context
 from tinsmith.generation.fixed_cache import FixedCache
-from tinsmith.generation.matmuls import Matmul, matmuls_of
+from tinsmith.generation.matmuls import matmuls_of
 from tinsmith.generation.overriding import overridden
 from tinsmith.generation.tables import StagedTables
 from tinsmith.replay.steps import Steps
@@ -22,9 +22,7 @@ class Step:
         self._model, self._chooser, self._steps = context.architecture.model, chooser, steps
         self._cache = FixedCache(context)
         self._tables = StagedTables(self._model)
-        self._run: Callable[[], list[Tensor]] = self._compute
-        self._angles = settled_angles(self._model)
-        self._matmuls: list[Matmul] = []
+        self._run: Callable[[], list[Tensor]] | None = None
 
     @property
     def needs_host(self) -> bool:
@@ -32,16 +30,18 @@ class Step:
         return bool(self._tables) or not self._chooser.is_greedy
 
     def follow_context(self) -> None:
-        """Must be called once anything else has changed the context."""
-        self._cache.room = 0
+        """Must be called once anything else has changed the context. The old buffers can then be freed."""
+        self._run = None
+        self._cache.let_go()
 
     def __call__(self) -> Tensor | None:
         """What the chooser takes on the host. None if the step went wrong, and all rows have to be read again."""
         if self._tables:
             self._tables.fetch(self._chooser.tokens)
-        if self._cache.room == 0:
+        if self._run is None or self._cache.room == 0:
+            self.follow_context()
             self._cache.prepare()
-            self._bind()
+            self._run = self._bound()
         output, *hits = self._run()
         self._cache.count_step()
         if all(each.all() for each in hits):
@@ -49,22 +49,24 @@ class Step:
         self._tables.give_up()
         return None
 
-    def _compute(self) -> list[Tensor]:
-        tokens, hits = self._chooser.tokens, list[Tensor]()
-        forwards = self._tables.forwards(tokens, hits) | self._angles
-        for each in self._matmuls:
-            forwards |= each.forwards()
-        with overridden(forwards):
-            logits = self._cache.forward(tokens)
-        return [self._chooser.on_device(logits), *hits]
+    def _bound(self) -> Callable[[], list[Tensor]]:
+        model, chooser, cache, tables = self._model, self._chooser, self._cache, self._tables
+        angles, matmuls = settled_angles(model), matmuls_of(model, chooser.tokens.device)
 
-    def _bind(self) -> None:
-        self._matmuls = matmuls_of(self._model, self._chooser.tokens.device)
+        def compute() -> list[Tensor]:
+            hits: list[Tensor] = []
+            forwards = tables.forwards(chooser.tokens, hits) | angles
+            for each in matmuls:
+                forwards |= each.forwards()
+            with overridden(forwards):
+                logits = cache.forward(chooser.tokens)
+            return [chooser.on_device(logits), *hits]
+
         if self._steps is None:
-            return
-        weights = [*dict.fromkeys(_tensors_of(self._model)), *(each for one in self._matmuls for each in one.joined)]
-        caches, state = self._cache.buffers, [*self._chooser.state, *self._cache.state, *self._tables.rows]
-        self._run = self._steps.bind(self._compute, bool(self._tables), weights=weights, caches=caches, state=state)
+            return compute
+        weights = [*dict.fromkeys(_tensors_of(model)), *(tensor for each in matmuls for tensor in each.joined)]
+        state = [*chooser.state, *cache.state, *tables.rows]
+        return self._steps.bind(compute, bool(tables), weights=weights, caches=cache.buffers, state=state)
 
 
 def _tensors_of(model: nn.Module) -> Iterator[Any]:

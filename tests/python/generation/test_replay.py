@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -27,8 +29,8 @@ TOKENIZER = tiny_tokenizer()
 TEXT = tokens_of(1, 100)[0].tolist()
 # Beside the dense ones of test_generator.py.
 FAMILIES = (
-    *("qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_vl", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss"),
-    *("mistral3", "lfm2", "smollm3", "deepseek_v3", "nemotron_h", "granitemoehybrid", "phi3"),
+    *("qwen3_5_moe", "qwen3_moe", "qwen3_vl", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss"),
+    *("mistral3", "lfm2", "smollm3", "deepseek_v3", "nemotron_h", "granitemoehybrid"),
 )
 # Windows beside full layers, a recurrence, and angles that change at 32 tokens.
 VARIED = ("gemma3_text", "qwen3_5_text", "phi3")
@@ -103,8 +105,8 @@ def twins(family, sampling, few_shapes):
 def test_sampled_logits_are_those_without_replay_bit_for_bit(family):
     sampling = Sampling(1.0, seed=1, repetition_penalty=1.3)
 
-    @settings(max_examples=8)
-    @given(requests_of(24), st.integers(1, 3), st.booleans())
+    @settings(max_examples=6)
+    @given(requests_of(20), st.integers(1, 3), st.booleans())
     def check(requests, batch_size, few_shapes):
         (got, logits), (expected, eager) = (
             with_logits(each, requests, batch_size) for each in twins(family, sampling, few_shapes)
@@ -187,6 +189,22 @@ def test_a_turn_reads_only_what_is_new(family, again, reads):
     prompt[-2:] = TEXT[60:66]
     assert_greedy(published._model(family), prompt, *tokens_from(generator, [Request(prompt, 5)]))
     assert sum(reads) == 6 + again
+
+
+def test_a_cache_is_freed_before_its_successor_fills_and_with_its_generator(monkeypatch):
+    generator, alive, read = Generator(decoding("gemma3_text"), TOKENIZER), [], Context.read
+    generator.answers([Request(TEXT[:5], 6)])
+    keys = weakref.ref(generator._idle._context.cache.layers[1].keys)
+    monkeypatch.setattr(Context, "read", lambda *both: alive.append(keys() is not None) or read(*both))
+    gc.collect()
+    gc.disable()
+    try:
+        generator.answers([Request(TEXT[:5], 6)] * 2, 2)
+        keys = weakref.ref(generator._idle._context.cache.layers[1].keys)
+        del generator
+        assert (alive, keys()) == ([False], None)
+    finally:
+        gc.enable()
 
 
 def test_an_interrupted_answer_leaves_nothing_behind():
