@@ -22,6 +22,7 @@ from tinsmith.nn.quantized import DequantizedConv1D, QuantizedLinear, is_conv1d
 from tinsmith.nn.quantized_experts import quantized_stacks
 from tinsmith.nn.recomputation import with_module_state
 from tinsmith.ops.quantization.few_tokens import MOST_TOKENS, Layer, Lora, few_token_matmuls, has_few_tokens
+from tinsmith.ops.rows import autocast_dtype
 
 _LORA, _LOKR = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lokr.layer", "Linear")
 _TRAINED_COPY = ("peft.utils.other", "ModulesToSaveWrapper")
@@ -129,7 +130,7 @@ def _decode(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
         adapter: Any = linear.adapter
         lora = None if adapter is None else Lora(adapter.lora_a, adapter.lora_b, linear.scale)
         parts.append(Layer(linear.weight, linear.layout, linear.bias, lora))
-    return few_token_matmuls(x.to(linear.dtype), parts, linear.backend)
+    return few_token_matmuls(x.to(autocast_dtype(x.dtype, x.device)), parts, current_backend())
 
 
 def as_linear_function(layer: Any, x: Tensor) -> Callable[[Tensor], Tensor] | None:
