@@ -6,11 +6,13 @@ settings. The first call with a key runs eagerly, which shows whether it leaves 
 
 import contextlib
 import enum
+import pickle
 import random
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -19,6 +21,7 @@ from tinsmith.messages import note
 from tinsmith.replay.arguments import described
 from tinsmith.replay.calls import NotReplayableError
 from tinsmith.replay.conditions import conditions
+from tinsmith.replay.gate import Gate
 from tinsmith.replay.passes import Invocation, Passes
 from tinsmith.replay.shelf import Shelf
 from tinsmith.replay.snapshots import Snapshot
@@ -48,10 +51,15 @@ def most_elements(device_type: str) -> int:
 
 
 class Layers:
-    """The tapes of one model's layers. A copy of the model starts with none."""
+    """The tapes of one model's layers. A copy of the model starts with none.
 
-    def __init__(self, graphs: bool = True) -> None:
-        self.graphs = graphs
+    Attributes:
+        is_idle: Tells whether a hook would do nothing if it were called now.
+        gate: Whoever calls one of the layers does so inside it.
+    """
+
+    def __init__(self, is_idle: Callable[[Any], bool], graphs: bool = True) -> None:
+        self.is_idle, self.graphs, self.gate = is_idle, graphs, Gate()
         self._shelf = Shelf()
         self._snapshots: weakref.WeakKeyDictionary[nn.Module, list[tuple[Snapshot, object]]] = (
             weakref.WeakKeyDictionary()
@@ -59,7 +67,7 @@ class Layers:
         self._kinds: dict[Hashable, object] = {}  # a kind is slow to compare, so an object stands for each
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layers, (self.graphs,)
+        return Layers, (self.is_idle, self.graphs)
 
     @property
     def refusals(self) -> list[str]:
@@ -88,7 +96,7 @@ class Layers:
                 self._shelf.put(key, entry := self._record(invocation, is_shared=False))
         if entry is None:
             return self._watch(invocation, key)
-        return invocation.run() if entry is _Entry.REFUSED else entry(invocation.tensors)
+        return entry(invocation.tensors) if isinstance(entry, Passes) else invocation.run()
 
     def _describe(
         self, layer: nn.Module, function: Callable[..., Any], variant: Hashable, args: Any, kwargs: dict[str, Any]
@@ -105,8 +113,9 @@ class Layers:
         if first.numel() > most_elements(first.device.type):
             raise NotReplayableError("with so many tokens the device is the limit, not the host")
         snapshot, kind = self._snapshot(layer)
-        if snapshot.obstacle:
-            raise NotReplayableError(snapshot.obstacle)
+        for hook, part in snapshot.hooks:
+            if not self.is_idle(hook):
+                raise NotReplayableError(f"its {part} has a hook")
         tensors = [*numbered, *snapshot.tensors()]
         trained = torch.is_grad_enabled() and tuple([each.requires_grad for each in tensors])
         key = (kind, type(layer), variant, arguments, trained, torch.is_inference_mode_enabled(), conditions(tensors))
@@ -120,7 +129,8 @@ class Layers:
         if len(self._kinds) >= _MOST_KINDS:
             self._kinds.clear()
         snapshot = Snapshot(layer)
-        snapshots[:] = [(snapshot, self._kinds.setdefault(snapshot.kind, object())), *snapshots][:_MOST_SNAPSHOTS]
+        kept = [each for each in snapshots if snapshot.has_parts_of(each[0])]  # the others would keep weights alive
+        snapshots[:] = [(snapshot, self._kinds.setdefault(snapshot.kind, object())), *kept][:_MOST_SNAPSHOTS]
         return snapshots[0]
 
     def _watch(self, invocation: Invocation, key: Hashable) -> Any:
@@ -141,6 +151,10 @@ class Layers:
         return result
 
     def _record(self, invocation: Invocation, *, is_shared: bool) -> Passes | _Entry:
+        with self.gate.closed() as is_alone:
+            return self._rehearse(invocation, is_shared) if is_alone else _Entry.SEEN
+
+    def _rehearse(self, invocation: Invocation, is_shared: bool) -> Passes | _Entry:
         label = _UnreadLabel()
         try:
             with contextlib.ExitStack() as stack:
@@ -166,7 +180,8 @@ class Layers:
 def _traces(invocation: Invocation) -> object:
     numbered: dict[Tensor, int] = {}
     arguments = described((invocation.args, invocation.kwargs), numbered)
-    return arguments, list(map(id, (*numbered, *invocation.snapshot.tensors()))), random.getstate()
+    generators = random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+    return arguments, list(map(id, (*numbered, *invocation.snapshot.tensors()))), generators
 
 
 class _UnreadLabel:

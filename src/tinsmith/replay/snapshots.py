@@ -1,16 +1,19 @@
 """A layer's attributes at one moment, with those of all its parts. A tape holds for as long as they stay the same."""
 
-from collections.abc import Hashable
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
-
-from tinsmith.replay.calls import NotReplayableError
 
 # transformers and peft tell the layers apart by these, but few passes read them.
 _LABELS = ("layer_idx", "kwargs")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_MOST_DEPTH = 3  # of objects and functions within each other, or a logger would lead to half of the program
 
 
 class _AnyTensor:
@@ -30,27 +33,39 @@ class Snapshot:
         weights: Where each of those tensors stands.
         labels: Likewise.
         token: Stands for this snapshot in a key.
-        obstacle: Why no layer of this kind can be replayed.
+        hooks: Those on its parts, each with the name of the part's class.
     """
 
     def __init__(self, layer: nn.Module) -> None:
         self.weights: list[tuple[dict[Any, Any], Any]] = []
         self.labels: list[tuple[dict[str, Any], str]] = []
         self.token = object()
-        self.obstacle: NotReplayableError | None = None
+        self.hooks: list[tuple[Callable[..., Any], str]] = []
         self._parts: list[nn.Module] = []
         self._live: list[Any] = []
         self._copies: list[Any] = []
         self._empty: list[Any] = []  # most are, and `any` is quicker than comparing them
+        self._cells: list[tuple[CellType, Any]] = []
+        self._arrays: list[tuple[Any, bytes]] = []
         self._seen: dict[int, int] = {}
+        self._depth = 0
         self.kind = self._module(layer)
         self._types = list(map(type, self._parts))
 
     def holds(self) -> bool:
         try:
-            return self._copies == self._live and not any(self._empty) and self._types == list(map(type, self._parts))
+            return (
+                self._copies == self._live
+                and not any(self._empty)
+                and self._types == list(map(type, self._parts))
+                and (not self._cells or all(cell.cell_contents is held for cell, held in self._cells))
+                and (not self._arrays or all(array.tobytes() == held for array, held in self._arrays))
+            )
         except (RuntimeError, ValueError):  # an array has been exchanged, and compares element by element
             return False
+
+    def has_parts_of(self, other: "Snapshot") -> bool:
+        return set(map(id, other._parts)) <= set(map(id, self._parts))
 
     def tensors(self) -> list[Tensor]:
         return [holder[name] for holder, name in self.weights]
@@ -76,11 +91,11 @@ class Snapshot:
             return self._seen[id(module)]
         self._seen[id(module)] = len(self._seen)
         self._parts.append(module)
-        for hooks in map(vars(module).get, _HOOKS):
-            self._watch(hooks)
-            if hooks:
-                self.obstacle = NotReplayableError(f"its {type(module).__name__} has a hook")
-        return self._module(module)
+        hooks = [vars(module)[name] for name in _HOOKS]
+        for each in hooks:
+            self._watch(each)
+            self.hooks += [(hook, type(module).__name__) for hook in each.values()]
+        return any(hooks), self._module(module)
 
     def _entry(self, holder: dict[Any, Any], name: Any) -> Hashable:
         if isinstance(holder[name], Tensor):
@@ -96,7 +111,10 @@ class Snapshot:
         if isinstance(value, nn.Module) and not value._modules:  # a function in a wrapper, and no parent
             return self._part(value)
         if isinstance(value, Hashable):
-            return type(value), value
+            return type(value), value, self._within(value)
+        if isinstance(value, np.ndarray):
+            self._arrays.append((value, value.tobytes()))
+            return value.dtype, value.shape, self._arrays[-1][1]
         if id(value) in self._seen:
             return self._seen[id(value)]
         self._seen[id(value)] = len(self._seen)
@@ -108,6 +126,30 @@ class Snapshot:
             return (tuple if isinstance(value, list) else frozenset)(map(self._value, value))
         # Such as a configuration.
         return (type(value), self._value(vars(value))) if hasattr(value, "__dict__") else id(value)
+
+    def _within(self, value: Any) -> Hashable:
+        """What may change in an object or a function that stays equal to itself."""
+        is_identity = isinstance(value, MethodType) or type(value).__hash__ is object.__hash__
+        if not is_identity or self._depth == _MOST_DEPTH or isinstance(value, type | ModuleType | nn.Module):
+            return None
+        if isinstance(value, MethodType):
+            contents = [value.__self__, value.__func__]
+        elif isinstance(value, functools.partial):
+            contents = [value.func, value.args, value.keywords]
+        elif isinstance(value, FunctionType):
+            contents = [value.__defaults__]
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # it is empty
+                    self._cells.append((cell, cell.cell_contents))
+                    contents.append(cell.cell_contents)
+        elif hasattr(value, "__dict__"):
+            contents = [vars(value)]
+        else:
+            return None
+        self._depth += 1
+        described = tuple(map(self._value, contents))
+        self._depth -= 1
+        return described
 
     def _watch(self, container: Any) -> None:
         if not container:

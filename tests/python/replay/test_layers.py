@@ -5,8 +5,10 @@ import functools
 import gc
 import pickle
 import random
+import threading
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -252,6 +254,7 @@ def summing(self, x):
         (keeping, "it changes its attributes"),
         (summing, "it changes an argument or a weight in place"),
         (lambda _, x: x * (1 + 0 * random.random()), "draws numbers in Python"),
+        (lambda _, x: x * (1 + 0 * np.random.rand()), "draws numbers in Python"),
         (lambda _, x: x / x.detach().abs().max().item(), "it reads a value on the host"),
         (lambda _, x: x / float(x.detach().numpy().max()), "it reads a value on the host (numpy)"),
         (lambda _, x: x * ctypes_value(x), "a replay of it gave other results"),
@@ -268,6 +271,93 @@ def test_a_layer_that_cannot_be_replayed_runs_eagerly_and_is_named_once(capsys, 
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("a layer is not replayed: ")
     assert reason in line
+
+
+class Schedule:
+    scale = 1.0
+
+    def apply(self, _, x):
+        return x * self.scale
+
+
+def scaled_by(kind):
+    """A body for `Odd`, and a function that changes its scale."""
+    schedule, table, array, scale = Schedule(), {"scale": 1.0}, np.ones(1), 1.0
+
+    def change():
+        nonlocal scale
+        schedule.scale = table["scale"] = array[0] = scale = 2.0
+
+    bodies = {
+        "method": schedule.apply,
+        "partial": functools.partial(Schedule.apply, schedule),
+        "default": lambda _, x, table=table: x * table["scale"],
+        "array": lambda _, x: x * float(array[0]),
+        "variable": lambda _, x: x * scale,
+    }
+    return bodies[kind], change
+
+
+@pytest.mark.parametrize("kind", ["method", "partial", "default", "array", "variable"])
+def test_a_change_within_an_object_or_a_closure_is_seen_at_once(kind):
+    twins, (body, change) = Twins(eager_model()), scaled_by(kind)
+    for model in twins.models:
+        for layer in model.model.layers:
+            layer.mlp.act_fn = Odd(body)
+    for seed in range(4):
+        if seed == 2:
+            change()
+        before = twins.replays
+        twins.step(batch_of(seed))
+    assert (twins.replays - before, twins.layers.refusals) == (4, [])
+
+
+def test_only_a_call_that_collects_from_a_part_runs_eagerly():
+    twins = Twins(eager_twin("qwen3_moe"))
+    for seed in range(3):
+        before = twins.replays
+        twins.step(batch_of(seed))
+        states = [model(**batch_of(seed), output_hidden_states=True).hidden_states for model in twins.models]
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert (twins.replays - before, twins.layers.refusals) == (3 * len(twins.eager.model.layers), [])
+    logits = [model(**batch_of(0), output_router_logits=True).router_logits for model in twins.models]
+    torch.testing.assert_close(*logits, rtol=0, atol=0)
+    assert twins.layers.refusals == ["its Qwen3MoeTopKRouter has a hook"]
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_another_thread_sees_nothing_of_a_rehearsal(monkeypatch, use_cache):
+    twins, tokens, answers = Twins(eager_model().eval()), batch_of(0)["input_ids"], []
+    thread = threading.Thread(target=lambda: answers.append(twins.replayed(tokens, use_cache=use_cache).logits))
+    record = layers_module.Passes._record
+
+    def interrupted(*args):
+        if thread.ident is None:
+            thread.start()
+            thread.join(0.2)
+        record(*args)
+
+    monkeypatch.setattr(layers_module.Passes, "_record", interrupted)
+    twins.replayed(tokens, use_cache=False)
+    thread.join()
+    for model, (logits,) in zip(
+        twins.models, ([twins.eager(tokens, use_cache=use_cache).logits], answers), strict=True
+    ):
+        logits.sum().backward()
+        assert all(each.grad is not None for each in model.parameters())
+    assert torch.equal(*(mlp_of(model, 1).up_proj.weight.grad for model in twins.models))
+    assert (twins.layers.refusals, twins.replays > 0) == ([], True)
+
+
+def test_an_unloaded_adapter_is_freed():
+    model = adapted(eager_model())
+    tinsmith.patch(model, replay=True)
+    model(**batch_of(0))
+    weight = weakref.ref(mlp_of(model).up_proj.lora_A["default"].weight)
+    model = model.merge_and_unload()
+    model(**batch_of(0))
+    gc.collect()
+    assert weight() is None
 
 
 def ctypes_value(x):

@@ -31,7 +31,7 @@ def replayable_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def replay_layers(model: nn.Module, *, graphs: bool = True) -> list[str]:
     """Returns the names of the layers."""
-    tapes, layers = layers_of(model) or Layers(), replayable_layers(model)
+    tapes, layers = layers_of(model) or Layers(_is_idle), replayable_layers(model)
     tapes.graphs = graphs
     for layer in layers.values():
         vars(layer)[_LAYERS] = tapes
@@ -48,6 +48,17 @@ def layers_of(model: nn.Module) -> Layers | None:
     return next((vars(each)[_LAYERS] for each in model.modules() if _LAYERS in vars(each)), None)
 
 
+def _is_idle(hook: Any) -> bool:
+    """The first call with any `output_...` hooks all that can be asked for, for good. Each hook serves one key."""
+    if getattr(hook, "__name__", "") != "output_capturing_hook":
+        return False
+    try:
+        key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+        return key not in (hook.__globals__["_active_collector"].get() or ())
+    except (AttributeError, LookupError, TypeError, ValueError):  # transformers has changed it
+        return False
+
+
 def _replayed(base: Any) -> dict[str, Any]:
     """Its checkpoint goes inside the tapes, so that the recomputation is recorded too."""
     signature = inspect.signature(base.forward)
@@ -61,12 +72,14 @@ def _replayed(base: Any) -> dict[str, Any]:
 
         if torch.compiler.is_compiling():
             return eager(*args, **kwargs)
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Cache) or (isinstance(value, Tensor) and value.is_meta):
-                return eager(*args, **kwargs)
-            if isinstance(value, CausalMask):  # it asks the device once for all layers, which a tape cannot
-                value.segments(kwargs.get("position_ids"), kwargs.get("seq_idx"))
-        return vars(self)[_LAYERS].run(self, eager, is_checkpointed, args, kwargs)
+        layers = vars(self)[_LAYERS]
+        with layers.gate:
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Cache) or (isinstance(value, Tensor) and value.is_meta):
+                    return eager(*args, **kwargs)
+                if isinstance(value, CausalMask):  # it asks the device once for all layers, which a tape cannot
+                    value.segments(kwargs.get("position_ids"), kwargs.get("seq_idx"))
+            return layers.run(self, eager, is_checkpointed, args, kwargs)
 
     vars(forward)["__signature__"] = signature
     return {"forward": forward, WITHIN: True}
