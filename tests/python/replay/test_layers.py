@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinsmith
+from tinsmith.models.patching import packing
 from tinsmith.models.patching.replaying import layers_of
 from tinsmith.native import library
 from tinsmith.replay import layers as layers_module
@@ -347,6 +348,12 @@ def test_another_thread_sees_nothing_of_a_rehearsal(monkeypatch, use_cache):
         assert all(each.grad is not None for each in model.parameters())
     assert torch.equal(*(mlp_of(model, 1).up_proj.weight.grad for model in twins.models))
     assert (twins.layers.refusals, twins.replays > 0) == ([], True)
+
+
+def test_a_probe_records_nothing():
+    twins = Twins(eager_model(rms_norm_eps=3e-5))  # which no other test has probed
+    assert packing.keeps_samples_apart(twins.replayed)
+    assert (twins.layers.tapes, twins.layers.refusals) == ([], [])
 
 
 def test_an_unloaded_adapter_is_freed():

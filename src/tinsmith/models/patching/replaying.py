@@ -70,7 +70,7 @@ def _replayed(base: Any) -> dict[str, Any]:
             function = functools.partial(base.forward, self, **kwargs)
             return checkpoint(function, *args) if is_checkpointed else function(*args)
 
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _LAYERS not in vars(self):  # a probe's stand-in has no tapes
             return eager(*args, **kwargs)
         layers = vars(self)[_LAYERS]
         with layers.gate:

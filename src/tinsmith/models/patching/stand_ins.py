@@ -19,7 +19,7 @@ _MOST_VALUES = 1 << 22
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 # What accelerate and torch.compile bind to the real module, and what says only how a module is run or was loaded.
 _NOT_COPIED = _OF_EVERY_MODULE | {"forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "peft_config"}
-_NOT_COPIED |= {"_output_capturing_hooks_installed"}
+_NOT_COPIED |= {"_output_capturing_hooks_installed", "__tinsmith_replay__"}
 _NOT_MATHS = _NOT_COPIED | {"_is_hf_initialized", "gradient_checkpointing", "_gradient_checkpointing_func"}
 _TAKES_KEYWORDS = 0x08  # of a code object's flags
 
