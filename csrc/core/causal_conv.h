@@ -11,7 +11,7 @@ namespace tinsmith {
 
 TS_CONSTEXPR int kConvTaps = 4;       // at most
 TS_CONSTEXPR u32 kConvBand = 64;      // tokens of an item
-TS_CONSTEXPR u32 kConvChannels = 32;  // of an item
+TS_CONSTEXPR u32 kConvChannels = 64;  // of an item
 
 struct CausalConvShared {
   u64 batch_stride;  // of x; all else is contiguous
@@ -35,6 +35,8 @@ struct CausalConvShared {
 
 namespace tinsmith {
 namespace TS_LANES {
+
+TS_CONSTEXPR u32 kConvAhead = kStretchesAhead * kStretchesAbreast;  // tokens that are read together
 
 template <int Type, int WeightType>
 struct ConvTensors {
@@ -78,10 +80,17 @@ struct ConvWalk {
 };
 
 struct ConvToken {
-  F32 x;
-  F32 grad_output;
+  F32 x[kStretchesAbreast];
+  F32 grad_output[kStretchesAbreast];
   bool starts;  // a sample
 };
+
+// Of one of the stretches abreast, which may be empty.
+TS_FUNCTION ConvPlace beside(ConvPlace place, u32 stretch) {
+  place.channel += stretch * kStretchLanes;
+  place.count = left_of(place.count, stretch * kStretchLanes);
+  return place;
+}
 
 TS_FUNCTION u64 tap_offset(TS_CONSTANT CausalConvShared& shared, ConvPlace place, int back) {
   return u64(place.channel) * shared.taps + (shared.taps - 1U - u32(back));
@@ -114,13 +123,18 @@ TS_FUNCTION ConvWalk start_walk(ConvTensors<Type, WeightType> tensors, TS_CONSTA
 template <int Type, int WeightType, bool Backward>
 TS_FUNCTION ConvToken read_token(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
                                  ConvPlace place, u32 token) {
-  const u32 count = token < shared.length ? place.count : 0U;
   const u64 index = place.row * shared.length + token;
-  const u64 at = place.row * shared.batch_stride + token * shared.token_stride + place.channel;
+  const TS_DEVICE Stored<Type>* x =
+      tensors.x + (place.row * shared.batch_stride + token * shared.token_stride + place.channel);
+  const TS_DEVICE Stored<Type>* grad_output = tensors.grad_output + token_offset(shared, place, token);
   ConvToken read = {};
-  read.x = read_stretch<Type>(tensors.x + at, count, place.lane);
-  if (Backward)
-    read.grad_output = read_stretch<Type>(tensors.grad_output + token_offset(shared, place, token), count, place.lane);
+  TS_UNROLL
+  for (u32 stretch = 0U; stretch < kStretchesAbreast; ++stretch) {
+    const u32 count = token < shared.length ? beside(place, stretch).count : 0U;
+    read.x[stretch] = read_stretch<Type>(x + stretch * kStretchLanes, count, place.lane);
+    if (Backward)
+      read.grad_output[stretch] = read_stretch<Type>(grad_output + stretch * kStretchLanes, count, place.lane);
+  }
   if (shared.has_segments != 0U && token != 0U && token < shared.length)
     read.starts = tensors.segments[index] != tensors.segments[index - 1U];
   return read;
@@ -129,8 +143,9 @@ TS_FUNCTION ConvToken read_token(ConvTensors<Type, WeightType> tensors, TS_CONST
 // Returns y; or in the backward pass, the gradient of the window's oldest input, which is then complete. A token
 // counts for the weight's gradient if it is `own`, and not of a neighbouring band.
 template <bool Backward>
-TS_FUNCTION F32 take_token(TS_THREAD ConvWalk& walk, ConvToken token, TS_CONSTANT CausalConvShared& shared, bool own) {
-  slide(walk.inputs, token.x);
+TS_FUNCTION F32 take_token(TS_THREAD ConvWalk& walk, ConvToken token, u32 stretch, TS_CONSTANT CausalConvShared& shared,
+                           bool own) {
+  slide(walk.inputs, token.x[stretch]);
   walk.seen = token.starts ? 1U : walk.seen < shared.taps ? walk.seen + 1U : walk.seen;
   F32 sum = walk.bias;
   TS_UNROLL
@@ -140,8 +155,8 @@ TS_FUNCTION F32 take_token(TS_THREAD ConvWalk& walk, ConvToken token, TS_CONSTAN
   const Sigmoid opening = sigmoid(sum);
   if (!Backward) return shared.silu != 0U ? sum * opening.value : sum;
 
-  const F32 grad_sum =
-      shared.silu != 0U ? token.grad_output * fused(sum, opening.slope, opening.value) : token.grad_output;
+  const F32 grad_output = token.grad_output[stretch];
+  const F32 grad_sum = shared.silu != 0U ? grad_output * fused(sum, opening.slope, opening.value) : grad_output;
   slide(walk.input_grads, splat(0.0F));
   TS_UNROLL
   for (int j = 0; j < kConvTaps; ++j) {
@@ -153,30 +168,9 @@ TS_FUNCTION F32 take_token(TS_THREAD ConvWalk& walk, ConvToken token, TS_CONSTAN
   return walk.input_grads.back[kConvTaps - 1];
 }
 
-template <int Type, int WeightType, bool Backward>
-TS_FUNCTION void convolve_band(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
-                               ConvPlace place) {
-  const u32 reach = u32(kConvTaps - 1);
-  const u32 lag = Backward ? reach : 0U;  // of a result behind its token
-  const u32 begin = place.band * kConvBand;
-  const u32 end = shared.length - begin < kConvBand ? shared.length : begin + kConvBand;
-  ConvWalk walk = start_walk(tensors, shared, place);
-  TS_ROLLED
-  for (u32 first = begin == 0U ? 0U : begin - reach; first < end + lag; first += kStretchesAhead) {
-    ConvToken tokens[kStretchesAhead];
-    TS_UNROLL
-    for (u32 k = 0U; k < kStretchesAhead; ++k)
-      tokens[k] = read_token<Type, WeightType, Backward>(tensors, shared, place, first + k);
-    TS_UNROLL
-    for (u32 k = 0U; k < kStretchesAhead; ++k) {
-      const u32 token = first + k;
-      const F32 result = take_token<Backward>(walk, tokens[k], shared, token >= begin && token < end);
-      if (token < begin + lag || token >= end + lag) continue;
-      write_stretch<Type>(tensors.output + token_offset(shared, place, token - lag), place.count, place.lane, result);
-    }
-  }
-
-  if (!Backward || shared.sums_wanted == 0U) return;
+template <int Type, int WeightType>
+TS_FUNCTION void write_sums(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
+                            ConvPlace place, const TS_THREAD ConvWalk& walk) {
   const u64 weights = u64(shared.taps) * shared.channels;
   TS_DEVICE Stored<kFloat32>* sums =
       tensors.sums + (place.row * shared.bands + place.band) * (weights + shared.channels);
@@ -187,6 +181,46 @@ TS_FUNCTION void convolve_band(ConvTensors<Type, WeightType> tensors, TS_CONSTAN
                             shared.taps);
   }
   write_stretch<kFloat32>(sums + weights + place.channel, place.count, place.lane, walk.bias_grad);
+}
+
+template <int Type, int WeightType, bool Backward>
+TS_FUNCTION void convolve_band(ConvTensors<Type, WeightType> tensors, TS_CONSTANT CausalConvShared& shared,
+                               ConvPlace place) {
+  const u32 reach = u32(kConvTaps - 1);
+  const u32 lag = Backward ? reach : 0U;  // of a result behind its token
+  const u32 begin = place.band * kConvBand;
+  const u32 end = shared.length - begin < kConvBand ? shared.length : begin + kConvBand;
+  ConvWalk walks[kStretchesAbreast];
+  TS_UNROLL
+  for (u32 stretch = 0U; stretch < kStretchesAbreast; ++stretch) {
+    walks[stretch] = start_walk(tensors, shared, beside(place, stretch));
+  }
+  TS_ROLLED
+  for (u32 first = begin == 0U ? 0U : begin - reach; first < end + lag; first += kConvAhead) {
+    ConvToken tokens[kConvAhead];
+    TS_UNROLL
+    for (u32 k = 0U; k < kConvAhead; ++k)
+      tokens[k] = read_token<Type, WeightType, Backward>(tensors, shared, place, first + k);
+    TS_UNROLL
+    for (u32 k = 0U; k < kConvAhead; ++k) {
+      const u32 token = first + k;
+      const bool writes = token >= begin + lag && token < end + lag;
+      TS_DEVICE Stored<Type>* output = tensors.output + token_offset(shared, place, writes ? token - lag : 0U);
+      TS_UNROLL
+      for (u32 stretch = 0U; stretch < kStretchesAbreast; ++stretch) {
+        const F32 result =
+            take_token<Backward>(walks[stretch], tokens[k], stretch, shared, token >= begin && token < end);
+        write_stretch<Type>(output + stretch * kStretchLanes, writes ? beside(place, stretch).count : 0U, place.lane,
+                            result);
+      }
+    }
+  }
+
+  if (!Backward || shared.sums_wanted == 0U) return;
+  TS_UNROLL
+  for (u32 stretch = 0U; stretch < kStretchesAbreast; ++stretch) {
+    write_sums(tensors, shared, beside(place, stretch), walks[stretch]);
+  }
 }
 
 // Leaves the newest inputs in the state. Only the first band reads it, so only that band may call this.
@@ -211,13 +245,16 @@ TS_FUNCTION void convolve(ConvTensors<Type, WeightType> tensors, TS_CONSTANT Cau
   const u32 across = (shared.channels + kConvChannels - 1U) / kConvChannels;
   const u32 first = u32(item % across) * kConvChannels;
   const u64 band = item / across;
-  for (u32 channel = first; channel < first + kConvChannels && channel < shared.channels; channel += kStretchLanes) {
+  for (u32 channel = first; channel < first + kConvChannels && channel < shared.channels;
+       channel += kStretchesAbreast * kStretchLanes) {
     const ConvPlace place = {band / shared.bands, u32(band % shared.bands), channel, shared.channels - channel, lane};
     if (shared.backward != 0U) {
       convolve_band<Type, WeightType, true>(tensors, shared, place);
     } else {
       convolve_band<Type, WeightType, false>(tensors, shared, place);
-      if (place.band == 0U) advance_state(tensors, shared, place);
+      for (u32 stretch = 0U; place.band == 0U && stretch < kStretchesAbreast; ++stretch) {
+        advance_state(tensors, shared, beside(place, stretch));
+      }
     }
   }
 }

@@ -61,8 +61,6 @@ TS_FUNCTION void write_term(DeltaRecord record, u32 term, F32 value) {
   write_stretch<kFloat32>(record.terms + term, 1U, record.lane, value);
 }
 
-TS_FUNCTION u32 left_of(u32 width, u32 at) { return at < width ? width - at : 0U; }
-
 TS_FUNCTION u64 head_offset(TS_CONSTANT TokenStrides& strides, u64 row, u32 token, u32 head) {
   return row * strides.row + token * strides.token + head * strides.head;
 }

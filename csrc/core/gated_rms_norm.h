@@ -1,6 +1,7 @@
 // y = x r weight activation(gate), where r is as in core/rms_norm.h and the activation is SiLU or the sigmoid.
 //
-// It is made for the short rows of a head: the lanes pass over a row twice, and find it in the cache the second time.
+// It is made for the short rows of a head: a GPU keeps one in registers, and finds a longer one in the cache the second
+// time.
 #pragma once
 
 #include "core/rms_norm.h"
@@ -38,45 +39,77 @@ TS_FUNCTION Sigmoid gate_activation(F32 gate, u32 silu) {
   return silu != 0U ? weighted : plain;
 }
 
+// Some neighbouring stretches of a row, which are all read before any is used. Past its end they are zeros.
+struct GatedStretches {
+  F32 x[kStretchesAhead];
+  F32 gate[kStretchesAhead];
+  F32 weight[kStretchesAhead];
+  F32 grad_output[kStretchesAhead];
+};
+
+template <int Type, int WeightType, bool Backward>
+TS_FUNCTION GatedStretches read_gated(GatedNormTensors<Type, WeightType> tensors, u64 first, u32 at, u32 width,
+                                      u32 lane) {
+  GatedStretches read = {};
+  TS_UNROLL
+  for (u32 k = 0U; k < kStretchesAhead; ++k) {
+    const u32 step = k * kStretchLanes;
+    const u32 count = left_of(width - at, step);
+    read.x[k] = read_stretch<Type>(tensors.x + first + at + step, count, lane);
+    read.gate[k] = read_stretch<Type>(tensors.gate + first + at + step, count, lane);
+    read.weight[k] = read_stretch<WeightType>(tensors.weight + at + step, count, lane);
+    if (Backward) read.grad_output[k] = read_stretch<Type>(tensors.grad_output + first + at + step, count, lane);
+  }
+  return read;
+}
+
 // `rank` is the row's place in its band.
 template <int Type, int WeightType, bool Backward>
 TS_FUNCTION void gated_norm_row(GatedNormTensors<Type, WeightType> tensors, TS_CONSTANT GatedNormShared& shared,
                                 u64 band, u32 rank, u32 lane) {
   const u32 width = shared.norm.width;
+  const u32 together = kStretchesAhead * kStretchLanes;
   const u64 first = (band * shared.norm.band_rows + rank) * width;
   NormSums sums = {};
-  for (u32 at = 0U; at < width; at += kStretchLanes) {
-    const F32 x = read_stretch<Type>(tensors.x + first + at, width - at, lane);
-    F32 pulled = splat(0.0F);
-    if (Backward) {
-      const F32 gate = read_stretch<Type>(tensors.gate + first + at, width - at, lane);
-      const F32 grad_output = read_stretch<Type>(tensors.grad_output + first + at, width - at, lane);
-      const F32 weight = read_stretch<WeightType>(tensors.weight + at, width - at, lane);
-      pulled = grad_output * gate_activation(gate, shared.silu).value * weight;
+  GatedStretches read = {};
+  TS_ROLLED
+  for (u32 at = 0U; at < width; at += together) {
+    read = read_gated<Type, WeightType, Backward>(tensors, first, at, width, lane);
+    TS_UNROLL
+    for (u32 k = 0U; k < kStretchesAhead; ++k) {
+      F32 pulled = splat(0.0F);
+      if (Backward) pulled = read.grad_output[k] * gate_activation(read.gate[k], shared.silu).value * read.weight[k];
+      sums = with_element(sums, read.x[k], pulled);
     }
-    sums = with_element(sums, x, pulled);
   }
   sums.squares = stretch_sum(sums.squares);
   if (Backward) sums.products = stretch_sum(sums.products);
   const NormScales scales = norm_scales(sums, shared.norm);
 
-  for (u32 at = 0U; at < width; at += kStretchLanes) {
-    const u32 count = width - at;
-    const F32 unit = read_stretch<Type>(tensors.x + first + at, count, lane) * scales.inverse;
-    const F32 weight = read_stretch<WeightType>(tensors.weight + at, count, lane);
-    const Sigmoid opening = gate_activation(read_stretch<Type>(tensors.gate + first + at, count, lane), shared.silu);
-    if (!Backward) {
-      write_stretch<Type>(tensors.output + first + at, count, lane, unit * weight * opening.value);
-      continue;
+  TS_ROLLED
+  for (u32 at = 0U; at < width; at += together) {
+    if (width > together) read = read_gated<Type, WeightType, Backward>(tensors, first, at, width, lane);
+    TS_UNROLL
+    for (u32 k = 0U; k < kStretchesAhead; ++k) {
+      const u32 step = k * kStretchLanes;
+      const u32 count = left_of(width - at, step);
+      const F32 unit = read.x[k] * scales.inverse;
+      const F32 weight = read.weight[k];
+      const Sigmoid opening = gate_activation(read.gate[k], shared.silu);
+      TS_DEVICE Stored<Type>* output = tensors.output + first + at + step;
+      if (!Backward) {
+        write_stretch<Type>(output, count, lane, unit * weight * opening.value);
+        continue;
+      }
+      const F32 gated = read.grad_output[k] * opening.value;
+      write_stretch<Type>(output, count, lane, norm_gradient(unit, gated * weight, scales));
+      write_stretch<Type>(tensors.grad_gate + first + at + step, count, lane,
+                          read.grad_output[k] * unit * weight * opening.slope);
+      if (shared.norm.sums_wanted == 0U) continue;
+      TS_DEVICE Stored<kFloat32>* sum = tensors.sums + band * width + at + step;
+      write_stretch<kFloat32>(sum, count, lane,
+                              fused(gated, unit, read_stretch<kFloat32>(sum, rank == 0U ? 0U : count, lane)));
     }
-    const F32 grad_output = read_stretch<Type>(tensors.grad_output + first + at, count, lane);
-    const F32 gated = grad_output * opening.value;
-    write_stretch<Type>(tensors.output + first + at, count, lane, norm_gradient(unit, gated * weight, scales));
-    write_stretch<Type>(tensors.grad_gate + first + at, count, lane, grad_output * unit * weight * opening.slope);
-    if (shared.norm.sums_wanted == 0U) continue;
-    TS_DEVICE Stored<kFloat32>* sum = tensors.sums + band * width + at;
-    write_stretch<kFloat32>(sum, count, lane,
-                            fused(gated, unit, read_stretch<kFloat32>(sum, rank == 0U ? 0U : count, lane)));
   }
 }
 

@@ -17,7 +17,7 @@ Kernel causal_conv_kernel(int type, int weight_type) {
                   reads(type), writes(type),       writes(type),       writes(kFloat32)};
   kernel.shared = TS_STRUCT(CausalConvShared);
   kernel.item = TS_STRUCT(RowSlice);
-  kernel.resident_groups = 3;
+  kernel.resident_groups = 2;
   return kernel;
 }
 

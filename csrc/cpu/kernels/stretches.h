@@ -9,6 +9,9 @@ namespace tinsmith::TS_LANES {
 
 inline constexpr u32 kStretchLanes = kWidth;
 inline constexpr u32 kStretchesAhead = 1;
+inline constexpr u32 kStretchesAbreast = 1;
+
+TS_FUNCTION u32 left_of(u32 width, u32 at) { return at < width ? width - at : 0U; }
 
 template <int Type>
 TS_FUNCTION F32 read_stretch(const Stored<Type>* first, u32 count, u32 /*lane*/, u32 stride = 1) {

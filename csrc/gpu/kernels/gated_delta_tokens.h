@@ -24,10 +24,12 @@ TS_FUNCTION void gated_delta_tokens(const TS_DEVICE Stored<Type>* query, const T
   if (place.wanted) move_token(tensors, shared, place.item, place.lane);
 }
 
+TS_CONSTEXPR u32 kDecayRun = 16;  // tokens that one thread sums, and elements of a state that it reads at once
+
 struct DecayScratch {
   float products[kStretchItems];
-  float gradients[kDeltaSpan];  // at first the slopes
-  float decays[kDeltaSpan];
+  float gradients[kDeltaSpan];  // at first the slopes, and then their sums to the end of the run
+  float decays[kDeltaSpan];     // then zero where any is, to the end of the run
 };
 
 // A group does the span of one head. `state` and `grad_state` are those at the span's end.
@@ -38,9 +40,18 @@ TS_FUNCTION void gated_delta_decays(const TS_DEVICE u32* workspace, const TS_DEV
   const u64 head = slice.first + group;
   const u32 size = shared.sources[1].present != 0U ? shared.key_width * shared.value_width : 0U;
   float product = 0.0F;
-  for (u32 at = thread_index; at < size; at += kRowThreads) {
-    product = fused(as_float(state[shared.targets[0].offset + head * size + at]),
-                    as_float(grad_state[shared.sources[1].offset + head * size + at]), product);
+  const TS_DEVICE u32* states = state + shared.targets[0].offset + head * size;
+  const TS_DEVICE u32* grad_states = grad_state + shared.sources[1].offset + head * size;
+  for (u32 first = thread_index; first < size; first += kDecayRun * kRowThreads) {
+    u32 read[kDecayRun][2];
+    TS_UNROLL
+    for (u32 k = 0U; k < kDecayRun; ++k) {
+      const u32 at = first + k * kRowThreads;
+      read[k][0] = at < size ? states[at] : 0U;
+      read[k][1] = at < size ? grad_states[at] : 0U;
+    }
+    TS_UNROLL
+    for (u32 k = 0U; k < kDecayRun; ++k) product = fused(as_float(read[k][0]), as_float(read[k][1]), product);
   }
   product = stretch_sum(product);
   if (thread_index % kStretchLanes == 0U) scratch.products[thread_index / kStretchLanes] = product;
@@ -50,18 +61,31 @@ TS_FUNCTION void gated_delta_decays(const TS_DEVICE u32* workspace, const TS_DEV
     scratch.decays[token] = as_float(terms[kDecay]);
   }
   group_barrier();
-  if (thread_index == 0U) {
+  const u32 runs = (shared.tokens + kDecayRun - 1U) / kDecayRun;
+  if (thread_index < runs) {
     float gradient = 0.0F;
-    for (u32 part = 0U; part < kStretchItems; ++part) gradient += scratch.products[part];
-    for (u32 left = shared.tokens; left > 0U; --left) {
-      gradient = earlier_decay_gradient(gradient, scratch.gradients[left - 1U], scratch.decays[left - 1U]);
-      scratch.gradients[left - 1U] = gradient;
+    float passes = 1.0F;
+    for (u32 left = kDecayRun; left > 0U; --left) {
+      const u32 token = thread_index * kDecayRun + left - 1U;
+      if (token >= shared.tokens) continue;
+      gradient = earlier_decay_gradient(gradient, scratch.gradients[token], scratch.decays[token]);
+      passes = scratch.decays[token] == 0.0F ? 0.0F : passes;
+      scratch.gradients[token] = gradient;
+      scratch.decays[token] = passes;
     }
   }
   group_barrier();
+  float last = 0.0F;
+  for (u32 part = 0U; part < kStretchItems; ++part) last += scratch.products[part];
   const u64 first = head / shared.heads * shared.length + shared.first_token;
   for (u32 token = thread_index; token < shared.tokens; token += kRowThreads) {
-    grad_g[(first + token) * shared.heads + head % shared.heads] = as_bits(scratch.gradients[token]);
+    float gradient = last;
+    for (u32 left = runs; left > token / kDecayRun; --left) {
+      const u32 start = (left - 1U) * kDecayRun;
+      const u32 at = start > token ? start : token;
+      gradient = (scratch.decays[at] == 0.0F ? 0.0F : gradient) + scratch.gradients[at];
+    }
+    grad_g[(first + token) * shared.heads + head % shared.heads] = as_bits(gradient);
   }
 }
 

@@ -14,17 +14,25 @@ namespace tinsmith {
 namespace TS_LANES {
 
 TS_CONSTEXPR u32 kStretchLanes = 32;
-TS_CONSTEXPR u32 kStretchesAhead = 4;  // to read before the first is used, since a thread runs in order
+TS_CONSTEXPR u32 kStretchesAhead = 4;    // to read before the first is used, since a thread runs in order
+TS_CONSTEXPR u32 kStretchesAbreast = 2;  // that share the arithmetic of their addresses
+
+TS_FUNCTION u32 left_of(u32 width, u32 at) { return at < width ? width - at : 0U; }
 
 // Lanes from `count` on are zero.
 template <int Type>
 TS_FUNCTION F32 read_stretch(const TS_DEVICE Stored<Type>* first, u32 count, u32 lane, u32 stride = 1U) {
-  return lane < count ? value_of<Type>(u32(first[lane * stride])) : 0.0F;
+  return value_of<Type>(lane < count ? u32(first[lane * stride]) : 0U);
 }
 
 template <int Type>
 TS_FUNCTION void write_stretch(TS_DEVICE Stored<Type>* first, u32 count, u32 lane, F32 values, u32 stride = 1U) {
-  if (lane < count) first[lane * stride] = Stored<Type>(nearest<Type>(values));
+#ifdef TS_CONVERTS_BFLOAT_PAIRS
+  const u32 bits = Type == kBFloat16 ? to_bfloat_pair(values, 0.0F) : nearest<Type>(values);
+#else
+  const u32 bits = nearest<Type>(values);
+#endif
+  if (lane < count) first[lane * stride] = Stored<Type>(bits);
 }
 
 // Every lane gets the same value.
