@@ -76,6 +76,9 @@ class Device {
   // Whether kernels may use gpu/kernels/matrix_dialect.h.
   [[nodiscard]] virtual bool multiplies_matrices() const { return true; }
 
+  // Whether it has the warpgroups of gpu/kernels/warpgroup_dialect.h.
+  [[nodiscard]] virtual bool has_warpgroups() const { return false; }
+
   // Compiles the kernel at its first use, queues the batch behind earlier work and returns. Throws
   // std::runtime_error, with the compiler's log, if that fails.
   void launch(const Kernel& kernel, const Batch& batch);

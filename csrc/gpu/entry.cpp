@@ -79,7 +79,7 @@ std::string cuda_entry(const Kernel& kernel) {
   if (kernel.scratch_bytes != 0) {
     text << "  static_assert(sizeof(tinsmith::lanes::Scratch) == " << kernel.scratch_bytes
          << ", \"the host disagrees\");\n"
-         << "  extern __shared__ uint4 granted[];\n"
+         << "  extern __shared__ __align__(1024) uint4 granted[];\n"
          << "  auto& scratch = *reinterpret_cast<tinsmith::lanes::Scratch*>(granted);\n";
   } else if (!kernel.scratch.empty()) {
     text << "  __shared__ tinsmith::lanes::Scratch scratch;\n";

@@ -72,6 +72,8 @@ void* load_function(const Kernel& kernel, int capability) {
 
 }  // namespace
 
+bool CudaDevice::has_warpgroups() const { return card_at(ordinal_).capability == kHopper; }
+
 bool CudaDevice::multiplies_matrices() const {
   constexpr int kLeastCapability = 80;
   return card_at(ordinal_).capability >= kLeastCapability;

@@ -12,6 +12,7 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] Dialect dialect() const override { return Dialect::kCuda; }
   [[nodiscard]] bool multiplies_matrices() const override;
+  [[nodiscard]] bool has_warpgroups() const override;
 
  private:
   void enqueue(const Kernel& kernel, const Batch& batch) override;

@@ -89,7 +89,8 @@ void load_nvrtc(const std::string& path) { loaded(path); }
 std::string compile(const std::string& source, int capability) {
   const Nvrtc& nvrtc = loaded();
   const int nearest = nearest_capability(nvrtc, capability);
-  const std::string target = (nearest == capability ? "-arch=sm_" : "-arch=compute_") + std::to_string(nearest);
+  std::string target = (nearest == capability ? "-arch=sm_" : "-arch=compute_") + std::to_string(nearest);
+  if (nearest == capability && capability == kHopper) target += "a";
   // Subnormals flush as on Metal. Kernels fuse their multiply-adds by name, so that two paths through one agree
   // exactly.
   const std::vector<const char*> options = {target.c_str(), "-std=c++17", "-ftz=true", "-fmad=false"};

@@ -5,6 +5,8 @@
 
 namespace tinsmith::gpu::cuda {
 
+inline constexpr int kHopper = 90;  // a compute capability, with instructions that no other has
+
 // Names the library to load. The first one that loads stays in use.
 void load_nvrtc(const std::string& path);
 

@@ -1,5 +1,8 @@
 """A gated MLP with frozen weights, a chunk of tokens at a time. Its wide activations never exist for all the tokens."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,14 +32,17 @@ class ChunkedMLP(ManualOp):
         self.out_features, self.dtype = down.out_features, down.dtype
         self.trained = [tensor for layer in (*gate_up, down) for tensor in layer.trained]
 
-    def forward(self, x: Tensor, output: Tensor) -> None:
+    def begin(self, x: Tensor) -> tuple[None, Callable[[Tensor], None]]:
+        return None, functools.partial(self._forward, x)
+
+    def _forward(self, x: Tensor, output: Tensor) -> None:
         gate_up, down = list(map(LinearPass, self._gate_up)), LinearPass(self._down)
         size = 2 * self._chunk_tokens  # fewer activations are alive than in backward
         for inputs, outputs in zip(x.split(size), output.split(size), strict=True):
             down.forward(self._glu(*self._gate_and_up(gate_up, inputs)[:2]), outputs)
             end_command_buffer(x.device)
 
-    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+    def backward(self, grad_output: Tensor, x: Tensor, kept: Tensor | None, grad_x: Tensor | None) -> list[Tensor]:
         gate_up, down = list(map(LinearPass, self._gate_up)), LinearPass(self._down)
         for start in range(0, len(x), self._chunk_tokens):
             rows = slice(start, start + self._chunk_tokens)

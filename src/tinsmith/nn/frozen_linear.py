@@ -5,13 +5,17 @@ own. A step of short rows waits for the host, so no torch call is made that woul
 """
 
 import abc
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tinsmith.nn.checkpoint import is_under_checkpoint
 from tinsmith.ops.quantization import QuantizedLayout, quantized_matmul
+from tinsmith.ops.quantization.warpgroups import matmul_in_warpgroups
 from tinsmith.ops.registration import direct_apply
 
 
@@ -48,17 +52,23 @@ class AdapterWeights(NamedTuple):
         out = None if out is None else _cut(out, self.lora_b.shape[0])
         return torch.mm(_mix(hidden, self.lokr_w1), self.lora_b.t(), out=out)
 
-    def weight_grads(self, grad_output: Tensor, x: Tensor, hidden: Tensor) -> tuple["AdapterWeights", Tensor]:
-        """The gradients of the weights, and that of `hidden`."""
+    def weight_grads(
+        self, grad_output: Tensor, x: Tensor, hidden: Tensor, scale: float
+    ) -> tuple["AdapterWeights", Tensor]:
+        """The gradients of the weights, times `scale`, and that of `hidden`."""
+
+        def gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+            return torch.addmm(weight, left.t(), right, beta=0, alpha=scale)  # the weight only gives the shape
+
         pieces = _cut(grad_output, self.lora_b.shape[0])
-        grad_b, grad_hidden = torch.mm(pieces.t(), _mix(hidden, self.lokr_w1)), torch.mm(pieces, self.lora_b)
+        grad_b, grad_hidden = gradient(self.lora_b, pieces, _mix(hidden, self.lokr_w1)), torch.mm(pieces, self.lora_b)
         grad_a = grad_w1 = None
         if self.lokr_w1 is not None:
             rows, columns = self.lokr_w1.shape
-            grad_w1 = torch.mm(_as_columns(grad_hidden, rows).t(), _as_columns(hidden, columns))
+            grad_w1 = gradient(self.lokr_w1, _as_columns(grad_hidden, rows), _as_columns(hidden, columns))
             grad_hidden = _mix(grad_hidden, self.lokr_w1.t())
         if self.lora_a is not None:
-            grad_a = torch.mm(grad_hidden.t(), _cut(x, self.lora_a.shape[1]))
+            grad_a = gradient(self.lora_a, grad_hidden, _cut(x, self.lora_a.shape[1]))
         return AdapterWeights(grad_a, grad_w1, grad_b), grad_hidden
 
     def input_grad(self, grad_hidden: Tensor, grad_x: Tensor, alpha: float | None = None) -> None:
@@ -98,39 +108,41 @@ class ManualOp(abc.ABC):
     trained: list[Tensor]
 
     @abc.abstractmethod
-    def forward(self, x: Tensor, output: Tensor) -> None:
-        """Fills `output`, [tokens, out_features], from `x`, [tokens, in_features]."""
+    def begin(self, x: Tensor) -> tuple[Tensor | None, Callable[[Tensor], object]]:
+        """For [tokens, in_features]: a tensor to keep for backward, if any, and what fills [tokens, out_features]."""
 
     @abc.abstractmethod
-    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+    def backward(self, grad_output: Tensor, x: Tensor, kept: Tensor | None, grad_x: Tensor | None) -> list[Tensor]:
         """Fills `grad_x` if there is one, and returns the gradients of `trained`."""
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x if x.dtype == self.dtype else x.to(self.dtype)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            kept, fill = self.begin(_rows(x))
         # The node saves its input first, and its output is filled afterwards. A checkpoint stops recomputing once it
         # has all that was saved, so an op that ends a checkpoint is not computed twice.
-        output: Tensor = _apply_node(self, x, *self.trained)
+        output: Tensor = _apply_node(self, x, kept, *self.trained)
         with torch.no_grad(), torch._C._DisableAutocast():
-            self.forward(_rows(x), _rows(output.detach()))
+            fill(_rows(output.detach()))
         return output
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: ManualOp, x: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Any, op: ManualOp, x: Tensor, kept: Tensor | None, *trained: Tensor) -> Tensor:
         ctx.op = op
-        ctx.save_for_backward(x, *trained)  # the latter for autograd's check that they have not changed since
+        ctx.save_for_backward(x, kept, *trained)  # the last for autograd's check that they have not changed since
         return x.new_empty((*x.shape[:-1], op.out_features))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # once_differentiable can silently drop a term of the second derivative
             raise RuntimeError("Tinsmith's adapter layers have no double backward; leave out create_graph=True")
-        x, *_ = ctx.saved_tensors
+        x, kept, *_ = ctx.saved_tensors
         grad_x = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
         with torch._C._DisableAutocast():
-            grads = ctx.op.backward(_rows(grad_output), _rows(x), None if grad_x is None else _rows(grad_x))
-        return None, grad_x, *grads
+            grads = ctx.op.backward(_rows(grad_output), _rows(x), kept, None if grad_x is None else _rows(grad_x))
+        return None, grad_x, None, *grads
 
 
 _apply_node = direct_apply(_Node)
@@ -156,12 +168,16 @@ class FrozenLinear(ManualOp):
         self.out_features = len(self.weight) if self.layout is None else self.layout.rows
         self.trained = [each for each in self.adapter or () if each is not None]
 
-    def forward(self, x: Tensor, output: Tensor) -> None:
-        LinearPass(self).forward(x, output)
-
-    def backward(self, grad_output: Tensor, x: Tensor, grad_x: Tensor | None) -> list[Tensor]:
+    def begin(self, x: Tensor) -> tuple[Tensor | None, Callable[[Tensor], object]]:
+        """Under a checkpoint, where it is short-lived, LoRA's hidden activation is kept."""
         work = LinearPass(self)
-        grad_hidden = work.accumulate_grads(grad_output, x)
+        hidden = work.hidden(x)
+        keeps = self.adapter is not None and self.adapter.lokr_w1 is None and is_under_checkpoint()
+        return hidden if keeps else None, functools.partial(work.forward, x, hidden=hidden)
+
+    def backward(self, grad_output: Tensor, x: Tensor, kept: Tensor | None, grad_x: Tensor | None) -> list[Tensor]:
+        work = LinearPass(self)
+        grad_hidden = work.accumulate_grads(grad_output, x, kept)
         if grad_x is not None:
             work.input_grad(grad_output, grad_hidden, grad_x)
         return work.trained_grads()
@@ -175,11 +191,15 @@ class LinearPass:
         self._adapter = None if layer.adapter is None else layer.adapter.to(layer.dtype)
         self._chunk_grads: list[AdapterWeights] = []
 
-    def forward(self, x: Tensor, output: Tensor) -> Tensor | None:
+    def hidden(self, x: Tensor) -> Tensor | None:
+        return None if self._adapter is None else self._adapter.hidden(x)
+
+    def forward(self, x: Tensor, output: Tensor, hidden: Tensor | None = None) -> Tensor | None:
         """Fills `output`, and returns the adapter's hidden activation."""
-        hidden, bias = None, self._layer.bias
-        if self._adapter is not None:
-            hidden = self._adapter.hidden(x)
+        hidden, bias = self.hidden(x) if hidden is None else hidden, self._layer.bias
+        if self._matmul_in_warpgroups(x, hidden, output, transposed=False):
+            return hidden
+        if self._adapter is not None and hidden is not None:
             self._adapter.output(hidden, output)
         self._frozen_matmul(x, output, transposed=False, beta=None if hidden is None else self._layer.scale)
         if bias is not None:
@@ -191,12 +211,14 @@ class LinearPass:
         if self._adapter is None:
             return None
         hidden = self._adapter.hidden(x) if hidden is None else hidden
-        grads, grad_hidden = self._adapter.weight_grads(grad_output, x, hidden)
+        grads, grad_hidden = self._adapter.weight_grads(grad_output, x, hidden, self._layer.scale)
         self._chunk_grads.append(grads)
         return grad_hidden
 
     def input_grad(self, grad_output: Tensor, grad_hidden: Tensor | None, grad_x: Tensor, *, add: bool = False) -> None:
         """Writes the gradient of the input into `grad_x`, or adds it."""
+        if not add and self._matmul_in_warpgroups(grad_output, grad_hidden, grad_x, transposed=True):
+            return
         beta = 1.0 if add else None
         if self._adapter is not None and grad_hidden is not None:
             self._adapter.input_grad(grad_hidden, grad_x, self._layer.scale if add else None)
@@ -207,10 +229,21 @@ class LinearPass:
         """The gradients of `layer.trained`. Those of the chunks add up in fp32."""
         by_weight: list[Any] = [grads for grads in zip(*self._chunk_grads, strict=True) if grads[0] is not None]
         sums = [grads[0] if len(grads) == 1 else torch.stack(grads).float().sum(0) for grads in by_weight]
-        if sums and self._layer.scale != 1:
-            torch._foreach_mul_(sums, self._layer.scale)
         pairs = zip(sums, self._layer.trained, strict=True)
         return [total if total.dtype == each.dtype else total.to(dtype=each.dtype) for total, each in pairs]
+
+    def _matmul_in_warpgroups(self, x: Tensor, hidden: Tensor | None, output: Tensor, *, transposed: bool) -> bool:
+        """Whether one kernel has filled the output, for the weight, the bias and the adapter."""
+        layer, adapter, lora = self._layer, self._adapter, None
+        if adapter is not None:
+            factor = adapter.lora_a if transposed else adapter.lora_b
+            if hidden is None or factor is None or adapter.lokr_w1 is not None:
+                return False
+            lora = hidden, factor, float(layer.scale)
+        bias = None if transposed else layer.bias
+        return layer.layout is not None and matmul_in_warpgroups(
+            output, x, layer.weight, layer.layout.bits, layer.backend, transposed=transposed, bias=bias, lora=lora
+        )
 
     def _frozen_matmul(self, x: Tensor, output: Tensor, *, transposed: bool, beta: float | None) -> None:
         """Adds to `beta` times the output, or without one overwrites it."""

@@ -14,10 +14,12 @@ from tinsmith.ops.experts import cpu_loop, portable
 from tinsmith.ops.experts.sort import EXTRA_STARTS, portable_sort, uneven_indices
 from tinsmith.ops.kernel import Kernel, Random
 from tinsmith.ops.quantization import SCHEMES, QuantizedLayout
+from tinsmith.ops.quantization.warpgroups import select_warpgroups
 from tinsmith.ops.quantization.weights import dequantize_into, self_test_weight
 
 PLAIN_BITS = 0  # of a weight that is not quantized
 
+_DECODED_PAIRS = 2  # for each expert, up to which the kernel takes a pair at a time
 _PRODUCTS_IN_A_BUFFER = 1 << 36  # multiply-adds between the ends of Metal's command buffer: 70 ms on an M1
 
 
@@ -33,6 +35,10 @@ def matmul_into(
     backend: str,
 ) -> None:
     """All tensors are contiguous, and `output` is not empty."""
+    is_decoding = transposed and output.shape[:-1].numel() <= _DECODED_PAIRS * experts
+    if not is_decoding and (kernel := select_warpgroups(x, bits, output.shape[-1], backend)):
+        kernel(x, words, weight, bias, None, None, None, output, experts, transposed, 0.0)
+        return
     kernel = _select(EXPERT_MATMUL, (x.dtype, bits), x.device, backend)
     arguments = (x, words, weight, bias, output, experts, bits, transposed)
     if kernel is None:

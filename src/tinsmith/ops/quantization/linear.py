@@ -9,6 +9,7 @@ from tinsmith.backends import current_backend
 from tinsmith.errors import UsageError
 from tinsmith.ops.quantization.few_tokens import Layer, few_token_matmuls, has_few_tokens
 from tinsmith.ops.quantization.format import QuantizedLayout
+from tinsmith.ops.quantization.warpgroups import matmul_in_warpgroups
 from tinsmith.ops.quantization.weights import dequantize_into
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import as_rows, autocast_dtype, check_floats
@@ -60,6 +61,10 @@ def quantized_matmul(
     if output.numel() == 0:
         return output
     inputs, outputs = as_rows(x), as_rows(output)
+    if add_to is None and matmul_in_warpgroups(
+        outputs, inputs, quantized, layout.bits, backend, transposed=transposed, bias=bias
+    ):
+        return output
     step = _tile_width(inputs.shape[0], depth, width, x.element_size())
     tile = x.new_empty((depth, step) if transposed else (step, depth))
     for start in range(0, width, step):
