@@ -97,7 +97,7 @@ class Snapshot:
             self.hooks += [(hook, type(module).__name__) for hook in each.values()]
         return any(hooks), self._module(module)
 
-    def _entry(self, holder: dict[Any, Any], name: Any) -> Hashable:
+    def _entry(self, holder: dict[Any, Any], name: Any) -> Any:
         if isinstance(holder[name], Tensor):
             self.weights.append((holder, name))
             return Tensor
@@ -129,7 +129,8 @@ class Snapshot:
 
     def _within(self, value: Any) -> Hashable:
         """What may change in an object or a function that stays equal to itself."""
-        is_identity = isinstance(value, MethodType) or type(value).__hash__ is object.__hash__
+        kind: Any = type(value)
+        is_identity = kind is MethodType or kind.__hash__ is object.__hash__
         if not is_identity or self._depth == _MOST_DEPTH or isinstance(value, type | ModuleType | nn.Module):
             return None
         if isinstance(value, MethodType):
