@@ -60,7 +60,7 @@ Kernel warpgroup_kernel(int type, bool transposed, const WarpgroupSizes& sizes) 
 }
 
 Kernel sum_kernel(int type) {
-  Kernel kernel = typed_kernel("warpgroup_matmul", "warpgroup_sum", {type}, kRowThreads);
+  Kernel kernel = typed_kernel("warpgroup_matmul", "warpgroup_matmul_sum", {type}, kRowThreads);
   kernel.op = "warpgroup_matmul";
   kernel.slots = {reads(kFloat32), reads(type), writes(type)};
   kernel.shared = TS_STRUCT(WarpgroupMatmulShared);

@@ -72,13 +72,15 @@ TS_FUNCTION void take_turns(TS_THREAD TileSums<typename Shape::Sums>& sums, Tile
     }
     group_barrier();
     block += blocks_of_step<Shape>(shared);
+    LineCodes<Shape> codes = {};  // read first, so that starting the copies hides the wait
+    if (Moves) codes = read_line(scratch.stages[stage], block, thread_index);
     if (Strips > 0) {
       start_products<Shape, Strips>(sums, scratch.stages[stage].inputs, scratch.weights[weights], simd_start, lane);
     }
     weights = weights + 1 == Shape::kWeights ? 0 : weights + 1;
-    if (Moves) copy_turn(scratch.stages[later], copies, turn + u32(Shape::kAhead), work, shared);
-    if (Moves && turn < work.steps) {
-      dequantize_line(scratch.weights[weights], read_line(scratch.stages[stage], block, thread_index), thread_index);
+    if (Moves) {
+      copy_turn(scratch.stages[later], copies, turn + u32(Shape::kAhead), work, shared);
+      if (turn < work.steps) dequantize_line(scratch.weights[weights], codes, thread_index);
     }
     if (Strips > 0) await_products_but<Shape::kLag>();
     stage = stage + 1 == Shape::kStages ? 0 : stage + 1;
@@ -176,9 +178,9 @@ TS_FUNCTION void warpgroup_matmul(const TS_DEVICE uint4* inputs, const TS_DEVICE
 
 // A thread adds up one run of the output, and the item's rows are those.
 template <int Type>
-TS_FUNCTION void warpgroup_sum(const TS_DEVICE u32* partials, const TS_DEVICE u16* biases, TS_DEVICE u16* outputs,
-                               TS_CONSTANT WarpgroupMatmulShared& shared, TS_CONSTANT RowSlice& item, u32 group,
-                               u32 thread_index) {
+TS_FUNCTION void warpgroup_matmul_sum(const TS_DEVICE u32* partials, const TS_DEVICE u16* biases,
+                                      TS_DEVICE u16* outputs, TS_CONSTANT WarpgroupMatmulShared& shared,
+                                      TS_CONSTANT RowSlice& item, u32 group, u32 thread_index) {
   const u32 index = group * kRowThreads + thread_index;
   if (index >= item.count) return;
   const u64 first = (item.first + index) * kRowRun;

@@ -23,7 +23,7 @@ _MOST_SPLITS = 4
 _LEAST_SPLIT_DEPTH = 1024
 # Torch's matmul is the quicker for more tokens, since the weight is then dequantized only once, and for fewer weights.
 _MOST_TOKENS = 512
-_LEAST_WEIGHTS = 1 << 23
+_LEAST_WEIGHTS = 12_000_000
 
 
 def select_warpgroups(x: Tensor, bits: int, width: int, backend: str) -> Any:
