@@ -34,11 +34,9 @@ struct BlockLevels<Type, Bits, true> {
 template <int Type, int Bits>
 TS_FUNCTION void fill_block_levels(BlockLevels<Type, Bits>& levels, u32 thread_index) {
   static_assert(kRowThreads == kNf4Count * kNf4Count, "a thread fills one byte's entry");
-  float first = kNf4Levels[0];  // chosen, since a read would be as slow as that of the codes
-  TS_UNROLL
-  for (int code = 1; code < kNf4Count; ++code) first = thread_index % kNf4Count == code ? kNf4Levels[code] : first;
+  const float first = kNf4Levels[thread_index % kNf4Count];
   if constexpr (Type != kFloat32 && Bits == kNf4Bits) {
-    const float second = __shfl_sync(~0U, first, thread_index / kNf4Count);
+    const float second = kNf4Levels[thread_index / kNf4Count];
     const Pair<Type> rounded = rounded_pair<Type>(first, second);
     const Pair<Type> rest =
         rounded_pair<Type>(first - value_of<Type>(bits_in(rounded, 0)), second - value_of<Type>(bits_in(rounded, 1)));

@@ -124,8 +124,10 @@ TS_FUNCTION void quantized_fragments(const TS_DEVICE Stored<Type>* inputs, const
   // While that arrives.
   if (Bits == kNf4Bits) fill_block_levels(scratch.levels, thread_index);
 
+  // With a test at its top, CUDA's compiler would put off the reads above until here.
+  u32 row = first_row;
   TS_ROLLED
-  for (u32 row = first_row; row < end_row; row += kFragmentRows) {
+  do {
     const u32 own_row = thread_index % kFragmentRows;
     const AddendPart own = {thread_index / kFragmentRows, item.rows.first + row + own_row, 0U, 1U};
     const bool finishes = own.token < shared.tokens && row + own_row < end_row;
@@ -153,7 +155,8 @@ TS_FUNCTION void quantized_fragments(const TS_DEVICE Stored<Type>* inputs, const
       for (u32 other = 0; other < kStretchItems; ++other) total += scratch.sums[other][own.token][own_row];
       outputs[own.token * item.shape.rows + own.row] = Stored<Type>(nearest<Type>(total));
     }
-  }
+    row += kFragmentRows;
+  } while (row < end_row);
 }
 
 }  // namespace TS_LANES
