@@ -1,4 +1,4 @@
-"""A frozen linear layer and its adapter as one node of autograd, which saves only the input.
+"""A frozen linear layer and its adapter as one node of autograd, which saves little but the input.
 
 The adapter's output is written first and the frozen matmul scales it and adds to it, so neither takes a pass of its
 own. A step of short rows waits for the host, so no torch call is made that would change nothing.
@@ -101,7 +101,7 @@ def _mix(pieces: Tensor, lokr_w1: Tensor | None) -> Tensor:
 
 
 class ManualOp(abc.ABC):
-    """A function of each token and of some `trained` tensors, whose explicit backward needs only the input."""
+    """A function of each token and of some `trained` tensors, whose explicit backward needs little but the input."""
 
     out_features: int
     dtype: torch.dtype  # of its matmuls and its output
