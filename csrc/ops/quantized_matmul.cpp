@@ -38,7 +38,7 @@ Kernel scalar_kernel(int type, int bits) { return matmul_kernel("quantized_matmu
 // For `fragments` times kFragmentTokens tokens.
 Kernel fragments_kernel(int type, int bits, u64 fragments) {
   Kernel kernel = matmul_kernel("quantized_fragments", type, bits);
-  kernel.name.append("_").append(std::to_string(fragments * kFragmentTokens));
+  kernel.name = scalar_kernel(type, bits).name + "_fragments_" + std::to_string(fragments * kFragmentTokens);
   const std::string arguments = std::to_string(type) + ", " + std::to_string(bits) + ", " + std::to_string(fragments);
   kernel.body = "quantized_fragments<" + arguments + ">";
   kernel.scratch = "FragmentScratch<" + arguments + ">";
