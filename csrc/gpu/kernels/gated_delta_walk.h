@@ -196,7 +196,7 @@ TS_FUNCTION void take_chunk(TS_THREAD Square* state, const TS_GROUP ValueStage& 
   rest = Pass == kInReverse ? plus(read, rest, shared.scale) : plus(own, read, -1.0F);
   Square within = {};
   add_product(within, pieces_of(times(rest, terms.beta)),
-              pieces_at<Pass != kInReverse>(stage.terms, kSolverAt, kChunk, lane));
+              pieces_at<(Pass != kInReverse)>(stage.terms, kSolverAt, kChunk, lane));
   const Square solved = plus(rest, within, -1.0F);  // e, or du
   const Square update = times(solved, terms.beta);
 

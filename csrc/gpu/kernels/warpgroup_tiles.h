@@ -147,7 +147,8 @@ TS_FUNCTION void start_product(TS_THREAD Fragments* sums, const TS_GROUP uint4* 
 #ifdef TS_HAS_WARPGROUPS
   if (Shape::kInWarpgroups != 0) {
     const int left = row / kWarpgroupRows * kWarpgroupRows * depth + inner;
-    return start_warpgroup_product<Shape::kType, Shape::kTransposed != 0>(sums, inputs + left / 8, weights + right / 8);
+    return start_warpgroup_product<Shape::kType, (Shape::kTransposed != 0)>(sums, inputs + left / 8,
+                                                                            weights + right / 8);
   }
 #endif
   const Left<Shape::kType> left =
