@@ -10,6 +10,9 @@ import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.cli import main
 from tinsmith.errors import NonFiniteGradientWarning
+from tinsmith.replay.calls import NotReplayableError
+from tinsmith.replay.conditions import check_replay
+from tinsmith.replay.passes import _other_values
 
 from support.tiny_model import save_tiny_model
 
@@ -94,4 +97,15 @@ def test_finetune(backend, dtype, family, checkpointing, tmp_path):
         status = main(["finetune", *(f"{name}={value}" for name, value in options.items())])
     assert status == 0
     assert (tmp_path / "run" / "final" / "model.safetensors").is_file()
+    assert_clean(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_of_a_first_replay(dtype):
+    """Under the audit every pass runs eagerly, so replay's own few ops are called here."""
+    with mps_audit() as report:
+        eager = torch.randn(3, 5).to("mps", dtype)
+        check_replay([eager.clone(), eager.long()], [eager, eager.long()])
+        with pytest.raises(NotReplayableError, match="other results"):
+            check_replay([_other_values(eager)], [eager])
     assert_clean(report)
