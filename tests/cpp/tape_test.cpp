@@ -49,7 +49,7 @@ TEST(Tape, FreesEachResultAfterItsLastUseButNoInputOrOutput) {
   EXPECT_EQ(tape.calls[0].spent, Indices{3});
   EXPECT_EQ(tape.calls[1].spent, Indices{});
   EXPECT_EQ(tape.calls[2].spent, Indices{2});
-  EXPECT_EQ(tape.peak_bytes, 3 * 4 * kElements);
+  EXPECT_EQ(tape.peak_bytes, kElements * 3 * 4);
 }
 
 TEST(Tape, NoCallReadsWhatWasFreed) {
