@@ -63,6 +63,8 @@ class Generator:
         self._sampling = sampling
         self._penalty = sampling.repetition_penalty or model.generation_config.repetition_penalty or 1.0
         self._obstacle = probes.obstacle_to_fixed_steps(self._architecture)
+        if self._obstacle and self._architecture.can_pad and not probes.ignores_padding(self._architecture):
+            self._architecture.can_pad = self._architecture.few_shapes = False
         self._keeps_cache = keeps_cache and probes.continues(self._architecture)
         self._steps = Steps(graphs=graphs) if replay else None
         self._idle: Decoder | None = None

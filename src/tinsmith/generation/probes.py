@@ -37,6 +37,17 @@ def continues(architecture: Architecture) -> bool:
     return cache is not None and not foreign_layer(cache) and _agrees(architecture, Context.read)
 
 
+def ignores_padding(architecture: Architecture) -> bool:
+    """Whether a padded row gets the logits that it would alone. RoBERTa, for one, counts its positions from 2."""
+    return _agrees(architecture, _token_by_token)
+
+
+def _token_by_token(context: Context, rows: list[list[int]]) -> Tensor:
+    for tokens in torch.tensor(rows).split(1, 1):
+        logits = context.read(tokens.tolist())
+    return logits
+
+
 def _in_fixed_steps(context: Context, rows: list[list[int]]) -> Tensor:
     fixed = FixedCache(context)
     for tokens in torch.tensor(rows).split(1, 1):

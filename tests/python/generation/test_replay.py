@@ -21,6 +21,7 @@ from tinsmith.generation.weights import prepare_for_decoding
 from tinsmith.models import deferring
 
 from support import published
+from support.every_model import eager_twin
 from support.families import eager_model, stir, tokens_of
 from support.runners import DEVICES
 from support.tiny_model import VOCABULARY_SIZE, tiny_model, tiny_tokenizer
@@ -285,3 +286,11 @@ def test_what_cannot_be_replayed_is_named_and_still_right(family, options, reaso
     assert_greedy(eager, TEXT[:5], *tokens_from(generator, [Request(TEXT[:5], 8)]))
     assert reason in generator.why_eager
     assert Generator(model, TOKENIZER, replay=False).why_eager is None
+
+
+@pytest.mark.parametrize(("family", "pads"), [("roberta", False), ("git", False), ("gpt_neo", True)])
+def test_a_model_that_decodes_eagerly_is_padded_only_if_that_changes_nothing(family, pads):
+    generator = Generator(eager_twin(family), TOKENIZER)
+    requests = [Request(TEXT[:length], 6) for length in (9, 4, 6)]
+    assert generator.answers(requests, 3) == generator.answers(requests, 1)
+    assert generator._architecture.can_pad == pads
