@@ -12,12 +12,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tinsmith.models.patching.checkpointing import WITHIN, patch_checkpointing
 from tinsmith.models.patching.head_maths import named_arguments
 from tinsmith.models.patching.masks import CausalMask
+from tinsmith.models.patching.samples import CACHE_KEYWORDS
 from tinsmith.nn.checkpoint import checkpoint
 from tinsmith.nn.instances import override_methods
 from tinsmith.replay.layers import Layers
 
 _LAYERS = "__tinsmith_replay__"
-_CACHES = ("cache", "past_key_values", "cache_params")
 
 
 def replayable_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -92,7 +92,7 @@ def _training_without_cache(base: Any) -> dict[str, Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.training and torch.is_grad_enabled() and "use_cache" not in named[: len(args)]:
             given = dict(zip(named, args, strict=False), **kwargs)
-            if all(given.get(name) is None for name in ("use_cache", *_CACHES)):
+            if all(given.get(name) is None for name in ("use_cache", *CACHE_KEYWORDS)):
                 kwargs["use_cache"] = False
         return base.forward(self, *args, **kwargs)
 

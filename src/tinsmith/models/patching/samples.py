@@ -18,7 +18,7 @@ from tinsmith.models.patching.masks import CausalMask, restarts, segments_betwee
 from tinsmith.models.patching.packing import keeps_samples_apart
 from tinsmith.nn.instances import override_methods
 
-_CACHES = ("cache", "past_key_values", "cache_params")
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _WITH_TEXT_ROW = 4  # of multimodal positions: the text's, and then time, height and width
 
 
@@ -79,7 +79,7 @@ def _seq_idx(arguments: dict[str, Any]) -> Tensor | None:
     inputs = arguments.get("inputs_embeds") if inputs is None else inputs
     if (positions is None and bounds is None) or inputs is None or inputs.dim() < 2 or inputs.shape[1] == 1:
         return None
-    if any(_holds_tokens(cache) for name in _CACHES if (cache := arguments.get(name)) is not None):
+    if any(_holds_tokens(cache) for name in CACHE_KEYWORDS if (cache := arguments.get(name)) is not None):
         return None
     shape = (inputs.shape[0], inputs.shape[1])
     padding = _padding(arguments, shape)
