@@ -11,6 +11,7 @@
 #include "api/spans.h"
 #include "core/square_sum.h"
 #include "core/update.h"
+#include "cpu/factors.h"
 #include "cpu/square_sum.h"
 #include "cpu/update.h"
 
@@ -62,15 +63,44 @@ double gradient_norm(const std::vector<UpdateTensor>& tensors, const ParallelFor
   return std::isinf(norm) ? norm_at(kOverflowScale) : norm;
 }
 
-template <class Parameters>
-StepResult step(UpdateCall call, Parameters parameters, std::optional<double> max_grad_norm,
-                const ParallelFor& parallel_for) {
+// Gives each tensor its place among the factors that it returns.
+std::vector<float> factors_for(UpdateCall& call, std::span<const AdafactorParameter> parameters,
+                               const AdafactorOptions& options, const ParallelFor& parallel_for) {
+  FactorsCall found{.shared = factors_shared(options, call.gradient_scale), .matrices = {}};
+  u64 size = 0;
+  u64 capacity = 0;
+  for (UpdateTensor& tensor : call.tensors) {
+    AdafactorState& state = *parameters[tensor.index].state;
+    require(state.rows().size() * state.columns().size() == state.count(), "adafactor_step", "a state was moved from");
+    tensor.columns = state.columns().size();
+    tensor.factors_at = size;
+    const FactorsItem item = factors_item(options, state.rows().size(), tensor.columns, tensor.step, size);
+    found.matrices.push_back({tensor.gradients, state.rows().data(), state.columns().data(), item});
+    size += factor_count(item.rows, item.columns);
+    capacity = std::max(capacity, partial_count(item));
+  }
+  std::vector<float> factors(size);
+  std::vector<float> partials(capacity);
+  found.factors = factors.data();
+  found.partials = partials.data();
+  cpu::find_factors(std::move(found), capacity, parallel_for);
+  return factors;
+}
+
+template <class Parameters, class Options>
+StepResult step(UpdateCall call, Parameters parameters, const Options& options, const ParallelFor& parallel_for) {
+  const std::optional<double> max_grad_norm = options.max_grad_norm;
   StepResult result;
   if (max_grad_norm) {
     const double norm = gradient_norm(call.tensors, parallel_for);
     if (!std::isfinite(norm)) return {.grad_norm = norm, .non_finite = true, .skipped = true};
     call.gradient_scale = std::min(1.0, *max_grad_norm / (norm + kClipEpsilon));
     result.grad_norm = norm;
+  }
+  std::vector<float> factors;
+  if constexpr (std::is_same_v<Options, AdafactorOptions>) {
+    factors = factors_for(call, parameters, options, parallel_for);
+    call.factors = factors.data();
   }
   result.non_finite = cpu::update(call, parallel_for);
   for (const UpdateTensor& tensor : call.tensors) parameters[tensor.index].state->set_steps(tensor.step);
@@ -92,22 +122,29 @@ OptimizerState::OptimizerState(std::size_t count, int bits, int moments)
 StepResult adam_step(std::span<const Parameter> parameters, const AdamOptions& options,
                      const ParallelFor& parallel_for) {
   check_options(options);
-  return step({.options = options, .tensors = describe("adam_step", parameters, 2, true)}, parameters,
-              options.max_grad_norm, parallel_for);
+  return step({.options = options, .tensors = describe("adam_step", parameters, 2, true)}, parameters, options,
+              parallel_for);
 }
 
 StepResult lion_step(std::span<const MomentumParameter> parameters, const LionOptions& options,
                      const ParallelFor& parallel_for) {
   const MomentumOptions rule = checked(options);
-  return step({.options = rule, .tensors = describe("lion_step", parameters, 1, true)}, parameters,
-              options.max_grad_norm, parallel_for);
+  return step({.options = rule, .tensors = describe("lion_step", parameters, 1, true)}, parameters, options,
+              parallel_for);
 }
 
 StepResult sgd_step(std::span<const MomentumParameter> parameters, const SgdOptions& options,
                     const ParallelFor& parallel_for) {
   const MomentumOptions rule = checked(options);
   return step({.options = rule, .tensors = describe("sgd_step", parameters, 1, options.momentum > 0)}, parameters,
-              options.max_grad_norm, parallel_for);
+              options, parallel_for);
+}
+
+StepResult adafactor_step(std::span<const AdafactorParameter> parameters, const AdafactorOptions& options,
+                          const ParallelFor& parallel_for) {
+  const MomentumOptions rule = checked(options);
+  return step({.options = rule, .tensors = describe("adafactor_step", parameters, 1, options.momentum > 0)}, parameters,
+              options, parallel_for);
 }
 
 }  // namespace tinsmith

@@ -24,6 +24,8 @@ TS_FUNCTION U32 non_finite_mask(F32 value) {
   return (as_bits(value) & kInfinityBits) == kInfinityBits ? splat(~0U) : splat(0U);
 }
 
+TS_FUNCTION F32 finite_or_zero(F32 value) { return as_float(as_bits(value) & ~non_finite_mask(value)); }
+
 #ifndef TS_CLAMPS_MAGNITUDE
 TS_FUNCTION F32 clamp_magnitude(F32 value, F32 limit) { return minimum(maximum(value, -limit), limit); }
 #endif

@@ -1,6 +1,8 @@
-// The update of one block by Lion or SGD, which keep one moment. core/update.h says what a block is.
+// The update of one block by a rule that keeps one moment, or none. core/update.h says what a block is.
 //
 //   d = carry m + blend g, or its sign        w = keep w - rate d        m = beta1 m + first_gain g
+//
+// For Adafactor, g has been multiplied by its factors.
 #pragma once
 
 #include "core/quantized_state.h"
@@ -58,11 +60,11 @@ TS_FUNCTION void apply_rule(StateFormat<Bits, 1> /*format*/, TS_THREAD Block& bl
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
     const Noise noise = element_noise<Block>(counter, k);
-    const F32 moment = read_moment<Format>(block, k);
-    const F32 direction = fused(gradients[k], blend, moment * shared.carry);
+    const F32 moment = Bits == 0 ? splat(0.0F) : read_moment<Format>(block, k);
+    const F32 direction = Bits == 0 ? gradients[k] * blend : fused(gradients[k], blend, moment * shared.carry);
     move_weight<WeightType>(block, k, only_sign ? sign_of(direction) : direction, noise.weight, shared.keep, item.rate);
     moments[k] = fused(gradients[k], gain, moment * shared.beta1);
-    if (Format::kQuantized == 0) {
+    if (Bits != 0 && Format::kQuantized == 0) {
       put(block.first, k % (Block::kCount / Format::kPerWord), narrow<Format::kType>(moments[k], noise.first));
     }
   }

@@ -13,6 +13,10 @@ TS_FUNCTION void update_block(TS_THREAD Block& block, TS_CONSTANT UpdateShared& 
                               TS_THREAD bool& non_finite) {
   F32 gradients[Block::kCount];
   const float scale = read_gradients<WeightType, GradientType>(block, shared, gradients, non_finite);
+  if (Format::kMoments == 1 && (shared.flags & kFactored) != 0U) {
+    TS_UNROLL
+    for (int k = 0; k < Block::kCount; ++k) gradients[k] *= as_float(get(block.factors, k));
+  }
   apply_rule<WeightType>(Format(), block, shared, item, gradients, scale, noise_counter(item.noise_key, index));
 }
 

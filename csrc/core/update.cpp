@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/factors.h"
+#include "core/quantize.h"
 #include "core/state_format.h"
 
 namespace tinsmith {
@@ -13,6 +15,7 @@ namespace {
 // The root of the least normal float: with it, a zero or underflowed second moment still gives a finite step.
 constexpr double kLeastEpsilon = 0x1p-63;
 constexpr double kNoRatioLimit = 0x1p60;
+constexpr float kLargestGradient = 0x1p60F;  // so that its square is finite
 
 // The finaliser of SplitMix64.
 u64 mix(u64 value) {
@@ -69,12 +72,12 @@ UpdateShared shared_of(const AdamOptions& options) {
 }
 
 UpdateShared shared_of(const MomentumOptions& options) {
-  UpdateShared shared = decay_of(options, options.only_sign);
+  UpdateShared shared = decay_of(options, options.only_sign || options.factored);
   shared.beta1 = static_cast<float>(options.decay);
   shared.first_gain = static_cast<float>(options.gain);
   shared.carry = static_cast<float>(options.carry);
   shared.blend = static_cast<float>(options.blend);
-  shared.flags = options.only_sign ? kSignedDirection : 0;
+  shared.flags = (options.only_sign ? kSignedDirection : 0) | (options.factored ? kFactored : 0);
   return shared;
 }
 
@@ -139,29 +142,56 @@ MomentumOptions checked(const SgdOptions& options) {
           .seed = options.seed};
 }
 
+MomentumOptions checked(const AdafactorOptions& options) {
+  check_common(options);
+  require_share(options.momentum, "momentum");
+  require_share(options.beta2, "beta2");
+  require(options.beta2_decay >= -1 && options.beta2_decay <= 0, "beta2_decay must be in [-1, 0]", options.beta2_decay);
+  require_amount(options.eps, "eps");
+  require(options.clip_threshold > 0, "clip_threshold must be above 0", options.clip_threshold);
+  return {.lr = options.lr,
+          .decay = options.momentum,
+          .gain = 1 - options.momentum,
+          .carry = options.momentum,
+          .blend = 1 - options.momentum,
+          .weight_decay = options.weight_decay,
+          .seed = options.seed,
+          .factored = true};
+}
+
 UpdateShared update_shared(const UpdateCall& call, const UpdateTensor& tensor) {
   UpdateShared shared = std::visit([](const auto& options) { return shared_of(options); }, call.options);
   shared.gradient_scale = static_cast<float>(call.gradient_scale);
-  if (tensor.bits == 0) {
-    shared.flags |= kStateless;
-    shared.beta1 = shared.carry = 0;
-  }
+  // The factors were found for gradients that had their bound before they were scaled.
+  shared.largest_gradient =
+      (shared.flags & kFactored) != 0 ? kLargestFactoredGradient * std::abs(shared.gradient_scale) : kLargestGradient;
   shared.weights = tensor.weights.layout;
   shared.gradients = tensor.gradients.layout;
   return shared;
 }
 
-UpdateItem update_item(const UpdateCall& call, const UpdateTensor& tensor) {
+UpdateDispatch update_dispatch(const UpdateCall& call, const UpdateTensor& tensor, u64 start) {
   const Rates rates = std::visit([&](const auto& options) { return rates_of(options, tensor.step); }, call.options);
   const u64 seed = std::visit([](const auto& options) { return options.seed; }, call.options);
-  return {
-      .start = 0,
+  UpdateDispatch dispatch{};
+  dispatch.item = {
+      .start = start,
       .count = tensor.weights.count,
       .noise_key = static_cast<u32>(mix(mix(mix(seed) ^ tensor.step) ^ tensor.index) + tensor.offset * kNoiseStride),
       .rate = static_cast<float>(rates.rate),
       .correction = static_cast<float>(rates.correction),
       .wide = (tensor.weights.wide() ? kWideWeights : 0) | (tensor.gradients.wide() ? kWideGradients : 0),
   };
+  dispatch.codes = {static_cast<u32>(tensor.offset / kGroupWeights),
+                    static_cast<u32>(divide_up(tensor.int8_count, kWeightBlock))};
+  if (const u64 columns = tensor.columns; columns != 0) {
+    const u64 first = tensor.offset + start;
+    dispatch.factors = {static_cast<u32>(tensor.factors_at),
+                        static_cast<u32>(tensor.factors_at + padded_floats(columns) + first / columns),
+                        static_cast<u32>(columns), static_cast<u32>(first % columns)};
+    if (columns % kRowRun == 0 && first % kRowRun == 0) dispatch.item.wide |= kWideFactors;
+  }
+  return dispatch;
 }
 
 }  // namespace tinsmith

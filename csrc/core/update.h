@@ -1,8 +1,8 @@
 // An optimizer's step, and what every rule does to one block, for a GPU thread and a CPU vector alike: scaling the
 // gradient, the non-finite guard, and moving a weight with stochastic rounding.
 //
-// A `Block` is a back end's view of the elements. Its fields `weights`, `gradients`, `first` and `second` answer to
-// get(field, k) and put(field, k, bits) for k below Block::kCount, and `header` holds the quantized state's header.
+// A `Block` is a back end's view of the elements. Its fields `weights`, `gradients`, `factors`, `first` and `second`
+// answer to get(field, k) and put(field, k, bits) for k below Block::kCount, and `header` is the quantized state's.
 // Block::kLanes lanes share the block, in runs of Block::kRun neighbouring elements.
 //
 // A rule is an overload of apply_rule for its state's format: see core/adam.h and core/momentum.h.
@@ -15,27 +15,29 @@ namespace tinsmith {
 
 // What the tensors of one batch have in common.
 struct UpdateShared {
-  float beta1;           // what the first moment keeps of itself
-  float first_gain;      // and what it takes of the gradient
-  float keep;            // 1 - lr * decoupled weight decay
-  float coupled_decay;   // the L2 term
-  float gradient_scale;  // clipping, loss scale and the sign of `maximize`
+  float beta1;             // what the first moment keeps of itself
+  float first_gain;        // and what it takes of the gradient
+  float keep;              // 1 - lr * decoupled weight decay
+  float coupled_decay;     // the L2 term
+  float gradient_scale;    // clipping, loss scale and the sign of `maximize`
+  float largest_gradient;  // once it is scaled
   // Adam's:
   float beta2;
   float second_gain;  // sqrt(1 - beta2)
   float epsilon;
   float ratio_limit;  // exact Adam keeps |m| <= ratio_limit * sqrt(v)
-  // Lion's and SGD's:
+  // The other rules':
   float carry;  // the moment's share of the direction
   float blend;  // the gradient's
   u32 flags;
+  u32 padding;
   Layout weights;
   Layout gradients;
   Layout state;  // always contiguous
 };
 
 TS_CONSTEXPR u32 kSignedDirection = 1;
-TS_CONSTEXPR u32 kStateless = 2;  // SGD without momentum, which takes the 32-bit kernel and touches no state
+TS_CONSTEXPR u32 kFactored = 2;  // Adafactor: each gradient is first multiplied by its factor from core/factors.h
 
 // One tensor, or a slice of one.
 struct UpdateItem {
@@ -49,6 +51,27 @@ struct UpdateItem {
 
 TS_CONSTEXPR u32 kWideWeights = 1;
 TS_CONSTEXPR u32 kWideGradients = 2;
+TS_CONSTEXPR u32 kWideFactors = 4;  // no run crosses a row's end
+
+// Where a slice's first element finds its factors.
+struct FactorPlace {
+  u32 columns_at;
+  u32 row_at;
+  u32 columns;
+  u32 column;
+};
+
+// Where a tensor lies in an int8 weight, of which it may be a part.
+struct CodePlace {
+  u32 first_group;
+  u32 blocks;  // of the whole weight
+};
+
+struct UpdateDispatch {
+  UpdateItem item;
+  FactorPlace factors;
+  CodePlace codes;
+};
 
 }  // namespace tinsmith
 
@@ -58,10 +81,7 @@ TS_CONSTEXPR u32 kWideGradients = 2;
 namespace tinsmith {
 namespace TS_LANES {
 
-TS_CONSTEXPR float kLargestGradient = 1152921504606846976.0F;  // 2^60, so that its square is finite
-TS_CONSTEXPR u32 kAtLeastTwoBit = 0x40000000U;                 // set in every float that is >= 2, infinite or NaN
-
-TS_FUNCTION F32 finite_or_zero(F32 value) { return as_float(as_bits(value) & ~non_finite_mask(value)); }
+TS_CONSTEXPR u32 kAtLeastTwoBit = 0x40000000U;  // set in every float that is >= 2, infinite or NaN
 
 // Makes the gradients safe to square and returns the scale that is still to be applied to them. Ordinary gradients
 // are below 2, which one OR per element shows, and need nothing done.
@@ -82,7 +102,7 @@ TS_FUNCTION float read_gradients(TS_THREAD Block& block, TS_CONSTANT UpdateShare
     faults |= non_finite_mask(gradients[k]);
     const F32 decay = finite_or_zero(widen<WeightType>(get(block.weights, k))) * shared.coupled_decay;
     const F32 scaled = fused(finite_or_zero(gradients[k]), splat(shared.gradient_scale), decay);
-    gradients[k] = clamp_magnitude(scaled, splat(kLargestGradient));
+    gradients[k] = clamp_magnitude(scaled, splat(shared.largest_gradient));
   }
   non_finite = non_finite || any_lane(faults);
   return 1.0F;
@@ -112,7 +132,7 @@ TS_FUNCTION void move_weight(TS_THREAD Block& block, int k, F32 direction, U32 n
 
 namespace tinsmith {
 
-// Lion or SGD, in the terms of core/momentum.h.
+// Lion, SGD or Adafactor, in the terms of core/momentum.h.
 struct MomentumOptions {
   double lr = 0;
   double decay = 0;
@@ -123,6 +143,7 @@ struct MomentumOptions {
   double weight_decay = 0;
   bool only_sign = false;  // Lion, whose weight decay is also decoupled
   u64 seed = 0;
+  bool factored = false;  // Adafactor, likewise
 };
 
 struct UpdateTensor {
@@ -134,14 +155,18 @@ struct UpdateTensor {
   u64 step = 1;            // this step's number, from 1
   u64 index = 0;           // the parameter's place in its optimizer
   u64 offset = 0;          // of the first element in the whole parameter, where this is a part of it
-
-  [[nodiscard]] int kernel_bits() const { return bits == 0 ? 32 : bits; }
+  // If not 0, `weights` has the handle of a whole int8 weight of so many elements, and the type fp32.
+  u64 int8_count = 0;
+  // For Adafactor: the whole parameter's columns, and the place of its factors.
+  u64 columns = 0;
+  u64 factors_at = 0;
 };
 
 struct UpdateCall {
   std::variant<AdamOptions, MomentumOptions> options;
   double gradient_scale = 1;
   std::vector<UpdateTensor> tensors;
+  void* factors = nullptr;
 
   [[nodiscard]] int moments() const { return std::holds_alternative<AdamOptions>(options) ? 2 : 1; }
 };
@@ -160,9 +185,11 @@ StateBytes state_bytes(u64 count, int bits, int moments);
 void check_options(const AdamOptions& options);
 MomentumOptions checked(const LionOptions& options);
 MomentumOptions checked(const SgdOptions& options);
+MomentumOptions checked(const AdafactorOptions& options);
 
 UpdateShared update_shared(const UpdateCall& call, const UpdateTensor& tensor);
-UpdateItem update_item(const UpdateCall& call, const UpdateTensor& tensor);
+// For the slice that begins at the tensor's element `start`.
+UpdateDispatch update_dispatch(const UpdateCall& call, const UpdateTensor& tensor, u64 start = 0);
 
 }  // namespace tinsmith
 #endif  // TS_HOST

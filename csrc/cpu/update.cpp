@@ -9,12 +9,13 @@
 namespace tinsmith::cpu {
 namespace {
 
-constexpr u64 kPiece = 16384;  // a multiple of every block size, and worth waking a thread for
+constexpr u64 kPiece = 16384;  // a multiple of every block and group, and worth waking a thread for
 
 }  // namespace
 
 bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
   const auto kernel = kernel_for<UpdateSlice>();
+  const auto int8_kernel = kernel_for<Int8UpdateSlice>();
   Pieces pieces(kPiece);
   for (const UpdateTensor& tensor : call.tensors) pieces.add_tensor(tensor.weights.count);
 
@@ -27,15 +28,21 @@ bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
         .gradients = tensor.gradients.handle,
         .first = tensor.first,
         .second = tensor.second,
+        .factors = static_cast<const float*>(call.factors),
+        .window = 0,
         .weight_type = tensor.weights.type,
         .gradient_type = tensor.gradients.type,
-        .bits = tensor.kernel_bits(),
+        .bits = tensor.bits,
         .moments = call.moments(),
-        .item = update_item(call, tensor),
+        .dispatch = update_dispatch(call, tensor),
         .shared = update_shared(call, tensor),
         .non_finite = &found,
     };
-    kernel(slice, start, end);
+    if (tensor.int8_count == 0) {
+      kernel(slice, start, end);
+    } else {
+      int8_kernel({slice, quantized_weight(kInt8Bits, 1, tensor.int8_count).shape}, start, end);
+    }
     if (found) non_finite = true;
   });
   count_launch(update_op(call.moments()), "cpu");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/quantize.h"
 #include "core/update.h"
 #include "tinsmith/runtime.h"
 
@@ -11,13 +12,21 @@ struct UpdateSlice {
   const void* gradients;
   void* first;
   void* second;
+  const float* factors;
+  u64 window;  // the element that `weights` and `gradients` begin with
   int weight_type;
   int gradient_type;
   int bits;
   int moments;
-  UpdateItem item;
+  UpdateDispatch dispatch;
   UpdateShared shared;
   bool* non_finite;  // becomes whether a gradient was
+};
+
+// Likewise, from a multiple of the weight's group on.
+struct Int8UpdateSlice {
+  UpdateSlice slice;
+  QuantizedLayout shape;
 };
 
 // Returns whether a gradient was non-finite.

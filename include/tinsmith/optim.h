@@ -1,4 +1,4 @@
-// Adam, AdamW, Lion and SGD with 4-, 8-, 16- or 32-bit state and stochastic rounding, on plain spans.
+// Adam, AdamW, Lion, SGD and Adafactor with 4-, 8-, 16- or 32-bit state and stochastic rounding, on plain spans.
 #pragma once
 
 #include <cstddef>
@@ -45,6 +45,19 @@ struct SgdOptions {
   std::optional<double> max_grad_norm = std::nullopt;
 };
 
+// The second moment is a mean for each row and each column. `lr` is the step's size, as in Adam.
+struct AdafactorOptions {
+  double lr = 1e-3;
+  double momentum = 0;        // of the normalised gradient
+  double beta2 = 0.999;       // the most that the means keep of themselves...
+  double beta2_decay = -0.8;  // ...and before that, 1 - step^beta2_decay
+  double eps = 1e-30;         // added to each square
+  double clip_threshold = 1;  // the greatest root mean square of a tensor's normalised gradient
+  double weight_decay = 0;    // decoupled
+  std::uint64_t seed = 0;
+  std::optional<double> max_grad_norm = std::nullopt;
+};
+
 // One parameter's moments and step count. To store it, keep first(), second() and steps(); to restore it, copy them
 // into a new state of the same count and bits. The bytes are those of the Python optimizer's state.
 class OptimizerState {
@@ -83,6 +96,23 @@ class MomentumState : public OptimizerState {
   explicit MomentumState(std::size_t count, int bits = 8) : OptimizerState(count, bits, 1) {}
 };
 
+// To store it, keep rows() and columns() too.
+class AdafactorState : public OptimizerState {
+ public:
+  // Of a matrix in row-major order; a vector has one column. `bits` are the momentum's, or 0 for none.
+  AdafactorState(std::size_t rows, std::size_t columns, int bits = 0)
+      : OptimizerState(rows * columns, bits, 1), rows_(rows), columns_(columns) {}
+
+  [[nodiscard]] std::span<float> rows() { return rows_; }
+  [[nodiscard]] std::span<float> columns() { return columns_; }
+  [[nodiscard]] std::span<const float> rows() const { return rows_; }
+  [[nodiscard]] std::span<const float> columns() const { return columns_; }
+
+ private:
+  std::vector<float> rows_;
+  std::vector<float> columns_;
+};
+
 struct Parameter {
   std::variant<std::span<float>, std::span<BFloat16>, std::span<Float16>> weights;
   // Of the weights' type, or float. Empty if the parameter has no gradient at this step.
@@ -94,6 +124,12 @@ struct MomentumParameter {
   decltype(Parameter::weights) weights;
   decltype(Parameter::gradients) gradients;
   MomentumState* state;
+};
+
+struct AdafactorParameter {
+  decltype(Parameter::weights) weights;
+  decltype(Parameter::gradients) gradients;
+  AdafactorState* state;
 };
 
 struct StepResult {
@@ -110,5 +146,7 @@ StepResult lion_step(std::span<const MomentumParameter> parameters, const LionOp
                      const ParallelFor& parallel_for = threads());
 StepResult sgd_step(std::span<const MomentumParameter> parameters, const SgdOptions& options,
                     const ParallelFor& parallel_for = threads());
+StepResult adafactor_step(std::span<const AdafactorParameter> parameters, const AdafactorOptions& options,
+                          const ParallelFor& parallel_for = threads());
 
 }  // namespace tinsmith

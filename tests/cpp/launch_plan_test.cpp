@@ -54,7 +54,7 @@ class LaunchPlan : public ::testing::Test, public Device {
     }
     const Integers ones(weights.size(), 1);
     call("adam", {weights, gradients, codes, headers, bytes(4), ones, ones, int64_t{8}, 1e-3, 0.9, 0.99, 1e-8, 0.0,
-                  true, 1.0, int64_t{0}, int64_t{0}, Integers{}});
+                  true, 1.0, int64_t{0}, int64_t{0}, Integers{}, Integers{}});
   }
 
   template <class Item>

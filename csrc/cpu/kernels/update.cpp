@@ -10,6 +10,13 @@
 namespace tinsmith::TS_LANES {
 namespace {
 
+// What was written a moment ago, and has nothing after it to prefetch.
+struct Cached {
+  const u32* elements;
+};
+
+TS_FUNCTION U32 get(Cached cached, int k) { return load(cached.elements + static_cast<std::ptrdiff_t>(k) * kWidth); }
+
 template <int WeightType, int GradientType, class Format>
 struct Block {
   // The usual case, 8-bit Adam on bf16, has three operands of 16 bits. With fewer lanes the loops are not wholly
@@ -25,6 +32,7 @@ struct Block {
 
   Field<Stored<WeightType>> weights;
   Field<const Stored<GradientType>> gradients;
+  Cached factors;
   Field<typename Format::First> first;
   typename Format::Second* second;
   Header header;
@@ -42,6 +50,22 @@ struct Staged {
     return elements;
   }
 };
+
+// The factors of a block's elements, which the last one's follow as in `Staged`.
+void fill_factors(u32* target, u64 size, const cpu::UpdateSlice& slice, u64 start, u64 count) {
+  const FactorPlace& place = slice.dispatch.factors;
+  const auto* const columns = reinterpret_cast<const u32*>(slice.factors) + place.columns_at;
+  const float* row = slice.factors + place.row_at + (place.column + start) / place.columns;
+  for (u64 done = 0, column = (place.column + start) % place.columns; done < count; column = 0, ++row) {
+    const u64 length = place.columns - column < count - done ? place.columns - column : count - done;
+    const float row_factor = *row;
+    each_stretch(length, [&](u64 at, u64 left) TS_INLINED {
+      write_values<kFloat32>(target + done + at, left, read_values<kFloat32>(columns + column + at, left) * row_factor);
+    });
+    done += length;
+  }
+  for (u64 i = count; i < size; ++i) target[i] = target[count - 1];
+}
 
 template <int Moments>
 TS_FUNCTION Header read_header(const u32* words) {
@@ -61,7 +85,7 @@ TS_FUNCTION void write_header(u32* words, const Header& header) {
 template <int WeightType, int GradientType, int Bits, int Moments>
 bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   // For all that the compiler knows, each store could change the originals, and it would load them again.
-  const UpdateItem item = slice.item;
+  const UpdateItem item = slice.dispatch.item;
   const UpdateShared shared = slice.shared;
   using Format = StateFormat<Bits, Moments>;
   constexpr u64 size = Format::kBlock;
@@ -74,24 +98,24 @@ bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   Staged<Stored<GradientType>, size> staged_gradients;
   Staged<typename Format::First, size> staged_first;
   Staged<typename Format::Second, size> staged_second;
-  const bool stateless = Moments == 1 && (shared.flags & kStateless) != 0;
-  if (stateless) staged_first = {};
+  u32 factors[size];
 
   bool non_finite = false;
   for (u64 start = begin; start < end; start += size) {
     const u64 count = end - start < size ? end - start : size;
     const bool stage_weights = count < size || shared.weights.rank != 0;
     const bool stage_gradients = count < size || shared.gradients.rank != 0;
-    const bool stage_state = count < size && !Format::kQuantized && !stateless;
-    auto* const own_weights =
-        stage_weights ? staged_weights.fill(weights, shared.weights, start, count) : weights + start;
+    const bool stage_state = count < size && !Format::kQuantized && Bits != 0;
+    const u64 at = start - slice.window;
+    auto* const own_weights = stage_weights ? staged_weights.fill(weights, shared.weights, at, count) : weights + at;
     const auto* const own_gradients =
-        stage_gradients ? staged_gradients.fill(gradients, shared.gradients, start, count) : gradients + start;
+        stage_gradients ? staged_gradients.fill(gradients, shared.gradients, at, count) : gradients + at;
     auto* own_first = staged_first.elements;
-    if (!stateless) {
+    if constexpr (Bits != 0) {
       own_first = stage_state ? staged_first.fill(first, contiguous, start, count) : first + start / Format::kPerWord;
     }
-    Block<WeightType, GradientType, Format> block{own_weights, own_gradients, own_first, nullptr, {}};
+    if (Moments == 1 && (shared.flags & kFactored) != 0) fill_factors(factors, size, slice, start, count);
+    Block<WeightType, GradientType, Format> block{own_weights, own_gradients, {factors}, own_first, nullptr, {}};
     if constexpr (Format::kQuantized) {
       block.second = second + start / size * Format::kHeaderWords;
       block.header = read_header<Moments>(block.second);
@@ -103,7 +127,7 @@ bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
     update_block<WeightType, GradientType, Format>(block, shared, item, indices, non_finite);
 
     if constexpr (Format::kQuantized) write_header<Moments>(block.second, block.header);
-    if (stage_weights) scatter(weights, shared.weights, start, own_weights, count);
+    if (stage_weights) scatter(weights, shared.weights, at, own_weights, count);
     if (stage_state) {
       scatter(first, contiguous, start, own_first, count);
       if constexpr (Moments == 2) scatter(second, contiguous, start, block.second, count);
@@ -115,6 +139,8 @@ bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
 template <int WeightType, int GradientType, int Moments>
 bool update_at_width(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   switch (slice.bits) {
+    case 0:
+      return update_slice<WeightType, GradientType, 0, 1>(slice, begin, end);
     case 4:
       return update_slice<WeightType, GradientType, 4, Moments>(slice, begin, end);
     case 8:

@@ -6,13 +6,14 @@ import statistics
 from collections.abc import Callable, Iterator
 from math import prod
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds, peaks, seconds
 from tinsmith.devices import usable_memory
+from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim import AdamW
 from tinsmith.sizes import GIB
 
@@ -26,9 +27,20 @@ _RANK = 16
 _MEMORY_FOR_WHOLE_MODEL = 20 * GIB
 _LR = 1e-2  # large enough that optimizers which round to nearest move a bf16 weight too
 
-# Its class, its options, and the bytes that it must move for each parameter: the gradient, and weight and state twice.
-_Contender = tuple[str, dict[str, Any], int]
-_CONTENDERS: dict[str, _Contender] = {
+_MEAN_MAGNITUDE = 0.8  # of a standard normal number
+
+
+class _Contender(NamedTuple):
+    path: str
+    options: dict[str, Any]
+    moved_bytes: (
+        int  # for each parameter: weight and state twice, and the gradient once, or twice for a norm or factors
+    )
+    first_step: float = 1.0  # its mean size, over lr
+    is_int8: bool = False
+
+
+_CONTENDERS: dict[str, tuple[Any, ...]] = {
     "tinsmith 8-bit": ("tinsmith.optim:AdamW8bit", {}, 10),
     "tinsmith 4-bit": ("tinsmith.optim:AdamW4bit", {}, 8),
     "tinsmith 8-bit, clipping": ("tinsmith.optim:AdamW8bit", {"max_grad_norm": 1e3}, 12),
@@ -39,6 +51,20 @@ _CONTENDERS: dict[str, _Contender] = {
     "torchao 4-bit": ("torchao.optim:AdamW4bit", {"bf16_stochastic_round": True}, 8),
     "tinsmith's Lion, 8-bit": ("tinsmith.optim:Lion", {"state_bits": 8}, 8),
     "tinsmith's Lion, 4-bit": ("tinsmith.optim:Lion", {"state_bits": 4}, 7),
+    "tinsmith's Adafactor": ("tinsmith.optim:Adafactor", {}, 8, _MEAN_MAGNITUDE),
+    "tinsmith's Adafactor, 4-bit momentum": (
+        "tinsmith.optim:Adafactor",
+        {"momentum": 0.5, "state_bits": 4},
+        9,
+        _MEAN_MAGNITUDE / 2,
+    ),
+    "tinsmith's Adafactor, int8 weights": ("tinsmith.optim:Adafactor", {}, 6, _MEAN_MAGNITUDE, True),
+    "transformers' Adafactor": (
+        "transformers:Adafactor",
+        {"relative_step": False, "scale_parameter": False},
+        8,
+        _MEAN_MAGNITUDE,
+    ),
 }
 
 
@@ -54,26 +80,28 @@ def in_memory(request: Request) -> Iterator[Table]:
     bandwidth = copy_bytes_per_millisecond(device)
     for name, shapes in (_llama_shapes(device), ("its LoRA adapters", adapters)):
         count = sum(map(prod, shapes))
-        title = f"AdamW step, bf16, {name}: {len(shapes)} tensors, {count / 1e6:,.0f}M parameters"
+        title = f"A step, bf16, {name}: {len(shapes)} tensors, {count / 1e6:,.0f}M parameters"
         measure = functools.partial(_measure, shapes, count / bandwidth, device)
         yield Table(f"{title}; a copy moves {bandwidth / 1e6:,.0f} GB/s", request.rows(measure, _CONTENDERS), name)
 
 
-def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, contender: _Contender) -> Row:
-    path, options, moved_bytes = contender
+def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, contender: tuple[Any, ...]) -> Row:
+    path, options, moved_bytes, first_step, is_int8 = _Contender(*contender)
     make = resolve_name(path)
-    parameters = [torch.nn.Parameter(_random(shape, 0.02, device)) for shape in shapes]
+    parameters: list[torch.Tensor] = [torch.nn.Parameter(_random(shape, 0.02, device)) for shape in shapes]
+    if is_int8:
+        parameters = [Int8Weight.of(each) if each.dim() > 1 else each for each in parameters]
     for parameter in parameters:
         parameter.grad = _random(parameter.shape, 1e-3, device)
     optimizer = make(parameters, lr=_LR, weight_decay=0, **options)
 
-    # Adam's first step is lr against the gradient's sign. A contender that gets that wrong is not timed.
+    # A contender whose first step is wrong is not timed.
     checked = parameters[1]
     assert checked.grad is not None
     before = checked.detach().float().clone()
     optimizer.step()
     travelled = float(((before - checked.detach().float()) * checked.grad.sign()).mean()) / _LR
-    check(abs(travelled - 1) < 0.1, f"its first step is {travelled:.2f} times lr")
+    check(abs(travelled / first_step - 1) < 0.1, f"its first step is {travelled:.2f} times lr")
     milliseconds = median_milliseconds(optimizer.step, device)
     return Row(milliseconds=milliseconds, floor_milliseconds=moved_bytes * floor_per_byte)
 

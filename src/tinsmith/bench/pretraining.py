@@ -9,7 +9,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,8 @@ from torch.nn import functional
 
 from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.errors import UsageError
-from tinsmith.optim import AdamW
+from tinsmith.ops.quantization.trainable import Int8Weight
+from tinsmith.optim import Adafactor, AdamW
 
 _PACKAGES = Path(torch.__file__).parents[1]
 _SEEDS = 3
@@ -29,7 +30,9 @@ _SCRATCH_RATE, _TUNING_RATE = 1e-3, 2e-5
 _HELD_OUT_SHARE, _HELD_OUT_BATCHES = 0.05, 40
 _FILE_CHARACTERS, _PASSAGE_LINES = 20_000, 20
 _REFERENCE = "torch, fp32"
-_BITS = {_REFERENCE: None, "tinsmith 8-bit, bf16": 8, "tinsmith 4-bit, bf16": 4, "torch, bf16": None}
+_LEAN = ("Adafactor, bf16", "Adafactor, int8")
+_ADAMW = {_REFERENCE: None, "tinsmith 8-bit, bf16": 8, "tinsmith 4-bit, bf16": 4, "torch, bf16": None}  # and its bits
+_LONG_STEPS, _LONG_ROWS, _LONG_RATES = 5000, 2, (2e-5, 6e-5, 2e-4)
 _Loss = Callable[[list[Tensor], Tensor, Tensor, Tensor], Tensor]
 
 
@@ -48,6 +51,10 @@ class _Size:
         layer = [(3 * self.width, self.width), (self.width,) * 2, (2 * self.mlp, self.width), (self.width, self.mlp)]
         return [(self.vocab_size, self.width)] * 2 + layer * self.layers
 
+    def random_weights(self, seed: int, device: torch.device) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+        return [0.02 * torch.randn(shape, generator=generator).to(device) for shape in self.shapes()]
+
 
 _FULL = _Size(width=384, mlp=1024, layers=6, vocab_size=8192, rows=32, length=256, steps=2000, files=9000)
 _SMALL = _Size(width=128, mlp=256, layers=2, vocab_size=1024, rows=8, length=64, steps=400, files=200)
@@ -60,18 +67,17 @@ def run(request: Request) -> Iterator[Table]:
     code, english = (each.to(request.device) for each in _corpora(request.text(), size))
     loss_of = torch.compile(_loss, dynamic=False) if size is _FULL else _loss  # or a card would wait for its host
     train = functools.partial(_train, loss_of, size)
-    names = [name for name in _BITS if name == _REFERENCE or request.wants(name)]
+    names = [name for name in _ADAMW if name == _REFERENCE or request.wants(name)]
     tables = []
     for seed in range(_SEEDS):
-        generator = torch.Generator().manual_seed(seed)
-        start = [0.02 * torch.randn(shape, generator=generator).to(request.device) for shape in size.shapes()]
+        start = size.random_weights(seed, request.device)
         base: list[Tensor] = []
         rows = []
         for name in names:
-            weights, scratch = train(name, start, code, steps, _SCRATCH_RATE, seed)
+            weights, (scratch,) = train(name, start, [code], steps, _SCRATCH_RATE, seed)
             check(scratch < math.log(size.vocab_size), f"{name} has learnt nothing: its loss is {scratch:.4g}")
             base = base or weights
-            _, tuned = train(name, base, english, max(steps // 5, 1), _TUNING_RATE, seed)
+            _, (tuned,) = train(name, base, [english], max(steps // 5, 1), _TUNING_RATE, seed)
             rows.append(Row(name, figures={"from scratch": scratch, "fine-tuned": tuned}))
         tables.append(rows)
         title = f"Held-out loss, {count / 1e6:.2g}M parameters, {steps:,} steps of {size.rows} x {size.length} tokens"
@@ -82,6 +88,26 @@ def run(request: Request) -> Iterator[Table]:
             mean = statistics.mean(rows[index].figures[phase] - rows[0].figures[phase] for rows in tables)
             row.figures[phase] = round(mean, 4)
     yield Table(f"{title}, less fp32's; the mean of {_SEEDS} seeds", gaps, "mean, less fp32's", note)
+
+
+def tune_long(request: Request) -> Iterator[Table]:
+    """The rounding noise of int8 weights grows with the steps. A step has few rows, so that the text lasts."""
+    size, steps = _FULL if request.device.type == "cuda" else _SMALL, request.steps or _LONG_STEPS
+    code, english = (each.to(request.device) for each in _corpora(request.text(), size))
+    loss_of = torch.compile(_loss, dynamic=False) if size is _FULL else _loss
+    base, _ = _train(
+        loss_of, size, _REFERENCE, size.random_weights(0, request.device), [code], size.steps, _SCRATCH_RATE, 0
+    )
+    few = replace(size, rows=_LONG_ROWS)
+
+    def measure(way: tuple[str, float]) -> Row:
+        _, losses = _train(loss_of, few, way[0], base, [english, code], steps, way[1], 0, scored_rows=size.rows)
+        return Row(figures=dict(zip(("English", "Python"), losses, strict=True)))
+
+    ways = {f"{name}, {rate:g}": (name, rate) for name in (_REFERENCE, *_LEAN) for rate in _LONG_RATES}
+    yield Table(
+        f"Held-out loss after {steps:,} steps of {few.rows} x {size.length} tokens", request.rows(measure, ways)
+    )
 
 
 def _corpora(english: str, size: _Size) -> tuple[Tensor, Tensor]:
@@ -103,31 +129,47 @@ def _corpora(english: str, size: _Size) -> tuple[Tensor, Tensor]:
 
 
 def _train(
-    loss_of: _Loss, size: _Size, name: str, start: list[Tensor], tokens: Tensor, steps: int, rate: float, seed: int
-) -> tuple[list[Tensor], float]:
-    dtype, bits = torch.float32 if name == _REFERENCE else torch.bfloat16, _BITS[name]
-    weights = [nn.Parameter(each.bfloat16().to(dtype, copy=True)) for each in start]
-    optimizer = AdamW(weights, state_bits=bits, seed=seed) if bits else torch.optim.AdamW(weights, fused=True)
-    split, positions = round(len(tokens) * (1 - _HELD_OUT_SHARE)), torch.arange(size.length + 1, device=tokens.device)
-    angles = positions[:-1, None] * 1e4 ** -torch.linspace(0, 1, _HEAD_WIDTH // 2, device=tokens.device)
+    loss_of: _Loss,
+    size: _Size,
+    name: str,
+    start: list[Tensor],
+    corpora: list[Tensor],
+    steps: int,
+    rate: float,
+    seed: int,
+    scored_rows: int | None = None,
+) -> tuple[list[Tensor], list[float]]:
+    """On the first of the corpora. Returns the weights, and the held-out loss on each."""
+    dtype, device = torch.float32 if name == _REFERENCE else torch.bfloat16, start[0].device
+    weights: list[Tensor] = [nn.Parameter(each.bfloat16().to(dtype, copy=True)) for each in start]
+    if name.endswith("int8"):  # as in a run, the embedding and the head stay as they are
+        weights[2:] = map(Int8Weight.of, weights[2:])
+    if name in _LEAN:
+        optimizer: torch.optim.Optimizer = Adafactor(weights, weight_decay=0.01, seed=seed)
+    else:
+        bits = _ADAMW[name]
+        optimizer = AdamW(weights, state_bits=bits, seed=seed) if bits else torch.optim.AdamW(weights, fused=True)
+    parts = [each.tensor_split([round(len(each) * (1 - _HELD_OUT_SHARE))]) for each in corpora]
+    positions = torch.arange(size.length + 1, device=device)
+    angles = positions[:-1, None] * 1e4 ** -torch.linspace(0, 1, _HEAD_WIDTH // 2, device=device)
     cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
 
-    def losses(part: Tensor, count: int, order: int) -> Iterator[Tensor]:
+    def losses(part: Tensor, count: int, rows: int, order: int) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(order)
-        firsts = torch.randint(len(part) - size.length, (count, size.rows, 1), generator=generator)
-        for first in firsts.to(part.device):
-            # As views, weights of either dtype are plain tensors, for which the loss is compiled once.
-            yield loss_of([each.bfloat16().view_as(each) for each in weights], part[first + positions], cos, sin)
+        firsts = torch.randint(len(part) - size.length, (count, rows, 1), generator=generator)
+        for first in firsts.to(device):
+            # As copies, weights of any kind are plain tensors, for which the loss is compiled once.
+            yield loss_of([each.to(torch.bfloat16, copy=True) for each in weights], part[first + positions], cos, sin)
 
-    for step, loss in enumerate(losses(tokens[:split], steps, seed)):
+    for step, loss in enumerate(losses(parts[0][0], steps, size.rows, seed)):
         warming, cooling = 20 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)
         optimizer.param_groups[0]["lr"] = rate * min(warming, cooling)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
     # Gradients stay on, or the loss would be compiled a second time.
-    held_out = statistics.mean(loss.item() for loss in losses(tokens[split:], _HELD_OUT_BATCHES, _SEEDS))
-    return [each.detach() for each in weights], held_out
+    scored = (losses(part, _HELD_OUT_BATCHES, scored_rows or size.rows, _SEEDS) for _, part in parts)
+    return [each.detach() for each in weights], [statistics.mean(loss.item() for loss in each) for each in scored]
 
 
 def _loss(weights: list[Tensor], tokens: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -60,20 +60,23 @@ def _row(settings: Settings, variant: str) -> Row:
     return Row(figures={"loss before": result["held_out_before"], "loss after": result["held_out_after"]})
 
 
+def torch_adamw(parameters: list[nn.Parameter], settings: Settings) -> torch.optim.Optimizer:
+    """With the run's clipping."""
+
+    def clip(*_: object) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, settings.clipping_norm or math.inf)
+
+    optimizer = torch.optim.AdamW(parameters, lr=settings.lr, weight_decay=0.0, fused=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
 def measure(variant: str, settings: Settings, held_out_tokens: int = HELD_OUT_TOKENS) -> dict[str, Any]:
     dtype, bits = VARIANTS[variant]
     settings = replace(settings, dtype=dtype, state_bits=bits or (32 if dtype == "fp32" else 16))
     task = load_language_task(settings, read_source(settings.data), held_out_tokens)
     parameters = list(trainable_parameters(task).values())
-
-    def clip(*_: object) -> None:
-        torch.nn.utils.clip_grad_norm_(parameters, settings.clipping_norm or math.inf)
-
-    if bits:
-        optimizer: torch.optim.Optimizer = make_optimizer(parameters, settings)
-    else:
-        optimizer = torch.optim.AdamW(parameters, lr=settings.lr, weight_decay=0.0, fused=True)
-        optimizer.register_step_pre_hook(clip)
+    optimizer = (make_optimizer if bits else torch_adamw)(parameters, settings)
     before = held_out_loss(task, settings.batch_size)
     check(before is not None, "nothing is held out, or its loss is not finite; give --data more")
     records = list(train(task, optimizer, Schedule(settings, task.row_count())))

@@ -13,6 +13,7 @@ from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
 from tinsmith.models.streaming import empty_model, quantize_weights
+from tinsmith.models.unfreezing import unfreeze_int8
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
@@ -36,7 +37,7 @@ def _open_files(settings: Settings, resumed: Manifest | None) -> ModelFiles:
     # A run that began with a multimodal model's towers in memory has them, or their adapters, in its checkpoints.
     towers = resumed is not None and "towers" not in resumed.fingerprints
     files = open_model(locate_model(settings.model), revision=resumed.revision if resumed else None, towers=towers)
-    if files.adapter is not None and settings.method != "full":
+    if files.adapter is not None and (settings.method != "full" or settings.trains_int8):
         check_continuation(settings, files.adapter, lambda: empty_model(files.model_class, files.config, torch.float32))
     return files
 
@@ -72,7 +73,9 @@ def build_model(
         is_full = settings.method == "full"
         options = {"tables_on_disk": not is_full, "sharded": sharded and not (is_full and files.adapter)}
         model = load_weights(files, dtype, device, asked_scheme(settings, files), trainable=True, **options)
-    if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
+    if settings.trains_int8:
+        unfreeze_int8(model)
+    elif settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
         from tinsmith.models.merging import merge_weights
 
         merge_weights(model, in_place=True)

@@ -23,6 +23,7 @@ from tinsmith.models.files.tensor_files import is_finite, write_shards
 from tinsmith.models.layer_names import has_adapter
 from tinsmith.models.opening import ModelSource, open_model
 from tinsmith.models.streaming import empty_model, quantizable_weights, requantized
+from tinsmith.ops.quantization.trainable import as_floats
 from tinsmith.optim.rounding import rounded
 
 _BLOCK = re.compile(r".*?\.\d+\.|")  # a name up to its layer's number
@@ -80,7 +81,7 @@ def save_model(
     base: BaseFiles | None = vars(model).get(_BASE_FILES)
     tensors = state or model.state_dict(keep_vars=True)
     size = sum(each.numel() for each in set(tensors.values())) * model.dtype.itemsize
-    named = _under_stored_keys(model, base, tensors, read or (lambda name: tensors[name].detach()))
+    named = _under_stored_keys(model, base, tensors, read or (lambda name: as_floats(tensors[name].detach())))
     write_shards(folder, named if base is None else itertools.starmap(base.as_stored, named), size)
     if base is not None:
         base.small_files.write(folder, base.small_files.config_for(model.config), tokenizer)

@@ -114,8 +114,7 @@ def _run(
 def _weight(experts: Any, name: str) -> ExpertWeight:
     if (quantized := experts._buffers.get(name + BYTES)) is not None:
         return ExpertWeight.quantized(quantized, getattr(experts, name + LAYOUT), experts.num_experts)
-    weight = getattr(experts, name)
-    return ExpertWeight.plain(weight.mT if experts.is_transposed else weight)
+    return ExpertWeight.plain(getattr(experts, name), transposed=not experts.is_transposed)
 
 
 def _narrowed(x: Tensor, weight: ExpertWeight) -> Tensor:

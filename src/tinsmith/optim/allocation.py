@@ -11,7 +11,19 @@ from tinsmith.optim.encoding import decode_chunks, encode, in_blocks
 from tinsmith.optim.options import Group
 from tinsmith.optim.rounding import noise_counter, sample_noise
 from tinsmith.optim.rules import AdamRule, Algorithm
-from tinsmith.optim.state import Field, State, Store, field_names, fields, is_quantized, range_of, state_of, width_for
+from tinsmith.optim.state import (
+    FACTOR_NAMES,
+    Field,
+    State,
+    Store,
+    factor_fields,
+    field_names,
+    fields,
+    is_quantized,
+    range_of,
+    state_of,
+    width_for,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +47,15 @@ class StateAllocator:
     def tensors(self, state: State) -> list[Tensor]:
         return [state[name] for name in field_names(state["bits"], self.algorithm.moments)]
 
+    def factor_names(self) -> tuple[str, ...]:
+        return FACTOR_NAMES if self.algorithm.is_factored else ()
+
     def is_usable(self, state: State, parameter: Tensor, group: Group) -> bool:
         """Whether a step can use it as it is: it has the group's width, and lies in the store."""
-        return state["bits"] == self.width(parameter, group) and all(
-            self.store.holds(shards.local(tensor), parameter.device) for tensor in self.tensors(state)
+        return (
+            state["bits"] == self.width(parameter, group)
+            and all(self.store.holds(shards.local(tensor), parameter.device) for tensor in self.tensors(state))
+            and all(state[name].device == parameter.device for name in self.factor_names())
         )
 
     def zeros(self, parameter: Tensor, group: Group) -> State:
@@ -46,6 +63,8 @@ class StateAllocator:
         for field in self._fields(parameter, group):
             part = self.store.zeros(split.part_of(field), parameter.device)
             tensors[field.name] = shards.placed_like(parameter, part, field.shape)
+        for name, shape, dtype in factor_fields(parameter.shape) if self.algorithm.is_factored else ():
+            tensors[name] = torch.zeros(shape, dtype=dtype, device=parameter.device)
         return state_of(parameter.shape, self.width(parameter, group), tensors)
 
     def copy(self, source: State, parameter: Tensor, group: Group, index: int) -> State:
@@ -56,6 +75,9 @@ class StateAllocator:
         """
         state = self.zeros(parameter, group) | {"step": source["step"]}
         bits, split = state["bits"], shards.split_of(parameter)
+        for name in self.factor_names():
+            if not (state[name].copy_(source[name]).isfinite() & (state[name] >= 0)).all():
+                raise UsageError(f"the saved moments of parameter {index} hold NaN, infinity or a negative square")
         if bits == 0 or source["bits"] == 0:
             return state
         targets, saved = list(map(shards.local, self.tensors(state))), self.tensors(source)

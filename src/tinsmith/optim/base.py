@@ -16,13 +16,14 @@ from tinsmith.native.routing import Route, route
 from tinsmith.optim import fused, options, portable, shards
 from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.batching import Batcher
+from tinsmith.optim.factors import find_factors
 from tinsmith.optim.gradients import CLIP_EPSILON, NonFiniteFlag, global_norm, warn_non_finite
 from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
 from tinsmith.optim.rounding import choose_seeds
-from tinsmith.optim.rules import Algorithm, Rule
-from tinsmith.optim.self_test import SQUARE_SUM, UPDATES
-from tinsmith.optim.state import FORMAT_VERSION, Batch, State, Store
+from tinsmith.optim.rules import AdafactorRule, Algorithm, Rule
+from tinsmith.optim.self_test import ADAFACTOR, SQUARE_SUM, UPDATES
+from tinsmith.optim.state import Batch, State, Store
 from tinsmith.optim.state_dict import as_primitive, checked_state, read_state_dict
 
 if TYPE_CHECKING:
@@ -53,7 +54,11 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         options.check_keywords(hints, type(self).__name__)
         defaults = own | {"state_bits": state_bits, "seed": seed, "max_grad_norm": max_grad_norm}
-        defaults |= {"compile_backend": compile_backend, "maximize": maximize, "format_version": FORMAT_VERSION}
+        defaults |= {
+            "compile_backend": compile_backend,
+            "maximize": maximize,
+            "format_version": self._algorithm.format_version,
+        }
         self._algorithm.check_group(defaults)
         self._flags: dict[torch.device, NonFiniteFlag] = {}
         self._use_store(Store() if offload_dir is None else Offload(offload_dir))
@@ -184,6 +189,8 @@ class Optimizer(torch.optim.Optimizer):
         if batch.device not in self._flags:
             self._flags[batch.device] = NonFiniteFlag(batch.device)
         flag = self._flags[batch.device].word
+        if isinstance(rule, AdafactorRule):
+            batch.factors = find_factors(batch, rule, path)
 
         def update(part: Batch) -> None:
             if path is Route.PORTABLE:
@@ -202,10 +209,10 @@ class Optimizer(torch.optim.Optimizer):
         for flag in self._flags.values():
             flag.after_step()
 
-    @staticmethod
-    def _route(batch: Batch, group: Group) -> Route:
+    def _route(self, batch: Batch, group: Group) -> Route:
         if group["compile_backend"] is None:
-            return route(UPDATES[batch.variant.moments], batch.variant, batch.device)
+            op = ADAFACTOR if self._algorithm.is_factored else UPDATES[batch.variant.moments]
+            return route(op, batch.variant, batch.device)
         if current_backend() == "native":
             raise KernelUnavailableError("compile_backend selects the portable path, but the back end is 'native'")
         return Route.PORTABLE

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.errors import UsageError
+from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim import options, shards
 from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.options import Group
@@ -79,7 +80,8 @@ class Batcher:
                     allocator.store.sync()
                 state = allocator.copy(state, parameter, group, index) if state else allocator.zeros(parameter, group)
             states[parameter] = state
-        return Variant(parameter.dtype, gradient.dtype, state["bits"], allocator.algorithm.moments)
+        weights = torch.int8 if isinstance(parameter, Int8Weight) else parameter.dtype
+        return Variant(weights, gradient.dtype, state["bits"], allocator.algorithm.moments)
 
 
 def _key_of(widths: object, parameters: list[Tensor], gradients: list[Tensor | None], states: States) -> object:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tinsmith.native import library
 from tinsmith.native.watchdog import end_command_buffer
+from tinsmith.ops.quantization.trainable import as_stored
 from tinsmith.optim.rules import AdamRule, Rule
 from tinsmith.optim.state import Batch
 
@@ -20,12 +21,14 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
 
     `slice_elements` is for self-tests: it makes a small tensor take several dispatches, as a huge one does.
     """
-    kernel = library.ops().adam if isinstance(rule, AdamRule) else library.ops().momentum
-    names = batch.variant.field_names
-    for part in command_buffers(batch.weights, batch.device):
-        states = batch.states[part]
+    ops, names, is_int8 = library.ops(), batch.variant.field_names, batch.variant.weights == torch.int8
+    for part in command_buffers(batch.gradients, batch.device):
+        weights, states = batch.weights[part], batch.states[part]
+        kernel, scalars = ops.adam if isinstance(rule, AdamRule) else ops.momentum, tuple[object, ...](rule)
+        if factors := batch.factors:
+            kernel, scalars = ops.adafactor, (factors.values, factors.places[part], factors.columns[part], *rule[:5])
         kernel.default(
-            batch.weights[part],
+            list(map(as_stored, weights)) if is_int8 else weights,
             batch.gradients[part],
             [state[names[0]] for state in states] if names else [],
             [state[names[1]] for state in states] if len(names) > 1 else [],
@@ -33,10 +36,11 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
             [state["step"] + 1 for state in states],
             batch.indices[part],
             batch.variant.bits,
-            *rule,
+            *scalars,
             emulate,
             slice_elements,
             batch.offsets[part],
+            [each.numel() for each in weights] if is_int8 else [],
         )
     # An op of the stable ABI does not tell autograd that it wrote to a tensor.
     torch.autograd.graph.increment_version(batch.weights)

@@ -190,11 +190,12 @@ class StateFile:
 
 def _step_piece(batch: Batch, member: int, start: int, stop: int, tensors: list[Tensor], update: Update) -> None:
     """Updates those elements of a member, whose state is in `tensors`."""
-    weights, gradients = (read_range(each[member], start, stop) for each in (batch.weights, batch.gradients))
+    whole, gradients = batch.weights[member], read_range(batch.gradients[member], start, stop)
+    weights = whole if batch.variant.weights == torch.int8 else read_range(whole, start, stop)
     state = dict(zip(batch.variant.field_names, tensors, strict=True), step=batch.states[member]["step"])
     update(batch.part(member, weights, gradients, state, start))
-    if not batch.weights[member].is_contiguous():  # so the range may have been a copy
-        write_range(batch.weights[member], start, weights)
+    if not whole.is_contiguous():  # so the range may have been a copy
+        write_range(whole, start, weights)
 
 
 def buffer_bytes(state_bytes: int | None = None, *, host: bool = True) -> int:

@@ -177,3 +177,46 @@ class SGD(Optimizer):
     def torch_state_dict(self) -> dict[str, Any]:
         """Returns a state dict for `torch.optim.SGD`, with float32 buffers on the CPU: 4 bytes a weight."""
         return state_dict.for_torch(self.state_dict(), self._allocator)
+
+
+class Adafactor(Optimizer):
+    """Adam's second moment as one mean for each row and each column, which takes next to no memory.
+
+    `lr` is the step's size, as in `AdamW`, and is not scaled by the weights or by the step's number.
+
+    Args:
+        momentum: The decay rate of an average of the normalised gradients, in `state_bits` bits. At 0 none is kept.
+        beta2: The most that the means keep of themselves at a step.
+        beta2_decay: Until then they keep `1 - step ** beta2_decay`.
+        eps: Added to each squared gradient.
+        clip_threshold: The greatest root mean square of a tensor's normalised gradient. It bounds every step, so
+            `max_grad_norm` is not needed.
+        weight_decay: Decoupled, as in `AdamW`.
+
+    The other arguments and the errors are `Adam`'s.
+    """
+
+    _algorithm = rules.ADAFACTOR
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        momentum: float = 0.0,
+        beta2: float = 0.999,
+        beta2_decay: float = -0.8,
+        eps: float = 1e-30,
+        clip_threshold: float = 1.0,
+        weight_decay: float = 0.0,
+        state_bits: int = 8,
+        seed: int | None = None,
+        max_grad_norm: float | None = None,
+        offload_dir: Folder | None = None,
+        compile_backend: str | None = None,
+        maximize: bool = False,
+        **hints: Any,
+    ) -> None:
+        own = {"lr": lr, "momentum": momentum, "beta2": beta2, "beta2_decay": beta2_decay, "eps": eps}
+        own |= {"clip_threshold": clip_threshold, "weight_decay": weight_decay}
+        super().__init__(params, own, state_bits, seed, max_grad_norm, offload_dir, compile_backend, maximize, hints)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.native.dtypes import KERNEL_DTYPES
+from tinsmith.ops.quantization.trainable import as_stored
 from tinsmith.optim import shards
 from tinsmith.optim.state import WIDTHS
 
@@ -19,6 +20,7 @@ _SPEED_HINTS = ("fused", "foreach")
 # Other optimizers' options, with the one value that describes what Tinsmith does.
 _FIXED = {
     **dict.fromkeys(("amsgrad", "capturable", "differentiable", "is_paged"), False),
+    **dict.fromkeys(("relative_step", "scale_parameter", "warmup_init"), False),
     **dict.fromkeys(("bf16_stochastic_round", "block_wise", "correct_bias"), True),
     "offload_dir": None,
     "percentile_clipping": 100,
@@ -48,7 +50,7 @@ def check_settings(group: Group) -> None:
     """The options that every rule has."""
     check_width(group["state_bits"])
     limit, backend = group["max_grad_norm"], group["compile_backend"]
-    if limit is not None and not _number(limit, "max_grad_norm") > 0:
+    if limit is not None and not number(limit, "max_grad_norm") > 0:
         raise UsageError(Phrase("{max_grad_norm} must be above 0, or None for no clipping; got {!r}", limit))
     if backend is not None and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UsageError(
@@ -82,7 +84,7 @@ def seed_of(group: Group) -> int:
     return (int(seed) + 2**63) % 2**64 - 2**63
 
 
-def _number(value: object, name: str) -> float:
+def number(value: object, name: str) -> float:
     if isinstance(value, float | numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
     raise UsageError(Phrase("{} must be a number, got {!r}", Setting(name), value))
@@ -94,11 +96,11 @@ def non_negative(group: Group, name: str, below: float = math.inf) -> float:
 
 
 def _within(value: object, name: str, below: float) -> float:
-    number = _number(value, name)
-    if not 0 <= number < below:
+    given = number(value, name)
+    if not 0 <= given < below:
         bound = "finite" if below > 1 else "below 1"
-        raise UsageError(Phrase("{} must be at least 0 and {}, got {}", Setting(name), bound, number))
-    return number
+        raise UsageError(Phrase("{} must be at least 0 and {}, got {}", Setting(name), bound, given))
+    return given
 
 
 def numbered(groups: list[Group]) -> list[tuple[int, Tensor]]:
@@ -136,7 +138,7 @@ def _first_element(parameter: Tensor) -> tuple[int, int] | None:
 def check_parameter(parameter: Tensor) -> None:
     """Called before a parameter gets its state."""
     what = f"a parameter of shape {list(parameter.shape)}"
-    parameter = shards.local(parameter)
+    parameter = as_stored(shards.local(parameter))
     if type(parameter.data) is not Tensor:
         raise UsageError(f"{what} is a {type(parameter.data).__name__}", "Tinsmith's optimizers take plain tensors")
     if parameter.layout != torch.strided:

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinsmith.ops.quantization.format import GROUP
+from tinsmith.ops.quantization.portable import int8_values, requantize
+from tinsmith.ops.quantization.trainable import Int8Weight, layout_of
 from tinsmith.optim.chunks import chunks, read_range, write_range
 from tinsmith.optim.encoding import decode, encode, in_blocks
+from tinsmith.optim.factors import LARGEST_FACTORED_GRADIENT
 from tinsmith.optim.rounding import narrow, noise_counter, sample_noise
-from tinsmith.optim.rules import AdamRule, MomentumRule, Rule
+from tinsmith.optim.rules import AdafactorRule, AdamRule, MomentumRule, Rule
 from tinsmith.optim.state import Batch, is_quantized, range_of
 
 _LARGEST_GRADIENT = 2.0**60  # its square is finite
@@ -34,19 +38,30 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | No
             formula, values = _momentum, _momentum_scalars(rule, number)
         # As tensors, so that a compiled step does not take them for constants.
         scalars = torch.tensor(values, dtype=torch.float32, device=batch.device)
-        for start, stop in chunks(weights.numel()):
-            counter = noise_counter(rule.seed, number, batch.indices[member], batch.offset(member) + start)
+        for start, stop in chunks(gradients.numel()):
+            first = batch.offset(member) + start
+            key = noise_counter(rule.seed, number, batch.indices[member], first)
+            counter = torch.tensor(key, dtype=torch.int32, device=batch.device)
+            int8 = (weights.quantized, layout_of(weights), first // GROUP) if isinstance(weights, Int8Weight) else None
+            old = int8_values(*int8, stop - start) if int8 else read_range(weights, start, stop)
+            factors = batch.factors and in_blocks(batch.factors.of_elements(member, first, first + stop - start), bits)
             stored = range_of(batch.tensors(member), bits, start, stop)
             new_weights, new_stored, found = step_chunk(
                 formula,
-                in_blocks(read_range(weights, start, stop), bits).detach(),
+                in_blocks(old, bits).detach(),
                 in_blocks(read_range(gradients, start, stop), bits).detach(),
+                factors,
                 [tensor.detach() for tensor in stored],
                 scalars,
-                torch.tensor(counter, dtype=torch.int32, device=batch.device),
+                counter,
                 bits,
             )
-            write_range(weights, start, new_weights.view(-1)[: stop - start])
+            new = new_weights.view(-1)[: stop - start]
+            if int8:
+                requantize(new, sample_noise(counter, new).weight, *int8)
+                torch.autograd.graph.increment_version(weights)
+            else:
+                write_range(weights, start, new)
             for target, source in zip(stored, new_stored, strict=True):
                 target.copy_(source)
             non_finite |= found
@@ -56,6 +71,7 @@ def _step_chunk(
     formula: _Formula,
     weights: Tensor,
     gradients: Tensor,
+    factors: Tensor | None,
     stored: list[Tensor],
     scalars: Tensor,
     counter: Tensor,
@@ -63,9 +79,12 @@ def _step_chunk(
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """The new weights and stored moments, and whether a gradient was not finite."""
     scale, coupled_decay = scalars[:2].unbind()
-    weight = weights.float()
-    gradient = _finite_or_zero(gradients.float()) * scale + _finite_or_zero(weight) * coupled_decay
-    gradient = gradient.clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
+    weight, gradient = weights.float(), _finite_or_zero(gradients.float())
+    if factors is None:
+        gradient = gradient * scale + _finite_or_zero(weight) * coupled_decay
+        gradient = gradient.clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
+    else:
+        gradient = gradient.clamp(-LARGEST_FACTORED_GRADIENT, LARGEST_FACTORED_GRADIENT) * scale * factors
     weight, moments = formula(weight, gradient, decode(stored, bits), scalars[2:], bits)
     noise = sample_noise(counter, weights)
     non_finite = (~gradients.isfinite()).any().to(torch.int32)
@@ -98,7 +117,9 @@ def _adam(
     return weight * keep - rate * (first / (root * root_correction + epsilon)), [first, second]
 
 
-def _momentum_scalars(rule: MomentumRule, number: int) -> list[float]:
+def _momentum_scalars(rule: MomentumRule | AdafactorRule, number: int) -> list[float]:
+    if isinstance(rule, AdafactorRule):
+        return [*_leading_scalars(rule, decoupled=True), *(rule.momentum, 1 - rule.momentum) * 2, rule.lr, False]
     share = 1 if number == 1 else 1 - rule.dampening
     leading = _leading_scalars(rule, decoupled=rule.signed)
     return [*leading, rule.decay, rule.gain * share, rule.carry, rule.blend * share, rule.lr, rule.signed]

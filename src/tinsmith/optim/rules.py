@@ -1,4 +1,4 @@
-"""What sets Adam, Lion and SGD apart. A rule is the scalars that a kernel takes: one group's options at one step."""
+"""What sets the optimizers apart. A rule is the scalars that a kernel takes: one group's options at one step."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -44,7 +44,21 @@ class MomentumRule(NamedTuple):
     seed: int
 
 
-Rule = AdamRule | MomentumRule
+class AdafactorRule(NamedTuple):
+    """The first five are the update kernel's, and the rest decide the factors."""
+
+    lr: float
+    momentum: float
+    weight_decay: float
+    gradient_scale: float
+    seed: int
+    beta2: float
+    beta2_decay: float
+    eps: float
+    clip_threshold: float
+
+
+Rule = AdamRule | MomentumRule | AdafactorRule
 
 
 class Algorithm(NamedTuple):
@@ -56,14 +70,20 @@ class Algorithm(NamedTuple):
     required: tuple[str, ...]  # options that every saved group of this algorithm has
     refused: tuple[str, ...]  # the options of the others
     torch_defaults: Mapping[str, Any]  # what torch's optimizer of this name expects besides
+    is_factored: bool = False
+    format_version: int = 1
 
     def rule_of(self, group: Group) -> Rule:
         """The group's options as they are now; a scheduler may have changed any of them."""
         options.check_foreign_options(group, self.refused)
         return self.make_rule(group)
 
+    @property
+    def may_lack_moments(self) -> bool:
+        return self is SGD or self is ADAFACTOR
+
     def state_bits(self, group: Group) -> Any:
-        return 0 if self is SGD and group["momentum"] == 0 else group["state_bits"]
+        return 0 if self.may_lack_moments and group["momentum"] == 0 else group["state_bits"]
 
     def check_group(self, group: Group) -> None:
         self.rule_of(group)
@@ -99,6 +119,17 @@ def _sgd_rule(group: Group) -> MomentumRule:
     return MomentumRule(lr, momentum, gain, carry, blend, dampening, weight_decay, False, sign, seed)
 
 
+def _adafactor_rule(group: Group) -> AdafactorRule:
+    lr, weight_decay, sign, seed = _common_scalars(group)
+    momentum, beta2 = (non_negative(group, name, below=1) for name in ("momentum", "beta2"))
+    decay, clip = (options.number(group[name], name) for name in ("beta2_decay", "clip_threshold"))
+    if not -1 <= decay <= 0:
+        raise UsageError(Phrase("{beta2_decay} must be from -1 to 0, got {}", decay))
+    if not clip > 0:
+        raise UsageError(Phrase("{clip_threshold} must be above 0, got {}", clip))
+    return AdafactorRule(lr, momentum, weight_decay, sign, seed, beta2, decay, non_negative(group, "eps"), clip)
+
+
 _TORCH_DEFAULTS = {"foreach": None, "differentiable": False, "fused": None}
 _TORCH_ADAM_DEFAULTS = _TORCH_DEFAULTS | {"amsgrad": False, "capturable": False}
 _OF_ADAM = ("eps", "decoupled_weight_decay")
@@ -107,3 +138,4 @@ _OF_SGD = ("momentum", "nesterov")
 ADAM = Algorithm("Adam", 2, _adam_rule, ("betas", "eps"), _OF_SGD, _TORCH_ADAM_DEFAULTS)
 LION = Algorithm("Lion", 1, _lion_rule, ("betas",), (*_OF_ADAM, *_OF_SGD), {})
 SGD = Algorithm("SGD", 1, _sgd_rule, ("momentum",), (*_OF_ADAM, "betas"), _TORCH_DEFAULTS)
+ADAFACTOR = Algorithm("Adafactor", 1, _adafactor_rule, ("clip_threshold", "beta2"), ("betas", "nesterov"), {}, True, 2)

@@ -131,24 +131,20 @@ def local_gradient(parameter: Any, gradient: Any) -> Any:
 
 def step(batch: Batch, split: Split, update: Update) -> None:
     """Update a batch of DTensors, by giving `update` batches of plain tensors."""
-    aligned = Batch(batch.device, batch.variant, [], [], [], [], offsets := list[int]())
+    aligned = []
     for member, parameter in enumerate(batch.weights):
         of_weights = split.weight_bounds(parameter.shape)
         of_state = split.state_bounds(parameter.shape, batch.variant.bits)
         weights, gradients = local(parameter), local_gradient(parameter, batch.gradients[member])
         state = {name: local(value) for name, value in batch.states[member].items()}
         if of_weights == of_state:
-            aligned.weights.append(weights)
-            aligned.gradients.append(gradients)
-            aligned.states.append(state)
-            aligned.indices.append(batch.indices[member])
-            offsets.append(of_state[split.rank])
+            aligned.append((member, weights, gradients, state, of_state[split.rank]))
             continue
         moved_weights, moved_gradients = (split.moved(each, of_weights, of_state) for each in (weights, gradients))
         update(batch.part(member, moved_weights, moved_gradients, state, of_state[split.rank]))
         returned = split.moved(moved_weights, of_state, of_weights)
         if returned.numel():
             write_range(weights, 0, returned)
-    if aligned.weights:
-        update(aligned)
+    if aligned:
+        update(batch.parts(aligned))
     torch.autograd.graph.increment_version(batch.weights)

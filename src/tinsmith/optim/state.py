@@ -1,18 +1,19 @@
-"""One parameter's state (version 1 of docs/formats.md), a step's batch of them, and the store that they live in.
+"""One parameter's state (docs/formats.md), a step's batch of them, and the store that they live in.
 
-`moments` is how many a rule keeps for each element: two for Adam, one for Lion and SGD. Without momentum SGD keeps
-only its step count, at a width of 0.
+`moments` is how many a rule keeps for each element: two for Adam, and one for the others. Without momentum their
+width is 0. Adafactor also keeps a mean square for each row and column, which is small, and stays whole and in memory.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Adafactor's; the others write version 1
+FACTOR_NAMES = ("row_var", "col_var")
 WIDTHS = (4, 8, 16, 32)
 LEAST_NARROW_COUNT = 4096
 HEADER_WORDS = 3  # of two moments; one has only the first
@@ -65,6 +66,17 @@ def fields(shape: Sequence[int], bits: int, moments: int = 2) -> tuple[Field, ..
     )
 
 
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """As Adafactor sees a tensor: cut at the axis that leaves the fewest rows and columns. A vector is one column."""
+    cuts = [(prod(shape[:axis]), prod(shape[axis:])) for axis in range(len(shape), -1, -1)]
+    return min(cuts, key=sum)
+
+
+def factor_fields(shape: Sequence[int]) -> tuple[Field, ...]:
+    sizes = zip(FACTOR_NAMES, matrix_shape(shape), strict=True)
+    return tuple(Field(name, (size,), torch.float32) for name, size in sizes)
+
+
 def state_bytes(count: int, state_bits: int, moments: int = 2) -> int:
     """The size of the state of a parameter with `count` elements."""
     bits = width_for(count, state_bits) if moments else 0
@@ -101,7 +113,7 @@ def range_of(tensors: Sequence[Tensor], bits: int, start: int, stop: int) -> lis
 class Variant(NamedTuple):
     """What picks a kernel."""
 
-    weights: torch.dtype
+    weights: torch.dtype  # int8 for an `Int8Weight`
     gradients: torch.dtype
     bits: int
     moments: int = 2
@@ -112,6 +124,27 @@ class Variant(NamedTuple):
     @property
     def field_names(self) -> tuple[str, ...]:
         return field_names(self.bits, self.moments)
+
+
+def padded(count: int) -> int:
+    """So many factors take whole runs of a GPU thread's."""
+    return count + -count % 8
+
+
+class Factors(NamedTuple):
+    """Of a batch at one step of Adafactor. From its place on, a member has its columns' and then its rows', padded."""
+
+    values: Tensor
+    places: list[int]
+    columns: list[int]
+
+    def of_elements(self, member: int, start: int, stop: int) -> Tensor:
+        own, width = self.values[self.places[member] :], self.columns[member]
+        if stop - start < width:  # of two rows at most
+            indices = torch.arange(start, stop, device=own.device)
+            return own[padded(width) + indices // width] * own[indices % width]
+        rows = own[padded(width) :][start // width : -(-stop // width)]
+        return torch.outer(rows, own[:width]).view(-1)[start % width :][: stop - start]
 
 
 @dataclass
@@ -126,14 +159,24 @@ class Batch:
     # The noise follows the parameter's place in the optimizer, and each element's in the whole parameter.
     indices: list[int]
     offsets: Sequence[int] = ()  # of each member's first element; empty where all are whole
+    factors: Factors | None = None
 
     def offset(self, member: int) -> int:
         return self.offsets[member] if self.offsets else 0
 
     def part(self, member: int, weights: Tensor, gradients: Tensor, state: State, start: int) -> "Batch":
         """A batch of one member's elements from `start` on. They get the results that a step of the whole gives."""
-        index, offset = self.indices[member], self.offset(member) + start
-        return Batch(self.device, self.variant, [weights], [gradients], [state], [index], [offset])
+        return self.parts([(member, weights, gradients, state, start)])
+
+    def parts(self, parts: Sequence[tuple[int, Tensor, Tensor, State, int]]) -> "Batch":
+        members, weights, gradients, states, starts = map(list, zip(*parts, strict=True))
+        indices = [self.indices[each] for each in members]
+        offsets = [self.offset(each) + start for each, start in zip(members, starts, strict=True)]
+        if factors := self.factors:
+            factors = Factors(factors.values, *([listed[each] for each in members] for listed in factors[1:]))
+        return replace(
+            self, weights=weights, gradients=gradients, states=states, indices=indices, offsets=offsets, factors=factors
+        )
 
     def tensors(self, member: int) -> list[Tensor]:
         return [self.states[member][name] for name in self.variant.field_names]

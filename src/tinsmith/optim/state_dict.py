@@ -13,7 +13,16 @@ from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.encoding import decode_chunks
 from tinsmith.optim.options import FOREIGN_OPTIONS, Group, check_foreign_options, numbered
 from tinsmith.optim.rules import LION, SGD, Algorithm
-from tinsmith.optim.state import FORMAT_VERSION, WIDTHS, State, field_names, fields, is_quantized, shape_of
+from tinsmith.optim.state import (
+    FORMAT_VERSION,
+    WIDTHS,
+    State,
+    factor_fields,
+    field_names,
+    fields,
+    is_quantized,
+    shape_of,
+)
 
 # These say how an optimizer runs, and stay its own. What it computes comes from the checkpoint, as in torch.
 _KEPT_ON_LOAD = ("state_bits", "compile_backend", "format_version")
@@ -41,7 +50,8 @@ def read_state_dict(
         # A distributed checkpoint loads into the live tensors, which then need no copy.
         own = live.get(parameter) or {}
         is_alike = own.get("bits") == source["bits"] and allocator.is_usable(own, parameter, group)
-        if is_alike and all(map(_same_memory, allocator.tensors(own), allocator.tensors(source))):
+        names = (*field_names(source["bits"], allocator.algorithm.moments), *allocator.factor_names())
+        if is_alike and all(_same_memory(own[name], source[name]) for name in names):
             states[parameter] = own | {"step": source["step"]}
         else:
             states[parameter] = allocator.copy(source, parameter, group, index)
@@ -49,7 +59,7 @@ def read_state_dict(
 
 
 def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
-    if (version := saved.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := saved.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
         cause = f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}"
         raise UsageError(cause, "upgrade it")
     signs = [f"no {name}" for name in algorithm.required if name not in saved]
@@ -74,8 +84,9 @@ def checked_state(saved: Mapping[str, Any], parameter: Tensor, algorithm: Algori
     bits, moments = saved.get("bits", 32), algorithm.moments
     # torch's SGD counts no steps. Its buffer shows that the first, which is not dampened, is past.
     step = saved.get("step", 1 if algorithm is SGD else None)
-    names = [*field_names(bits, moments), *(["shape"] if is_quantized(bits) else [])]
-    known = bits in WIDTHS or (bits == 0 and algorithm is SGD)
+    factors = factor_fields(parameter.shape) if algorithm.is_factored else ()
+    names = [*field_names(bits, moments), *(["shape"] if is_quantized(bits) else []), *(each.name for each in factors)]
+    known = bits in WIDTHS or (bits == 0 and algorithm.may_lack_moments)
     if not known or step is None or not all(isinstance(saved.get(name), Tensor) for name in names):
         raise UsageError(f"{what} is neither Tinsmith's nor that of torch's {algorithm.name}: it holds {sorted(saved)}")
     if not 0 <= float(step) < 2**62:
@@ -86,7 +97,9 @@ def checked_state(saved: Mapping[str, Any], parameter: Tensor, algorithm: Algori
     shape = list(parameter.shape)
     if bits and shape_of(state, moments) != shape:
         raise UsageError(f"{what} is for shape {shape_of(state, moments)}, but the parameter has shape {shape}")
-    for name, expected, dtype in fields(shape, bits, moments):
+    if (found := [state[each.name].numel() for each in factors]) != [each.shape[0] for each in factors]:
+        raise UsageError(f"{what} is for {found[0]} rows and {found[1]} columns, but the parameter has shape {shape}")
+    for name, expected, dtype in (*fields(shape, bits, moments), *factors):
         tensor = state[name]
         plain = type(shards.local(tensor).data) is Tensor
         if not plain or tensor.shape != expected or (is_quantized(bits) and tensor.dtype != dtype):

@@ -21,11 +21,11 @@ from tinsmith.nn.deferred import DeferredParameter
 from tinsmith.ops.attention import replace_sdpa
 from tinsmith.ops.cross_entropy_chunks import logit_bytes
 from tinsmith.ops.gated_delta.kernel import workspace_bytes
+from tinsmith.ops.quantization.trainable import Int8Weight, as_stored
 from tinsmith.optim.accumulation import reduces_in_fp32, residual_bytes
 from tinsmith.optim.offload_file import buffer_bytes
-from tinsmith.optim.state import state_bytes
 from tinsmith.planning.tapes import LayerUse, LayerWatch
-from tinsmith.runs.optimizers import RULES
+from tinsmith.runs.optimizers import factor_bytes, moment_bytes
 from tinsmith.runs.settings import Settings
 
 _DDP_BUCKET_BYTES = 25 << 20  # torch's default
@@ -104,6 +104,8 @@ class _MemoryTracker(TorchDispatchMode):
             return workspace_bytes(args[1], args[2], backward=False)
         if func is torch.ops.tinsmith.gated_delta_backward.default:
             return workspace_bytes(args[3], args[4], backward=True)
+        if func is torch.ops.tinsmith.expert_matmul.default and isinstance(args[2], Int8Weight):
+            return args[2].nbytes
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             return widening * sum(each.nbytes for each in (*args, result) if isinstance(each, Tensor))
         return 0
@@ -113,7 +115,9 @@ class _MemoryTracker(TorchDispatchMode):
 
 
 def _storages(tree: object) -> dict[int, torch.UntypedStorage]:
-    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    storages = [
+        as_stored(leaf).untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta
+    ]
     return {id(storage): storage for storage in storages}
 
 
@@ -147,10 +151,7 @@ def memory_use(
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = _bytes_in_memory(model)
     gradients = sum(parameter.nbytes for parameter in trained)
-    state = (
-        sum(state_bytes(each.numel(), settings.state_bits, RULES[settings.optimizer].moments) for each in trained)
-        // shards
-    )
+    state = moment_bytes(trained, settings) // shards
     releasing, keeping, clipping, _ = peaks or ActivationPeaks(0, 0, 0)
     loaded = 0 if loads_in_shards(model) else weights
     reduced = 2 * (_DDP_BUCKET_BYTES + max((parameter.nbytes for parameter in trained), default=0))  # two buckets
@@ -168,7 +169,8 @@ def memory_use(
         passing = gradients + releasing
     else:
         passing = keeping
-    held = buffer_bytes(state, host=device in ("cpu", "mps")) if offloads else state
+    held = buffer_bytes(state, host=device in ("cpu", "mps")) if offloads and state else state
+    held += factor_bytes(trained, settings)
     activations = max(0, passing - gradients, loaded - weights - held - gradients)
     overhead = OVERHEADS.get(device, OVERHEADS["cuda"])
     slack = overhead.slack(weights + held, gradients + activations)
@@ -177,7 +179,7 @@ def memory_use(
 
 def _bytes_in_memory(module: nn.Module) -> int:
     held = (each for each in module.parameters() if not isinstance(each, DeferredParameter))
-    return sum(tensor.nbytes for tensor in (*held, *module.buffers()))
+    return sum(as_stored(tensor).nbytes for tensor in (*held, *module.buffers()))
 
 
 def _gathered(model: nn.Module, weights: int) -> int:

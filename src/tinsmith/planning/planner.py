@@ -120,7 +120,11 @@ class Planner:
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
         choice = self._choose_passes(settings)
-        if settings.replay == "off" or choose_precision(self.device, settings.dtype).fp32_matmuls:
+        if (
+            settings.replay == "off"
+            or settings.trains_int8
+            or choose_precision(self.device, settings.dtype).fp32_matmuls
+        ):
             return choice
         layer, charge = choice.layer, self.budget.charge(choice.needs)
         # A replayed layer hands over its gradients together, and its first replay is held against a second set.
@@ -147,7 +151,8 @@ class Planner:
             if self._may_step_in_backward(way):
                 leaner = self.estimate(way, checkpoints, True)
                 saves = leaner.needs.peak <= _WORTHWHILE_SHARE * choice.needs.peak
-                if saves or comfortable < cost(choice) > cost(leaner):
+                is_usual = settings.optimizer == "adafactor" and settings.method == "full"
+                if saves or is_usual or comfortable < cost(choice) > cost(leaner):
                     choice = leaner
             tried.append(replace(choice, pass_rows=pass_rows))
             if choice.knows_activations and cost(choice) <= comfortable:
@@ -200,6 +205,7 @@ class Planner:
             settings.check_distributed(self.device.type)
         # Settings that differ only in the update share a dry run.
         plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
+        plain = replace(plain, optimizer="adamw", momentum=None, lr=1.0, min_lr=None)
         meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
         peaks = self._peaks(meta_step, fp32_matmuls, kept_layers if checkpoints else None) if with_activations else None

@@ -29,7 +29,9 @@ def describe_start(settings: Settings, adapter: SavedAdapter | None, model: nn.M
     scheme = quantization_scheme(model)
     parts = "linear layers and the experts" if any(map(quantized_stacks, model.modules())) else "linear layers"
     notes = [] if scheme == "none" else [f"the {parts} are frozen and quantized to {scheme}"]
-    if adapter is not None and settings.method == "full":
+    if settings.trains_int8:
+        notes.append("the linear layers and any experts train as int8, with stochastic rounding")
+    elif adapter is not None and settings.method == "full":
         merged = f"the adapter in {settings.model} is merged into {adapter.base}, and every weight is trained"
         notes.append(f"{merged}; {Setting('method', adapter.method)} would go on training the adapter")
     elif adapter is not None:
@@ -45,6 +47,9 @@ def check_continuation(settings: Settings, adapter: SavedAdapter, empty: Callabl
     """Refuses options that the adapter was not made with. `empty` builds its base on the meta device."""
     from tinsmith.models.adapters.injection import AdapterOptions, has_targets, read_options
 
+    if settings.trains_int8:
+        cause = Phrase("{method:full} {quantize:int8} starts from whole weights, and {} is an adapter", settings.model)
+        raise UsageError(cause, Phrase("`tinsmith export` it, and give {model} the result"))
     saved, targets = read_options(adapter), settings.target_layers
     if empty is not None and targets and settings.method == saved.method and has_targets(adapter, empty(), targets):
         saved = replace(saved, target_layers=targets)

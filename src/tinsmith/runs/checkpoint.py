@@ -14,7 +14,7 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.written import digest_of, digests_of, tell_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "checkpoint.json"
 _CHECKSUMS = "SHA256SUMS"
 _WHOLE = re.compile(r"step-([0-9]{8,})")

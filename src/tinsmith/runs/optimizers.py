@@ -1,14 +1,13 @@
 """The optimizer that a run's settings ask for."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from tinsmith import optim
 from tinsmith.optim.base import Optimizer
-from tinsmith.optim.state import state_bytes
+from tinsmith.optim.state import factor_fields, state_bytes
 from tinsmith.runs.settings import Settings
 
 _NAMING_BYTES = 1024  # for the names and shapes of one parameter's tensors
@@ -17,9 +16,19 @@ _NAMING_BYTES = 1024  # for the names and shapes of one parameter's tensors
 class Rule(NamedTuple):
     build: Callable[..., Optimizer]
     moments: int
+    momentum: float | None = None  # its default, if it takes one
 
 
-RULES = {"adamw": Rule(optim.AdamW, 2), "lion": Rule(optim.Lion, 1), "sgd": Rule(partial(optim.SGD, momentum=0.9), 1)}
+RULES = {
+    "adamw": Rule(optim.AdamW, 2),
+    "adafactor": Rule(optim.Adafactor, 1, momentum=0.0),
+    "lion": Rule(optim.Lion, 1),
+    "sgd": Rule(optim.SGD, 1, momentum=0.9),
+}
+
+
+def momentum_of(settings: Settings) -> float | None:
+    return RULES[settings.optimizer].momentum if settings.momentum is None else settings.momentum
 
 
 def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
@@ -38,10 +47,28 @@ def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimi
         seed=settings.seed,
         max_grad_norm=settings.clipping_norm,
         offload_dir=settings.offload_dir,
+        **({} if (momentum := momentum_of(settings)) is None else {"momentum": momentum}),
     )
 
 
-def state_size(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
+def moment_bytes(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
+    """Of the state that has a value for each weight. It is what can be sharded, or kept on disk."""
+    moments = 0 if momentum_of(settings) == 0 else RULES[settings.optimizer].moments
+    return sum(state_bytes(each.numel(), settings.state_bits, moments) for each in parameters)
+
+
+def factor_bytes(parameters: Iterable[nn.Parameter], settings: Settings) -> int:
+    """Of the rest."""
+    fields = (field for each in parameters for field in factor_fields(each.shape))
+    return sum(field.nbytes for field in fields) if settings.optimizer == "adafactor" else 0
+
+
+def state_size(parameters: Collection[nn.Parameter], settings: Settings) -> int:
     """Bytes in a checkpoint."""
-    moments = RULES[settings.optimizer].moments
-    return sum(state_bytes(each.numel(), settings.state_bits, moments) + _NAMING_BYTES for each in parameters)
+    return moment_bytes(parameters, settings) + factor_bytes(parameters, settings) + _NAMING_BYTES * len(parameters)
+
+
+def describe_state(settings: Settings) -> str:
+    if momentum_of(settings) == 0:
+        return "factored optimizer state" if settings.optimizer == "adafactor" else "no optimizer state"
+    return f"{settings.state_bits}-bit optimizer state"

@@ -29,7 +29,7 @@ NO_FP16 = (
 _ADAMW_RATES = {"full": 2e-5, "lora": 2e-4, "lokr": 1e-3}
 _FROM_SCRATCH_RATE = 5e-4
 # Lion moves every weight by the whole rate, and SGD by the rate times a gradient that is far below 1.
-_RATE_FACTORS = {"adamw": 1.0, "lion": 0.2, "sgd": 100.0}
+_RATE_FACTORS = {"adamw": 1.0, "adafactor": 1.0, "lion": 0.2, "sgd": 100.0}
 _USUAL_RATE = float("nan")  # told by identity from a NaN that the user gave
 
 
@@ -106,7 +106,7 @@ class Settings:
     method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS))
     quantize: str | None = _trained(
         None,
-        "how an adapter's frozen base is stored (default: as a saved adapter was trained, or as the base is)",
+        "an adapter's frozen base, or to int8 the weights that train (default: as the adapter or the base has it)",
         choices=("none", "int8", "nf4"),
     )
     rank: int | None = _adapter(None, "the adapter's rank (default: 16)", "N", _FROM_1)
@@ -124,6 +124,7 @@ class Settings:
 
     optimizer: str = _optimizer("adamw", "the update rule", choices=tuple(_RATE_FACTORS), resume="fixed")
     state_bits: int = _optimizer(8, "bits for each value of optimizer state", choices=(4, 8, 16, 32))
+    momentum: float | None = _optimizer(None, "of SGD (default: 0.9) or Adafactor (default: none)", "X", _SHARE)
     lr: float = _optimizer(
         _USUAL_RATE,
         "the peak learning rate (default: 2e-5 for a full run with AdamW; else by method and rule)",
@@ -132,7 +133,7 @@ class Settings:
     )
     weight_decay: float = _optimizer(0.0, "of matrices; norms and biases never decay", "X", _NON_NEGATIVE)
     max_grad_norm: float | None = _optimizer(
-        None, "clip gradients to this norm; 0 for no clipping (default: 1)", "X", _NON_NEGATIVE
+        None, "clip gradients to this norm; 0 for no clipping (default: 1, and 0 for Adafactor)", "X", _NON_NEGATIVE
     )
 
     steps: int | None = _steps(None, Phrase("optimizer steps to take, in place of {epochs}"), "N", _FROM_1)
@@ -223,7 +224,13 @@ class Settings:
     @property
     def clipping_norm(self) -> float | None:
         """The norm that gradients are clipped to, if they are."""
-        return DEFAULT_MAX_GRAD_NORM if self.max_grad_norm is None else self.max_grad_norm or None
+        if self.max_grad_norm is None and self.optimizer != "adafactor":  # which bounds its own steps
+            return DEFAULT_MAX_GRAD_NORM
+        return self.max_grad_norm or None
+
+    @property
+    def trains_int8(self) -> bool:
+        return self.method == "full" and self.quantize == "int8"
 
     def check_distributed(self, device_type: str) -> None:
         """Refuse what cannot be done by several processes."""
@@ -239,9 +246,11 @@ class Settings:
         check_held_out(self.held_out, self.eval_data)
         if self.steps is not None and self.epochs is not None:
             raise UsageError(Phrase("{steps} and {epochs} both set the length of the run"), "give only one")
-        if self.quantize not in (None, "none") and self.method == "full":
-            cause = Phrase("{quantize} {} freezes the weights that {method:full} would train", self.quantize)
-            raise UsageError(cause, Phrase("give {method} lora or lokr, or leave it out"))
+        if self.quantize == "nf4" and self.method == "full":
+            cause = Phrase("{quantize:nf4} freezes the weights that {method:full} would train")
+            raise UsageError(cause, Phrase("give {method} lora or lokr, or {quantize:int8}"))
+        if self.momentum is not None and self.optimizer not in ("sgd", "adafactor"):
+            raise UsageError(Phrase("{momentum} has no meaning with {optimizer} {}", self.optimizer), "leave it out")
         if self.min_lr is not None and self.schedule == "constant":
             raise UsageError(Phrase("{min_lr} has no meaning with {schedule:constant}"), "leave out one of them")
         if self.save_every and not self.keep_checkpoints:

@@ -14,6 +14,7 @@ from tinsmith import devices
 from tinsmith.errors import Setting
 from tinsmith.messages import note
 from tinsmith.nn.deferred import DeferredParameter
+from tinsmith.ops.quantization.trainable import as_stored
 from tinsmith.optim.accumulation import reduces_in_fp32
 from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
@@ -112,7 +113,7 @@ class DistributedTask(Task):
         """New weights are sampled by each device's own generator, and those of unlike devices differ."""
         for parameter in trainable_parameters(self).values():
             if not isinstance(parameter, DeferredParameter):
-                _through_host(parameter.detach(), lambda values: distributed.broadcast(values, 0))
+                _through_host(as_stored(parameter).detach(), lambda values: distributed.broadcast(values, 0))
 
     def _replicate(self) -> None:
         # Some models leave parameters unused, such as experts. If none is, DDP gives advice that no user could take.

@@ -13,7 +13,7 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.optim.base import Optimizer
 from tinsmith.runs.folder import DiskFullError
-from tinsmith.runs.optimizers import make_optimizer
+from tinsmith.runs.optimizers import describe_state, make_optimizer
 from tinsmith.runs.resume import Run, save_settings
 from tinsmith.sizes import disk_size
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
@@ -158,7 +158,7 @@ class _Training:
         count = sum(parameter.numel() for parameter in self.parameters.values())
         for line in (*task.data_notes, *task.notes):
             note(line)
-        note(f"{settings.model}: {count:,} parameters in {task.precision}, {settings.state_bits}-bit optimizer state")
+        note(f"{settings.model}: {count:,} parameters in {task.precision}, {describe_state(settings)}")
         if self.in_backward and (norm := settings.clipping_norm):
             clipping = f"each tensor's gradient is clipped to {norm:g} by itself, not all of them together"
             note(Phrase("stepping in the backward pass, {}; {max_grad_norm:0} turns that off", clipping))

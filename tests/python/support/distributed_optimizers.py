@@ -28,7 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.errors import NonFiniteGradientWarning, UsageError
-from tinsmith.optim import SGD, AdamW, Lion, step_in_backward
+from tinsmith.optim import SGD, Adafactor, AdamW, Lion, step_in_backward
 from tinsmith.optim.shards import Split
 
 RULES = {
@@ -38,6 +38,8 @@ RULES = {
     "lion 4": functools.partial(Lion, state_bits=4),
     "sgd 8": functools.partial(SGD, momentum=0.9),
     "sgd 0": SGD,
+    "adafactor 0": Adafactor,
+    "adafactor 4": functools.partial(Adafactor, momentum=0.9, state_bits=4),
 }
 
 

@@ -216,8 +216,8 @@ def test_run_format_1_still_resumes(command, run):
 
 def test_a_newer_format_is_refused(command):
     shutil.copytree(FORMAT_1, Path(), dirs_exist_ok=True)
-    (checkpoints("full")[-1] / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
-    assert_refused(command("--resume", "--out", "full"), "run format version 2")
+    (checkpoints("full")[-1] / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
+    assert_refused(command("--resume", "--out", "full"), "run format version 3")
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)

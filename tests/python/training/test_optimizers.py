@@ -28,9 +28,11 @@ def deterministic(monkeypatch):
 
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 2e-3), ("lion", 1e-3), ("sgd", 2e-2)])
+@pytest.mark.parametrize(
+    ("optimizer", "rate"), [("adamw", 2e-3), ("lion", 1e-3), ("sgd", 2e-2), ("adafactor --momentum 0.5", 3e-3)]
+)
 def test_each_rule_learns_and_gives_the_same_in_backward_on_disk_and_resumed(finetune, optimizer, rate, device):
-    options = ["--optimizer", optimizer, "--lr", rate, "--steps", 6, "--max-grad-norm", 0, "--dtype", "bf16"]
+    options = ["--optimizer", *optimizer.split(), "--lr", rate, "--steps", 6, "--max-grad-norm", 0, "--dtype", "bf16"]
     options += ["--device", device, "--save-every", 3]
     finetune(*options, "--step-in-backward", "off", "--out", "plain")
     options += ["--step-in-backward", "on", "--offload-dir", "my state"]

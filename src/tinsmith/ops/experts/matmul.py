@@ -11,6 +11,7 @@ from tinsmith.ops.experts.combine import combine_op
 from tinsmith.ops.experts.kernels import PLAIN_BITS, gradient_into, matmul_into
 from tinsmith.ops.experts.sort import Routing
 from tinsmith.ops.quantization import QuantizedLayout
+from tinsmith.ops.quantization.trainable import as_floats
 from tinsmith.ops.registration import register
 from tinsmith.ops.rows import autocast_dtype, check_floats
 
@@ -25,12 +26,12 @@ class ExpertWeight(NamedTuple):
     transposed: bool  # whether an expert's matrix is [out, in]; else it is [in, out]
 
     @staticmethod
-    def plain(weight: Tensor) -> "ExpertWeight":
-        """From `[experts, out, in]`."""
-        transposed = weight.stride(2) == 1 or weight.stride(1) != 1
-        return ExpertWeight(
-            weight if transposed else weight.mT, weight.shape[1], weight.shape[2], PLAIN_BITS, transposed
-        )
+    def plain(weight: Tensor, *, transposed: bool = True) -> "ExpertWeight":
+        """From `[experts, out, in]`, or else `[experts, in, out]`."""
+        width, depth = weight.shape[1:] if transposed else weight.shape[:0:-1]
+        if weight.stride(1) == 1 != weight.stride(2):
+            weight, transposed = weight.mT, not transposed
+        return ExpertWeight(weight, width, depth, PLAIN_BITS, transposed)
 
     @staticmethod
     def quantized(quantized: Tensor, layout: QuantizedLayout, experts: int) -> "ExpertWeight":
@@ -107,7 +108,9 @@ def _forward(
     output = x.new_empty(x.shape[0], choices, width)
     if output.numel():
         bias = None if bias is None else bias.contiguous()
-        matmul_into(output, x.contiguous(), words, weight.contiguous(), bias, experts, bits, transposed, backend)
+        matmul_into(
+            output, x.contiguous(), words, as_floats(weight).contiguous(), bias, experts, bits, transposed, backend
+        )
     return output
 
 

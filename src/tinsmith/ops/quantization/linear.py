@@ -113,7 +113,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _autograd(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = _backward_op(grad_output, *ctx.saved_tensors, *ctx.options) if ctx.needs_input_grad[0] else None
+    grad_x = input_gradient(grad_output, *ctx.saved_tensors, *ctx.options) if ctx.needs_input_grad[0] else None
     return grad_x, None, as_rows(grad_output).sum(0) if ctx.needs_input_grad[2] else None
 
 
@@ -123,4 +123,4 @@ def _fake(x: Tensor, *arguments: Any, axis: int = 0) -> Tensor:
 
 
 _op = register("quantized_linear", _forward, _fake, _autograd, _save)
-_backward_op = register("quantized_linear_backward", _backward, lambda *arguments: _fake(*arguments, axis=1))
+input_gradient = register("quantized_linear_backward", _backward, lambda *arguments: _fake(*arguments, axis=1))

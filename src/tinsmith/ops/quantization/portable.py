@@ -29,6 +29,8 @@ _OCTAVE = 1 << 11
 _LEAST_PATTERN = 27 * _OCTAVE  # 2^-100: nothing that matters is then subnormal, which Metal would flush
 _LAST_STEP = 127
 _WIDEST_GAP = _OCTAVE // 4
+_HEADROOM = _OCTAVE // 8  # of the scale that a block takes when training has outgrown its own
+_LARGEST_TRAINED = 2.0**100
 _SHIFTS = (0, -96, 80, 160)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
 
 
@@ -38,14 +40,8 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
     magnitudes = values.view(torch.int32) & 0x7FFFFFFF
     values = torch.where(magnitudes < UNQUANTIZABLE_BITS, values, 0.0)
     peaks = (magnitudes.amax(2, keepdim=True).clamp(max=UNQUANTIZABLE_BITS) + (1 << _DROPPED) - 1) >> _DROPPED
-    top = peaks.amax(1, keepdim=True).clamp(min=_LEAST_PATTERN)
-    bottom = torch.where(peaks > 0, peaks, top).amin(1, keepdim=True) + min(_SHIFTS)
-    gap = ((top - bottom + _LAST_STEP - 1) // _LAST_STEP).clamp(max=_WIDEST_GAP)
-
-    def step_to(targets: Tensor) -> Tensor:
-        return ((top - targets.clamp(min=_LEAST_PATTERN)).clamp(min=0) // gap).clamp(max=_LAST_STEP)
-
-    scales = step_to(peaks)
+    top, gap = _grid_over(peaks)
+    scales = _step_to(top, gap, peaks)
     if bits == 8:
         ratios = _ratios(values, top - scales * gap)
         codes = (ratios * 127 + (257 << _UNIT_BITS - 1)) >> _UNIT_BITS
@@ -55,7 +51,7 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
         least = torch.full_like(peaks, torch.inf, dtype=torch.float32)
         codes = torch.zeros_like(magnitudes)
         for shift, sign in itertools.product(_SHIFTS, (0, 1)):
-            steps = step_to(peaks + shift)
+            steps = _step_to(top, gap, peaks + shift)
             ratios = _ratios(values, top - steps * gap) * (1 - 2 * sign)
             nearest = torch.bucketize(ratios, bounds, out_int32=True)
             size = _as_float(top - steps * gap - octave + 127 * _OCTAVE)
@@ -66,11 +62,63 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
             least = torch.where(better, error, least)
             scales, codes = torch.where(better, steps + 128 * sign, scales), torch.where(better, nearest, codes)
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    *parts, grids = QuantizedLayout(bits, rows, columns).parts(quantized)
-    grids[first_group:][: len(values)] = (top << _DROPPED | gap).view(-1)
+    _write(quantized, QuantizedLayout(bits, rows, columns), first_group, codes, scales, top << _DROPPED | gap)
+
+
+def int8_values(quantized: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> Tensor:
+    """A stretch of the flattened weight, in fp32."""
+    levels, steps, grids = _read_int8(quantized, layout, first_group, count)
+    return (levels * (_scales(steps, grids) * (1 / 127))).view(-1)[:count]
+
+
+def requantize(values: Tensor, noise: Tensor, quantized: Tensor, layout: QuantizedLayout, first_group: int) -> None:
+    """Rounds that stretch's new values stochastically, as core/requantize.h does. `noise` has a word for each."""
+    levels, steps, grids = _read_int8(quantized, layout, first_group, len(values))
+    values, noise = (functional.pad(each, (0, -len(each) % GROUP)).view(levels.shape) for each in (values, noise))
+    greatest = values.abs().amax(2, keepdim=True)
+    peaks = (greatest.clamp(max=_LARGEST_TRAINED).view(torch.int32) + (1 << _DROPPED) - 1) >> _DROPPED
+    outgrown = greatest > (_scales(steps, grids) * (1 / 127) * 127).abs()
+    regrids = (outgrown & (peaks > grids >> _DROPPED)).any(1, keepdim=True)
+    top, gap = _grid_over(torch.where(peaks > 0, peaks + _HEADROOM, 0))
+    grids = torch.where(regrids, top << _DROPPED | gap, grids)
+    roomy = _step_to(grids >> _DROPPED, grids & (1 << _DROPPED) - 1, peaks + _HEADROOM)
+    levels, steps = torch.where(regrids | outgrown, 0, levels), torch.where(regrids | outgrown, roomy, steps)
+    factors = _scales(steps, grids) * (1 / 127)
+    positions = (levels + (values - levels * factors) / factors).clamp(-127, 127) + 384  # 15 bits are its fraction
+    codes = (positions.view(torch.int32) + (noise >> 17 & 0x7FFF)) >> 15 & 255
+    _write(quantized, layout, first_group, codes, steps, grids)
+
+
+def _read_int8(quantized: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> tuple[Tensor, ...]:
+    """Levels, scales' bytes and grids, as [groups, blocks, weights]. Blocks past the end are zeros."""
+    (codes, steps, grids), groups = layout.parts(quantized), -(-count // GROUP)
+    own = slice(first_group * GROUP_BLOCKS, (first_group + groups) * GROUP_BLOCKS)
+    parts = (codes[own].float() - 128, steps[own].int())
+    whole = (
+        functional.pad(each, (0, 0, 0, -len(each) % GROUP_BLOCKS)).view(groups, GROUP_BLOCKS, -1) for each in parts
+    )
+    return *whole, grids[first_group:][:groups].view(-1, 1, 1)
+
+
+def _write(
+    quantized: Tensor, layout: QuantizedLayout, first_group: int, codes: Tensor, scales: Tensor, grids: Tensor
+) -> None:
+    *parts, all_grids = layout.parts(quantized)
+    all_grids[first_group:][: len(grids)] = grids.view(-1)
     for part, result in zip(parts, (codes, scales), strict=True):
-        target = part[first_group * GROUP_BLOCKS :][: len(values) * GROUP_BLOCKS]
+        target = part[first_group * GROUP_BLOCKS :][: len(grids) * GROUP_BLOCKS]
         target.copy_(result.flatten(0, 1)[: len(target)].to(torch.uint8))
+
+
+def _grid_over(peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's top and gap."""
+    top = peaks.amax(1, keepdim=True).clamp(min=_LEAST_PATTERN)
+    bottom = torch.where(peaks > 0, peaks, top).amin(1, keepdim=True) + min(_SHIFTS)
+    return top, ((top - bottom + _LAST_STEP - 1) // _LAST_STEP).clamp(max=_WIDEST_GAP)
+
+
+def _step_to(top: Tensor, gap: Tensor, targets: Tensor) -> Tensor:
+    return ((top - targets.clamp(min=_LEAST_PATTERN)).clamp(min=0) // gap).clamp(max=_LAST_STEP)
 
 
 def _as_float(patterns: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from tinsmith import durable
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.ops.quantization.trainable import as_stored
 from tinsmith.runs.checkpoint import Checkpoint, Manifest, checkpoint_path, finish_checkpoint, prune_checkpoints
 from tinsmith.runs.resume import Run, portable_options
 from tinsmith.runs.written import THREADS, Write
@@ -115,7 +116,7 @@ class Saver:
         tensors: dict[str, Tensor] = {}
         numbers: dict[str, dict[str, int]] = defaultdict(dict)
         for name, parameter in self._parameters.items():
-            tensors[f"weight/{name}"] = parameter
+            tensors[f"weight/{name}"] = as_stored(parameter)
             for field, value in optimizer.state.get(parameter, {}).items():
                 if isinstance(value, Tensor):
                     tensors[f"state/{name}/{field}"] = value
@@ -146,8 +147,8 @@ def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, nn.Paramete
     saved = {name.removeprefix("weight/") for name in checkpoint.manifest.tensors if name.startswith("weight/")}
     if strangers := saved ^ parameters.keys():
         raise _other_model(checkpoint, f"only one of them trains {min(strangers)}")
-    for name, parameter in parameters.items():
-        weight = _read(checkpoint, f"weight/{name}")
+    for name, trained in parameters.items():
+        weight, parameter = _read(checkpoint, f"weight/{name}"), as_stored(trained)
         if weight.shape != parameter.shape:
             raise _other_model(checkpoint, f"{name} was {list(weight.shape)} and is {list(parameter.shape)}")
         own_part(parameter).copy_(own_rows(weight, parameter))

@@ -7,6 +7,7 @@ from torch import nn
 
 from tinsmith.errors import Phrase, Setting
 from tinsmith.messages import note
+from tinsmith.ops.quantization.trainable import as_stored
 from tinsmith.processes import Processes
 from tinsmith.runs.checkpoint import newest_first
 from tinsmith.runs.folder import DiskFullError
@@ -27,7 +28,8 @@ class Space:
     def __init__(self, run: Run, parameters: Collection[nn.Parameter], *, model_in_checkpoints: bool) -> None:
         self._settings, self._folder = run.settings, run.folder
         self._model = sum(parameter.nbytes for parameter in parameters)
-        self._checkpoint = self._model * (1 + model_in_checkpoints) + state_size(parameters, run.settings)
+        weights = sum(as_stored(parameter).nbytes for parameter in parameters)
+        self._checkpoint = weights + self._model * model_in_checkpoints + state_size(parameters, run.settings)
 
     def check_run(self, steps: range, *, keeps_best: bool) -> None:
         """`steps` are those still to take. How many checkpoints the clock will ask for cannot be known."""

@@ -1,0 +1,95 @@
+"""A parameter that is stored as int8, and trains: its gradient is a plain tensor, and a step writes its bytes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from tinsmith.backends import current_backend
+from tinsmith.ops.quantization.format import SCHEMES, QuantizedLayout
+from tinsmith.ops.quantization.linear import input_gradient, quantized_linear
+from tinsmith.ops.quantization.weights import dequantize_weight, quantize_weight
+from tinsmith.ops.rows import as_rows
+
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+class Int8Weight(Tensor):
+    """It has the shape and dtype of the floats that it stands for. An op that reads it gets a passing copy of them."""
+
+    quantized: Tensor
+    _is_param = True  # which makes it an `nn.Parameter`
+
+    @staticmethod
+    def __new__(cls, quantized: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> "Int8Weight":
+        """From the bytes of a matrix whose columns are the last axis."""
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=quantized.device)
+        weight.quantized = quantized
+        return weight
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Int8Weight":
+        """The nearest one to these floats. It needs a gradient."""
+        weight = cls(quantize_weight(values.detach().flatten(0, -2), "int8"), values.shape, values.dtype)
+        weight.requires_grad = True
+        return weight
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Int8Weight({list(self.shape)}, {self.dtype}, {self.device})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return (_linear if func is functional.linear else func)(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in _ALIASES:
+            return cls(args[0].quantized, args[0].shape, args[0].dtype)
+        if any(
+            each.is_write and isinstance(value, cls) for each, value in zip(func._schema.arguments, args, strict=False)
+        ):
+            raise RuntimeError(f"{func} would write to an int8 weight, which only Tinsmith's optimizers can")
+        args, kwargs = tree_map_only(cls, as_floats, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def layout_of(weight: Tensor) -> QuantizedLayout:
+    return QuantizedLayout(SCHEMES["int8"], weight.shape[:-1].numel(), weight.shape[-1])
+
+
+def as_floats(weight: Tensor) -> Tensor:
+    """An `Int8Weight`'s values, outside autograd. Any other tensor is returned as it is."""
+    if not isinstance(weight, Int8Weight):
+        return weight
+    return dequantize_weight(weight.quantized, layout_of(weight), weight.dtype).view(weight.shape)
+
+
+def as_stored(weight: Tensor) -> Tensor:
+    """An `Int8Weight`'s bytes. Any other tensor is returned as it is."""
+    return weight.quantized if isinstance(weight, Int8Weight) else weight
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return (_Linear.apply if isinstance(weight, Int8Weight) else functional.linear)(input, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """Only a tile of the weight is ever dequantized."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.backend = current_backend()
+        return quantized_linear(x, weight.quantized, layout_of(weight), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), rows, needs = ctx.saved_tensors, as_rows(grad_output), ctx.needs_input_grad
+        return (
+            input_gradient(grad_output, weight.quantized, *layout_of(weight), ctx.backend) if needs[0] else None,
+            torch.mm(rows.t(), as_rows(x).to(rows.dtype)) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )

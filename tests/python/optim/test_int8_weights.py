@@ -1,0 +1,121 @@
+"""Weights that are stored as int8 and train: their gradients, and the rounding of a step."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import tinsmith
+from tinsmith.audit import mps_audit
+from tinsmith.ops.quantization.portable import int8_steps
+from tinsmith.ops.quantization.trainable import Int8Weight, as_floats, layout_of
+from tinsmith.optim import SGD, Adafactor, AdamW, Lion
+
+from support.adam import exact, parameter, random, step
+from support.runners import CPU
+
+RULES = {
+    "adafactor": Adafactor,
+    "adafactor 4": functools.partial(Adafactor, momentum=0.5, state_bits=4),
+    "adamw 8": AdamW,
+    "lion 16": functools.partial(Lion, state_bits=16),
+}
+
+
+def int8(values, runner, dtype=torch.float32):
+    return Int8Weight.of(values.to(runner.device, dtype))
+
+
+def units(weight):
+    return exact(int8_steps(weight.quantized, layout_of(weight)).repeat_interleave(64)[: weight.numel()]).view(
+        weight.shape
+    )
+
+
+def values(weight):
+    return exact(as_floats(Int8Weight(weight.quantized, weight.shape, torch.float32)))
+
+
+def test_a_linear_layer_has_the_floats_gradients_and_keeps_no_copy_of_them(runner):
+    weight, bias, x = int8(random(24, 40), runner), parameter(random(24), runner), parameter(random(2, 70, 40), runner)
+    floats = [each.requires_grad_() for each in (exact(x), values(weight), exact(bias))]
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        saved = []
+        output = functional.linear(x, weight, bias)
+    assert [type(each) for each in saved] == [torch.nn.Parameter, Int8Weight]
+    with runner.running("dequantize"):
+        (output.square().sum() + (weight.t() @ bias).sum()).backward()
+    (functional.linear(*floats).square().sum() + (floats[1].t() @ floats[2]).sum()).backward()
+    torch.testing.assert_close(
+        [exact(each.grad) for each in (x, weight, bias)], [each.grad for each in floats], rtol=1e-4, atol=2e-2
+    )
+    with torch.no_grad(), pytest.raises(RuntimeError, match="write to an int8 weight"):
+        weight.detach().mul_(2)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_lands_within_a_unit_of_its_step_on_floats(every_runner, rule):
+    weight = int8(random(67, 100, scale=0.1), every_runner, torch.bfloat16)
+    twin = parameter(values(weight), CPU)
+    optimizers = [RULES[rule]([each], lr=0.01, weight_decay=0.5, seed=0) for each in (weight, twin)]
+    for seed in (1, 2):
+        twin.detach().copy_(values(weight))
+        for runner, optimizer in zip((every_runner, CPU), optimizers, strict=True):
+            step(runner, optimizer, random(67, 100, seed=seed).bfloat16())
+        errors = (values(weight) - exact(twin)) / units(weight)
+        assert (errors.abs() <= 1.001).float().mean() > 0.999  # a moment may have rounded the other way
+        assert errors.mean().abs() < 0.02
+
+
+@given(count=st.integers(1, 5000), octaves=st.integers(-20, 20), is_zero=st.booleans())
+def test_a_weight_can_grow_to_any_size_and_its_scales_stay_tight(runner, count, octaves, is_zero):
+    weight = int8(random(1, count) * (not is_zero), runner)
+    change = random(1, count, seed=1, scale=2.0**octaves)
+    expected = values(weight) - change
+    step(runner, SGD([weight], lr=1.0), change)
+    assert ((values(weight) - expected).abs() <= 1.001 * units(weight)).all()
+    assert units(weight).max() * 127 <= 1.14 * max(expected.abs().max(), (expected + change).abs().max())
+    assert (layout_of(weight).codes(weight.quantized)[count:] == 128).all()
+
+
+def test_no_step_changes_no_byte_and_an_outgrown_block_leaves_the_others_alone(runner):
+    weight = int8(random(64, 64) * torch.linspace(1, 2, 64)[:, None], runner)
+    before, old = weight.quantized.clone(), values(weight)
+    step(runner, optimizer := SGD([weight], lr=1.0), torch.zeros(64, 64))
+    assert torch.equal(weight.quantized, before)
+    change = torch.zeros(64, 64)
+    change[0, 0] = 1.05 * old[0].abs().max() - old[0, 0]
+    step(runner, optimizer, -change)
+    assert torch.equal(values(weight)[1:], old[1:])
+    assert values(weight)[0, 0] > old[0].abs().max()
+
+
+def test_steps_far_below_a_unit_add_up():
+    weight = int8(random(128, 128), CPU)
+    before, optimizer = values(weight), SGD([weight], lr=1e-4)
+    for _ in range(300):
+        step(CPU, optimizer, torch.ones(128, 128))
+    assert units(weight).mean() > 0.01
+    assert (before - values(weight)).mean() == pytest.approx(0.03, rel=0.03)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_the_step_passes_the_mps_audit(backend):
+    with tinsmith.use_backend(backend), mps_audit() as report:
+        weight = Int8Weight.of(random(70, 64).to("mps"))
+        functional.linear(torch.ones(2, 64, device="mps"), weight).sum().backward()
+        Adafactor([weight], momentum=0.5, seed=0).step()
+    assert not report.findings
+
+
+def test_state_on_disk_changes_no_byte(runner, tmp_path):
+    if runner.backend == "emulator":
+        pytest.skip("a weight that fills several pieces of the file takes it too long")
+    weights = [int8(random(1030, 520), runner) for _ in range(2)]
+    for weight, folder in zip(weights, (None, tmp_path), strict=True):
+        optimizer = Adafactor([weight], lr=0.1, momentum=0.5, state_bits=32, seed=0, offload_dir=folder)
+        step(runner, optimizer, random(1030, 520, seed=1))
+    assert torch.equal(weights[0].quantized, weights[1].quantized)
