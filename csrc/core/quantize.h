@@ -218,6 +218,10 @@ struct QuantizedWeight {
 
   [[nodiscard]] u64 count() const { return shape.rows * shape.columns; }
   [[nodiscard]] u64 bytes() const { return shape.scales_offset + divide_up(count(), kWeightBlock); }
+
+  // Of an int8 weight that trains: see core/requantize.h.
+  [[nodiscard]] u64 ninth_bits_offset() const { return divide_up(bytes(), kWideBytes) * kWideBytes; }
+  [[nodiscard]] u64 trained_bytes() const { return ninth_bits_offset() + divide_up(count(), kWeightBlock) * 8; }
 };
 
 // Without its handle.

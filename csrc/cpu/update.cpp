@@ -41,7 +41,8 @@ bool update(const UpdateCall& call, const ParallelFor& parallel_for) {
     if (tensor.int8_count == 0) {
       kernel(slice, start, end);
     } else {
-      int8_kernel({slice, quantized_weight(kInt8Bits, 1, tensor.int8_count).shape}, start, end);
+      const QuantizedWeight weight = quantized_weight(kInt8Bits, 1, tensor.int8_count);
+      int8_kernel({slice, weight.shape, weight.ninth_bits_offset()}, start, end);
     }
     if (found) non_finite = true;
   });

@@ -27,6 +27,7 @@ struct UpdateSlice {
 struct Int8UpdateSlice {
   UpdateSlice slice;
   QuantizedLayout shape;
+  u64 ninth_bits_offset;
 };
 
 // Returns whether a gradient was non-finite.

@@ -104,7 +104,7 @@ Operand int8_operand(const Target& target, const Tensor& bytes, std::int64_t who
   const bool ends_well =
       offset + count == weight.count() || (offset + count < weight.count() && count % kGroupWeights == 0);
   target.require(offset % kGroupWeights == 0 && ends_well, "a part of an int8 weight", "must be made of its groups");
-  return {.handle = target.buffer(bytes, weight.bytes(), "an int8 weight"), .count = count, .type = kFloat32};
+  return {.handle = target.buffer(bytes, weight.trained_bytes(), "an int8 weight"), .count = count, .type = kFloat32};
 }
 
 std::vector<UpdateTensor> describe(const Target& target, const Operands& lists, int moments) {

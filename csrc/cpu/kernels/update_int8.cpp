@@ -15,15 +15,22 @@ struct Group {
   u8* codes;
   u8* grid;
   u8* scales;
-  u64 count;   // of its weights
+  u8* ninth_bits;
   u64 blocks;  // zeros fill the last
 };
+
+constexpr u64 kWordBits = 32;
+
+TS_FUNCTION F32 levels_at(const Group& group, u64 at) {
+  const U32 word = splat(read<u32>(group.ninth_bits + at / kWordBits * sizeof(u32)) >> at % kWordBits);
+  return fine_level(load(group.codes + at), word >> lane_indices() & 1U);
+}
 
 void widen_group(const Group& group, u32* weights) {
   for (u64 block = 0; block < group.blocks; ++block) {
     const F32 factor = block_factor<kInt8Bits>(splat(read<u32>(group.grid)), splat(u32{group.scales[block]}));
     for (u64 at = block * kWeightBlock; at < (block + 1) * kWeightBlock; at += kWidth) {
-      store(weights + at, as_bits(int8_level(load(group.codes + at)) * factor));
+      store(weights + at, as_bits(levels_at(group, at) * factor));
     }
   }
 }
@@ -54,10 +61,17 @@ void round_group(const Group& group, const u32* weights, u32 counter) {
     if (!stays) group.scales[block] = static_cast<u8>(roomy_scale(grid, greatest[block])[0]);
     const F32 factor = block_factor<kInt8Bits>(grid, splat(u32{group.scales[block]}));
     const F32 inverse = quotient(splat(1.0F), factor);
-    for (u64 at = block * kWeightBlock; at < (block + 1) * kWeightBlock; at += kWidth) {
-      const F32 level = stays ? int8_level(load(group.codes + at)) : F32{};
-      const U32 noise = sample_noise(noise_counter(counter, lane_indices() + static_cast<u32>(at))).weight;
-      store(group.codes + at, moved_code(as_float(load(weights + at)), level, factor, inverse, noise));
+    for (u64 first = block * kWeightBlock; first < (block + 1) * kWeightBlock; first += kWordBits) {
+      U32 word{};
+      for (u64 at = first; at < first + kWordBits; at += kWidth) {
+        const F32 level = stays ? levels_at(group, at) : F32{};
+        const U32 noise = sample_noise(noise_counter(counter, lane_indices() + static_cast<u32>(at))).weight;
+        const U32 code = moved_code(as_float(load(weights + at)), level, factor, inverse, noise);
+        store(group.codes + at, code >> 1);
+        word |= (code & 1U) << (lane_indices() + static_cast<u32>(at - first));
+      }
+      for (int distance = kWidth / 2; distance > 0; distance /= 2) word |= exchange(word, distance);
+      write(group.ninth_bits + first / 8, word[0]);
     }
   }
 }
@@ -81,7 +95,8 @@ void cpu_kernel(const cpu::Int8UpdateSlice& call, u64 begin, u64 end) {
     const u64 count = end - start < kGroupWeights ? end - start : kGroupWeights;
     const Group group{
         bytes + kCodesOffset + index * kGroupWeights, bytes + call.shape.grids_offset + index * sizeof(u32),
-        bytes + call.shape.scales_offset + index * kGroupBlocks, count, (count + kWeightBlock - 1) / kWeightBlock};
+        bytes + call.shape.scales_offset + index * kGroupBlocks,
+        bytes + call.ninth_bits_offset + index * kGroupWeights / 8, (count + kWeightBlock - 1) / kWeightBlock};
     widen_group(group, weights);
     with_type(call.slice.gradient_type, [&]<int Type>() {
       const auto* source = static_cast<const Stored<Type>*>(call.slice.gradients);
@@ -94,6 +109,7 @@ void cpu_kernel(const cpu::Int8UpdateSlice& call, u64 begin, u64 end) {
     widened.window = start;
     cpu_kernel(widened, start, start + count);
     *call.slice.non_finite = *call.slice.non_finite || non_finite;
+    for (u64 at = count; at < group.blocks * kWeightBlock; ++at) weights[at] = 0;
     round_group(group, weights, call.slice.dispatch.item.noise_key + static_cast<u32>(start) * kNoiseStride);
   }
 }

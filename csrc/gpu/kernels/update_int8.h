@@ -22,6 +22,7 @@ struct UpdateScratch {
 
 struct Int8Share {
   Registers<u8, kRun> codes[kUpdateRuns];
+  u32 ninth_bits[kUpdateRuns];
   u32 scales[kUpdateRuns];
   u32 grid;
 };
@@ -31,31 +32,36 @@ struct Int8Places {
   u64 codes;  // of the tensor's first element
   u64 grids;
   u64 scales;
+  u64 ninth_bits;
 };
 
 TS_FUNCTION Int8Places int8_places(TS_CONSTANT CodePlace& place) {
   const u64 grids = kCodesOffset + u64(place.blocks) * kWeightBlock;
   const u64 scales = grids + u64((place.blocks + kGroupBlocks - 1U) / kGroupBlocks) * 4U;
+  const u64 ninth_bits = (scales + place.blocks + 15U) / 16U * 16U;
   const Int8Places places = {kCodesOffset + u64(place.first_group) * kUpdateTile, grids + u64(place.first_group) * 4U,
-                             scales + u64(place.first_group) * kGroupBlocks};
+                             scales + u64(place.first_group) * kGroupBlocks,
+                             ninth_bits + u64(place.first_group) * (kUpdateTile / kRowRun)};
   return places;
 }
 
-// Runs past the end are zeros.
 TS_FUNCTION Int8Share load_int8(const TS_DEVICE u8* bytes, Int8Places places, Share share) {
-  Int8Share held;
+  Int8Share held = {};
   held.grid = reinterpret_cast<const TS_DEVICE u32*>(bytes + places.grids)[share.first / kUpdateTile];
   TS_UNROLL
   for (int run = 0; run < kUpdateRuns; ++run) {
     const u64 first = index_in(share, run * kRun);
-    held.codes[run].words[0] = held.codes[run].words[1] = 0x80808080U;
-    held.scales[run] = 0U;
     if (first < share.count) {
       load_runs(held.codes[run], bytes + places.codes + first, 0U);
+      held.ninth_bits[run] = u32(bytes[places.ninth_bits + first / kRowRun]);
       held.scales[run] = u32(bytes[places.scales + first / kWeightBlock]);
     }
   }
   return held;
+}
+
+TS_FUNCTION float level_at(const TS_THREAD Int8Share& held, int k) {
+  return fine_level(get(held.codes[k / kRun], k % kRun), held.ninth_bits[k / kRun] >> (k % kRun) & 1U);
 }
 
 template <class Weights>
@@ -63,7 +69,7 @@ TS_FUNCTION void widen_int8(TS_THREAD Weights& weights, const TS_THREAD Int8Shar
   TS_UNROLL
   for (int k = 0; k < kUpdatePerThread; ++k) {
     const float factor = block_factor<kInt8Bits>(held.grid, held.scales[k / kRun]);
-    put(weights, k, as_bits(int8_level(get(held.codes[k / kRun], k % kRun)) * factor));
+    put(weights, k, as_bits(level_at(held, k) * factor));
   }
 }
 
@@ -122,20 +128,22 @@ TS_FUNCTION void store_int8(TS_DEVICE u8* bytes, Int8Places places, Share share,
     const bool stays = grid == held.grid && outgrown[run] == 0U;
     if (!stays) {
       held.scales[run] = roomy_scale(grid, greatest[run]);
-      held.codes[run].words[0] = held.codes[run].words[1] = 0x80808080U;
       if (first % kWeightBlock == 0U) bytes[places.scales + first / kWeightBlock] = u8(held.scales[run]);
     }
     const float factor = block_factor<kInt8Bits>(grid, held.scales[run]);
     const float inverse = quotient(1.0F, factor);
     Registers<u8, kRun> codes = {};
+    u32 ninth_bits = 0U;
     TS_UNROLL
     for (int k = 0; k < kRun; ++k) {
       const int element = run * kRun + k;
-      put(codes, k,
-          moved_code(as_float(get(block.weights, element)), int8_level(get(held.codes[run], k)), factor, inverse,
-                     element_noise<Block>(counter, element).weight));
+      const u32 code = moved_code(as_float(get(block.weights, element)), stays ? level_at(held, element) : 0.0F, factor,
+                                  inverse, element_noise<Block>(counter, element).weight);
+      put(codes, k, code >> 1);
+      ninth_bits |= (code & 1U) << k;
     }
     store_runs(bytes + places.codes + first, 0U, codes);
+    bytes[places.ninth_bits + first / kRowRun] = u8(ninth_bits);
   }
 }
 

@@ -13,8 +13,8 @@ import torch
 from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.bench.measuring import copy_bytes_per_millisecond, median_milliseconds, peaks, seconds
 from tinsmith.devices import usable_memory
-from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim import AdamW
+from tinsmith.optim.int8 import as_int8
 from tinsmith.sizes import GIB
 
 Shapes = list[tuple[int, ...]]
@@ -90,7 +90,7 @@ def _measure(shapes: Shapes, floor_per_byte: float, device: torch.device, conten
     make = resolve_name(path)
     parameters: list[torch.Tensor] = [torch.nn.Parameter(_random(shape, 0.02, device)) for shape in shapes]
     if is_int8:
-        parameters = [Int8Weight.of(each) if each.dim() > 1 else each for each in parameters]
+        parameters = [as_int8(each) if each.dim() > 1 else each for each in parameters]
     for parameter in parameters:
         parameter.grad = _random(parameter.shape, 1e-3, device)
     optimizer = make(parameters, lr=_LR, weight_decay=0, **options)

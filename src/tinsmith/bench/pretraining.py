@@ -20,8 +20,8 @@ from torch.nn import functional
 
 from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.errors import UsageError
-from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim import Adafactor, AdamW
+from tinsmith.optim.int8 import as_int8
 
 _PACKAGES = Path(torch.__file__).parents[1]
 _SEEDS = 3
@@ -143,7 +143,7 @@ def _train(
     dtype, device = torch.float32 if name == _REFERENCE else torch.bfloat16, start[0].device
     weights: list[Tensor] = [nn.Parameter(each.bfloat16().to(dtype, copy=True)) for each in start]
     if name.endswith("int8"):  # as in a run, the embedding and the head stay as they are
-        weights[2:] = map(Int8Weight.of, weights[2:])
+        weights[2:] = map(as_int8, weights[2:])
     if name in _LEAN:
         optimizer: torch.optim.Optimizer = Adafactor(weights, weight_decay=0.01, seed=seed)
     else:

@@ -11,7 +11,7 @@ from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.diffusion.pipeline import is_pipeline, open_pipeline
 from tinsmith.errors import Phrase, UsageError
-from tinsmith.language.model import build_model, open_files, save_trained
+from tinsmith.language.model import asked_scheme, build_model, open_files, save_trained
 from tinsmith.models import opening
 from tinsmith.models.adapters.token_rows import train_rows
 from tinsmith.models.files.stored_weights import StoredWeights
@@ -64,7 +64,7 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
         meta, base_files = build_model(settings, files, precision.dtype, torch.device("meta")), None
         if not settings.from_scratch:
             empty = empty_model(files.model_class, files.config, precision.dtype)
-            base_files = BaseFiles(files, empty, open_checked_weights(files, empty)[0], settings.quantize)
+            base_files = BaseFiles(files, empty, open_checked_weights(files, empty)[0], asked_scheme(settings, files))
             base_files.attach(meta)
         if read := tensor_reader(checkpoint, meta, base_files):
             return None, lambda folder: save_model(meta, files.tokenizer, stop_ids, folder, read=read)

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tinsmith.models import from_scratch
 from tinsmith.models.adapters.folder import CONFIG as ADAPTER_CONFIG
+from tinsmith.models.int8_training import hold_as_int8
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
 from tinsmith.models.streaming import empty_model, quantize_weights
-from tinsmith.models.unfreezing import unfreeze_int8
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
 from tinsmith.runs.checkpoint import Manifest
@@ -55,6 +55,8 @@ def open_configuration(settings: Settings) -> ModelFiles:
 def asked_scheme(settings: Settings, files: ModelFiles) -> str | None:
     """Unasked, another library's quantized base stays quantized only where it is frozen and not sharded."""
     needs_floats = settings.method == "full" or settings.parallel == "fsdp"
+    if settings.trains_int8:
+        return "none"
     return settings.quantize or ("none" if needs_floats and files.trained_scheme is None else None)
 
 
@@ -64,18 +66,20 @@ def build_model(
     """On the meta device it has the same layers and sizes, and no weights are read.
 
     If it will be `sharded`, its matrices stay in their files until then, unless an adapter must be merged into them.
+    Likewise until they are made int8 weights that train.
     """
     if settings.from_scratch:
         model = from_scratch.fresh_model(files, dtype, device, settings.seed)
-        scheme, only = files.quantization(model, settings.quantize or "none")
+        scheme, only = files.quantization(model, asked_scheme(settings, files) or "none")
         quantize_weights(model, scheme, files.location, only)
     else:
         is_full = settings.method == "full"
-        options = {"tables_on_disk": not is_full, "sharded": sharded and not (is_full and files.adapter)}
+        options = {
+            "tables_on_disk": not is_full,
+            "sharded": settings.trains_int8 or (sharded and not (is_full and files.adapter)),
+        }
         model = load_weights(files, dtype, device, asked_scheme(settings, files), trainable=True, **options)
-    if settings.trains_int8:
-        unfreeze_int8(model)
-    elif settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
+    if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
         from tinsmith.models.merging import merge_weights
 
         merge_weights(model, in_place=True)
@@ -84,6 +88,8 @@ def build_model(
 
         with one_at_a_time(model):
             add_adapter(model, adapter_options(settings), settings.seed, task_type="CAUSAL_LM", trained=files.trained)
+    if settings.trains_int8:
+        hold_as_int8(model, model if settings.from_scratch else empty_model(files.model_class, files.config, dtype))
     return model
 
 

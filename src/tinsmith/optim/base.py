@@ -16,7 +16,7 @@ from tinsmith.native.routing import Route, route
 from tinsmith.optim import fused, options, portable, shards
 from tinsmith.optim.allocation import StateAllocator
 from tinsmith.optim.batching import Batcher
-from tinsmith.optim.factors import find_factors
+from tinsmith.optim.factors import with_factors
 from tinsmith.optim.gradients import CLIP_EPSILON, NonFiniteFlag, global_norm, warn_non_finite
 from tinsmith.optim.offload import Offload
 from tinsmith.optim.options import Group
@@ -189,8 +189,6 @@ class Optimizer(torch.optim.Optimizer):
         if batch.device not in self._flags:
             self._flags[batch.device] = NonFiniteFlag(batch.device)
         flag = self._flags[batch.device].word
-        if isinstance(rule, AdafactorRule):
-            batch.factors = find_factors(batch, rule, path)
 
         def update(part: Batch) -> None:
             if path is Route.PORTABLE:
@@ -198,10 +196,11 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 fused.step(part, rule, flag, emulate=path is Route.EMULATED)
 
-        if split is None:
-            self._store.step(batch, update)
-        else:
-            shards.step(batch, split, functools.partial(self._store.step, update=update))
+        for each in with_factors(batch, rule, path) if isinstance(rule, AdafactorRule) else [batch]:
+            if split is None:
+                self._store.step(each, update)
+            else:
+                shards.step(each, split, functools.partial(self._store.step, update=update))
         for state in batch.states:
             state["step"] += 1
 

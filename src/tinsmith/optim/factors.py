@@ -1,6 +1,7 @@
 """Adafactor's second moment, and the factors that it gives a step. csrc/core/factors.h has the maths."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,10 +16,18 @@ from tinsmith.optim.state import FACTOR_NAMES, Batch, Factors, padded
 
 _MOST_PARTIALS = 1 << 23  # kMostPartials
 _LEAST_STRIP_ROWS = 32
+_PART_ELEMENTS = 240 << 20
 LARGEST_FACTORED_GRADIENT = 2.0**40
 _LEAST_MEAN_SQUARE = 2.0**-100
 _LARGEST_COLUMN_FACTOR = 2.0**70
 _TEMPORARIES = 4
+
+
+def with_factors(batch: Batch, rule: AdafactorRule, route: Route) -> Iterator[Batch]:
+    """The batch in parts, so that a GPU has work while the host prepares the next."""
+    for part in batch.cut(_PART_ELEMENTS):
+        part.factors = find_factors(part, rule, route)
+        yield part
 
 
 def find_factors(batch: Batch, rule: AdafactorRule, route: Route, slice_elements: int = 0) -> Factors:

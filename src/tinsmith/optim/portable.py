@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.ops.quantization.format import GROUP
-from tinsmith.ops.quantization.portable import int8_values, requantize
+from tinsmith.ops.quantization.portable import requantize, trained_values
 from tinsmith.ops.quantization.trainable import Int8Weight, layout_of
 from tinsmith.optim.chunks import chunks, read_range, write_range
 from tinsmith.optim.encoding import decode, encode, in_blocks
@@ -42,8 +42,8 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | No
             first = batch.offset(member) + start
             key = noise_counter(rule.seed, number, batch.indices[member], first)
             counter = torch.tensor(key, dtype=torch.int32, device=batch.device)
-            int8 = (weights.quantized, layout_of(weights), first // GROUP) if isinstance(weights, Int8Weight) else None
-            old = int8_values(*int8, stop - start) if int8 else read_range(weights, start, stop)
+            int8 = (weights.stored, layout_of(weights), first // GROUP) if isinstance(weights, Int8Weight) else None
+            old = trained_values(*int8, stop - start) if int8 else read_range(weights, start, stop)
             factors = batch.factors and in_blocks(batch.factors.of_elements(member, first, first + stop - start), bits)
             stored = range_of(batch.tensors(member), bits, start, stop)
             new_weights, new_stored, found = step_chunk(

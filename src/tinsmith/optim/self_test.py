@@ -7,11 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tinsmith.native import library
 from tinsmith.native.dtypes import KERNEL_DTYPES
 from tinsmith.native.routing import CPU, Op, Place, Route
 from tinsmith.ops.quantization.format import BLOCK, SCHEMES, QuantizedLayout
-from tinsmith.ops.quantization.portable import int8_steps, int8_values
+from tinsmith.ops.quantization.portable import int8_steps, trained_values
 from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim import fused
 from tinsmith.optim.encoding import decode, split_headers
@@ -74,11 +73,12 @@ def _members(weights: list[Tensor], gradients: list[Tensor], views: Callable[[Te
     return [Int8Weight(each, (1, like.numel()), torch.float32) for each, like in zip(weights, gradients, strict=True)]
 
 
-def _quantized(values: Tensor) -> Tensor:
+def _as_int8(values: Tensor) -> Tensor:
     """By the CPU's kernel, whichever the back end."""
-    layout = QuantizedLayout(SCHEMES["int8"], 1, values.numel())
-    library.ops().quantize_kernel(values.contiguous(), quantized := layout.allocate(CPU.device), *layout, 0, False)
-    return quantized
+    weight, flag = Int8Weight.zeros_like(values.reshape(1, -1)), torch.zeros(1, dtype=torch.int32, device="cpu")
+    batch = Batch(CPU.device, Variant(torch.int8, values.dtype, 0, 1), [weight], [values], [{"step": 0}], [0])
+    fused.step(batch, _LION_RULE._replace(lr=-5.0, signed=False), flag, emulate=False)
+    return weight.stored
 
 
 def _require(holds: Tensor | bool, what: str, variant: object) -> None:
@@ -115,11 +115,11 @@ def _compare_states(got: State, expected: State, variant: Variant) -> None:
     _require((got_first - first_moment).abs() <= bound, "first moments", variant)
 
 
-def _compare_int8(got: Tensor, expected: Tensor, variant: Variant) -> None:
-    layout = QuantizedLayout.of(expected)
-    values, wanted = (int8_values(each, layout, 0, layout.columns) for each in (got, expected))
-    units = int8_steps(expected, layout).repeat_interleave(BLOCK)[: layout.columns]
-    _require((values - wanted).abs() <= 2.1 * units, "weights", variant)
+def _compare_int8(got: Tensor, expected: Tensor, count: int, variant: Variant) -> None:
+    layout = QuantizedLayout(SCHEMES["int8"], 1, count)
+    values, wanted = (trained_values(each, layout, 0, layout.columns) for each in (got, expected))
+    units = int8_steps(expected[: layout.size], layout).repeat_interleave(BLOCK)[: layout.columns]
+    _require((values - wanted).abs() <= 1.1 * units, "weights", variant)
     _require((got == expected).float().mean() >= _LEAST_SHARE_EQUAL, "the roundings of weights", variant)
 
 
@@ -128,7 +128,7 @@ def _test_update(rules: tuple[Rule, Rule], place: Place, variant: Variant) -> No
     is_int8, is_factored = variant.weights == torch.int8, isinstance(rules[0], AdafactorRule)
     storage = _random(_STORAGE, torch.float32 if is_int8 else variant.weights, seed=1)
     views = (_matrices if is_factored else _views)(storage)
-    weights = list(map(_quantized, views)) if is_int8 else [storage]
+    weights = list(map(_as_int8, views)) if is_int8 else [storage]
     states = [fresh_state(view.shape, variant.bits, CPU.device, variant.moments) for view in views]
     for state, view in zip(states, views if is_factored else (), strict=False):
         state |= {
@@ -146,9 +146,9 @@ def _test_update(rules: tuple[Rule, Rule], place: Place, variant: Variant) -> No
         flagged = _step(place, variant, rule, got_weights, gradients, got_states)
         _step(CPU, variant, rule, weights, gradients, states)
         _require(flagged == faulty, "reports of non-finite gradients", variant)
-        for got, expected in zip(got_weights, weights, strict=True):
+        for got, expected, view in zip(got_weights, weights, views, strict=False):
             if is_int8:
-                _compare_int8(got, expected, variant)
+                _compare_int8(got, expected, view.numel(), variant)
             else:
                 _compare_floats(got, expected, 1.0, "weights", variant)
         for got_state, state in zip(got_states, states, strict=True):

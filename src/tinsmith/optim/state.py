@@ -4,7 +4,7 @@
 width is 0. Adafactor also keeps a mean square for each row and column, which is small, and stays whole and in memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -177,6 +177,15 @@ class Batch:
         return replace(
             self, weights=weights, gradients=gradients, states=states, indices=indices, offsets=offsets, factors=factors
         )
+
+    def cut(self, elements: int) -> Iterator["Batch"]:
+        """Of whole members: runs of them with at least so many elements, but for the last."""
+        start = count = 0
+        for stop, gradient in enumerate(self.gradients, 1):
+            if (count := count + gradient.numel()) >= elements or stop == len(self.gradients):
+                lists = (self.weights, self.gradients, self.states, self.indices)
+                yield Batch(self.device, self.variant, *(each[start:stop] for each in lists))  # type: ignore[arg-type]
+                start, count = stop, 0
 
     def tensors(self, member: int) -> list[Tensor]:
         return [self.states[member][name] for name in self.variant.field_names]

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +14,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.ops.quantization.portable import int8_steps
 from tinsmith.ops.quantization.trainable import Int8Weight, as_floats, layout_of
 from tinsmith.optim import SGD, Adafactor, AdamW, Lion
+from tinsmith.optim.int8 import as_int8
 
 from support.adam import exact, parameter, random, step
 from support.runners import CPU
@@ -26,22 +28,34 @@ RULES = {
 
 
 def int8(values, runner, dtype=torch.float32):
-    return Int8Weight.of(values.to(runner.device, dtype))
+    return as_int8(values.to(runner.device, dtype))
 
 
 def units(weight):
-    return exact(int8_steps(weight.quantized, layout_of(weight)).repeat_interleave(64)[: weight.numel()]).view(
-        weight.shape
-    )
+    """Between the values that a step can give each element."""
+    levels = exact(int8_steps(weight.quantized, layout_of(weight))).repeat_interleave(64)
+    return levels[: weight.numel()].view(weight.shape) / 2
 
 
 def values(weight):
-    return exact(as_floats(Int8Weight(weight.quantized, weight.shape, torch.float32)))
+    """As a step sees them, read as docs/quantization.md has it."""
+    count, stored = weight.numel(), weight.stored.cpu().numpy()
+    bits = np.unpackbits(stored[-(-len(weight.quantized) // 16) * 16 :], bitorder="little")[:count]
+    return torch.from_numpy(2.0 * stored[16:][:count] + bits - 256.5).view(weight.shape) * units(weight)
+
+
+def test_floats_come_within_a_unit_and_matmuls_see_the_nearest_level(runner):
+    floats = random(33, 100) * random(33, 1, seed=1).exp()
+    weight = int8(floats, runner)
+    assert ((values(weight) - floats).abs() <= 1.001 * units(weight)).all()
+    assert torch.allclose((exact(as_floats(weight)) - values(weight)).abs(), units(weight) / 2, rtol=1e-3)
+    blocks = functional.pad(floats.flatten(), (0, 28)).view(-1, 64).abs().amax(1)
+    assert (254 * units(weight).flatten()[::64] <= 1.12 * blocks).all()
 
 
 def test_a_linear_layer_has_the_floats_gradients_and_keeps_no_copy_of_them(runner):
     weight, bias, x = int8(random(24, 40), runner), parameter(random(24), runner), parameter(random(2, 70, 40), runner)
-    floats = [each.requires_grad_() for each in (exact(x), values(weight), exact(bias))]
+    floats = [each.requires_grad_() for each in (exact(x), exact(as_floats(weight)), exact(bias))]
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         saved = []
         output = functional.linear(x, weight, bias)
@@ -77,17 +91,17 @@ def test_a_weight_can_grow_to_any_size_and_its_scales_stay_tight(runner, count, 
     expected = values(weight) - change
     step(runner, SGD([weight], lr=1.0), change)
     assert ((values(weight) - expected).abs() <= 1.001 * units(weight)).all()
-    assert units(weight).max() * 127 <= 1.14 * max(expected.abs().max(), (expected + change).abs().max())
+    assert units(weight).max() * 254 <= 1.14 * max(expected.abs().max(), (expected + change).abs().max())
     assert (layout_of(weight).codes(weight.quantized)[count:] == 128).all()
 
 
 def test_no_step_changes_no_byte_and_an_outgrown_block_leaves_the_others_alone(runner):
     weight = int8(random(64, 64) * torch.linspace(1, 2, 64)[:, None], runner)
-    before, old = weight.quantized.clone(), values(weight)
+    before, old = weight.stored.clone(), values(weight)
     step(runner, optimizer := SGD([weight], lr=1.0), torch.zeros(64, 64))
-    assert torch.equal(weight.quantized, before)
+    assert torch.equal(weight.stored, before)
     change = torch.zeros(64, 64)
-    change[0, 0] = 1.05 * old[0].abs().max() - old[0, 0]
+    change[0, 0] = 1.2 * old[0].abs().max() - old[0, 0]
     step(runner, optimizer, -change)
     assert torch.equal(values(weight)[1:], old[1:])
     assert values(weight)[0, 0] > old[0].abs().max()
@@ -98,14 +112,14 @@ def test_steps_far_below_a_unit_add_up():
     before, optimizer = values(weight), SGD([weight], lr=1e-4)
     for _ in range(300):
         step(CPU, optimizer, torch.ones(128, 128))
-    assert units(weight).mean() > 0.01
+    assert units(weight).mean() > 0.005
     assert (before - values(weight)).mean() == pytest.approx(0.03, rel=0.03)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_the_step_passes_the_mps_audit(backend):
     with tinsmith.use_backend(backend), mps_audit() as report:
-        weight = Int8Weight.of(random(70, 64).to("mps"))
+        weight = as_int8(random(70, 64).to("mps"))
         functional.linear(torch.ones(2, 64, device="mps"), weight).sum().backward()
         Adafactor([weight], momentum=0.5, seed=0).step()
     assert not report.findings
@@ -118,4 +132,4 @@ def test_state_on_disk_changes_no_byte(runner, tmp_path):
     for weight, folder in zip(weights, (None, tmp_path), strict=True):
         optimizer = Adafactor([weight], lr=0.1, momentum=0.5, state_bits=32, seed=0, offload_dir=folder)
         step(runner, optimizer, random(1030, 520, seed=1))
-    assert torch.equal(weights[0].quantized, weights[1].quantized)
+    assert torch.equal(weights[0].stored, weights[1].stored)

@@ -3,6 +3,7 @@ import json
 
 import huggingface_hub.constants
 import pytest
+import torch
 
 from tinsmith.allocators import OVERHEADS, Overhead
 from tinsmith.cli import main
@@ -75,3 +76,11 @@ def only_tensors(monkeypatch):
 def no_dry_run(monkeypatch):
     """For tests that are not about memory: its dry run is a fifth of a tiny run."""
     monkeypatch.setattr("tinsmith.planning.planner.dry_run", lambda *arguments: ActivationPeaks(0, 0, 0))
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

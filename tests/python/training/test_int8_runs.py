@@ -29,6 +29,7 @@ def saved_weights(run="run"):
     return {name.removeprefix("weight/"): each for name, each in load_file(file).items() if name.startswith("weight/")}
 
 
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_learns_in_backward_resumes_bit_for_bit_and_exports_any_step(finetune, device, capsys):
     options = (*INT8, "--steps", 6, "--save-every", 3, "--dtype", "bf16", "--device", device)
@@ -37,13 +38,13 @@ def test_it_learns_in_backward_resumes_bit_for_bit_and_exports_any_step(finetune
     assert "train as int8" in stderr
     with killed_after_step(4):
         finetune(*options)
-    assert finetune("--resume")[0] == 0
+    assert finetune("--resume", "--device", device)[0] == 0
     assert_same_run("run", "whole")
     assert losses()[-1] < losses()[0] - 1
 
     final, stored = weights(), saved_weights()
     assert {name for name, each in stored.items() if each.dtype == torch.uint8} == {n for n in final if "proj" in n}
-    assert all(stored[name].nbytes < 1.03 * final[name].numel() for name in final if "proj" in name)
+    assert all(stored[name].nbytes < 1.16 * final[name].numel() for name in final if "proj" in name)
     assert main(["export", str(checkpoints()[-1]), "--out", "exported"]) == 0, capsys.readouterr()
     torch.testing.assert_close(load_file("exported/model.safetensors"), final, rtol=0, atol=0)
 
@@ -77,7 +78,7 @@ def test_two_processes_follow_one(command, model_folder, chat_file):
 @pytest.mark.usefixtures("no_dry_run")
 def test_it_passes_the_mps_audit(finetune):
     with mps_audit() as report:
-        assert finetune(*INT8, "--steps", 2, "--dtype", "bf16", "--device", "mps")[0] == 0
+        assert finetune(*INT8, "--steps", 2, "--dtype", "bf16")[0] == 0
     assert not report.findings
 
 
@@ -99,7 +100,7 @@ def test_what_cannot_train_so_is_refused(finetune):
     assert_refused(finetune(*INT8, "--model", "adapter"), "`tinsmith export` it")
 
 
-@pytest.mark.parametrize(("mac", "options", "bytes_each"), [(24, (), 2), (16, ("--quantize", "int8"), 1.06)])
+@pytest.mark.parametrize(("mac", "options", "bytes_each"), [(24, (), 2), (16, ("--quantize", "int8"), 1.175)])
 def test_mistral_plans_within_a_small_mac(mac, options, bytes_each, capsys):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 32000}
     Path("config.json").write_text(json.dumps({"model_type": "mistral", "num_hidden_layers": 32, **sizes}))

@@ -18,14 +18,6 @@ from support.tiny_model import tiny_model
 pytestmark = pytest.mark.usefixtures("no_dry_run")
 
 
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(

@@ -65,6 +65,15 @@ class QuantizedLayout(NamedTuple):
         """In bytes."""
         return sum(self._sizes())
 
+    @property
+    def trained_size(self) -> int:
+        """Of an int8 weight that trains, whose ninth bits follow from the next multiple of 16 bytes on."""
+        return self.size + -self.size % 16 + self.blocks * BLOCK // 8
+
+    def ninth_bits(self, trained: Tensor) -> Tensor:
+        """A view with a row for each block."""
+        return trained[self.size + -self.size % 16 :].view(self.blocks, -1)
+
     def allocate(self, device: torch.device) -> Tensor:
         """With its header written."""
         quantized = torch.empty(self.size, dtype=torch.uint8, device=device)

@@ -29,8 +29,9 @@ _OCTAVE = 1 << 11
 _LEAST_PATTERN = 27 * _OCTAVE  # 2^-100: nothing that matters is then subnormal, which Metal would flush
 _LAST_STEP = 127
 _WIDEST_GAP = _OCTAVE // 4
-_HEADROOM = _OCTAVE // 8  # of the scale that a block takes when training has outgrown its own
+_HEADROOM = _OCTAVE // 16  # of the scale that a block takes when training has outgrown its own
 _LARGEST_TRAINED = 2.0**100
+_GREATEST_LEVEL = 127.25
 _SHIFTS = (0, -96, 80, 160)  # from a block's largest magnitude to the scales that NF4 tries, with either sign
 
 
@@ -65,35 +66,51 @@ def quantize(values: Tensor, quantized: Tensor, bits: int, rows: int, columns: i
     _write(quantized, QuantizedLayout(bits, rows, columns), first_group, codes, scales, top << _DROPPED | gap)
 
 
-def int8_values(quantized: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> Tensor:
-    """A stretch of the flattened weight, in fp32."""
-    levels, steps, grids = _read_int8(quantized, layout, first_group, count)
+def trained_zeros(layout: QuantizedLayout, device: torch.device) -> Tensor:
+    """The bytes of an int8 weight that trains, at zero."""
+    trained = torch.zeros(layout.trained_size, dtype=torch.uint8, device=device)
+    trained[: layout.size] = layout.allocate(device)
+    codes, steps, grids = layout.parts(trained[: layout.size])
+    codes.fill_(128)
+    steps.zero_()
+    grids.fill_(_LEAST_PATTERN << _DROPPED | 1)
+    return trained
+
+
+def trained_values(trained: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> Tensor:
+    """A stretch of such a weight, flattened, as a step sees it: in fp32, with its ninth bits."""
+    levels, steps, grids = _read_trained(trained, layout, first_group, count)
     return (levels * (_scales(steps, grids) * (1 / 127))).view(-1)[:count]
 
 
-def requantize(values: Tensor, noise: Tensor, quantized: Tensor, layout: QuantizedLayout, first_group: int) -> None:
+def requantize(values: Tensor, noise: Tensor, trained: Tensor, layout: QuantizedLayout, first_group: int) -> None:
     """Rounds that stretch's new values stochastically, as core/requantize.h does. `noise` has a word for each."""
-    levels, steps, grids = _read_int8(quantized, layout, first_group, len(values))
+    levels, steps, grids = _read_trained(trained, layout, first_group, len(values))
     values, noise = (functional.pad(each, (0, -len(each) % GROUP)).view(levels.shape) for each in (values, noise))
     greatest = values.abs().amax(2, keepdim=True)
     peaks = (greatest.clamp(max=_LARGEST_TRAINED).view(torch.int32) + (1 << _DROPPED) - 1) >> _DROPPED
-    outgrown = greatest > (_scales(steps, grids) * (1 / 127) * 127).abs()
+    outgrown = greatest > (_scales(steps, grids) * (1 / 127) * _GREATEST_LEVEL).abs()
     regrids = (outgrown & (peaks > grids >> _DROPPED)).any(1, keepdim=True)
     top, gap = _grid_over(torch.where(peaks > 0, peaks + _HEADROOM, 0))
     grids = torch.where(regrids, top << _DROPPED | gap, grids)
     roomy = _step_to(grids >> _DROPPED, grids & (1 << _DROPPED) - 1, peaks + _HEADROOM)
     levels, steps = torch.where(regrids | outgrown, 0, levels), torch.where(regrids | outgrown, roomy, steps)
     factors = _scales(steps, grids) * (1 / 127)
-    positions = (levels + (values - levels * factors) / factors).clamp(-127, 127) + 384  # 15 bits are its fraction
-    codes = (positions.view(torch.int32) + (noise >> 17 & 0x7FFF)) >> 15 & 255
-    _write(quantized, layout, first_group, codes, steps, grids)
+    positions = (levels + (values - levels * factors) / factors).clamp(-_GREATEST_LEVEL, _GREATEST_LEVEL)
+    # From 512 on, the lowest 14 bits of a float are its fraction.
+    codes = ((positions * 2 + 768.5).view(torch.int32) + (noise >> 18 & 0x3FFF)) >> 14 & 511
+    _write(trained[: layout.size], layout, first_group, codes >> 1, steps, grids)
+    places = torch.arange(8, dtype=torch.int32, device=codes.device)
+    target = layout.ninth_bits(trained)[first_group * GROUP_BLOCKS :][: len(grids) * GROUP_BLOCKS]
+    target.copy_(((codes & 1).view(-1, BLOCK // 8, 8) << places).sum(2)[: len(target)].to(torch.uint8))
 
 
-def _read_int8(quantized: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> tuple[Tensor, ...]:
+def _read_trained(trained: Tensor, layout: QuantizedLayout, first_group: int, count: int) -> tuple[Tensor, ...]:
     """Levels, scales' bytes and grids, as [groups, blocks, weights]. Blocks past the end are zeros."""
-    (codes, steps, grids), groups = layout.parts(quantized), -(-count // GROUP)
+    (codes, steps, grids), groups = layout.parts(trained[: layout.size]), -(-count // GROUP)
     own = slice(first_group * GROUP_BLOCKS, (first_group + groups) * GROUP_BLOCKS)
-    parts = (codes[own].float() - 128, steps[own].int())
+    bits = layout.ninth_bits(trained)[own, :, None].int() >> torch.arange(8, dtype=torch.int32, device=codes.device) & 1
+    parts = (codes[own].float() + bits.flatten(1).float() / 2 - 128.25, steps[own].int())
     whole = (
         functional.pad(each, (0, 0, 0, -len(each) % GROUP_BLOCKS)).view(groups, GROUP_BLOCKS, -1) for each in parts
     )

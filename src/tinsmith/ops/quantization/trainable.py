@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 from tinsmith.backends import current_backend
 from tinsmith.ops.quantization.format import SCHEMES, QuantizedLayout
 from tinsmith.ops.quantization.linear import input_gradient, quantized_linear
-from tinsmith.ops.quantization.weights import dequantize_weight, quantize_weight
+from tinsmith.ops.quantization.portable import trained_zeros
+from tinsmith.ops.quantization.weights import dequantize_weight
 from tinsmith.ops.rows import as_rows
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -19,22 +20,22 @@ _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 class Int8Weight(Tensor):
     """It has the shape and dtype of the floats that it stands for. An op that reads it gets a passing copy of them."""
 
-    quantized: Tensor
+    stored: Tensor  # the quantized matrix whose columns are the last axis, and then its ninth bits
     _is_param = True  # which makes it an `nn.Parameter`
 
     @staticmethod
-    def __new__(cls, quantized: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> "Int8Weight":
-        """From the bytes of a matrix whose columns are the last axis."""
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=quantized.device)
-        weight.quantized = quantized
+    def __new__(cls, stored: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> "Int8Weight":
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=stored.device)
+        weight.stored = stored
         return weight
 
     @classmethod
-    def of(cls, values: Tensor) -> "Int8Weight":
-        """The nearest one to these floats. It needs a gradient."""
-        weight = cls(quantize_weight(values.detach().flatten(0, -2), "int8"), values.shape, values.dtype)
-        weight.requires_grad = True
-        return weight
+    def zeros_like(cls, values: Tensor) -> "Int8Weight":
+        return cls(trained_zeros(layout_of(values), values.device), values.shape, values.dtype)
+
+    @property
+    def quantized(self) -> Tensor:
+        return self.stored[: layout_of(self).size]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({list(self.shape)}, {self.dtype}, {self.device})"
@@ -47,7 +48,7 @@ class Int8Weight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _ALIASES:
-            return cls(args[0].quantized, args[0].shape, args[0].dtype)
+            return cls(args[0].stored, args[0].shape, args[0].dtype)
         if any(
             each.is_write and isinstance(value, cls) for each, value in zip(func._schema.arguments, args, strict=False)
         ):
@@ -69,7 +70,7 @@ def as_floats(weight: Tensor) -> Tensor:
 
 def as_stored(weight: Tensor) -> Tensor:
     """An `Int8Weight`'s bytes. Any other tensor is returned as it is."""
-    return weight.quantized if isinstance(weight, Int8Weight) else weight
+    return weight.stored if isinstance(weight, Int8Weight) else weight
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -17,6 +17,7 @@ from tinsmith.models.files.tensor_files import chunks
 from tinsmith.models.wrappers import has_left_out_towers
 from tinsmith.nn.deferred import DeferredParameter, row_blocks
 from tinsmith.nn.quantized_experts import quantized_stacks
+from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.runs.config import options_of
 from tinsmith.runs.resume import Run, describe_changes
 from tinsmith.runs.settings import Settings
@@ -55,7 +56,10 @@ def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str
         found["base"] = fingerprint({name: each for name, each in tensors.items() if not each.requires_grad})
     elif not settings.from_scratch:
         # The checkpoint replaces these weights, and a sample tells well enough if another model is named by mistake.
-        found["start"] = fingerprint({name: _sample(each) for name, each in tensors.items()})
+        # Int8 weights are left out, since devices round a few of them differently.
+        found["start"] = fingerprint(
+            {name: _sample(each) for name, each in tensors.items() if not isinstance(each, Int8Weight)}
+        )
     if any(map(quantized_stacks, model.modules())):  # which older runs' experts never were
         found["experts"] = "quantized"
     # The weights' shapes do not tell the number of heads, say.
