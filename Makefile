@@ -7,6 +7,8 @@ VENV_PYTHON := .venv/bin/python
 BUILD := build/dev
 EXTRAS := test
 PIP_INSTALL := $(VENV_PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile
+BUILD_SETTINGS := build-dir=$(BUILD) cmake.define.TINSMITH_EMULATOR=ON cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+  'install.components=python;developer'
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc include tools/emulator)
 
 .PHONY: demo test test-cpp build clean
@@ -30,9 +32,7 @@ build: .venv/installed
 
 .venv/installed: .venv/ready pyproject.toml $(NATIVE_SOURCES)
 	@echo "Building Tinsmith." >&2
-	@$(PIP_INSTALL) --no-build-isolation --editable '.[$(EXTRAS)]' -Cbuild-dir=$(BUILD) \
-	  -Ccmake.define.TINSMITH_EMULATOR=ON -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	  '-Cinstall.components=python;developer'
+	@$(PIP_INSTALL) --no-build-isolation --editable '.[$(EXTRAS)]' $(addprefix --config-settings=,$(BUILD_SETTINGS))
 	@touch $@
 
 clean:
