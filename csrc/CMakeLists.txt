@@ -6,6 +6,15 @@ function(tinsmith_sources variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
+# Parsing the system's headers takes most files longer than the rest does. Ours stay out, since the compiler would not
+# warn of what is precompiled. A compiler cache gains more, and does not store what uses such a header.
+function(tinsmith_precompile target)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    target_precompile_headers(${target} PRIVATE ${ARGN})
+  endif()
+endfunction()
+set(usual_headers <algorithm> <array> <cmath> <functional> <optional> <span> <stdexcept> <string> <variant> <vector>)
+
 # The CPU core, which needs neither Python nor torch.
 find_package(Threads REQUIRED)
 tinsmith_sources(core_sources core/*.cpp cpu/*.cpp disk/*.cpp api/*.cpp)
@@ -16,16 +25,18 @@ target_include_directories(tinsmith
   PRIVATE .)
 target_compile_features(tinsmith PUBLIC cxx_std_20)
 target_link_libraries(tinsmith PRIVATE Threads::Threads)
+tinsmith_precompile(tinsmith ${usual_headers})
 
 # cpu/kernels/ is compiled once per instruction set, and nothing else gets those flags.
 tinsmith_sources(lane_sources cpu/kernels/*.cpp)
-function(tinsmith_instruction_set name)
+function(tinsmith_instruction_set name header)
   add_library(tinsmith_${name} OBJECT ${lane_sources})
   target_include_directories(tinsmith_${name} PRIVATE . "${PROJECT_SOURCE_DIR}/include")
   target_compile_definitions(tinsmith_${name} PRIVATE TS_LANES=${name} TS_LANES_HEADER="cpu/simd/${name}.h")
   # Kernels fuse their multiply-adds by name. GCC 12 warns of uninitialised values inside its own intrinsics.
   target_compile_options(tinsmith_${name} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno
                          "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+  tinsmith_precompile(tinsmith_${name} <span> ${header})
   target_sources(tinsmith PRIVATE $<TARGET_OBJECTS:tinsmith_${name}>)
 endfunction()
 
@@ -33,12 +44,12 @@ set(processor "${CMAKE_SYSTEM_PROCESSOR}")
 if(CMAKE_OSX_ARCHITECTURES)
   set(processor "${CMAKE_OSX_ARCHITECTURES}")
 endif()
-tinsmith_instruction_set(generic)
+tinsmith_instruction_set(generic <cstring>)
 if(processor MATCHES "^(x86_64|AMD64|amd64)$")
-  tinsmith_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  tinsmith_instruction_set(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  tinsmith_instruction_set(avx2 <immintrin.h> -mavx2 -mfma -mf16c)
+  tinsmith_instruction_set(avx512 <immintrin.h> -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 elseif(processor MATCHES "^(aarch64|arm64)$")
-  tinsmith_instruction_set(neon)
+  tinsmith_instruction_set(neon <arm_neon.h>)
 endif()
 
 include(CMakePackageConfigHelpers)
@@ -74,6 +85,7 @@ tinsmith_sources(dispatch_sources dispatch/*.cpp ops/*/*.cpp)
 add_library(tinsmith_ops STATIC EXCLUDE_FROM_ALL ${op_sources} ${dispatch_sources}
             "${CMAKE_CURRENT_BINARY_DIR}/all_ops.cpp")
 target_link_libraries(tinsmith_ops PUBLIC tinsmith_gpu)
+tinsmith_precompile(tinsmith_ops ${usual_headers})
 
 # The token store, and the packing of its rows.
 tinsmith_sources(data_sources data/*.cpp)
@@ -92,7 +104,8 @@ if(TINSMITH_TORCH)
   add_library(tinsmith_torch SHARED ${torch_sources})
   target_compile_definitions(tinsmith_torch PRIVATE TORCH_TARGET_VERSION=${TINSMITH_TORCH_ABI}
                              $<$<PLATFORM_ID:Darwin>:USE_MPS>)
-  target_precompile_headers(tinsmith_torch PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${CMAKE_CURRENT_SOURCE_DIR}/torch/tensor.h>")
+  tinsmith_precompile(tinsmith_torch
+    <torch/csrc/stable/library.h> <torch/csrc/stable/ops.h> <torch/csrc/stable/tensor.h>)
   target_link_libraries(tinsmith_torch PRIVATE tinsmith_ops tinsmith_data tinsmith_replay tinsmith_libtorch)
   # Python has loaded torch by the time it loads this, which is how libtorch is found wherever it lives. The path is
   # for the dynamic loader of macOS, which may want one all the same.
