@@ -1,5 +1,5 @@
 # A toolchain that cross-builds for Apple silicon with zig (pip install ziglang). It checks that everything compiles
-# and links; zig brings its own C++ runtime, so the result is not for shipping.
+# and links; the C++ runtime is left out, so the result is not for shipping.
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
 set(CMAKE_CXX_COMPILER "${CMAKE_CURRENT_LIST_DIR}/../tools/zig-macos-c++")
