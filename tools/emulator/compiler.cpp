@@ -73,6 +73,10 @@ std::vector<std::string> code_flags() {
   std::vector<std::string> flags;
   const auto add = [&](std::initializer_list<std::string> more) { flags.insert(flags.end(), more); };
   add({"-O1", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-fno-stack-protector"});
+  // Most shaders run once, on little data. These passes take a third of the compiler's time, and give none of it back.
+  add({"-fno-tree-bit-ccp", "-fno-tree-dominator-opts", "-fno-tree-ch", "-fno-tree-loop-optimize",
+       "-fno-move-loop-invariants", "-fno-dse", "-fno-forward-propagate", "-fno-cprop-registers", "-fno-if-conversion",
+       "-fno-if-conversion2", "-fno-shrink-wrap", "-fira-region=one"});
   // Metal's dialect and arithmetic.
   add({"-std=c++14", "-fsigned-char", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"});
   // The checks, whose hooks are in shader/runtime.h.
