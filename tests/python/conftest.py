@@ -22,6 +22,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: torch's sums depend on the count
 
+# Inductor builds one kernel here. Precompiling its header, and trying out each instruction set, would take longer.
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+# Full collections a tenth as often: each walks every module that was imported since the heap was frozen.
+gc.set_threshold(*gc.get_threshold()[:2], 100)
 
 if sys.platform == "darwin":
     # Or the tiny --memory-limit of one test would set the marks of MPS's allocator for all that follow it.

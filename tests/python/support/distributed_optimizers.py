@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import math
 import os
@@ -290,4 +291,5 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     # Forked, since the imports take several times as long as the scenarios. A failure in one process ends the other.
     start_method = "spawn" if sys.platform == "darwin" else "fork"  # Objective-C and Metal do not survive a fork
+    gc.freeze()
     torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method=start_method)

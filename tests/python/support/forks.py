@@ -1,5 +1,6 @@
 """`tinsmith finetune` in processes of its own, forked from one that has the slow imports behind it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ _CONTEXT.set_forkserver_preload(
     [
         *("tinsmith.cli.finetune", "tinsmith.training.run", "tinsmith.language.task"),
         *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
-        *("torch.distributed.fsdp", "peft", "pytest"),
+        *("torch.distributed.fsdp", "peft", "peft.tuners.lora.bnb", "pytest"),
     ]
 )
 _FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
@@ -25,6 +26,7 @@ _PATIENCE_SECONDS = 300
 def _finetune(options, environment, prepare, output):
     from tinsmith.training import run
 
+    gc.freeze()  # or a full collection would copy every page that the imports have filled
     os.environ.update(environment)
     run.plot_loss = lambda *arguments: None
     with Path(output).open("w", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
