@@ -48,8 +48,9 @@ def _batches(chunks: Iterator[str], line: int, delimiter: str, add_note: AddNote
         rest += chunk or "\n"
         if chunk and len(rest) < waiting:  # so that a long row is searched only a few times
             continue
-        found = re.findall(row, rest)
-        rest = found.pop()[2] if found and found[-1][2] else ""
+        ended = rest.rfind("\n") + 1  # searching an unfinished line would take memory for each of its cells
+        found = re.findall(row, rest[:ended])
+        rest = (found.pop()[2] if found and found[-1][2] else "") + rest[ended:]
         waiting = min(2 * len(rest), MOST_RECORD_BYTES + 1)
         texts = [clean or odd for clean, odd, _ in found]
         rows: list[list[str] | RecordError] = [*csv.reader(texts, delimiter=delimiter, skipinitialspace=bool(spaces))]
