@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <stdexcept>
 #include <utility>
@@ -17,6 +18,9 @@ using Tokens = std::span<const std::int32_t>;
 constexpr std::int32_t untrained(std::int32_t token) { return ~token; }
 constexpr bool is_trained(std::int32_t marked) { return marked >= 0; }
 constexpr std::int32_t token_of(std::int32_t marked) { return is_trained(marked) ? marked : ~marked; }
+
+// No token: it parts the good sample of a row from the bad one. See judged_rows.h.
+inline constexpr std::int32_t kVerdictMark = untrained(std::numeric_limits<std::int32_t>::max());
 
 // Its inputs are all its tokens but the last, and its targets all but the first.
 struct Sample {

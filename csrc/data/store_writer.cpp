@@ -24,13 +24,35 @@ StoreWriter::StoreWriter(int file, int scratch, RowLimits limits, std::optional<
   header_.limits = limits;
 }
 
+Sample StoreWriter::within_limit(Sample example) const {
+  return {example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.limits.example + 1))};
+}
+
 std::size_t StoreWriter::add_example(Sample example, Origin origin) {
   require(!text_is_open_, "tinsmith token store: a text is still open");
-  const Sample kept{example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.limits.example + 1))};
+  const Sample kept = within_limit(example);
   if (kept.targets() == 0) return 0;
   row_.assign(kept.tokens.begin(), kept.tokens.end());
   write_row(origin);
   return kept.targets();
+}
+
+std::size_t StoreWriter::add_judged(Sample good, Sample bad, Origin origin) {
+  require(!text_is_open_, "tinsmith token store: a text is still open");
+  good = within_limit(good);
+  bad = within_limit(bad);
+  const auto is_lost = [](Sample sample) { return !sample.tokens.empty() && sample.targets() == 0; };
+  if (is_lost(good) || is_lost(bad) || std::ranges::equal(good.tokens, bad.tokens)) return 0;
+  const auto append = [&](Tokens tokens) {
+    if (tokens.empty()) return;
+    row_.push_back(untrained(token_of(tokens.front())));  // nothing predicts it
+    row_.insert(row_.end(), tokens.begin() + 1, tokens.end());
+  };
+  append(good.tokens);
+  row_.push_back(kVerdictMark);
+  append(bad.tokens);
+  write_row(origin);
+  return good.targets() + bad.targets();
 }
 
 void StoreWriter::add_text(Tokens tokens, std::span<const std::uint8_t> line_breaks, Origin origin) {
@@ -80,6 +102,7 @@ void StoreWriter::write_row(Origin origin) {
   }
   std::uint64_t digest = 0;
   for (const std::int32_t marked : row_) {
+    if (marked == kVerdictMark) continue;
     header_.largest_token = std::max<std::int64_t>(header_.largest_token, token_of(marked));
     digest = scramble(digest ^ static_cast<std::uint64_t>(token_of(marked)));
   }

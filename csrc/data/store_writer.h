@@ -23,6 +23,9 @@ class StoreWriter {
   void open_record() { group_is_open_ = false; }
   // One row, cut at the limit. Returns the targets that are left in it; with none, it adds nothing.
   std::size_t add_example(Sample example, Origin origin);
+  // One row of preference data, whose samples are each cut at the limit. One of the two may be empty. Returns the
+  // targets that are left. If a sample is left with none, or both are left alike, it adds nothing.
+  std::size_t add_judged(Sample good, Sample bad, Origin origin);
 
   // More of a running text. Its rows are opened by BOS or else by the token before, so each token is a target once.
   // A BOS of the text's own, at its start, is therefore dropped.
@@ -38,6 +41,7 @@ class StoreWriter {
   void finish(std::string_view summary);
 
  private:
+  [[nodiscard]] Sample within_limit(Sample example) const;
   void write_row(Origin origin);
   void write_text_row();
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tinsmith import objectives
 from tinsmith.cli import images
 from tinsmith.cli.model_options import locate, open_named
 from tinsmith.cli.options import add_data_options, data_options, model_argument, path_argument
 from tinsmith.data.options import DataOptions
-from tinsmith.data.records.types import Pair, Passage, Record, Text
+from tinsmith.data.records.types import Judged, Pair, Passage, Record, Text
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import Source, read_source
 from tinsmith.diffusion.data.folder import is_image_folder
@@ -33,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seq-len", type=int, metavar="N", help="most tokens in a row (default: as finetune)")
     option("--eval-data", type=path_argument, metavar="PATH", help="records to hold out, as in finetune")
     option("--held-out", type=int, metavar="N", help="how many to hold out, as in finetune")
+    reading = "read the records as finetune does for this one (default: auto)"
+    option("--objective", choices=("auto", *objectives.NAMES), default="auto", help=reading)
     option("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     option("--dump", action="store_true", help="print every record, as one JSON object a line")
     option("--caption", metavar="TEXT", help="for the images of a folder that have none")
@@ -64,7 +67,8 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     if location:
         images.refuse_images(arguments.model, path, options)
     check_held_out(arguments.held_out, arguments.eval_data)
-    source = read_source(path, options, arguments.eval_data, holds_out=arguments.held_out != 0)
+    holds_out = arguments.held_out != 0
+    source = read_source(path, options, arguments.eval_data, holds_out=holds_out, objective=arguments.objective)
     if not location:
         return source.notes(), _dump(source)
 
@@ -78,7 +82,7 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     if not arguments.seq_len and (loss := dataset.excessive_loss(lengths.reason)):
         notes.append(f"warning: {loss}, so a run stops unless it is given --seq-len")
     shown = range(min(arguments.show or 0, len(rows)))
-    notes += [f"{rows.origin(each)}: {encoder.show(rows.example(each), whole=True)}" for each in shown]
+    notes += [f"{rows.origin(each)}:{rows.shown(each, encoder, whole=True)}" for each in shown]
     return notes, _dump(source)
 
 
@@ -100,10 +104,24 @@ def _dump(source: Source) -> Iterator[str]:
 def _fields(record: Record) -> dict[str, Any]:
     if isinstance(record, Text | Passage):
         return {"text": record.text}
+    if isinstance(record, Judged):
+        return _judged_fields(record)
     if isinstance(record, Pair):
         return {"prompt": record.prompt, "completion": record.completion}
     messages = [{"role": None, "content": None} | dict(sorted(message.items())) for message in record.messages]
     return {"messages": messages, **({"tools": record.tools} if record.tools else {})}
+
+
+def _judged_fields(record: Judged) -> dict[str, Any]:
+    """In trl's layouts, which read back as the same record."""
+    good, bad = (_fields(each) if each else {} for each in (record.good, record.bad))
+    if not (good and bad):
+        return (good or bad) | {"label": bool(good)}
+    if record.is_text:
+        return {"chosen": "".join(good.values()), "rejected": "".join(bad.values())}
+    answer = "messages" if "messages" in good else "completion"
+    answers = {"chosen": good.pop(answer), "rejected": bad[answer]}
+    return good | answers
 
 
 def _json(value: Any) -> str:

@@ -3,12 +3,14 @@
 import argparse
 import gc
 import json
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tinsmith import objectives
 from tinsmith.cli import images
 from tinsmith.cli.model_options import add_model_options, locate, open_named, precision_for, running
 from tinsmith.cli.options import add_data_options, at_least, data_options, given_flags, model_argument, path_argument
@@ -31,7 +33,7 @@ Scores = dict[str, Any]  # one model's, as --json prints them
 Figures = dict[tuple[str, str], tuple[Any, Any]]  # for a file or a task and a metric, a value and its standard error
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_ROWS = 4
-_OF_DATA = ("perplexity", "loss", "tokens")
+_OF_DATA = ("perplexity", "loss", "tokens", "accuracy", "margin", "reward_accuracy", "reward_margin", "rows")
 _TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 
@@ -42,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--tasks", nargs="+", metavar="NAMES", help="lm-eval's tasks, task files or folders, with commas between")
     option("--seq-len", type=at_least(1), metavar="N", help="tokens in a row (default: 1024 of text; whole examples)")
     option("--batch-size", type=at_least(1), metavar="N", help="rows at a time (default: 4 of data, 1 of a task)")
+    option("--objective", choices=("auto", *objectives.NAMES), help="read --data as finetune does for this one")
+    option("--beta", type=float, metavar="X", help="the scale of a preference file's reward margin (default: 0.1)")
     option("--json", action="store_true", help="print one JSON object in place of the table")
     option = parser.add_mutually_exclusive_group().add_argument
     comparing = "the model to compare with (default: the one that a run began from)"
@@ -73,9 +77,14 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     source = None
     if arguments.data is not None:
         images.refuse_images(arguments.model, arguments.data, data_options(arguments))
-        source = read_source(arguments.data, data_options(arguments), holds_out=False)
+        objective = arguments.objective or "auto"
+        source = read_source(arguments.data, data_options(arguments), holds_out=False, objective=objective)
+    is_judged = source is not None and source.stats.judged > 0
+    if arguments.beta is not None and not (is_judged and 0 < arguments.beta < math.inf):
+        raise UsageError("--beta is a finite number above 0, for --data with preferences", "leave it out")
 
     from tinsmith.evaluation.perplexity import Perplexity
+    from tinsmith.evaluation.preferences import Agreement
     from tinsmith.models.patching import patch
 
     files = open_named(arguments.model)
@@ -86,13 +95,14 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
     name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
     lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)
-    perplexities = [None if source is None else Perplexity(source, each, lengths) for _, each in models]
-    for line in perplexities[-1].notes if perplexities[-1] else ():
+    kind = Agreement if is_judged else Perplexity
+    scorers = [None if source is None else kind(source, each, lengths) for _, each in models]
+    for line in scorers[-1].notes if scorers[-1] else ():
         note(line)
     tasks = _tasks(arguments, [each for _, each in models])
 
     results = []
-    for (name, each), perplexity in zip(models, perplexities, strict=True):
+    for (name, each), scorer in zip(models, scorers, strict=True):
         note(f"scoring {name} in {held_as} on {precision.device}")
         scores: Scores = {"model": name}
         # Unasked, the layers that a base's publisher left unquantized stay so, as they do in training.
@@ -102,8 +112,10 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
             if tasks:
                 with precision.computing():
                     scores["tasks"] = tasks.of(model, each.tokenizer, arguments.batch_size or 1)
-            if perplexity:
-                scores |= perplexity.of(model, precision, arguments.batch_size or _DEFAULT_ROWS)
+            if scorer:
+                scores |= scorer.of(model, precision, arguments.batch_size or _DEFAULT_ROWS)
+        if results and isinstance(scorer, Agreement) and isinstance(scorers[0], Agreement):
+            scores |= scorer.against(scorers[0], arguments.beta)
         results.append(scores)
         if each is not files:
             del model  # so that the two need not fit at once
@@ -112,7 +124,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
 
 
 def _score_images(arguments: argparse.Namespace) -> list[Scores]:
-    images.refuse_text_options(arguments, ("tasks", "seq_len"))
+    images.refuse_text_options(arguments, ("tasks", "seq_len", "objective", "beta"))
     width, height = images.size_of(arguments.resolution)
     if width != height:
         raise UsageError("here --resolution is one number, and each image keeps its own proportions")
@@ -149,7 +161,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("there is nothing to score", "give --data PATH or --tasks NAMES")
     if arguments.tasks and not _task_names(arguments):
         raise UsageError("--tasks names no task", "name one, or leave it out")
-    for name, needed in (("seq_len", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
+    for name, needed in (("seq_len", "data"), ("objective", "data"), *((name, "tasks") for name in _TASK_OPTIONS)):
         if getattr(arguments, name) is not None and getattr(arguments, needed) is None:
             raise UsageError(f"{flag(name)} is for --{needed}", "leave it out")
     if arguments.include_path and not arguments.include_path.is_dir():

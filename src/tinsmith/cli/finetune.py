@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from tinsmith import objectives
 from tinsmith.allocators import configure_allocators, granting
 from tinsmith.checkpoint_models import start_model
 from tinsmith.cli import images, options
 from tinsmith.cli.options import FALLBACK_MODEL, SAMPLE, source_of, with_defaults
 from tinsmith.cli.parsing import require_utf8
+from tinsmith.data.sources import Source
 from tinsmith.diffusion.pipeline import is_pipeline
-from tinsmith.errors import Setting, UsageError, missing_extra
+from tinsmith.errors import Phrase, Setting, UsageError, missing_extra
 from tinsmith.messages import note
 from tinsmith.processes import join_processes
+from tinsmith.runs.config import Options, options_of, settings_of, typed_options
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.resume import Run, open_run
 from tinsmith.runs.settings import DEFAULT_MODEL, Settings
@@ -34,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         if opened.settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise missing_extra(Setting("tensorboard"), "tensorboard", "tensorboard")
         configure_allocators(opened.settings.memory_bytes())
-        load = _loader(opened)
+        opened, load = _loader(opened, given)
         if "data" not in given and opened.settings.data == SAMPLE:
             note("no --data was given, so the run takes the demo's sample")
 
@@ -60,28 +63,50 @@ def run(arguments: argparse.Namespace) -> int:
     return outcome.exit_status
 
 
-def _loader(opened: Run) -> Callable[[Settings], "Task"]:
-    """Checks what can be checked without torch, and returns what loads the rest."""
+def _loader(opened: Run, given: Options) -> tuple[Run, Callable[[Settings], "Task"]]:
+    """Checks what can be checked without torch. Returns the run as its data settles it, and what loads the rest."""
     settings, resumed = opened.settings, opened.checkpoint.manifest if opened.checkpoint else None
     if is_pipeline(settings.model):
-        images.refuse_text_options(settings, ["eval_data", "held_out", *filter(settings.is_given, ["objective"])])
+        images.refuse_text_options(
+            settings, [*filter(settings.is_given, ["eval_data", "held_out", "objective", "beta"])]
+        )
         require_utf8("a caption or a prompt", settings.sample_prompt)
         examples, notes = images.examples_in(settings.data, settings.caption, settings.data_options)
         images.silence_logging()
 
         from tinsmith.diffusion.task import load_diffusion_task
 
-        return lambda chosen: load_diffusion_task(chosen, examples, notes, resumed.revision if resumed else None)
+        revision = resumed.revision if resumed else None
+        return opened, lambda chosen: load_diffusion_task(chosen, examples, notes, revision)
     images.refuse_for_language(settings)
     if not settings.from_scratch:
         locate_model(settings.model)
-    source = source_of(settings)
+    # A run that began on preference data has its objective in its settings.
+    source = source_of(replace(settings, objective=objectives.resolve(settings.objective)) if resumed else settings)
+    if settings.objective == "auto":
+        opened = replace(opened, settings=_with_objective_of(source, settings, has_rate="lr" in given))
 
     from tinsmith.language.task import load_language_task
     from tinsmith.models.opening import silence_logging
 
     silence_logging()
-    return lambda chosen: load_language_task(chosen, source, resumed=resumed)
+    return opened, lambda chosen: load_language_task(chosen, source, resumed=resumed)
+
+
+def _with_objective_of(source: Source, settings: Settings, *, has_rate: bool) -> Settings:
+    """With that objective's default rate, unless the user has chosen one, now or when the folder was made."""
+    chosen, stats = replace(settings, objective=source.objective), source.stats
+    if not stats.judged:
+        return settings
+    if not (stats.pairs or (stats.good and stats.poor)):
+        cause = f"{source.path}: this is preference data, but every answer is marked {'good' if stats.good else 'bad'}"
+        imitate = ", or remove the labels to have the answers imitated" * bool(stats.good)
+        raise UsageError(cause, Phrase("add the other kind{}; to train on it as it is, give {objective:kto}", imitate))
+    without_rate = typed_options(options_of(settings), "the run")
+    del without_rate["lr"]
+    if has_rate or (settings.resume and settings_of(without_rate).lr != settings.lr):
+        return chosen
+    return settings_of(without_rate | {"objective": source.objective})
 
 
 def load_or_fall_back(opened: Run, fallback: str, load: Callable[[Settings], Loaded]) -> tuple[Run, Loaded]:

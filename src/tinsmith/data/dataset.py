@@ -10,6 +10,7 @@ from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE, ChatEncoder
 from tinsmith.data.options import template_variables
 from tinsmith.data.rows.builder import StoreBuilder, TokenStats
 from tinsmith.data.rows.cache import cached_store
+from tinsmith.data.rows.judged import JudgedRows
 from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.rows.store import Rows, Split, Store
 from tinsmith.data.sources import Source
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 HELD_OUT_TOKENS = 8192
 _HELD_OUT_ONE_IN = 10
+_JUDGED_TOKENS_FACTOR = 16  # a record of preference data gives one verdict, however many tokens it has
 _FEWEST_RECORDS = 30  # with fewer, each is too dear to hold out, and a loss over two says little
 _MOST_LOST_SHARE = 0.01
 # Raise this whenever the same records would give other tokens, rows or stats, so that no cached store is used.
@@ -83,6 +85,7 @@ def load_dataset(
     `resumed` is the fingerprint of a run that goes on.
     """
     contents = [each.digest() for each in (source, source.evaluation) if each]
+    contents += ["answers" if source.objective == "kto" else "pairs"] * bool(source.stats.judged)
     key = (_ENCODING_VERSION, __version__, contents, encoder.digest(), lengths[:2], closes_text)
     store = cached_store(
         hashlib.sha256(repr(key).encode()).hexdigest(),
@@ -96,14 +99,17 @@ def load_dataset(
         remedy = Phrase("raise {seq_len}") if is_asked else Phrase("shorten them, or take another {model}")
         cause = f"{source.path}: nothing is left to train on: {', '.join(lost)}"
         raise UsageError(cause, remedy if stats.longest > lengths.example else "give it more text")
-    split, on_split = _split(store, source, held_out, held_out_tokens, resumed)
+    most_tokens = held_out_tokens * (_JUDGED_TOKENS_FACTOR if source.stats.judged else 1)
+    split, on_split = _split(store, source, held_out, most_tokens, resumed)
+    if source.stats.judged:
+        split = split._replace(train=JudgedRows.of(split.train), held_out=JudgedRows.of(split.held_out))
 
     answers_only = has_answers and source.options.train_on == "answers"
     notes = [*source.notes(f"{store.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
     if isinstance(encoder, ChatEncoder) and encoder.added_template:
         notes.append(PLAIN_TEMPLATE_NOTE)
     on_split.insert(0, f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out")
-    first = [f"the first row, trained on between [[ and ]]: {encoder.show(split.train.example(0))}"] * has_answers
+    first = [f"the first row, trained on between [[ and ]]:{split.train.shown(0, encoder)}"] * has_answers
     return Dataset(split.train, split.held_out, store.largest_token, notes, on_split, split.fingerprint, first, stats)
 
 

@@ -18,8 +18,9 @@ from tinsmith.data.readers.json_files import json_records
 from tinsmith.data.readers.tables import sheet_records
 from tinsmith.data.records.layouts import Layout, layouts_of, plain_name
 from tinsmith.data.records.parsing import NO_ANSWER, choose_layout, fields_of, read_record
+from tinsmith.data.records.preferences import TAKES_LABELS, may_judge, read_judged
 from tinsmith.data.records.stats import SourceStats
-from tinsmith.data.records.types import Conversation, Pair, Passage, Record
+from tinsmith.data.records.types import Conversation, Judged, Pair, Passage, Record
 from tinsmith.data.tokens.pieces import in_pieces
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import refuse_web_address
@@ -33,11 +34,20 @@ class Source:
     """Where the records are, and their `stats`. Making one reads them all once, and raises on whatever is wrong.
 
     `evaluation` is the source that is held out. The options are for the data to train on, and need not apply to it.
+    `objective` says whether verdicts are read. Once they have been, "auto" gives way to the one that suits the records.
     """
 
     def __init__(
-        self, path: Path, paths: list[Path], options: DataOptions, notes: list[str], *, is_evaluation: bool = False
+        self,
+        path: Path,
+        paths: list[Path],
+        options: DataOptions,
+        notes: list[str],
+        objective: str,
+        *,
+        is_evaluation: bool = False,
     ) -> None:
+        self.objective, self._choice = objective, list[str]()
         self.path, self.options, self._folder_notes = path, options, notes
         self.evaluation: Source | None = None
         self._is_folder = os.path.isdir(path)  # noqa: PTH112 (pathlib's raises on a long name)
@@ -52,6 +62,12 @@ class Source:
         if not is_evaluation:
             self._check_options()
         self.stats = self._scan()
+        if objective == "auto":
+            self._choose_objective()
+        if self.stats.judged and options.train_on == "all":
+            raise UsageError(
+                Phrase("{train_on:all} has no meaning for the preference data in {}", path), "leave it out"
+            )
 
     @property
     def all_origins(self) -> Origins:
@@ -75,11 +91,21 @@ class Source:
         """For the user: what was found, and what was passed over."""
         files = [f"{len(self._files):,} files"] * (len(self._files) > 1)
         heading = f"{self.path}: {', '.join([*files, self.stats.contents(), *figures])}"
-        notes = [heading, *self._folder_notes, *self.stats.notes(self.origins)]
+        notes = [heading, *self._folder_notes, *self.stats.notes(self.origins), *self._choice]
         if self.evaluation:
             first, *rest = self.evaluation.notes()
             notes += [f"held out, from {first}", *(f"  {note}" for note in rest)]
         return notes
+
+    def _choose_objective(self) -> None:
+        stats = self.stats
+        self.objective = "kto" if stats.good or stats.poor else "dpo" if stats.pairs else "sft"
+        if not stats.judged:
+            return
+        if stats.characters or stats.judged < stats.records:  # so that those without a verdict are named
+            self.stats = self._scan()
+        what = "pairs of answers" if self.objective == "dpo" else "answers that are marked good or bad"
+        self._choice = [f"the objective is {self.objective}, since the data has {what}"]
 
     def _check_options(self) -> None:
         """An option that would do nothing shows that the data is not what the user takes it for."""
@@ -100,6 +126,8 @@ class Source:
         stats = SourceStats()
         for index, form in enumerate(self._formats):
             before = stats.characters + stats.records
+            if form == "text" and self._needs_verdicts:
+                raise located(self.origins.names[index], self._lack_of_verdict())
             if form == "text":
                 stats.characters += sum(map(len, self._chunks(index)))
             else:
@@ -119,6 +147,15 @@ class Source:
         if omissions:
             raise UsageError(f"{self.path} has no records: {omissions}", "add some")
         raise UsageError(f"{self.path} is empty, or has nothing but a header", Phrase("{data} takes {}", ACCEPTED))
+
+    @property
+    def _needs_verdicts(self) -> bool:
+        return self.objective != "auto" and self.objective in TAKES_LABELS
+
+    def _lack_of_verdict(self) -> WrongKindError:
+        needed = '"chosen" and "rejected"' + ', or a true or false "label"' * TAKES_LABELS[self.objective]
+        cause = f"this is no preference data, and {self.objective} needs {needed} in every record"
+        return WrongKindError(cause, Phrase("keep the two kinds apart; answers to imitate take {objective:sft}"))
 
     def _check_unchanged(self) -> None:
         if self._stamps != [file.stamp() for file in self._files]:
@@ -150,16 +187,24 @@ class Source:
         """This runs for every record, so whatever follows from the keys alone is done once for each run of them."""
         keys: tuple[str, ...] | None = None
         counted: Layout | None = None
+        layouts: list[Layout] = []
         try:
             for line, value in self._values(index, stats):
                 place = index, line
                 try:
                     fields = value if type(value) is dict else fields_of(value)
                     if tuple(fields) != keys:
-                        layouts = layouts_of(tuple(fields), self.options)
-                        keys, counted, is_settled = tuple(fields), None, len(layouts) == 1 and layouts[0].is_plain
-                    layout = layouts[0] if is_settled else choose_layout(fields, layouts)
-                    record = read_record(fields, layout)
+                        keys, counted, layouts = tuple(fields), None, []
+                        judges = self.objective in TAKES_LABELS and may_judge(keys, self.options)
+                    record: Record | str
+                    if judges and (judged := read_judged(fields, self.options, self.objective)):
+                        record, layout = judged
+                    else:
+                        if not layouts:
+                            layouts = self._plain_layouts(tuple(fields))
+                            is_settled = len(layouts) == 1 and layouts[0].is_plain
+                        layout = layouts[0] if is_settled else choose_layout(fields, layouts)
+                        record = read_record(fields, layout)
                 except RecordError as error:
                     self._add_bad(index, error.line or line, error, stats)
                     continue
@@ -171,6 +216,8 @@ class Source:
                 count.add(place)
                 if type(record) is Conversation:
                     stats.add_conversation(place, record)
+                elif type(record) is Judged:
+                    stats.add_judged(record)
                 elif type(record) is Pair and not (record.prompt and fields[layout.prompts[0]]):
                     stats.noted[f"kept # whose {show(plain_name(layout.prompts[0]))} is empty"].add(place)
                 yield place, record
@@ -179,6 +226,12 @@ class Source:
             if stats.bad.total == 1:  # which may be the cause of this one
                 where = Phrase("{}\n{}", stats.bad.error(self.origins, has_good=False), where)
             raise located(where, self._with_format_hint(index, error)) from None
+
+    def _plain_layouts(self, keys: tuple[str, ...]) -> list[Layout]:
+        layouts = layouts_of(keys, self.options)  # a record that is of no kind is only a bad one
+        if self._needs_verdicts:
+            raise self._lack_of_verdict()
+        return layouts
 
     def _add_bad(self, index: int, line: int, error: RecordError, stats: SourceStats) -> None:
         if isinstance(error, WrongKindError):
@@ -201,7 +254,12 @@ class Source:
 
 
 def read_source(
-    path: Path, options: DataOptions | None = None, eval_data: Path | None = None, *, holds_out: bool = True
+    path: Path,
+    options: DataOptions | None = None,
+    eval_data: Path | None = None,
+    *,
+    holds_out: bool = True,
+    objective: str = "sft",
 ) -> Source:
     """Read all of the data once, so that any mistake in it is found before a model is loaded.
 
@@ -211,14 +269,16 @@ def read_source(
     paths, validation, notes = _files_of(path, options)
     if eval_data or not holds_out:
         notes += left_out(path, validation, "as a validation split")
-    source = Source(path, paths, options, notes)
+    source = Source(path, paths, options, notes, objective)
     if eval_data:
         options = replace(options, data_split="validation" if arrow.names_hub_data(eval_data) else None)
         others, validation, notes = _files_of(eval_data, options)
-        source.evaluation = Source(eval_data, validation or others, options, notes, is_evaluation=True)
+        source.evaluation = Source(
+            eval_data, validation or others, options, notes, source.objective, is_evaluation=True
+        )
     elif validation and holds_out:
         named = validation[0] if len(validation) == 1 else path
-        source.evaluation = Source(named, validation, options, [], is_evaluation=True)
+        source.evaluation = Source(named, validation, options, [], source.objective, is_evaluation=True)
     return source
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
+from tinsmith.language.preferences import Preferences, silence_dropout
 from tinsmith.language.workload import LanguageWorkload, plan_rows
 from tinsmith.messages import note, some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
@@ -39,6 +41,7 @@ from tinsmith.training.task import Batch, Passes, Task
 
 class LanguageTask(Task):
     model: PreTrainedModel
+    baselines: Preferences | None
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class LanguageTask(Task):
         precision: Precision,
         base: str | None = None,
         objective: str = "sft",
+        beta: float | None = None,
     ) -> None:
         """`base` names the model under the adapter, if there is an adapter and that model has files."""
         self._base = base
@@ -60,7 +64,11 @@ class LanguageTask(Task):
         report = patch(model)
         self.notes = [*dataset.split_notes, *str(report).splitlines()]
         self.data_notes = [*dataset.source_notes, *dataset.examples]
-        self._scorer, self._objective = Scorer(model), objectives.load(objective)
+        self._scorer, self._objective = Scorer(model), objectives.load(objective, beta)
+        if isinstance(self._objective, objectives.Preference):
+            silence_dropout(model)
+            self.baselines = Preferences(dataset, self._scorer, self._objective, precision.device)
+            self.notes += self.baselines.notes
 
     def row_count(self, *, held_out: bool = False) -> int:
         return len(self._dataset.held_out if held_out else self._dataset.train)
@@ -69,6 +77,8 @@ class LanguageTask(Task):
         return "; ".join(self._dataset.train.origin(row) for row in rows)
 
     def batch(self, rows: Sequence[int], *, step: int = 0, held_out: bool = False) -> Batch:
+        if self.baselines:
+            return self.baselines.batch(rows, held_out)
         store = self._dataset.held_out if held_out else self._dataset.train
         batch = store.batch(rows, packed=self._scorer.packs, fine=self.precision.device.type == "cpu")
         return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
@@ -98,7 +108,8 @@ class LanguageTask(Task):
             rows = dataset.held_out if held_out else dataset.train
             return min(padded_size(len(rows.example(row)) - 1), longest)
 
-        self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * longest, width_of)
+        widest, width = (self.baselines.widest, self.baselines.width) if self.baselines else (longest, width_of)
+        self.passes = Passes(plan.choice.pass_rows and plan.choice.pass_rows * widest, width)
 
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
         arrays, device = (batch.inputs, batch.positions, batch.places, batch.labels), self.precision.device
@@ -135,7 +146,7 @@ def load_language_task(
         options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
         notes.append(f"the chat template is saved with {options} as its default, so prompts match the training")
     base = None if settings.from_scratch else files.base or files.location
-    task = LanguageTask(model, encoder, dataset, precision, base, settings.objective)
+    task = LanguageTask(model, encoder, dataset, precision, base, settings.objective, settings.beta)
     task.notes += files.describe_format(quantization_scheme(model))
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
     task.notes += describe_missing_gguf(files.config, files.tokenizer)
@@ -153,4 +164,6 @@ def plan_language(settings: Settings, source: Source | None, planner_for: Callab
         length = row_lengths(settings.seq_len, files.context_length, settings.model).text
         return make_plan(planner_for(LanguageWorkload(files, length)), settings)
     encoder = encoder_for(source, files.tokenizer, files.stop_ids)
-    return plan_rows(settings, files, source, encoder, planner_for, HELD_OUT_TOKENS)[1]
+    return plan_rows(
+        replace(settings, objective=source.objective), files, source, encoder, planner_for, HELD_OUT_TOKENS
+    )[1]

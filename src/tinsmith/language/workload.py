@@ -11,6 +11,7 @@ import torch
 
 from tinsmith import objectives
 from tinsmith.data.dataset import Dataset, load_dataset
+from tinsmith.data.rows.judged import JudgedRows
 from tinsmith.data.rows.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.rows.store import Rows
 from tinsmith.data.sources import Source
@@ -20,6 +21,7 @@ from tinsmith.language.model import build_model
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
+from tinsmith.models.patching.packing import SharedPrompts
 from tinsmith.models.patching.replaying import replayable_layers
 from tinsmith.models.scoring import Scorer, Tokens
 from tinsmith.models.wrappers import concrete_class
@@ -115,11 +117,15 @@ class LanguageWorkload:
             checkpoint_activations(model)
         scorer, objective = Scorer(model), objectives.load(settings.objective)
         most = scored = Pass(*self._most(settings, rows))
-        if self.batches is not None and most.width == self.length:
+        if isinstance(objective, objectives.Preference):
+            tokens = held_out = self._judged_on_meta(most, objective.takes_pairs, scorer)
+        elif self.batches is not None and most.width == self.length:
             most = scored = self.batches.fullest(most.rows, most.width, packs=scorer.packs, splits=self.splits)
             if self.held_out is not None:
                 scored = self.held_out.fullest(rows, self.length, packs=scorer.packs, splits=self.splits)
-        tokens, held_out = most.on_meta(), scored.on_meta()
+            tokens, held_out = most.on_meta(), scored.on_meta()
+        else:
+            tokens = held_out = most.on_meta()
 
         def loss() -> torch.Tensor:
             if scored.tokens > most.tokens:
@@ -130,8 +136,23 @@ class LanguageWorkload:
         host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
         return MetaStep(model, loss, host, list(replayable_layers(model).values()))
 
+    def _judged_on_meta(self, most: Pass, are_pairs: bool, scorer: Scorer) -> Tokens:
+        """As many of the widest row. Without the data, the two samples of a pair are taken to share nothing."""
+        samples, is_shared = most.rows * (2 if are_pairs else 1), are_pairs and scorer.shares_prompts
+        laid_out, shared = Pass(samples, most.width), None
+        parts = [each.rows for each in (self.batches, self.held_out) if each and isinstance(each.rows, JudgedRows)]
+        if is_shared:
+            widest = min(max((each.widest(shared=True) for each in parts), default=2 * most.width), 2 * most.width)
+            spread, laid_out = laid_out.on_meta().input_ids, Pass(1, padded_size(most.rows * widest))
+            shared = SharedPrompts(spread, None, laid_out.on_meta().indices)
+        tokens = laid_out.on_meta()
+        return tokens._replace(owners=tokens.labels, samples=samples, shared=shared)
+
     def describe_batch(self, settings: Settings) -> str:
-        return "batches of up to {:,} x {:,} tokens".format(*self._most(settings, settings.batch_size))
+        objective = objectives.load(settings.objective)
+        noun = "pairs of " * (isinstance(objective, objectives.Preference) and objective.takes_pairs)
+        rows, length = self._most(settings, settings.batch_size)
+        return f"batches of up to {rows:,} {noun or 'x '}{length:,} tokens"
 
     def smaller_rows(self) -> Iterator[Changes]:
         length = self.length
@@ -197,6 +218,8 @@ def _holds_the_longest(plan: Plan, planner_for: Callable[[Workload], Planner]) -
     workload = plan.planner.workload
     assert isinstance(workload, LanguageWorkload)
     assert workload.batches is not None
+    if isinstance(workload.batches.rows, JudgedRows):  # which are planned by their widest
+        return True
     if workload.batches.fullest(1, workload.length, packs=True, splits=True).tokens >= workload.length:
         return True
     alone = replace(plan.settings, batch_size=plan.planner.processes)

@@ -12,7 +12,13 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.patching.balancing import records_routers
 from tinsmith.models.patching.head_maths import IGNORED, HeadMaths
 from tinsmith.models.patching.loss import fused_head, head_loss, run_trunk
-from tinsmith.models.patching.packing import keeps_samples_apart, looks_ahead, packed_inputs
+from tinsmith.models.patching.packing import (
+    SharedPrompts,
+    keeps_samples_apart,
+    looks_ahead,
+    packed_inputs,
+    shares_prompts,
+)
 
 _PROBE_SHAPE = (2, 4)
 _PROBE_INDICES = (6, 1, 3)
@@ -27,6 +33,15 @@ class Tokens(NamedTuple):
     position_ids: Tensor | None  # [rows, length], only if rows are packed: they restart at each sample
     indices: Tensor  # [targets]: the input that predicts each target, in the flattened rows
     labels: Tensor  # [targets], padded with IGNORED
+    # The rest is only for preference data.
+    owners: Tensor | None = None  # [targets]: each one's sample; `samples` for a prompt's, and -1 for padding
+    samples: int = 0
+    shared: SharedPrompts | None = None
+
+    def owned(self) -> Tensor:
+        """[samples + 1, targets]: which targets are each sample's, and last which are a prompt's."""
+        assert self.owners is not None
+        return self.owners == torch.arange(self.samples + 1, device=self.owners.device)[:, None]
 
 
 class Scorer:
@@ -50,6 +65,15 @@ class Scorer:
         """The log-probability of each target, as fp32 [targets]. That of padding is 0."""
         return -self._losses(tokens, "none", balances=False)
 
+    def sample_log_probs(self, tokens: Tokens) -> Tensor:
+        """Their sum for each sample, and last for all prompts, as [samples + 1]. Its order of adding is fixed."""
+        return torch.where(tokens.owned(), self.log_probs(tokens), 0).sum(1)
+
+    @functools.cached_property
+    def shares_prompts(self) -> bool:
+        """Whether the two samples of a pair may have their prompt in common."""
+        return self.packs and shares_prompts(self._model)
+
     @functools.cached_property
     def _sees_targets(self) -> bool:
         return not self.packs and looks_ahead(self._model)
@@ -63,9 +87,8 @@ class Scorer:
         if self._sees_targets:
             cause = f"in {type(model).__name__}, as it is configured, a token sees the later ones that it is to predict"
             raise UsageError(cause, Phrase("give {model} a causal language model, such as Llama, Qwen or GPT-2"))
-        inputs: dict[str, Any] = {"input_ids": tokens.input_ids, "use_cache": False} | packed_inputs(
-            tokens.position_ids
-        )
+        inputs: dict[str, Any] = {"input_ids": tokens.input_ids, "use_cache": False}
+        inputs |= packed_inputs(tokens.position_ids) | (tokens.shared.keywords() if tokens.shared else {})
         if records_routers(model, {}):
             inputs["output_router_logits"] = balances
         if maths := self._fused_head(balances=balances):

@@ -13,7 +13,7 @@ from tinsmith import devices
 from tinsmith.allocators import swap_in_use
 from tinsmith.optim.accumulation import GradientSums
 from tinsmith.training.schedule import Schedule
-from tinsmith.training.task import Batch, Task
+from tinsmith.training.task import Batch, Task, in_batches
 
 _NAMED_ROWS = 8
 
@@ -35,6 +35,11 @@ class StepRecord:
     seconds: float
     skipped_rows: str | None = None
     held_out_loss: float | None = None
+    # These are of preference data.
+    margin: float | None = None
+    accuracy: float | None = None
+    held_out_margin: float | None = None
+    held_out_accuracy: float | None = None
 
 
 def trainable_parameters(task: Task) -> dict[str, nn.Parameter]:
@@ -56,6 +61,8 @@ def train(
         rate = schedule.learning_rate(step)
         for group in optimizer.param_groups:
             group["lr"] = rate
+        if task.baselines:
+            task.baselines.survey(task, schedule.batches(step), False)
         rows = [each for batch in schedule.batches(step) for each in task.passes.of(batch)]
         batches = [task.batch(each, step=step) for each in rows]
         loss = _accumulate_gradients(task, batches, in_backward)
@@ -68,7 +75,7 @@ def train(
         memory = devices.memory_in_use(device)
         optimizer.zero_grad()
         seconds = time.perf_counter() - started
-        tokens = sum(batch.token_count for batch in batches)
+        tokens, figures = sum(batch.token_count for batch in batches), _mean_figures(batches)
         yield StepRecord(
             step=step,
             loss=_if_finite(loss),
@@ -82,7 +89,14 @@ def train(
             swap_bytes=swap_in_use(),
             seconds=seconds,
             skipped_rows=_blamed_rows(task, step, [row for each in rows for row in each]) if skipped else None,
+            margin=figures.get("margin"),
+            accuracy=figures.get("accuracy"),
         )
+
+
+def _mean_figures(batches: list[Batch]) -> dict[str, float | None]:
+    targets, names = sum(batch.target_count for batch in batches), batches[0].figures
+    return {name: _if_finite(sum(batch.figures[name].item() for batch in batches) / targets) for name in names}
 
 
 def _accumulate_gradients(task: Task, batches: list[Batch], in_backward: bool) -> float:
@@ -114,14 +128,23 @@ def _blamed_rows(task: Task, step: int, rows: list[int]) -> str:
 
 def held_out_loss(task: Task, batch_size: int) -> float | None:
     """The mean loss per held-out target; None if nothing is held out or the loss is not finite."""
-    rows = range(task.row_count(held_out=True))
-    total, targets = score(task, (rows[start : start + batch_size] for start in rows[::batch_size]), held_out=True)
-    return _if_finite(total / targets) if targets else None
+    return held_out_scores(task, batch_size)["loss"]
+
+
+def held_out_scores(task: Task, batch_size: int) -> dict[str, float | None]:
+    """That loss, and the means of the batches' other figures."""
+    batches, sums = in_batches(task.row_count(held_out=True), batch_size), dict[str, float]()
+    if task.baselines and batches:
+        task.baselines.survey(task, batches, True)
+    total, targets = score(task, batches, held_out=True, sums=sums)
+    return {name: _if_finite(each / targets) if targets else None for name, each in {"loss": total, **sums}.items()}
 
 
 @torch.no_grad()
-def score(task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = False) -> tuple[float, int]:
-    """The summed loss of these rows, without dropout, and their number of targets."""
+def score(
+    task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = False, sums: dict[str, float] | None = None
+) -> tuple[float, int]:
+    """The summed loss of these rows, without dropout, and their number of targets. `sums` gets their other figures."""
     task.model.eval()
     total, targets = 0.0, 0
     with task.precision.computing():
@@ -129,6 +152,8 @@ def score(task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = Fals
             batch = task.batch(rows, held_out=held_out)
             total += batch.summed_loss().item()
             targets += batch.target_count
+            if sums is not None:
+                sums |= {name: sums.get(name, 0) + each.item() for name, each in batch.figures.items()}
     return total, targets
 
 

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -25,6 +26,9 @@ _DOTS_PER_INCH = 120
 _STEPS_PER_SMOOTHED_STEP = 20
 _TRAINING_COLOUR = "#2a6fb0"
 _HELD_OUT_COLOUR = "#c8501e"
+_HELD_OUT = "held_out_"
+
+Curve = Mapping[int, float | None]  # by step
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,15 @@ class Outcome:
     final: Path
     exit_status: int
     best: Score | None = None  # of the model in best/
+    figures: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)  # held-out, at both ends
 
     def __str__(self) -> str:
         losses = (self.held_out_loss_before, self.held_out_loss_after)
         before, after = ("not available" if loss is None else f"{loss:.4f}" for loss in losses)
         lines = [f"held-out loss before: {before}", f"held-out loss after:  {after}", f"model: {self.final}"]
+        for name, ends in self.figures.items():
+            before, after = ("not available" if each is None else f"{each:.4f}" for each in ends)
+            lines.insert(-1, f"held-out {name}: {before} before, {after} after")
         if self.best:
             loss, step = self.best
             lines.append(f"best model: {RunFolder(self.final.parent).best} (step {step}, held-out loss {loss:.4f})")
@@ -69,6 +77,8 @@ class Outcome:
             "planned_steps": self.planned_steps,
             "held_out_loss_before": self.held_out_loss_before,
             "held_out_loss_after": self.held_out_loss_after,
+            **{f"held_out_{name}_before": ends[0] for name, ends in self.figures.items()},
+            **{f"held_out_{name}_after": ends[1] for name, ends in self.figures.items()},
             "best": self.best and self.best._asdict(),
             "device": str(task.precision.device),
             "dtype": str(task.precision.dtype).removeprefix("torch."),
@@ -80,11 +90,27 @@ class Outcome:
         return json.dumps(summary, indent=2, allow_nan=False, default=str) + "\n"
 
 
-def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores: Mapping[int, float | None]) -> None:
-    """Plot each step's loss (None leaves a gap), and the held-out loss wherever it was measured."""
+def plot_loss(path: Path, title: str, losses: Curve, scores: Curve, others: Mapping[str, Curve] | None = None) -> None:
+    """Plot each step's loss (None leaves a gap), and the held-out loss wherever it was measured.
+
+    Of the `others`, each that is not held out gets a panel below.
+    """
+    others = others or {}
+    panels = {"loss": (losses, scores)}
+    panels |= {name: (each, others.get(_HELD_OUT + name, {})) for name, each in others.items() if _HELD_OUT not in name}
+    width, height = _SIZE_INCHES
     # A bare Figure, since pyplot would pick a window system and keep global state.
-    figure = Figure(figsize=_SIZE_INCHES, dpi=_DOTS_PER_INCH, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(width, height * (len(panels) + 1) / 2), dpi=_DOTS_PER_INCH, layout="constrained")
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (name, curves) in zip(column, panels.items(), strict=True):
+        _draw(axes, name, *curves)
+    column[0].set_title(title, parse_math=False)
+    column[0].legend(frameon=False)
+    column[-1].set(xlabel="step")
+    figure.savefig(path, format="png")
+
+
+def _draw(axes: Axes, name: str, losses: Curve, scores: Curve) -> None:
     steps = np.array(list(losses))
     values = np.array([math.nan if loss is None else loss for loss in losses.values()])
     window = len(losses) // _STEPS_PER_SMOOTHED_STEP
@@ -99,15 +125,13 @@ def plot_loss(path: Path, title: str, losses: Mapping[int, float | None], scores
     held_out = {step: loss for step, loss in sorted(scores.items()) if loss is not None}
     if held_out:
         axes.plot(list(held_out), list(held_out.values()), "o", color=_HELD_OUT_COLOUR, label="held-out")
-    for step in {min(held_out), min(held_out, key=held_out.__getitem__), max(held_out)} if held_out else ():
+    best = min if name == "loss" else max
+    for step in {min(held_out), best(held_out, key=held_out.__getitem__), max(held_out)} if held_out else ():
         text, point = f"{held_out[step]:.3f}", (step, held_out[step])
         axes.annotate(text, point, (0, 7), textcoords="offset points", ha="center", color=_HELD_OUT_COLOUR)
 
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(ylabel=name)
     axes.margins(y=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
-    figure.savefig(path, format="png")

@@ -20,7 +20,7 @@ from tinsmith.processes import HAS_COLLECTIVES, Processes
 from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import trainable_parameters
 from tinsmith.training.sharding import gathered, shard
-from tinsmith.training.task import Batch, Task
+from tinsmith.training.task import Batch, Measure, Task
 
 _STAGED_ELEMENTS = 16 << 20
 
@@ -59,7 +59,7 @@ class DistributedTask(Task):
         # Each has planned for its own memory, and all must make the same passes.
         limits = filter(None, processes.each(lambda: task.passes.most_tokens))
         self.passes = replace(task.passes, most_tokens=min(limits, default=None), processes=processes.count)
-        self._task, self._processes = task, processes
+        self._task, self._processes, self.baselines = task, processes, task.baselines
         self._root: Any = _Root(task.model)
         self._batch_count = 0
         self._unsaved: set[str] = set()
@@ -91,6 +91,7 @@ class DistributedTask(Task):
         batch, weight = self._task.batch(own or rows[:1], step=step, held_out=held_out), int(len(own) > 0)
         targets, tokens = processes.total(weight * batch.target_count, weight * batch.token_count)
         self._batch_count = number = self._batch_count + 1
+        figures: dict[str, Tensor] = {}
 
         def summed_loss() -> Tensor:
             is_last = number == self._batch_count
@@ -100,11 +101,20 @@ class DistributedTask(Task):
                 self._root.reshard()  # which is otherwise left to the backward pass
             if self._staged and is_last and loss.requires_grad:
                 loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(self._average))
-            (total,) = processes.total(loss.item())
+            total, *others = processes.total(loss.item(), *(weight * each.item() for each in batch.figures.values()))
+            figures.update(zip(batch.figures, map(torch.tensor, others), strict=True))
             # The value is everyone's. The gradient is this process's, scaled since gradients are averaged.
             return (loss - loss.detach()) * processes.count + total
 
-        return Batch(summed_loss, int(targets), int(tokens))
+        return Batch(summed_loss, int(targets), int(tokens), figures)
+
+    def _measured_pass(self, measure: Measure, rows: Sequence[int]) -> Tensor:
+        rank, count = self._processes.rank, self._processes.count
+        own = self._root(lambda: measure(rows[rank::count] or rows[:1])).tolist()
+        if self._shards:
+            self._root.reshard()
+        shares = self._processes.each(lambda: own)
+        return torch.tensor([shares[place % count][place // count] for place in range(len(rows))])
 
     def gathered(self) -> AbstractContextManager[None]:
         return gathered(self.model, self._processes, self._unsaved)

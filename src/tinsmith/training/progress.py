@@ -3,10 +3,11 @@
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import timedelta
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from rich.console import Console
@@ -28,7 +29,8 @@ _STRETCH_SECONDS = 10.0
 _SLOW_SHARE = 2 / 3
 _SLOW_STRETCHES = 2
 _NOTABLE_SWAP_BYTES = 256 << 20
-_OPTIONAL = ("held_out_loss", "skipped_rows")  # left out of a line where they are None
+_OF_PREFERENCES = ("margin", "accuracy", "held_out_margin", "held_out_accuracy")
+_OPTIONAL = ("held_out_loss", "skipped_rows", *_OF_PREFERENCES)  # left out of a line where they are None
 
 
 class Log:
@@ -37,6 +39,7 @@ class Log:
     def __init__(self, run: Run, step: int) -> None:
         self.losses: dict[int, float | None] = {}
         self.held_out_losses: dict[int, float | None] = {}
+        self.others: dict[str, dict[int, float | None]] = {}  # the curves of preference data, by name
         self._folder = run.folder if run.processes.is_main else None
         self._board: Any = None
         if self._folder is None:
@@ -59,11 +62,13 @@ class Log:
             if name != "step" and isinstance(value, int | float):
                 self._show(name, value, record.step)
 
-    def add_held_out(self, step: int, loss: float | None) -> None:
+    def add_held_out(self, step: int, scores: Mapping[str, float | None]) -> None:
         """For the two ends of the run, which metrics.jsonl leaves to summary.json."""
-        if loss is not None and step not in self.held_out_losses and (step or not self.losses):
-            self._show("held_out_loss", loss, step)
-        self.held_out_losses[step] = loss
+        for name, value in scores.items():
+            curve = self.held_out_losses if name == "loss" else self.others.setdefault(f"held_out_{name}", {})
+            if value is not None and step not in curve and (step or not self.losses):
+                self._show(f"held_out_{name}", value, step)
+            curve[step] = value
 
     def _show(self, name: str, value: float, step: int) -> None:
         if self._board is not None:
@@ -82,6 +87,8 @@ class Log:
         self.losses[values["step"]] = values.get("loss")
         if "held_out_loss" in values:
             self.held_out_losses[values["step"]] = values["held_out_loss"]
+        for name in filter(values.__contains__, _OF_PREFERENCES):
+            self.others.setdefault(name, {})[values["step"]] = values[name]
 
 
 class ProgressReport:
@@ -120,7 +127,8 @@ class ProgressReport:
             if warning := watch.warning(record):
                 note(warning)
         if record.held_out_loss is not None:
-            note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}")
+            agreement = _agreement(record.held_out_margin, record.held_out_accuracy)
+            note(f"held-out loss after step {record.step}: {record.held_out_loss:.4f}{agreement}")
         if self._live:
             with suppress(OSError):  # the terminal has been closed, and the run has yet to be saved
                 self._bar.update(self._line, completed=record.step, description=self._describe(record), refresh=True)
@@ -133,10 +141,16 @@ class ProgressReport:
         speed = sum(each.tokens for each in self._recent) / seconds
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._steps - record.step)))
         loss = "-" if record.loss is None else f"{record.loss:.3f}"
+        if judged := [(each.margin, each.accuracy) for each in self._recent if each.margin is not None]:
+            loss += _agreement(*map(fmean, zip(*judged, strict=True)))
         return (
             f"step {record.step}/{self._steps}  loss {loss}  {speed:,.0f} tokens/s  "
             f"memory {record.memory_bytes / GIB:.1f} GiB  {left} left"
         )
+
+
+def _agreement(margin: float | None, accuracy: float | None) -> str:
+    return "" if margin is None or accuracy is None else f"  margin {margin:.3f}  accuracy {accuracy:.0%}"
 
 
 class SwapWatch:

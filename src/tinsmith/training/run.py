@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tinsmith import optim
 from tinsmith.devices import release_cache
@@ -16,7 +17,7 @@ from tinsmith.runs.folder import DiskFullError
 from tinsmith.runs.optimizers import describe_state, make_optimizer
 from tinsmith.runs.resume import Run, save_settings
 from tinsmith.sizes import disk_size
-from tinsmith.training.loop import held_out_loss, train, trainable_parameters
+from tinsmith.training.loop import held_out_scores, train, trainable_parameters
 from tinsmith.training.outcome import Outcome, plot_loss
 from tinsmith.training.parallel import DistributedTask
 from tinsmith.training.progress import Log, ProgressReport
@@ -24,7 +25,7 @@ from tinsmith.training.schedule import Schedule
 from tinsmith.training.signals import SIGNAL_STATUS_BASE, StopRequest
 from tinsmith.training.storage.best import Best
 from tinsmith.training.storage.identity import check_inputs, fingerprints_of
-from tinsmith.training.storage.saving import Position, Saver, restore
+from tinsmith.training.storage.saving import Position, Saver, read_others, restore
 from tinsmith.training.storage.space import Space, wait_for_space
 from tinsmith.training.task import Task
 
@@ -45,7 +46,9 @@ class _Training:
         self.settings = settings = replace(run.settings, dtype=task.precision.name)
         self.run = run = replace(run, settings=settings)
         self.stop = StopRequest()
-        self.scores: dict[int, float | None] = {}  # the held-out losses that this command has measured, by step
+        self.scores: dict[
+            int, dict[str, float | None]
+        ] = {}  # the held-out ones that this command has measured, by step
         self.in_backward = task.plan.choice.steps_in_backward
         self.schedule = Schedule(settings, task.row_count(), task.row_groups)
         self.interval = self._evaluation_interval(task)
@@ -62,7 +65,8 @@ class _Training:
         # An adapter is small enough to be saved twice, unless its base must be written or gathered with it.
         is_sharded = run.processes.joined and settings.parallel == "fsdp"
         is_small = settings.method != "full" and not settings.from_scratch and not is_sharded
-        self.saver = Saver(run, self.parameters, fingerprints, task.prompting, task.save if is_small else None)
+        save_model, others = task.save if is_small else None, task.baselines.tensors if task.baselines else None
+        self.saver = Saver(run, self.parameters, fingerprints, task.prompting, save_model, others)
         self.space = Space(run, self.parameters.values(), model_in_checkpoints=is_small)
 
     def _evaluation_interval(self, task: Task) -> int:
@@ -83,7 +87,7 @@ class _Training:
             with self._optimizer() as optimizer:
                 self._begin(optimizer)
                 self.log = until_the_end.enter_context(closing(Log(self.run, self.position.step)))
-                self.log.add_held_out(0, self.position.held_out_loss_before)
+                self.log.add_held_out(0, self.scores.get(0, {}) | {"loss": self.position.held_out_loss_before})
                 self.best = self._best_so_far()
                 until_the_end.enter_context(self.stop.listening())
                 self._take_steps(optimizer)
@@ -120,19 +124,26 @@ class _Training:
         # After the optimizer was made, since its files may be on the same disk.
         run.processes.on_main(lambda: self.space.check_run(steps, keeps_best=0 < self.interval < len(steps)))
         self._announce(optimizer, len(steps))
+        if baselines := self.task.baselines:
+            saved = read_others(run.checkpoint, baselines.tensors) if run.checkpoint and not self.has_other_rows else {}
+            baselines.prepare(self.task, self.schedule.first_batches(), settings.batch_size, saved)
+            self._evaluate(0)  # of which a checkpoint has only the loss
         if run.checkpoint:
             self.position = restore(run.checkpoint, self.parameters, optimizer)
             if self.has_other_rows:
                 self.position.held_out_loss_before = None
             note(f"resuming after step {self.position.step:,}, from {run.checkpoint.path}")
         else:
-            self.position.held_out_loss_before = before = self._held_out_loss()
+            self.position.held_out_loss_before = before = self._evaluate(0)["loss"]
             if before is not None:
                 note(f"held-out loss at the start: {before:.4f}")
         run.processes.on_main(lambda: save_settings(run.folder, settings))
 
-    def _held_out_loss(self) -> float | None:
-        return held_out_loss(self.task, self.settings.batch_size)
+    def _evaluate(self, step: int) -> dict[str, float | None]:
+        """The model must have that step's weights, unless it has been scored already."""
+        if step not in self.scores:
+            self.scores[step] = held_out_scores(self.task, self.settings.batch_size)
+        return self.scores[step]
 
     def _best_so_far(self) -> Best:
         losses = {}
@@ -188,9 +199,9 @@ class _Training:
         with closing(ProgressReport(self.schedule.steps, self.run.swap_before)) as progress:
             for record in records:
                 if self.interval and record.step % self.interval == 0:
-                    self.scores[record.step] = loss = self._held_out_loss()
-                    record = replace(record, held_out_loss=loss)
-                    best.add(record.step, loss)
+                    scores: dict[str, Any] = self._evaluate(record.step)
+                    record = replace(record, **{f"held_out_{name}": each for name, each in scores.items()})
+                    best.add(record.step, record.held_out_loss)
                 self._wait_for_space(partial(processes.each, partial(self.log.add, record)))
                 progress.update(record)
                 position.step = record.step
@@ -258,17 +269,20 @@ class _Training:
         self.stop.is_needed = False
         try:
             if not self._diverged:
-                after = self.scores[step] if step in self.scores else self._held_out_loss()
-                self.log.add_held_out(step, after)
+                after = self._evaluate(step)["loss"]
+                self.log.add_held_out(step, self.scores[step])
                 self.best.compare_with_final(step, after)
-                outcome = replace(outcome, held_out_loss_after=after, best=self.best.saved)
+                ends = self.scores.get(0, {}), self.scores[step]
+                figures = {name: (ends[0].get(name), each) for name, each in ends[1].items() if name != "loss"}
+                outcome = replace(outcome, held_out_loss_after=after, best=self.best.saved, figures=figures)
                 if self._has_ended:
                     self._write_samples(last=True)
         finally:  # someone who will not wait for the last score still gets the rest
             if self.run.processes.is_main:
                 folder.write_text(folder.summary, outcome.summary(self.task, settings))
                 title, log = f"{Path(settings.model).name} on {settings.data.name}", self.log
-                folder.write_file(folder.plot, lambda path: plot_loss(path, title, log.losses, log.held_out_losses))
+                curves = (log.losses, log.held_out_losses, log.others)
+                folder.write_file(folder.plot, lambda path: plot_loss(path, title, *curves))
         return outcome
 
     def _conclude(self, outcome: Outcome, unsaved: UsageError | None) -> None:

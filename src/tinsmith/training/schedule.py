@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,11 @@ class Schedule:
             rows = _grouped_steps(self.groups, self._rows_per_step, seed, epoch)[place]
         size = self.settings.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def first_batches(self) -> Iterator[list[int]]:
+        """Those in which the run takes a row for the first time."""
+        for step in range(1, min(self.steps, self._steps_per_epoch) + 1):
+            yield from self.batches(step)
 
     def learning_rate(self, step: int) -> float:
         """A straight rise to the full rate, and then a fall along half a cosine or a line, or none."""

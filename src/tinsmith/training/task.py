@@ -1,17 +1,24 @@
 """What the training loop needs from a kind of model and its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tinsmith.planning.plan import Plan
 from tinsmith.precision import Precision
+
+Measure = Callable[[Sequence[int]], Tensor]  # runs the model on some rows, and gives [rows, values]
+
+
+def in_batches(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,24 @@ class Batch:
     summed_loss: Callable[[], Tensor]  # runs the forward pass
     target_count: int
     token_count: int
+    figures: Mapping[str, Tensor] = field(default_factory=dict)  # other sums for the log, once the loss is known
+
+
+class Baselines(ABC):
+    """What a loss is measured against, where its own forward pass does not tell. All processes call it together."""
+
+    tensors: Mapping[str, Tensor]  # which checkpoints keep
+
+    @abstractmethod
+    def prepare(self, task: "Task", batches: Iterable[Sequence[int]], size: int, saved: Mapping[str, Tensor]) -> None:
+        """Called while the model has the run's first weights, with the batches to come and a checkpoint's `tensors`.
+
+        Held-out rows will come in batches of `size`.
+        """
+
+    @abstractmethod
+    def survey(self, task: "Task", batches: Sequence[Sequence[int]], held_out: bool) -> None:
+        """Called with the rows of a whole step, or with all that are held out, before their losses."""
 
 
 class Task(ABC):
@@ -54,6 +79,7 @@ class Task(ABC):
     fingerprint: str  # equal for two tasks only if their rows are, so that a run is never resumed on other data
     data_notes: Sequence[str] = ()  # those that may quote the data: shown first, and never saved with a run
     passes = Passes()
+    baselines: Baselines | None = None
     row_groups: tuple[int, ...] | None = None  # a number for each training row, if only equal ones may share a step
     # What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data.
     prompting: Mapping[str, Any] = MappingProxyType({})
@@ -72,6 +98,19 @@ class Task(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the trained model in the format of the library that it came from."""
+
+    @torch.no_grad()
+    def measured(self, measure: Measure, rows: Sequence[int], *, held_out: bool = False) -> Tensor:
+        """A batch's values on the CPU, without dropout, in as many passes as its loss would take."""
+        self.model.eval()
+        passes = self.passes.of(rows, held_out=held_out)
+        with self.precision.computing():
+            values = torch.cat([self._measured_pass(measure, each) for each in passes]).cpu()
+        places = {row: place for place, row in enumerate(row for each in passes for row in each)}
+        return values[[places[row] for row in rows]]
+
+    def _measured_pass(self, measure: Measure, rows: Sequence[int]) -> Tensor:
+        return measure(rows)
 
     def gathered(self) -> AbstractContextManager[None]:
         """Within it, the main process's model has whole weights, and can be saved."""

@@ -106,7 +106,7 @@ def test_messages_of_other_dialects(dump, messages, read):
     ],
 )
 def test_data_of_another_kind_is_refused_by_name_and_never_skipped(dump, record, options, words):
-    assert words in dump.refusal("a.jsonl", lines(pair("q"), record), f"{options} --skip-bad-records")
+    assert words in dump.refusal("a.jsonl", lines(pair("q"), record), f"{options} --skip-bad-records --objective sft")
 
 
 def test_named_fields_take_the_good_half_of_preferences(dump):

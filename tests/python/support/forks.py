@@ -105,5 +105,5 @@ def score_in_turn(losses):
     """The held-out rows are scored as ever, but these are taken for their losses."""
     from tinsmith.training import run
 
-    real, left = run.held_out_loss, iter(losses)
-    run.held_out_loss = lambda *arguments: real(*arguments) and next(left)
+    real, left = run.held_out_scores, iter(losses)
+    run.held_out_scores = lambda *arguments: real(*arguments) | {"loss": next(left)}

@@ -52,7 +52,7 @@ def scripted(monkeypatch):
 
         monkeypatch.setattr(run, "train", follow)
         monkeypatch.setattr(run._Training, "_announce", announce)
-        monkeypatch.setattr(run, "held_out_loss", lambda *arguments: losses[steps[-1]])
+        monkeypatch.setattr(run, "held_out_scores", lambda *arguments: {"loss": losses[steps[-1]]})
 
     return script
 

@@ -15,6 +15,7 @@ from tinsmith.models.adapters.injection import AdapterOptions, add_adapter
 from tinsmith.models.adapters.token_rows import train_rows
 from tinsmith.models.scoring import Scorer, Tokens
 
+from support.preferences import write_for
 from support.runs import assert_same_run, killed_after_step, weights
 from support.tiny_model import tiny_model
 
@@ -59,6 +60,7 @@ def test_log_probabilities_and_their_gradients_are_the_eager_models_in_float64(k
 @each_objective
 def test_an_objective_learns_passes_the_audit_and_resumes_exactly(finetune, name):
     options = ("--objective", name, "--steps", 4, "--lr", 1e-3, "--save-every", 2, "--eval-every", 0)
+    options += ("--data", write_for(name), "--held-out", 3) if name in objectives.PREFERENCE_RATES else ()
     with mps_audit() as audit:
         assert finetune(*options, "--out", "unbroken")[0] == 0
     assert not audit.findings

@@ -18,6 +18,7 @@ from tinsmith.runs.settings import Settings
 from tinsmith.training.parallel import take_device
 
 from support import forks
+from support.preferences import write_for
 from support.runs import assert_same_run, checkpoints, losses, metrics, saved_steps, weights, write_chats
 from support.tiny_model import save_tiny_model
 
@@ -81,6 +82,17 @@ def test_uneven_shards_follow_one_process_and_resume_at_another_count(command, o
     assert statuses == [0, 0], outputs
     assert "resuming after step 5" in outputs[0]
     assert_follows("run", "alone")
+
+
+@pytest.mark.parametrize(("objective", "mode"), [("dpo", "fsdp"), ("kto", "ddp")])
+def test_preferences_on_two_processes_follow_one(command, options, objective, mode):
+    options += ["--data", write_for(objective, count=12), "--held-out", 3, "--steps", 4]
+    command(*options, "--out", "alone")
+    statuses, outputs = forks.as_torchrun(2, [*options, "--parallel", mode])
+    assert statuses == [0, 0], outputs
+    assert_follows("run", "alone")
+    for name in ("margin", "held_out_margin"):
+        assert metrics()[-1][name] == pytest.approx(metrics("alone")[-1][name], rel=1e-3)
 
 
 def test_shards_are_gathered_into_best_and_patience_stops_every_process(command, options):

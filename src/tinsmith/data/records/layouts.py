@@ -27,7 +27,7 @@ _BELONGING = ("instruction", "context", "passage", "document", "image", "choices
 _CONTEXTS = ("input", "context")
 _FURTHER_PROMPTS = ("prompt", "question", "query", "problem", "passage", "text")
 _CHOICE = re.compile(r"(?:choice|option|op|answer)?([a-j])|(?:choice|option)(\d)")
-_PREFERENCE = re.compile(
+PREFERENCE = re.compile(
     r"(response|output|answer|completion|)(chosen|rejected|(non)?preferred)(response|output|answer|completion|)|ktotag"
 )
 _SHOWN_KEYS = 200  # characters
@@ -53,11 +53,13 @@ class Layout:
     weight: str | None = None  # of the record; at 0 it is not trained on
     strays: tuple[str, ...] = ()  # which belong to the example, and have no place in it
     is_named: bool = False  # by the user
+    rejected: str | None = None  # the worse of a pair's answers
+    verdict: str | None = None  # which says whether the answer is good
 
     @functools.cached_property
     def used(self) -> tuple[str, ...]:
         keys = (self.system, self.history, *self.prompts, *self.choices, self.reasoning, self.answer, self.reply)
-        return tuple(key for key in (*keys, self.tools) if key is not None)
+        return tuple(key for key in (*keys, self.tools, self.rejected, self.verdict) if key is not None)
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -73,11 +75,14 @@ class Layout:
     @functools.cached_property
     def continues_prompt(self) -> bool:
         """A "completion" follows its "prompt" as it stands; any other answer needs something between the two."""
-        return [*map(plain_name, self.used)] == ["prompt", "completion"]
+        names = [plain_name(key) for key in self.used if key not in (self.rejected, self.verdict)]
+        return names in (["prompt", "completion"], ["prompt", "chosen"])[: 2 if self.rejected else 1]
 
     @functools.cached_property
     def description(self) -> str:
         answer = listed((self.reasoning, self.answer, self.reply))
+        answer += f", preferred to {show(self.rejected)}" if self.rejected else ""
+        answer += f", judged by {show(self.verdict)}" if self.verdict else ""
         if self.kind == "pair":
             return f"prompts from {listed((self.history, *self.prompts, *self.choices))}, answers from {answer}"
         return f"{'text' if self.kind == 'text' else 'conversations'} from {answer}"
@@ -118,7 +123,8 @@ def likely_names(options: DataOptions) -> set[str]:
     """The plain names that could be read."""
     given = [options.text_field, options.messages_field, options.completion_field, options.prompt_field]
     names = {plain_name(part) for name in given if name for part in (name, *name.split(","))}
-    return names or set(_with_plurals((*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TEXTS)))
+    usual = _with_plurals((*_MESSAGES, *_PROMPTS, *_COMPLETIONS, *_CONTEXTS, *_SYSTEMS, *_TEXTS))
+    return names or {*usual, "chosen", "rejected"}
 
 
 @functools.lru_cache(maxsize=64)
@@ -135,7 +141,7 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
     system, tools, label = first(*_SYSTEMS), first(*_TOOLS), spelled.get("label")
     if named := _named_layout(keys, spelled, options, system, tools):
         return [replace(named, is_named=True, label=None if label in named.used or named.kind == "text" else label)]
-    if marks := [key for key in keys if _PREFERENCE.fullmatch(plain_name(key))]:
+    if marks := [key for key in keys if PREFERENCE.fullmatch(plain_name(key))]:
         raise preference_error(f"it has {listed(marks)}")
 
     prompts, completion = present(*_PROMPTS), first(*_COMPLETIONS)
@@ -165,8 +171,11 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
 
 
 def preference_error(sign: str) -> WrongKindError:
-    remedy = Phrase("keep only the good answers, or name their field with {prompt_field} and {completion_field}")
-    return WrongKindError(f"this is preference data ({sign}), which Tinsmith does not train on", remedy)
+    remedy = Phrase(
+        "give {objective} dpo for pairs or kto for labels; or keep only the good answers, or name their field with "
+        "{prompt_field} and {completion_field}"
+    )
+    return WrongKindError(f"this is preference data ({sign}), where answers to imitate are expected", remedy)
 
 
 def single_message_error(otherwise: str | Phrase = "") -> WrongKindError:

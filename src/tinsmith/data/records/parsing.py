@@ -27,7 +27,7 @@ Fields = dict[str, Any]
 
 NO_ANSWER = "with no answer from the assistant"
 _SPEAKERS = {*ROLES, "customer", "client", "agent"}
-_VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
+VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
 # A string, or else what tells numpy's way to print a list from Python's: no commas, and array(...) around inner ones.
 _NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)'|})(\s+(?=["'{]))?|\barray(?=\()|,\s*dtype=\w+""")
 _LONGEST_MARK = 3  # of a choice
@@ -90,14 +90,14 @@ def read_record(fields: Fields, layout: Layout) -> Record | str:
     if isinstance(prompt, list) and len(layout.prompts) == 1:
         context = [message | {"weight": 0} for message in messages_of(prompt, layout.prompts[0])]
         return _conversation(fields, layout, context + _reply(answer, layout.answer))
-    if _is_messages(prompt):
+    if is_messages(prompt):
         cause = f"{show(layout.prompts[0])} is a list of messages, to which {show(layout.prompts[1])} cannot be added"
         bare = Layout("pair", layout.answer, layout.prompts[:1])
         raise RecordError(cause, _move_or_leave_out("one of the messages", bare))
     if all(is_missing(fields[key]) for key in layout.prompts):
         return f"whose {show(layout.prompts[0])} is null"
     texts = [as_text(fields[key], key) for key in layout.prompts if not is_blank(fields[key])]
-    if _is_messages(answer):
+    if is_messages(answer):
         messages = _reply(answer, layout.answer)  # which may start with the prompt again
         asked = Pair(BETWEEN_TEXTS.join(texts), "").messages()[: messages[0]["role"] == "assistant"]
         return _conversation(fields, layout, asked + messages)
@@ -119,7 +119,7 @@ def _conversation(fields: Fields, layout: Layout, messages: list[Message]) -> Co
     return conversation if conversation.answer_positions() else NO_ANSWER
 
 
-def _is_messages(value: Any) -> bool:
+def is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and is_message(value[0])
 
 
@@ -177,13 +177,13 @@ def _move_or_leave_out(place: str, layout: Layout) -> Phrase:
 
 
 def _check_label(value: Any, key: str, layout: Layout) -> None:
-    verdict = _VERDICTS.get(str(value).strip().lower())
+    verdict = VERDICTS.get(str(value).strip().lower())
     if verdict is False or (verdict and not layout.is_named):
         raise preference_error(f"{show(key)} marks each answer as good or bad")
     if not layout.is_named:
         remedy = Phrase(
-            "if it marks bad answers, as in preference data, remove those; if it is the answer, name it with "
-            "{completion_field}; to leave it out, add {}",
+            "if it marks good and bad answers, as in preference data, give {objective:kto}; if it is the answer, name "
+            "it with {completion_field}; to leave it out, add {}",
             layout.settings,
         )
         raise WrongKindError(f"{show(key)} would not be trained on", remedy)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tinsmith.data.counts import BadRecords, Count, Origins, Place, notes_on
 from tinsmith.data.errors import show
 from tinsmith.data.records.layouts import Layout, plain_name
-from tinsmith.data.records.types import REASONING, Conversation
+from tinsmith.data.records.types import REASONING, Conversation, Judged
 
 _MOST_NAMES = 20
 _MOST_LAYOUTS = 20
@@ -17,6 +17,7 @@ class SourceStats:
     def __init__(self) -> None:
         self.characters = 0  # of text files
         self.conversations = 0
+        self.pairs = self.good = self.poor = 0  # of preference data; the last two are answers by themselves
         self.has_answers = self.needs_template = False
         self.bad = BadRecords()
         self.skipped: defaultdict[str, Count] = defaultdict(Count)  # records with nothing to train on, by the reason
@@ -31,11 +32,15 @@ class SourceStats:
         """Conversations among them."""
         return sum(count.total for count in self._layouts.values())
 
+    @property
+    def judged(self) -> int:
+        return self.pairs + self.good + self.poor
+
     def count_for(self, layout: Layout, keys: Iterable[str]) -> Count:
         """Called for the first of a run of records with these keys. Each of them is to be added to the result."""
         self.add_unused(key for key in keys if key not in layout.used)
         self._text_key = layout.answer if layout.kind == "text" else None
-        self.has_answers |= layout.kind != "text"
+        self.has_answers |= layout.kind != "text" or layout.rejected is not None
         self.needs_template |= layout.kind != "text" and not layout.continues_prompt
         how = f"as {layout.description}"
         is_listed = how in self._layouts or len(self._layouts) < _MOST_LAYOUTS
@@ -50,12 +55,19 @@ class SourceStats:
         if conversation.messages[-1]["role"] != "assistant":
             self.noted["left out the end of #, which the assistant does not answer"].add(place)
 
+    def add_judged(self, record: Judged) -> None:
+        self.pairs += bool(record.good and record.bad)
+        self.good += record.bad is None
+        self.poor += record.good is None
+        self.needs_template |= isinstance(record.good or record.bad, Conversation)
+
     def add_unused(self, keys: Iterable[str]) -> None:
         _remember(self._unused, keys)
 
     def contents(self) -> str:
-        counts = {"character": self.characters, "record": self.records - self.conversations}
-        counts["conversation"] = self.conversations
+        counts = {"character": self.characters, "record": self.records - self.conversations - self.judged}
+        counts |= {"conversation": self.conversations, "pair": self.pairs}
+        counts |= {"good answer": self.good, "bad answer": self.poor}
         counted = (f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
         return ", ".join(f"plain text of {each}" if "character" in each else each for each in counted)
 

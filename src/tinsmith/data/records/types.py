@@ -53,7 +53,16 @@ class Conversation:
         ]
 
 
-Record = Text | Passage | Pair | Conversation
+@dataclass(slots=True)
+class Judged:
+    """Two answers to one prompt, or one by itself. Each comes with the prompt, which is never trained on."""
+
+    good: Pair | Conversation | None
+    bad: Pair | Conversation | None
+    is_text: bool = False  # the answers go on from the prompt as it stands, with no chat template
+
+
+Record = Text | Passage | Pair | Conversation | Judged
 
 
 def opened_by(system: str, messages: list[Message]) -> list[Message]:

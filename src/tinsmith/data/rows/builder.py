@@ -14,7 +14,7 @@ from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.chat.renderer import Rendered
 from tinsmith.data.counts import BadRecords, Count, Origins, Place, notes_on
 from tinsmith.data.errors import RecordError
-from tinsmith.data.records.types import Conversation, Pair, Passage, Text
+from tinsmith.data.records.types import Conversation, Judged, Pair, Passage, Text
 from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.rows.store import Writer
 from tinsmith.data.sources import Source
@@ -37,6 +37,7 @@ class TokenStats:
     truncated: Count = field(default_factory=Count)
     prompt_too_long: Count = field(default_factory=Count)
     too_short: Count = field(default_factory=Count)
+    alike: Count = field(default_factory=Count)
     folded: Count = field(default_factory=Count)
     escaped: Count = field(default_factory=Count)
     bad: BadRecords = field(default_factory=BadRecords)
@@ -53,6 +54,7 @@ class TokenStats:
             f"skipped # whose prompt alone fills {limit}": self.prompt_too_long,
             f"truncated # to {limit}": self.truncated,
             "skipped # too short to train on, with under two tokens": self.too_short,
+            "skipped # whose two answers are the same in the chat template": self.alike,
             "in #, messages are joined to the user's, as the chat template takes no system message or wants roles to "
             "alternate": self.folded,
             "in #, a control token that was typed is read as text": self.escaped,
@@ -84,6 +86,8 @@ class _Example:
     place: Place
     rows: list[Spans]
     unrendered: tuple[int, int] = (0, 0)  # the inputs and the targets of turns past the limit, at least
+    # Of preference data: for each stored row, the spans of its good sample and of its bad one. `rows` has the samples.
+    sides: list[tuple[int, int]] = field(default_factory=list)
 
 
 _Texts = list[tuple[Place, Text | Passage]]
@@ -143,27 +147,46 @@ class StoreBuilder:
         self._write(texts, examples)
         self._end_text()
 
-    def _example(self, place: Place, record: Pair | Conversation) -> _Example | None:
-        encoder, unrendered = self._encoder, (0, 0)
+    def _example(self, place: Place, record: Pair | Conversation | Judged) -> _Example | None:
+        unrendered, sides = (0, 0), list[tuple[int, int]]()
         try:
             if isinstance(record, Conversation) and len(record.messages) > _MANY_MESSAGES:
                 record, unrendered = self._within_limit(record)
-            if isinstance(encoder, ChatEncoder):
-                rendered = encoder.render(record)
+            if isinstance(record, Judged):
+                rendered, sides = self._render_judged(record)
             else:
-                assert isinstance(record, Pair)
-                rendered = Rendered([encoder.plain_row(record.prompt, record.completion)])
+                rendered = self._render(record)
         except RecordError as error:
             self._stats.bad.add(place, error)
             return None
         self._has_good = True
+        if sides and rendered.rows[1:] == rendered.rows[:1]:
+            self._stats.alike.add(place)
+            return None
         if rendered.is_folded:
             self._stats.folded.add(place)
         if FILLER in "".join(rendered.rows[-1]):
             self._stats.escaped.add(place)
         if not self._is_evaluation and rendered.thinks not in self._stats.thinking:
             self._stats.thinking.append(rendered.thinks)
-        return _Example(place, rendered.rows, unrendered)
+        return _Example(place, rendered.rows, unrendered, sides)
+
+    def _render(self, record: Pair | Conversation, *, is_text: bool = False) -> Rendered:
+        if isinstance(self._encoder, ChatEncoder) and not is_text:
+            return self._encoder.render(record)
+        assert isinstance(record, Pair)
+        return Rendered([self._encoder.plain_row(record.prompt, record.completion)])
+
+    def _render_judged(self, record: Judged) -> tuple[Rendered, list[tuple[int, int]]]:
+        """KTO takes a pair as two answers."""
+        answers = [self._render(each, is_text=record.is_text) for each in (record.good, record.bad) if each]
+        if any(len(each.rows) > 1 for each in answers):
+            cause = "an answer has several turns, and the model's chat template rewrites the earlier ones"
+            raise RecordError(cause, "judge one turn in each record")
+        rows = [each.rows[0] for each in answers]
+        good, bad = len(rows[0]) if record.good else 0, len(rows[-1]) if record.bad else 0
+        sides = [(good, 0), (0, bad)] if good and bad and self._source.objective == "kto" else [(good, bad)]
+        return Rendered(rows, answers[0].thinks, any(each.is_folded for each in answers)), sides
 
     def _within_limit(self, conversation: Conversation) -> tuple[Conversation, tuple[int, int]]:
         messages, positions = conversation.messages, conversation.answer_positions()
@@ -184,12 +207,16 @@ class StoreBuilder:
     def _write_examples(self, examples: list[_Example]) -> None:
         stats = self._stats
         tokens, spans = self._encoder.spans(row for each in examples for row in each.rows)
-        table = [(len(row), row is each.rows[0], *each.place) for each in examples for row in each.rows]
-        trains_all = self._source.options.train_on == "all"
-        outcomes = iter(self._writer.add_examples(tokens, spans, table, trains_all=trains_all))
+        if self._source.stats.judged:
+            rows = [(*sides, at == 0, *each.place) for each in examples for at, sides in enumerate(each.sides)]
+            outcomes = iter(self._writer.add_judged(tokens, spans, rows))
+        else:
+            table = [(len(row), row is each.rows[0], *each.place) for each in examples for row in each.rows]
+            trains_all = self._source.options.train_on == "all"
+            outcomes = iter(self._writer.add_examples(tokens, spans, table, trains_all=trains_all))
         for each in examples:
             (needed, targets), kept = each.unrendered, 0
-            for _ in each.rows:
+            for _ in each.sides or each.rows:
                 row_needs, row_targets, row_kept = next(outcomes)
                 needed, targets, kept = max(needed, row_needs), targets + row_targets, kept + row_kept
             stats.longest = max(stats.longest, needed)

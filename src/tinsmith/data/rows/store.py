@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tinsmith.data.counts import Origins, Place
 from tinsmith.data.rows.lengths import Lengths
-from tinsmith.data.tokens.encoder import Example, Tokens
+from tinsmith.data.tokens.encoder import Encoder, Example, Tokens
 from tinsmith.messages import first_line
 from tinsmith.native import library
 
@@ -56,6 +56,12 @@ class Writer:
         """
         tables = (torch.from_numpy(np.array(each, np.int64)) for each in (spans, examples))
         outcomes = _on_disk(self._ops._writer_add_examples, self._handle, torch.from_numpy(tokens), *tables, trains_all)
+        return list(outcomes.view(-1, 3).tolist())
+
+    def add_judged(self, tokens: Tokens, spans: Sequence[int], rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Likewise. Each row has two numbers of spans: those of its good sample, and of its bad one."""
+        tables = (torch.from_numpy(np.array(each, np.int64)) for each in (spans, rows))
+        outcomes = _on_disk(self._ops._writer_add_judged, self._handle, torch.from_numpy(tokens), *tables)
         return list(outcomes.view(-1, 3).tolist())
 
     def add_text(self, tokens: Tokens, line_breaks: NDArray[np.uint8], place: Place) -> None:
@@ -122,6 +128,10 @@ class Rows:
     def example(self, index: int) -> Example:
         """The tokens of a row, and which of them are trained on."""
         return Example(self._row(index)[2:])
+
+    def shown(self, index: int, encoder: Encoder, *, whole: bool = False) -> str:
+        """To follow a colon."""
+        return " " + encoder.show(self.example(index), whole=whole)
 
     def _row(self, index: int) -> NDArray[np.int64]:
         row: NDArray[np.int64] = library.ops()._store_row(self.store.handle, self.is_held_out, int(index)).numpy()

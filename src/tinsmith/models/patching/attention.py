@@ -57,6 +57,7 @@ def attend(
     seq_idx: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    shared_prompts: tuple[Tensor, Tensor | None, Tensor] | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Has the signature of transformers' attention functions, and returns [batch, length, heads, width] likewise."""
@@ -88,6 +89,11 @@ def attend(
             segments = segments * ((cu_seq_lens_q[-1] == segments.numel()) | (cu_seq_lens_q[-1] == tokens))
     if keys < key.shape[2]:
         key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
+    if shared_prompts is not None:  # see packing.SharedPrompts
+        if not (isinstance(attention_mask, CausalMask) and causal and bias is None and padding is None):
+            raise NotImplementedError("prompts are shared only under a causal mask")
+        spread, segments, gather = shared_prompts
+        query, key, value = (_picked(each.transpose(1, 2), spread).transpose(1, 2) for each in (query, key, value))
     output = ops.attention(
         query,
         key,
@@ -102,7 +108,13 @@ def attend(
         dropout_p=dropout if module.training else 0.0,
         sinks=sinks if s_aux is None else s_aux,
     )
-    return output.transpose(1, 2).contiguous(), None
+    output = output.transpose(1, 2)
+    return output.contiguous() if shared_prompts is None else _picked(output, gather[None]), None
+
+
+def _picked(heads: Tensor, places: Tensor) -> Tensor:
+    """Of [rows, length, heads, width]. No token gets more than two gradients, so their order changes no sum."""
+    return heads.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
 def _attend_as_masked(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:

@@ -1,5 +1,7 @@
 """Which tokens a model lets a token see: those of the sample before it in a packed row, or those that come after it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,6 +18,20 @@ _BEFORE, _OWN = 7, 5  # the lengths of the two samples
 _FAINTEST_LEAK, _BEYOND_ROUNDING, _BEYOND_DOUBT = 1e-5, 1e-3, 0.2
 
 
+class SharedPrompts(NamedTuple):
+    """For one row in which a pair is its prompt and its two answers, each at the positions that it has alone.
+
+    Only attention needs each sample whole. It gets rows of such samples, so its kernels and masks are the usual ones.
+    """
+
+    spread: Tensor  # [rows, length]: the input that stands at each place of those rows
+    segments: Tensor | None  # [rows, length], if some row holds several samples
+    gather: Tensor  # [inputs]: a place of each
+
+    def keywords(self) -> dict[str, tuple[Tensor | None, ...]]:
+        return {"shared_prompts": tuple(self)}  # a tape takes only plain tuples
+
+
 def packed_inputs(position_ids: Tensor | None) -> dict[str, Tensor]:
     """The arguments that tell a model of a row's samples, given [rows, length] positions that restart at each."""
     return {} if position_ids is None else {"position_ids": position_ids, "seq_idx": restarts(position_ids, None)}
@@ -26,6 +42,12 @@ def keeps_samples_apart(model: PreTrainedModel) -> bool:
     if any(map(_escapes_probes, model.modules())):
         return False
     return bool(probing.remembered((signature(model, any_layer=True), _is_as_alone), lambda: _is_as_alone(model)))
+
+
+def shares_prompts(model: PreTrainedModel) -> bool:
+    """Of a model that packs: whether our attention is all that mixes its tokens, and gets `SharedPrompts`."""
+    key = (signature(model, any_layer=True), _is_as_unshared)
+    return bool(probing.remembered(key, lambda: _is_as_unshared(model)))
 
 
 def looks_ahead(model: PreTrainedModel) -> bool:
@@ -65,6 +87,20 @@ def _is_as_alone(model: PreTrainedModel) -> bool:
         and probing.close(first[1], second[1], _FAINTEST_LEAK)
         and probing.close(first[1], alone, _BEYOND_ROUNDING)
     )
+
+
+def _is_as_unshared(model: PreTrainedModel) -> bool:
+    small, length = small_copy(model), _BEFORE + _OWN
+    tokens, places = some_tokens(model, length + 2 * _OWN), torch.arange(length + _OWN)
+    spread = torch.stack((places[:length], torch.cat((places[:_BEFORE], places[length:]))))
+    gather = torch.cat((places[:length], places[length:] + _BEFORE))
+    inputs = packed_inputs((gather % length)[None]) | SharedPrompts(spread, None, gather).keywords()
+    row = tokens[:, : length + _OWN]
+    other = torch.cat((row[:, :_BEFORE], tokens[:, -_OWN:], row[:, length:]), 1)  # with another first answer
+    first, second = (output_of(small, each, **inputs)[0] for each in (row, other))
+    unshared = output_of(small, row[0, spread]).flatten(0, 1)[gather]
+    is_blind = probing.close(first[length:], second[length:], _FAINTEST_LEAK)
+    return is_blind and probing.close(first, unshared, _BEYOND_ROUNDING)
 
 
 def _change_by_later(model: PreTrainedModel, device: torch.device | str = "cpu") -> float:

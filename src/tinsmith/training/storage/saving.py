@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import repeat
@@ -47,11 +47,12 @@ class Saver:
         fingerprints: dict[str, str],
         prompting: Mapping[str, Any] | None = None,
         save_model: Write | None = None,
+        others: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """With `save_model`, each checkpoint is a model's folder as well."""
+        """With `save_model`, each checkpoint is a model's folder as well. It keeps the `others` under their names."""
         self._run, self._parameters, self._fingerprints = run, parameters, fingerprints
         self._metadata = {_PROMPTING: json.dumps(prompting)} if prompting else {}
-        self._save_model = save_model
+        self._save_model, self._others = save_model, dict(others or {})
         self._saved_at = time.monotonic()
         self.saved_step = run.checkpoint.manifest.step if run.checkpoint else None
 
@@ -122,7 +123,7 @@ class Saver:
                     tensors[f"state/{name}/{field}"] = value
                 else:
                     numbers[name][field] = value
-        return tensors, dict(numbers)
+        return tensors | self._others, dict(numbers)
 
 
 def restore(checkpoint: Checkpoint, parameters: Mapping[str, nn.Parameter], optimizer: Any) -> Position:
@@ -153,6 +154,10 @@ def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, nn.Paramete
             raise _other_model(checkpoint, f"{name} was {list(weight.shape)} and is {list(parameter.shape)}")
         own_part(parameter).copy_(own_rows(weight, parameter))
         del weight
+
+
+def read_others(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
+    return {name: _read(checkpoint, name) for name in names if name in checkpoint.manifest.tensors}
 
 
 def prompting_of(checkpoint: Checkpoint) -> dict[str, Any]:
