@@ -101,7 +101,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
         note(line)
     tasks = _tasks(arguments, [each for _, each in models])
 
-    results = []
+    results: list[Scores] = []
     for (name, each), scorer in zip(models, scorers, strict=True):
         note(f"scoring {name} in {held_as} on {precision.device}")
         scores: Scores = {"model": name}

@@ -20,7 +20,7 @@ from tinsmith.messages import note
 from tinsmith.processes import join_processes
 from tinsmith.runs.config import Options, options_of, settings_of, typed_options
 from tinsmith.runs.locating import locate_model
-from tinsmith.runs.resume import Run, open_run
+from tinsmith.runs.resume import Run, open_run, save_settings
 from tinsmith.runs.settings import DEFAULT_MODEL, Settings
 from tinsmith.training.signals import stay_awake
 
@@ -85,6 +85,8 @@ def _loader(opened: Run, given: Options) -> tuple[Run, Callable[[Settings], "Tas
     source = source_of(replace(settings, objective=objectives.resolve(settings.objective)) if resumed else settings)
     if settings.objective == "auto":
         opened = replace(opened, settings=_with_objective_of(source, settings, has_rate="lr" in given))
+        if source.stats.judged:  # now, since the reference may take long to score
+            opened.processes.on_main(lambda: save_settings(opened.folder, opened.settings))
 
     from tinsmith.language.task import load_language_task
     from tinsmith.models.opening import silence_logging

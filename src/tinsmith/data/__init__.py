@@ -1,7 +1,7 @@
 """From a file to batches of tokens, in this order:
 
     readers/    a file's bytes to JSON values, or to a table's rows under their header
-    records/    each of those to a text, a prompt with its answer, or a conversation
+    records/    each of those to a text, a prompt with its answer, a conversation, or answers with a verdict
     sources.py  `read_source`: all the files of a path as one stream of records; it needs no torch and no transformers
     chat/       a conversation to text, in the model's chat template
     tokens/     text to tokens

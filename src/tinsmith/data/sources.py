@@ -217,7 +217,7 @@ class Source:
                 if type(record) is Conversation:
                     stats.add_conversation(place, record)
                 elif type(record) is Judged:
-                    stats.add_judged(record)
+                    stats.add_judged(place, record)
                 elif type(record) is Pair and not (record.prompt and fields[layout.prompts[0]]):
                     stats.noted[f"kept # whose {show(plain_name(layout.prompts[0]))} is empty"].add(place)
                 yield place, record

@@ -143,7 +143,7 @@ class LanguageWorkload:
         parts = [each.rows for each in (self.batches, self.held_out) if each and isinstance(each.rows, JudgedRows)]
         if is_shared:
             widest = min(max((each.widest(shared=True) for each in parts), default=2 * most.width), 2 * most.width)
-            spread, laid_out = laid_out.on_meta().input_ids, Pass(1, padded_size(most.rows * widest))
+            spread, laid_out = Pass(samples, widest).on_meta().input_ids, Pass(1, padded_size(most.rows * widest))
             shared = SharedPrompts(spread, None, laid_out.on_meta().indices)
         tokens = laid_out.on_meta()
         return tokens._replace(owners=tokens.labels, samples=samples, shared=shared)

@@ -214,7 +214,7 @@ def _transcript(text: str) -> list[Message]:
 
 def _with_lists(fields: Fields) -> Fields:
     """A table's cells hold messages as text."""
-    parsed = {}
+    parsed: Fields = {}
     for key, value in fields.items():
         if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
             with suppress(RecordError):

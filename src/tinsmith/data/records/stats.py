@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tinsmith.data.counts import BadRecords, Count, Origins, Place, notes_on
 from tinsmith.data.errors import show
 from tinsmith.data.records.layouts import Layout, plain_name
-from tinsmith.data.records.types import REASONING, Conversation, Judged
+from tinsmith.data.records.types import REASONING, Conversation, Judged, Pair
 
 _MOST_NAMES = 20
 _MOST_LAYOUTS = 20
@@ -55,11 +55,14 @@ class SourceStats:
         if conversation.messages[-1]["role"] != "assistant":
             self.noted["left out the end of #, which the assistant does not answer"].add(place)
 
-    def add_judged(self, record: Judged) -> None:
+    def add_judged(self, place: Place, record: Judged) -> None:
         self.pairs += bool(record.good and record.bad)
         self.good += record.bad is None
         self.poor += record.good is None
-        self.needs_template |= isinstance(record.good or record.bad, Conversation)
+        if not isinstance(answer := record.good or record.bad, Pair):
+            self.needs_template = True
+        elif not answer.prompt:
+            self.noted['kept # whose "prompt" is empty'].add(place)
 
     def add_unused(self, keys: Iterable[str]) -> None:
         _remember(self._unused, keys)

@@ -114,7 +114,7 @@ def attend(
 
 def _picked(heads: Tensor, places: Tensor) -> Tensor:
     """Of [rows, length, heads, width]. No token gets more than two gradients, so their order changes no sum."""
-    return heads.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+    return heads.flatten(0, 1).index_select(0, places.flatten()).view(*places.shape, *heads.shape[2:])
 
 
 def _attend_as_masked(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
