@@ -29,7 +29,7 @@ from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import train, trainable_parameters
 from tinsmith.training.schedule import Schedule
 
-PAIRS = Workload("Llama-3-8B", 2, 2048, least_gib=20)  # a row is a pair: half of it the prompt, a quarter each answer
+PAIRS = Workload("Llama-3-8B", 4, 2048, least_gib=20)  # a row is a pair: half of it the prompt, a quarter each answer
 _PLAIN = "tinsmith, plain fine-tune on as many tokens"
 STACKS = {
     "tinsmith": ADAPTED["tinsmith"],
@@ -45,7 +45,7 @@ _MOST_FIRST_LOSS_ERROR = 0.05
 
 def run(request: Request) -> Iterator[Table]:
     workload, note = largest_that_fits(request.device, PAIRS)
-    steps = request.steps or (16 if request.device.type == "cuda" else 2)
+    steps = request.steps or (8 if request.device.type == "cuda" else 2)
 
     def measure(name: str) -> Row:
         stack = STACKS[name]
@@ -80,6 +80,7 @@ class Epoch:
         stack, self._row = STACKS[name], Row()
         with tinsmith.use_backend(stack.backend):
             losses = self._ours(name == _PLAIN) if stack.kernels == "tinsmith" else self._trls(stack)
+        check(len(losses) == _WARM_UP_STEPS + self.steps, f"it took {len(losses)} steps")
         check(all(map(math.isfinite, losses)), "a loss is not finite")
         # The adapter starts at zero, so the model is its reference.
         check(name == _PLAIN or abs(losses[0] - math.log(2)) < _MOST_FIRST_LOSS_ERROR, f"its first loss is {losses[0]}")
@@ -139,6 +140,7 @@ class Epoch:
 
         options: dict[str, Any] = {"learning_rate": _RATE, "num_train_epochs": 1, "logging_steps": 1}
         options |= {"per_device_train_batch_size": self.workload.rows, "max_length": self.workload.length}
+        options["gradient_accumulation_steps"] = 1  # Unsloth's default is 2
         options |= {"bf16": self.dtype == torch.bfloat16, "use_cpu": self.device.type == "cpu"}
         options |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "gradient_checkpointing": True}
         if stack.kernels == "unsloth":
