@@ -35,6 +35,7 @@ LONG = {
     "chat_step": Benchmark("step:chats", "the same on rows as short as chats", ("steps",)),
     "hybrid_step": Benchmark("step:hybrid", "a step of LoRA on Qwen3.5-9B as NF4", ("steps",)),
     "mixture_step": Benchmark("step:mixture", "the same on a quarter of Qwen3-30B-A3B", ("steps",)),
+    "dpo_epoch": Benchmark("preferences:run", "an epoch of DPO with LoRA on Llama-3-8B as NF4", ("steps",)),
     "decoding": Benchmark("decoding:run", "decoding Llama-3.2-1B, replayed in each way"),
     "demo_step": Benchmark("demo_step:run", "the demo's training step", _BOTH),
     "run_7b": Benchmark("whole_run:full", "the memory of a whole run of Mistral 7B"),
@@ -52,6 +53,7 @@ LONG = {
     "quality": Benchmark("quality:optimizers", "held-out loss after a fine-tune", _BOTH, "text or conversations"),
     "perplexity": Benchmark("quality:perplexity", "perplexity with int8 and NF4 weights", _BOTH, _TEXT),
     "adapters": Benchmark("quality:adapters", "what adapters learn, and their exports", _BOTH, "conversations"),
+    "preferences": Benchmark("preference_learning:run", "what DPO, ORPO and KTO teach, at three rates", _BOTH),
     "diffusion_learning": Benchmark("diffusion.learning:run", "a small diffusion model learns", ("steps",), _PHOTOS),
 }
 BENCHMARKS = QUICK | LONG

@@ -28,6 +28,7 @@ _PEERS = (
     "transformers",
     "diffusers",
     "peft",
+    "trl",
     "bitsandbytes",
     "liger-kernel",
     "flashoptim",

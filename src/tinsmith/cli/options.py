@@ -80,7 +80,8 @@ def given_options(arguments: argparse.Namespace) -> Options:
 
 
 def source_of(settings: Settings) -> Source:
-    return read_source(settings.data, settings.data_options, settings.eval_data, holds_out=settings.held_out != 0)
+    paths, holds_out = (settings.data, settings.data_options, settings.eval_data), settings.held_out != 0
+    return read_source(*paths, holds_out=holds_out, objective=settings.objective)
 
 
 def with_defaults(options: Options) -> Settings:

@@ -108,6 +108,8 @@ def _reopen(
     settings = complete(overlay(read_config(folder.settings) if has_settings else began, given))
     if settings.dtype == "auto":  # which may mean another dtype on this device
         settings = replace(settings, dtype=began["dtype"])
+    if settings.objective == "auto":  # which the data has settled
+        settings = replace(settings, objective=began.get("objective", "auto"))
     _refuse_changes(settings_of(began), settings, folder)
     return settings, checkpoint
 

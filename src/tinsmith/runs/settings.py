@@ -102,7 +102,14 @@ class Settings:
         False, Phrase("let {resume} take another rate, schedule, decay, clipping, {state_bits}, data or model")
     )
 
-    objective: str = _trained("auto", "a language model's loss; auto is sft", choices=("auto", *objectives.NAMES))
+    objective: str = _trained(
+        "auto",
+        "a language model's loss; auto is dpo for pairs, kto for labelled answers, and else sft",
+        choices=("auto", *objectives.NAMES),
+    )
+    beta: float | None = _trained(
+        None, "how closely dpo and kto keep to the start, or orpo's weight of the odds (default: 0.1)", "X", _POSITIVE
+    )
     method: str = _trained("full", "every weight, or an adapter", choices=("full", *_ADAPTERS))
     quantize: str | None = _trained(
         None,
@@ -127,7 +134,7 @@ class Settings:
     momentum: float | None = _optimizer(None, "of SGD (default: 0.9) or Adafactor (default: none)", "X", _SHARE)
     lr: float = _optimizer(
         _USUAL_RATE,
-        "the peak learning rate (default: 2e-5 for a full run with AdamW; else by method and rule)",
+        "the peak learning rate (default: 2e-5 for a full run with AdamW; else by objective, method and rule)",
         "X",
         _RATE,
     )
@@ -202,8 +209,11 @@ class Settings:
                 raise UsageError(Phrase("{}: {}", Setting(name), NO_FP16))
         for name, choices in CHOICES.items():
             self._require(name, Limit(choices.__contains__, f"one of {', '.join(map(str, choices))}"))
+        if self.beta is None and self.objective in objectives.PREFERENCE_RATES:
+            object.__setattr__(self, "beta", objectives.DEFAULT_BETA)
         if self.lr is _USUAL_RATE:
-            rate = _FROM_SCRATCH_RATE if self.from_scratch else _ADAMW_RATES[self.method]
+            rates = objectives.PREFERENCE_RATES.get(self.objective, _ADAMW_RATES)
+            rate = _FROM_SCRATCH_RATE if self.from_scratch else rates[self.method]
             object.__setattr__(self, "lr", float(f"{rate * _RATE_FACTORS[self.optimizer]:g}"))
         for name, option in OPTIONS.items():
             self._require(name, option.limit)
@@ -244,6 +254,10 @@ class Settings:
 
     def _check_combinations(self) -> None:
         check_held_out(self.held_out, self.eval_data)
+        if self.beta is not None and self.objective not in ("auto", *objectives.PREFERENCE_RATES):
+            raise UsageError(
+                Phrase("{beta} is for preference data, and the objective is {}", self.objective), "leave it out"
+            )
         if self.steps is not None and self.epochs is not None:
             raise UsageError(Phrase("{steps} and {epochs} both set the length of the run"), "give only one")
         if self.quantize == "nf4" and self.method == "full":
