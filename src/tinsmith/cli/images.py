@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +14,10 @@ from tinsmith.cli.model_options import precision_for
 from tinsmith.cli.options import at_least, path_argument
 from tinsmith.cli.parsing import require_utf8
 from tinsmith.data.options import DataOptions
-from tinsmith.diffusion.data.folder import Example, is_image_folder, read_examples
+from tinsmith.diffusion.data.folder import Example, Reading, is_image_folder, read_examples
 from tinsmith.diffusion.pipeline import open_pipeline, require_libraries, why_no_pipeline
 from tinsmith.errors import Phrase, Setting, UsageError
-from tinsmith.runs.settings import CHOICES, IMAGE_OPTIONS, MOST_SAMPLE_STEPS, Settings
+from tinsmith.runs.settings import CHOICES, IMAGE_OPTIONS, MOST_SAMPLE_STEPS, OPTIONS, Settings
 
 if TYPE_CHECKING:
     from tinsmith.diffusion.components import Loader
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 _SHARED_OPTIONS = ("resolution", "vae_dtype", "text_encoder_dtype")
 GENERATE_OPTIONS = ("out", "count", "steps", "guidance", "negative_prompt", *_SHARED_OPTIONS)
-EVAL_OPTIONS = ("caption", "cache_dir", *_SHARED_OPTIONS)
+READING_OPTIONS = ("caption", "trigger", "plain_images", "class_data")
+EVAL_OPTIONS = (*READING_OPTIONS, "cache_dir", *_SHARED_OPTIONS)
 
 _DEFAULT_STEPS = 30
 _DEFAULT_FOLDER = Path("images")
@@ -42,7 +43,7 @@ def add_options(parser: argparse.ArgumentParser, command: str) -> None:
     option("--vae-dtype", choices=CHOICES["vae_dtype"], help="auto is as --dtype, but wider where fp16 overflows")
     option("--text-encoder-dtype", choices=CHOICES["text_encoder_dtype"], help="likewise")
     if command == "eval":
-        option("--caption", metavar="TEXT", help="for images that have none")
+        add_reading_options(option)
         option("--cache-dir", type=path_argument, metavar="DIR", help="where latents and text embeddings are kept")
         return
     option("--out", type=path_argument, metavar="PATH", help=f"a folder, or one .png file (default: {_DEFAULT_FOLDER})")
@@ -52,21 +53,32 @@ def add_options(parser: argparse.ArgumentParser, command: str) -> None:
     option("--negative-prompt", metavar="TEXT", help="what an image is steered away from")
 
 
+def add_reading_options(option: Callable[..., object]) -> None:
+    """Those of a run's options that say what a folder holds, for `data` and `eval`."""
+    option("--caption", metavar="TEXT", help=str(OPTIONS["caption"].help))
+    option("--trigger", metavar="WORD", help=str(OPTIONS["trigger"].help))
+    option("--class-data", type=path_argument, metavar="PATH", help=str(OPTIONS["class_data"].help))
+    option("--plain-images", action="store_const", const=True, help=str(OPTIONS["plain_images"].help))
+
+
 def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) -> tuple[list[str], Iterator[str]]:
     """For `data`: notes on what would be trained on, and a line of JSON for each image."""
     refuse_text_options(arguments, ("seq_len", "show", "eval_data", "held_out"))
     if arguments.resolution is not None and arguments.resolution < 1:
         raise UsageError(f"--resolution must be at least 1, not {arguments.resolution}")
-    examples, notes = examples_in(folder, arguments.caption, options)
+    examples, notes = examples_in(folder, arguments, options)
 
     from tinsmith.diffusion.data.dataset import crop_examples, split
 
     resolution, multiple = arguments.resolution or _USUAL_RESOLUTION, _USUAL_MULTIPLE
     if arguments.model is not None:
         pipeline = open_quietly(arguments.model)
-        geometry = pipeline.geometry()
+
+        from tinsmith.diffusion.text import Tokenizers
+
+        geometry, tokenizers = pipeline.geometry(), Tokenizers(pipeline.encoders, one_window=arguments.plain_images)
         resolution, multiple = geometry.checked(arguments.resolution)[0], geometry.multiple
-        notes += pipeline.describe_cuts((each.caption for each in examples), "captions")
+        notes += tokenizers.describe_cuts((each.caption for each in examples), "captions")
     rows = crop_examples(examples, resolution, multiple)
     return [*split(rows, resolution, None).notes, *notes], (json.dumps(row.record(folder)) + "\n" for row in rows)
 
@@ -74,8 +86,7 @@ def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) 
 def generate(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: int) -> int:
     """For `generate`: write the images, and print their paths."""
     requests = [(prompt, first_seed + offset) for prompt in prompts for offset in range(arguments.count or 1)]
-    steps, out = arguments.steps or _DEFAULT_STEPS, arguments.out or _DEFAULT_FOLDER
-    size = size_of(arguments.resolution)
+    steps, size = arguments.steps or _DEFAULT_STEPS, size_of(arguments.resolution)
     require_utf8("a caption or a prompt", arguments.negative_prompt)
     if steps > MOST_SAMPLE_STEPS:
         raise UsageError(f"--steps must be at most {MOST_SAMPLE_STEPS}, not {steps}")
@@ -83,9 +94,10 @@ def generate(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: 
         raise UsageError(f"--guidance must be a finite number from 0 on, not {arguments.guidance}")
     pipeline = open_quietly(arguments.model)
 
-    from tinsmith.diffusion.data.images import check_destination, save_image
+    from tinsmith.diffusion.data.images import check_destination, free_folder, save_image
     from tinsmith.diffusion.sampling import Sampler, sample_images
 
+    out = arguments.out or free_folder(_DEFAULT_FOLDER)
     check_destination(out, len(requests))
     sampler = Sampler(pipeline, size, steps, pipeline.guidance(arguments.guidance, arguments.negative_prompt))
     with running(pipeline, arguments, arguments.quantize) as loader, precision_for(arguments).computing():
@@ -137,12 +149,15 @@ def size_of(text: str | None) -> tuple[int | None, int | None]:
     return int(sides[1]), int(sides[2] or sides[1])
 
 
-def examples_in(folder: Path, caption: str | None, options: DataOptions) -> tuple[list[Example], list[str]]:
+def examples_in(
+    folder: Path, given: argparse.Namespace | Settings, options: DataOptions
+) -> tuple[list[Example], list[str]]:
     for name, value in vars(options).items():
         if name != "text_field" and value != getattr(DataOptions, name):
             raise UsageError(Phrase("{} has no meaning for a folder of images", Setting(name)), "leave it out")
-    require_utf8("a caption or a prompt", caption)
-    return read_examples(folder, caption, options.text_field)
+    require_utf8("a caption or a prompt", given.caption, given.trigger)
+    reading = {name: getattr(given, name) for name in READING_OPTIONS}
+    return read_examples(folder, Reading(**reading, text_field=options.text_field))
 
 
 def open_quietly(name: str, base: str | None = None) -> "Pipeline":

@@ -12,7 +12,7 @@ from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.families.base import Conditioning, Guidance, Pipeline
 from tinsmith.diffusion.latents import VAE
 from tinsmith.diffusion.model import LoadedModels, Texts
-from tinsmith.diffusion.text import concatenate, moved
+from tinsmith.diffusion.text import Tokenizers, concatenate, moved
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import note
 
@@ -36,19 +36,23 @@ class Sampler:
     def denoise(self, loaded: LoadedModels, texts_of: Callable[[str], Texts], prompt: str, seed: int) -> Tensor:
         """The latents of one image, [1, channels, height, width] in fp32 on the host."""
         guidance, (width, height) = self._guidance, self.size
-        text, copies = loaded.embed(texts_of(prompt)), 1 + guidance.classifier_free
+        texts = [loaded.embed(texts_of(prompt))]
         if guidance.classifier_free:
-            zeros, negative = {name: torch.zeros_like(each) for name, each in text.items()}, guidance.negative_prompt
-            text = concatenate([zeros if negative is None else loaded.embed(texts_of(negative)), text])
+            zeros, negative = {name: torch.zeros_like(x) for name, x in texts[0].items()}, guidance.negative_prompt
+            texts.insert(0, zeros if negative is None else loaded.embed(texts_of(negative)))
+        # Prompts of unlike lengths take a pass each, since padding would change what the shorter one means.
+        is_alike = all(texts[0][name].shape == each.shape for name, each in texts[-1].items())
+        texts, copies = ([concatenate(texts)], len(texts)) if is_alike else (texts, 1)
         crops = torch.tensor([[height, width, 0, 0, height, width]] * copies, dtype=torch.float32, device="cpu")
-        given = Conditioning(text, crops, guidance.scale)
+        passes = [Conditioning(text, crops, guidance.scale) for text in texts]
         scheduler, generator = self._scheduler(), torch.Generator("cpu").manual_seed(seed)
         extra = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
         latents = torch.randn(1, *self._shape, generator=generator, device="cpu")
         latents = latents * getattr(scheduler, "init_noise_sigma", 1.0)
         for timestep in scheduler.timesteps:
             scaled = self._pipeline.schedule.scale_input(scheduler, latents, timestep).expand(copies, -1, -1, -1)
-            prediction = loaded.predict(scaled, torch.full((copies,), float(timestep), device="cpu"), given).cpu()
+            timesteps = torch.full((copies,), float(timestep), device="cpu")
+            prediction = torch.cat([loaded.predict(scaled, timesteps, given).cpu() for given in passes])
             if guidance.classifier_free:
                 prediction = self._pipeline.guide(prediction[:1], prediction[1:], guidance.scale)
             latents = scheduler.step(prediction, timestep, latents, **extra).prev_sample
@@ -79,15 +83,16 @@ def decode_images(loader: Loader, samples: Sequence[Tensor]) -> Iterator[Image.I
 def sample_images(loader: Loader, sampler: Sampler, requests: Sequence[tuple[str, int]]) -> Iterator[Image.Image]:
     """Yield an image for each prompt and seed. Only one of the pipeline's components is in memory at a time."""
     pipeline, prompts = loader.pipeline, sampler.texts([prompt for prompt, _ in requests])
-    texts = {prompt: {name: each.tokenize(prompt) for name, each in pipeline.encoders.items()} for prompt in prompts}
+    tokenizers = Tokenizers(pipeline.encoders)
+    texts = {prompt: tokenizers.tokenize(prompt) for prompt in prompts}
     for name in pipeline.models:  # so that none is found missing after minutes of sampling
         pipeline.weight_files(name)
-    for line in pipeline.describe_cuts(prompts, "prompts"):
+    for line in tokenizers.describe_cuts(prompts, "prompts"):
         note(line)
     for name, encoder in pipeline.encoders.items():
         with loader.borrowed(name) as model:
             for own in texts.values():  # from tokens to embeddings
-                own[name] = moved(encoder.embed(model, moved(own[name], loader.device)), torch.device("cpu"))
+                own[name] = moved(encoder.encode(model, moved(own[name], loader.device)), torch.device("cpu"))
     samples: list[Tensor] = []
     with loader.borrowed(pipeline.denoiser) as model:
         loaded = LoadedModels(loader, {pipeline.denoiser: model})

@@ -1,6 +1,6 @@
 """Text encoders: from a caption or a prompt to tokens, and from those to what a denoiser reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,8 +12,11 @@ from tinsmith.diffusion.files import PipelineFiles
 from tinsmith.errors import UsageError
 
 # Tokens or embeddings by name, each [batch, ...]. The usual embeddings are "states", [batch, length, width], and
-# "pooled", [batch, width]. All texts give the same shapes, so an encoder whose padding must be ignored adds a mask.
+# "pooled", [batch, width]. Texts are padded to one length, so an encoder that must ignore padding adds a mask.
 Tensors = dict[str, Tensor]
+
+_MOST_WINDOWS = 8
+_MARKERS = 2  # each of CLIP's windows has its own first and last token
 
 
 class TextEncoder:
@@ -45,6 +48,10 @@ class TextEncoder:
         """Run the encoder's `model` on the tokens, each [batch, length] on its device."""
         return {"states": model(**tokens).last_hidden_state}
 
+    def encode(self, model: Any, tokens: Tensors) -> Tensors:
+        """`embed`, for the tokens that `Tokenizers` gives."""
+        return self.embed(model, tokens)
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of `embed`'s tensors without the batch, for the dry run."""
         return {"states": (self.max_length(), self.config.hidden_size)}
@@ -52,7 +59,16 @@ class TextEncoder:
     def tokenize(self, text: str) -> Tensors:
         """Each of `inputs`, [1, length] on the host."""
         encoded = self.tokenizer(self.render(text), padding="max_length", max_length=self.length(), truncation=True)
-        if (largest := max(encoded.input_ids)) >= self.config.vocab_size:  # MPS does not check an embedding's indices
+        return self._checked(encoded)
+
+    def count(self, text: str) -> int:
+        """The tokens of the whole text, with its markers."""
+        return len(self.tokenizer(self.render(text), verbose=False).input_ids)
+
+    def _checked(self, encoded: Mapping[str, list[int]]) -> Tensors:
+        if (
+            largest := max(encoded["input_ids"])
+        ) >= self.config.vocab_size:  # MPS does not check an embedding's indices
             cause = f"the {self.tokenizer_name} of {self.files.name} gives token {largest}"
             remedy = "restore the pipeline's own tokenizer"
             raise UsageError(f"{cause}, but its encoder has only {self.config.vocab_size} embeddings", remedy)
@@ -89,10 +105,56 @@ class Clip(TextEncoder):
     def length(self) -> int:
         return int(min(self.max_length(), self.tokenizer.model_max_length))
 
+    def tokenize_windows(self, text: str, windows: int) -> Tensors:
+        """[1, windows * length]: one piece of the text after another, each marked and padded as a whole text is."""
+        first, *words, last = self.tokenizer(self.render(text), verbose=False).input_ids
+        room, padding = self.length() - _MARKERS, self.tokenizer.pad_token_id
+        pieces = (words[window * room :][:room] for window in range(windows))
+        ids = [each for piece in pieces for each in (first, *piece, last, *[padding] * (room - len(piece)))]
+        return self._checked({"input_ids": ids})
+
+    def encode(self, model: Any, tokens: Tensors) -> Tensors:
+        """Each window is read by itself. Their states are joined, and the pooled output is the first one's."""
+        rows, length = tokens["input_ids"].shape
+        if length <= self.max_length():
+            return self.embed(model, tokens)
+        embedded = self.embed(model, {name: each.reshape(-1, self.length()) for name, each in tokens.items()})
+        windows = {name: each.unflatten(0, (rows, -1)) for name, each in embedded.items()}
+        return {name: each.flatten(1, 2) if name == "states" else each[:, 0] for name, each in windows.items()}
+
 
 class T5(TextEncoder):
     classes = ("T5EncoderModel",)
     quantizable = overflows_fp16 = True
+
+
+class Tokenizers:
+    """A pipeline's tokenizers together. Where all its encoders are CLIPs, a long text takes several windows."""
+
+    def __init__(self, encoders: Mapping[str, TextEncoder], *, one_window: bool = False) -> None:
+        self._encoders = encoders
+        self._clips = {name: each for name, each in encoders.items() if isinstance(each, Clip)}
+        self._most_windows = _MOST_WINDOWS if len(self._clips) == len(encoders) and not one_window else 1
+
+    def windows(self, text: str) -> int:
+        """The same for all encoders, whose states stand side by side, though they may split a text differently."""
+        if self._most_windows == 1:
+            return 1
+        needed = (-(-(each.count(text) - _MARKERS) // (each.length() - _MARKERS)) for each in self._clips.values())
+        return min(max(1, *needed), self._most_windows)
+
+    def tokenize(self, text: str) -> dict[str, Tensors]:
+        """By encoder."""
+        if (windows := self.windows(text)) > 1:
+            return {name: each.tokenize_windows(text, windows) for name, each in self._clips.items()}
+        return {name: each.tokenize(text) for name, each in self._encoders.items()}
+
+    def describe_cuts(self, texts: Iterable[str], kind: str) -> list[str]:
+        """A note, if some of the texts are too long for even the encoder that reads the most."""
+        longest = max(self._encoders.values(), key=lambda encoder: encoder.length())
+        length = (longest.length() - _MARKERS) * self._most_windows + _MARKERS
+        cut = sum(longest.count(each) > length for each in texts)
+        return [f"{cut:,} of the {kind} are cut to the {length} tokens that the model reads"] if cut else []
 
 
 def concatenate(parts: Sequence[Tensors], dim: int = 0) -> Tensors:

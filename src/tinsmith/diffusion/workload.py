@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from tinsmith.diffusion.data.captions import PLACEHOLDER
 from tinsmith.diffusion.data.dataset import ImageSet, crop_examples, split
 from tinsmith.diffusion.data.folder import Example
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.latents import Geometry
 from tinsmith.diffusion.model import Inputs, LoadedModels, Texts, load_for_training, loader_for, trained_encoders
 from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.diffusion.text import Tokenizers
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.planning.planner import Changes, MetaStep
 from tinsmith.runs.adapters import check_continuation
@@ -28,6 +30,7 @@ class DiffusionWorkload:
     geometry: Geometry
     images: ImageSet
     row_count: int | None = None  # of the fullest bucket
+    windows: int = 1  # of the longest caption
     can_checkpoint = True
     can_shard = splits = False
     length = 0
@@ -46,9 +49,12 @@ class DiffusionWorkload:
         texts: Texts = {}
         for name, encoder in self.pipeline.encoders.items():
             if name in loaded.models:
-                texts[name] = {key: latents.new_empty(rows, encoder.max_length()).long() for key in encoder.inputs}
+                length = encoder.max_length() if self.windows == 1 else self.windows * encoder.length()
+                texts[name] = {key: latents.new_empty(rows, length).long() for key in encoder.inputs}
             else:
                 texts[name] = {key: latents.new_empty(rows, *shape) for key, shape in encoder.shapes().items()}
+                if self.windows > 1:
+                    texts[name]["states"] = texts[name]["states"].repeat(1, self.windows, 1)
         return Inputs(latents, latents.new_empty(rows), latents.new_empty(rows, _CROP_VALUES), texts, latents)
 
     def describe_batch(self, settings: Settings) -> str:
@@ -70,8 +76,10 @@ def diffusion_workload(settings: Settings, examples: list[Example], revision: st
     resolution, _ = geometry.checked(settings.resolution)
     rows = crop_examples(examples, resolution, geometry.multiple)
     images = split(rows, resolution, settings.held_out_images) if rows else ImageSet(resolution, [], [])
-    fullest = max(Counter(row.crop.bucket for row in images.train).values(), default=None)
-    return DiffusionWorkload(pipeline, geometry, images, fullest)
+    fullest = max(Counter(row.crop.bucket for row in images.epoch).values(), default=None)
+    tokenizers = Tokenizers(pipeline.encoders, one_window=settings.plain_images)
+    windows = max(map(tokenizers.windows, {each.caption for each in examples}), default=1)
+    return DiffusionWorkload(pipeline, geometry, images, fullest, windows)
 
 
 def _check_options(settings: Settings, pipeline: Pipeline) -> None:
@@ -87,5 +95,9 @@ def _check_options(settings: Settings, pipeline: Pipeline) -> None:
         raise UsageError(cause, Phrase("give {method:full}"))
     if settings.text_encoder_dtype == "fp16" and trained_encoders(settings, pipeline):
         raise UsageError(Phrase("{text_encoder_dtype}: {}", NO_FP16))
+    if settings.text_encoder_lr is not None and not trained_encoders(settings, pipeline):
+        raise UsageError(Phrase("{text_encoder_lr} has no meaning, as this run trains no text encoder"), "leave it out")
+    if settings.trigger is None and not settings.plain_images and PLACEHOLDER in "".join(settings.sample_prompt or ()):
+        raise UsageError(Phrase("a {sample_prompt} has {}", PLACEHOLDER), Phrase("give {trigger}"))
     if pipeline.adapter is not None and settings.method != "full":
         check_continuation(settings, pipeline.adapter)

@@ -18,6 +18,7 @@ Options = dict[str, Any]
 
 _DATA_OPTIONS = tuple(field.name for field in fields(DataOptions))
 _LENGTHS = ("steps", "epochs")
+REPEATED = ("sample_prompt", "template_option")  # their items may hold commas, so each takes a flag of its own
 _KIND_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -98,7 +99,7 @@ def typed_options(table: Mapping[str, Any], path: Path | str) -> Options:
             raise UsageError(f"{path}: unknown key {key}", remedy)
         if name in options:
             raise UsageError(f"{path} sets {name} twice", "keep one")
-        options[name] = _converted(value, KINDS[name])
+        options[name] = _converted([value] if name in REPEATED and isinstance(value, str) else value, KINDS[name])
         if options[name] is None:
             raise UsageError(f"{path}: {key} must be {_KIND_NAMES[KINDS[name]]}, not {value!r}")
     return options

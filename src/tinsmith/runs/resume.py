@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from tinsmith import objectives
 from tinsmith.allocators import swap_in_use
@@ -19,11 +20,16 @@ from tinsmith.runs.config import Options, options_of, overlay, read_config, sett
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.settings import OPTIONS, Settings
 
-_PATHS = ("model", "data", "eval_data", "offload_dir", "cache_dir")
+_PATHS = ("model", "data", "eval_data", "class_data", "offload_dir", "cache_dir")
 _OF_ONE_COMMAND = ("out", "resume", "allow_changes")
 RUNS = Path("runs")
 _FINDER_FILE = ".DS_Store"  # macOS leaves it in any folder that was once looked at
 _LOCK = ".lock"  # a file of its own, since on an SMB share nothing else can read or write one that is locked
+
+
+class Complete(Protocol):
+    def __call__(self, options: Options, *, saved: bool = False) -> Settings:
+        """Fill in the defaults. Options that lie over what a run `saved` must keep their meaning of that time."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Run:
 @contextmanager
 def open_run(
     given: Options,
-    complete: Callable[[Options], Settings],
+    complete: Complete,
     start_model: Callable[[str, RunFolder, bool], str],
     processes: Processes = ALONE,
     name: str | None = None,
@@ -85,9 +91,7 @@ def _require_visible(path: Path, remark: str) -> None:
         raise UsageError(f"not every machine has {path}", Phrase("put {out} on a shared disk, {}", remark))
 
 
-def _reopen(
-    folder: RunFolder, given: Options, complete: Callable[[Options], Settings]
-) -> tuple[Settings, Checkpoint | None]:
+def _reopen(folder: RunFolder, given: Options, complete: Complete) -> tuple[Settings, Checkpoint | None]:
     folder.recover()
     checkpoint = last_whole_checkpoint(folder.checkpoints)
     has_settings = folder.settings.exists()
@@ -102,10 +106,10 @@ def _reopen(
         note(f"{folder.path} has no checkpoint, so the run starts at its first step")
         if "out" not in given and "model" in given and os.path.isfile(RunFolder(Path(given["model"])).metrics):  # noqa: PTH113
             note(Phrase("warning: to continue the run in {}, name it with {out} and not {model}", given["model"]))
-        return complete(overlay(read_config(folder.settings) if has_settings else {}, given)), None
+        return complete(overlay(read_config(folder.settings) if has_settings else {}, given), saved=has_settings), None
     # The file comes first, since it knows of a new length as soon as that is asked for.
     began = typed_options(checkpoint.manifest.options, checkpoint.path)
-    settings = complete(overlay(read_config(folder.settings) if has_settings else began, given))
+    settings = complete(overlay(read_config(folder.settings) if has_settings else began, given), saved=True)
     if settings.dtype == "auto":  # which may mean another dtype on this device
         settings = replace(settings, dtype=began["dtype"])
     if settings.objective == "auto":  # which the data has settled

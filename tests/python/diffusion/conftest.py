@@ -82,6 +82,7 @@ def finetune(tinsmith_command, photos, monkeypatch):
     def command(model, out, *options, status=0):
         usual = ("--data", photos, "--resolution", pipelines.SIZE, "--steps", 2, "--lr", 1e-2, "--device", "cpu")
         quick = ("--dtype", "fp32", "--sample-count", 0, "--held-out-images", 0, "--activation-checkpointing", "off")
+        usual += ("--method", "full", "--batch-size", 4, "--schedule", "cosine")
         return tinsmith_command("finetune", "--model", model, "--out", out, *usual, *quick, *options, status=status)
 
     return command

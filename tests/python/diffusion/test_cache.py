@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.data.dataset import crop_examples
 from tinsmith.diffusion.data.encodings import Encodings
-from tinsmith.diffusion.data.folder import read_examples
+from tinsmith.diffusion.data.folder import Reading, read_examples
 from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.task import Batches
 from tinsmith.errors import UsageError
@@ -25,7 +25,7 @@ class Cached:
     def __init__(self, model, folder, resolution=pipelines.SIZE, **loading):
         self.notes, self.cache = [], folder.with_name("entries")
         self._noting = mock.patch("tinsmith.diffusion.data.encodings.note", self.notes.append)
-        (self.row,) = crop_examples(read_examples(folder, None)[0], resolution, 2)
+        (self.row,) = crop_examples(read_examples(folder, Reading())[0], resolution, 2)
         loader = replace(Loader(open_pipeline(str(model)), torch.device("cpu"), torch.float32), **loading)
         self.batches = Batches(Encodings(loader, self.cache))
         with self._noting:
@@ -127,6 +127,6 @@ def test_the_fingerprint_is_the_one_in_existing_checkpoints(family, trained, fin
         weights.write_text(weights.parent.name)
         weights.with_name("config.json").write_text('{"vocab_size": 99, "_private": 1}')
     Image.new("RGB", (70, 35), "red").save(tmp_path / "red.bmp")
-    rows = crop_examples(read_examples(tmp_path, "a dog")[0], 32, 4)
+    rows = crop_examples(read_examples(tmp_path, Reading("a dog"))[0], 32, 4)
     loader = Loader(open_pipeline(str(model)), torch.device("cpu"), torch.bfloat16, "nf4")
     assert Batches(Encodings(loader, tmp_path / "entries"), trained).fingerprint(rows) == fingerprint

@@ -116,7 +116,9 @@ def test_a_run_is_not_resumed_on_an_edited_image(saved, photos, finetune, tinsmi
 def test_a_plan_needs_no_weights_and_counts_the_pixels(saved, tinsmith_command, tmp_path):
     folder = shutil.copytree(saved("flux"), tmp_path / "flux", ignore=shutil.ignore_patterns("*.safetensors"))
     small, large = (
-        tinsmith_command("plan", "--model", folder, "--mac", "16GB", "--resolution", side, "--json").json
+        tinsmith_command(
+            "plan", "--model", folder, "--method", "full", "--mac", "16GB", "--resolution", side, "--json"
+        ).json
         for side in (256, 512)
     )
     assert small["weights_bytes"] == 2 * sum(each.numel() for each in pipelines.denoiser("flux").parameters())
@@ -124,7 +126,16 @@ def test_a_plan_needs_no_weights_and_counts_the_pixels(saved, tinsmith_command, 
 
 
 def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_command):
-    options = ("--mac", "16GB", "--train-text-encoder", "--activation-checkpointing", "on", "--json")
+    options = (
+        "--mac",
+        "16GB",
+        "--method",
+        "full",
+        "--train-text-encoder",
+        "--activation-checkpointing",
+        "on",
+        "--json",
+    )
     plan, made = tinsmith_command("plan", "--model", saved("sdxl"), *options).json, pipelines.pipeline("sdxl")
     weights = 2 * sum(each.num_parameters() for each in (made.unet, made.text_encoder, made.text_encoder_2))
     assert plan["weights_bytes"] == pytest.approx(weights, rel=0.01)
@@ -139,6 +150,9 @@ def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_comman
         (("--resolution", 33), "multiples of 4 pixels; give --resolution 32"),
         (("--resolution", 4096), "limit of 2048"),
         (("--method", "lokr", "--factor", 64), "give --factor 32 or less"),
+        (("--text-encoder-lr", 1e-5, "--no-train-text-encoder"), "trains no text encoder"),
+        (("--sample-prompt", "[trigger] at sea"), "give --trigger"),
+        (("--caption-dropout", 1), "at least 0 and below 1"),
         (("--seq-len", 64), "is for language models"),
         (("--held-out-images", 5), "leaves none of 5"),
         (("--data", __file__), "needs --data to be a folder of images"),

@@ -53,13 +53,12 @@ class Encodings:
         key, description = _key(self._identity(VAE), digest, row.crop.bucket), f"the latent of {path}"
         return EncodeRequest(VAE, key, description, lambda vae: encode(vae, row.crop.apply(read_image(path, digest))))
 
-    def embedding(self, name: str, caption: str, owner: object) -> EncodeRequest:
-        """`name` is the text encoder's, and `owner` is whose caption it is."""
+    def embedding(self, name: str, tokens: Tensors, owner: object) -> EncodeRequest:
+        """`name` is the text encoder's, and `owner` is whose caption the tokens are."""
         encoder, device = self.pipeline.encoders[name], self._loader.device
-        tokens = encoder.tokenize(caption)
         key = _key(self._identity(name), self.pipeline.title, name, *(each[0].tolist() for each in tokens.values()))
         description = f"the text embedding for {owner}"
-        return EncodeRequest(name, key, description, lambda model: encoder.embed(model, moved(tokens, device)))
+        return EncodeRequest(name, key, description, lambda model: encoder.encode(model, moved(tokens, device)))
 
     def prepare(self, requests: Iterable[EncodeRequest]) -> None:
         """Checks the entries that there are, and makes the others."""
