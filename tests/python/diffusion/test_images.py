@@ -207,6 +207,7 @@ def test_a_phones_export_gives_each_photo_once(tmp_path, tinsmith_command):
     result = tinsmith_command("data", folder, "--trigger", "sks", "--dump")
     rows = [(row["file_name"], row["text"]) for row in map(json.loads, result.out.splitlines())]
     assert rows == [("IMG_1.HEIC", "sks"), ("IMG_2.jpg", "sks"), ("IMG_3.JPG", "sks")]
+    assert "3 of the images have no caption but the trigger" in result.err
     assert all(name in result.err for name in ("IMG_2.HEIC", "IMG_1.AAE", "IMG_1.MOV", "IMG_3.DNG"))
     (folder / "IMG_4.DNG").touch()
     with pytest.raises(UsageError, match=r"IMG_4\.DNG.*export them"):

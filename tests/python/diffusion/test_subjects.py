@@ -154,7 +154,7 @@ def test_a_run_with_all_of_it_passes_the_audit_and_resumes_exactly(saved, tinsmi
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     options = ("--data", folder.parent, "--class-data", pipelines.write_images(tmp_path / "dogs", [(40, 40)]))
     options += ("--trigger", "sks", "--caption-dropout", 0.3, "--text-encoder-lr", 1e-3, "--rank", 2, "--device", "cpu")
-    options += ("--steps", 4, "--batch-size", 2, "--save-every", 2, "--sample-count", 1, "--sample-steps", 1)
+    options += ("--steps", 4, "--batch-size", 2, "--save-every", 3, "--sample-count", 1, "--sample-steps", 1)
     options += ("--sample-prompt", "[trigger], asleep", "--sample-prompt", LONG, "--dtype", "fp32")
     tinsmith_command("finetune", "--model", saved("sdxl"), "--out", whole, *options)
     assert read_config(whole / "settings.toml")["sample_prompt"] == ("[trigger], asleep", LONG)
@@ -164,7 +164,7 @@ def test_a_run_with_all_of_it_passes_the_audit_and_resumes_exactly(saved, tinsmi
     for later in (broken / "final", broken / "samples", max((broken / "checkpoints").iterdir())):
         shutil.rmtree(later)
     with mps_audit() as report:
-        assert "resuming after step 2" in tinsmith_command("finetune", "--resume", "--out", broken).err
+        assert "resuming after step 3" in tinsmith_command("finetune", "--resume", "--out", broken).err
     assert not report.findings, report
     assert losses(broken) == losses(whole)
     for path in (whole / "final").rglob("*.safetensors"):

@@ -159,6 +159,8 @@ def _captions(
     if shared is not None and any(has_own):
         note = Phrase("{caption} is for {:,} of the images; the others have their own", has_own.count(False))
         layout.notes.append(str(note))
+    elif not shared and trigger and (alone := [image.name for image, text in captions.items() if text == trigger]):
+        layout.notes.append(f"{len(alone):,} of the images have no caption but the trigger: {some_of(alone)}")
     return captions
 
 
