@@ -17,6 +17,10 @@ _STEPS = 1000
 _RANK = 16
 # Of a language model's rate, which follows the optimizer. With AdamW that gives 1e-4 for LoRA, and 1e-5 in full.
 _RATE_SHARE = 0.5
+DESCRIPTION = (
+    f"Their defaults differ: LoRA with alpha equal to the rank, {_STEPS:,} steps of one image, and a constant rate, "
+    "which with AdamW is 1e-4, or 1e-5 in full."
+)
 
 
 def is_image_run(options: Options) -> bool:
