@@ -237,10 +237,10 @@ def load_diffusion_task(
     if settings.text_encoder_lr is not None:
         parameters = (each for name in encoders for each in loaded.models[name].parameters())
         task.rate_scales = dict.fromkeys(parameters, settings.text_encoder_lr / settings.lr)
-    task.data_notes = [*images.notes, *notes, *cuts]
     if settings.steps and (shown := settings.steps * settings.batch_size * settings.grad_accum) < len(images.train):
         unseen = Phrase("the run shows at most {:,} of the {:,} images; {epochs:1} shows all", shown, len(images.train))
         task.notes.append(str(unseen))
+    task.data_notes = [*images.notes, *notes, *cuts]
     task.notes += [f"{pipeline.title}: training the {' and the '.join(loaded.models)}"]
     task.notes += str(patch_diffusion(loaded.models)).splitlines()
     task.notes += [*describe_start(settings, pipeline.adapter, loaded.models), plan.verdict, *plan.notes]
