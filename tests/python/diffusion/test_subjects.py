@@ -167,8 +167,9 @@ def test_a_run_with_all_of_it_passes_the_audit_and_resumes_exactly(saved, tinsmi
         assert "resuming after step 3" in tinsmith_command("finetune", "--resume", "--out", broken).err
     assert not report.findings, report
     assert losses(broken) == losses(whole)
-    for path in (whole / "final").rglob("*.safetensors"):
-        torch.testing.assert_close(load_file(broken / path.relative_to(whole)), load_file(path), rtol=0, atol=0)
+    for part in ("", "text_encoder", "text_encoder_2"):
+        got, expected = (load_file(run / "final" / part / "adapter_model.safetensors") for run in (broken, whole))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
     grid = np.hsplit(pixels(Image.open(broken / "samples/step-000004.png")), 2)
     for seed, prompt in enumerate(("sks, asleep", LONG)):
