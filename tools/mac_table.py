@@ -39,7 +39,7 @@ def planned_total(model: str, recipe: str) -> int:
             return planned_total(folder, recipe)
     rows = "--batch-size 1" if is_pipeline(model) else "--batch-size 1 --seq-len 2048"
     # A Mac that everything fits, so that no time goes into looking for remedies.
-    options = f"{rows} {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
+    options = f"{rows} --method full {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         if status := tinsmith(["plan", "--model", model, *options.split()]):
             raise SystemExit(status)

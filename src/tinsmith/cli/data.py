@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--objective", choices=("auto", *objectives.NAMES), default="auto", help=reading)
     option("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     option("--dump", action="store_true", help="print every record, as one JSON object a line")
-    option("--caption", metavar="TEXT", help="for the images of a folder that have none")
+    images.add_reading_options(option)
     option("--resolution", type=int, metavar="N", help="of images (default: the model's, or else 1024)")
     add_data_options(parser)
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.model:
         of_images = is_pipeline(arguments.model)
     else:
-        asked = arguments.caption is not None or arguments.resolution is not None
+        asked = any(getattr(arguments, name) is not None for name in (*images.READING_OPTIONS, "resolution"))
         of_images = asked or (not options.data_format and is_image_folder(path))
     notes, lines = (images.describe if of_images else _describe)(path, options, arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

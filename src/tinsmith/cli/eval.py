@@ -128,7 +128,8 @@ def _score_images(arguments: argparse.Namespace) -> list[Scores]:
     width, height = images.size_of(arguments.resolution)
     if width != height:
         raise UsageError("here --resolution is one number, and each image keeps its own proportions")
-    examples, notes = images.examples_in(arguments.data, arguments.caption, data_options(arguments))
+    examples, notes = images.examples_in(arguments.data, arguments, data_options(arguments))
+    examples = [each for each in examples if not each.is_class]
     pipeline = images.open_quietly(arguments.model)
 
     from tinsmith.diffusion.data.dataset import ImageSet, crop_examples

@@ -67,11 +67,10 @@ def _loader(opened: Run, given: Options) -> tuple[Run, Callable[[Settings], "Tas
     """Checks what can be checked without torch. Returns the run as its data settles it, and what loads the rest."""
     settings, resumed = opened.settings, opened.checkpoint.manifest if opened.checkpoint else None
     if is_pipeline(settings.model):
-        images.refuse_text_options(
-            settings, [*filter(settings.is_given, ["eval_data", "held_out", "objective", "beta"])]
-        )
-        require_utf8("a caption or a prompt", settings.sample_prompt)
-        examples, notes = images.examples_in(settings.data, settings.caption, settings.data_options)
+        for_text = filter(settings.is_given, ["eval_data", "held_out", "objective", "beta"])
+        images.refuse_text_options(settings, [*for_text])
+        require_utf8("a caption or a prompt", *settings.sample_prompt or ())
+        examples, notes = images.examples_in(settings.data, settings, settings.data_options)
         images.silence_logging()
 
         from tinsmith.diffusion.task import load_diffusion_task

@@ -8,7 +8,8 @@ from typing import Any
 from tinsmith.cli.parsing import flag
 from tinsmith.data.options import CHOICES, DataOptions
 from tinsmith.data.sources import Source, read_source
-from tinsmith.runs.config import KINDS, Options, as_names, as_path, overlay, read_config, settings_of
+from tinsmith.diffusion.defaults import DESCRIPTION, image_settings, is_image_run
+from tinsmith.runs.config import KINDS, REPEATED, Options, as_names, as_path, overlay, read_config, settings_of
 from tinsmith.runs.settings import DEFAULT_MODEL, OPTIONS, SMALL_LLAMA, Settings
 
 FALLBACK_MODEL = "distilbert/distilgpt2"
@@ -56,11 +57,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     titles = dict.fromkeys(each.group for each in OPTIONS.values())
     parsers: dict[type, Callable[[str], object]] = {Path: path_argument, tuple: as_names}
     groups = {title: parser.add_argument_group(title) for title in titles}
+    groups["diffusion models"].description = DESCRIPTION
     for name, option in OPTIONS.items():
         kind, default, meaning = KINDS[name], getattr(Settings, name, None), str(option.help)
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
             how = {"type": parsers.get(kind, kind), "metavar": option.metavar, "choices": option.choices or None}
+        if name in REPEATED:
+            how = {"action": "append", "metavar": option.metavar}
         if name == "dtype":  # fp16 gets through, to be refused with the reason
             how |= {"choices": (*option.choices, "fp16"), "metavar": "{auto,bf16,fp32}"}
         if not (default is None or kind is bool or "(default" in meaning):
@@ -84,7 +88,9 @@ def source_of(settings: Settings) -> Source:
     return read_source(*paths, holds_out=holds_out, objective=settings.objective)
 
 
-def with_defaults(options: Options) -> Settings:
+def with_defaults(options: Options, *, saved: bool = False) -> Settings:
+    if is_image_run(options):
+        return image_settings({"data": SAMPLE} | options, saved=saved)
     model = SMALL_LLAMA if options.get("from_scratch") else DEFAULT_MODEL
     return settings_of({"model": model, "data": SAMPLE} | options)
 

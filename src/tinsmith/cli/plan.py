@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     name, settings = settings.model, replace(settings, model=as_model(settings.model))
     if is_pipeline(settings.model):
-        caption = settings.caption or ""
-        examples = images.examples_in(settings.data, caption, settings.data_options)[0] if "data" in given else []
+        reading = replace(settings, caption=settings.caption or "")
+        examples = images.examples_in(settings.data, reading, settings.data_options)[0] if "data" in given else []
         images.silence_logging()
 
         from tinsmith.diffusion.workload import diffusion_workload

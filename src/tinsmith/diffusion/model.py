@@ -30,6 +30,7 @@ class Inputs:
     crops: Tensor  # [batch, 6], as in `Conditioning`
     texts: Texts
     targets: Tensor
+    masks: Tensor | None = None  # [batch, 1, height, width]: each latent's weight in the loss
 
 
 class LoadedModels:
@@ -45,7 +46,7 @@ class LoadedModels:
         for name, part in texts.items():
             part = moved(part, self.loader.device)
             if name in self.models:
-                part = self.pipeline.encoders[name].embed(self.models[name], part)
+                part = self.pipeline.encoders[name].encode(self.models[name], part)
             parts.append({key: x.to(self.loader.dtype) if x.is_floating_point() else x for key, x in part.items()})
         return self.pipeline.join(parts)
 
@@ -58,7 +59,8 @@ class LoadedModels:
         """The sum of each row's mean squared error, so that a row weighs the same whatever its size."""
         given = Conditioning(self.embed(inputs.texts), inputs.crops)
         prediction: Tensor = self.predict(inputs.noisy, inputs.timesteps, given)
-        return (prediction - inputs.targets.to(self.loader.device)).square().flatten(1).mean(1).sum()
+        errors = (prediction - inputs.targets.to(self.loader.device)).square()
+        return (errors if inputs.masks is None else errors * inputs.masks.to(errors.device)).flatten(1).mean(1).sum()
 
     def save(self, folder: Path) -> None:
         """Write the adapters, or without any the whole pipeline."""

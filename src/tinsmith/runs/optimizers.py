@@ -1,6 +1,6 @@
 """The optimizer that a run's settings ask for."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -31,13 +31,21 @@ def momentum_of(settings: Settings) -> float | None:
     return RULES[settings.optimizer].momentum if settings.momentum is None else settings.momentum
 
 
-def make_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+def make_optimizer(
+    parameters: list[nn.Parameter], settings: Settings, rate_scales: Mapping[nn.Parameter, float] | None = None
+) -> Optimizer:
     """It does the clipping. If its `last_grad_norm` is not finite, it has skipped its step."""
     groups: list[dict[str, Any]] = [{"params": parameters}]
     if settings.weight_decay:
         groups = [
             {"params": [each for each in parameters if each.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [each for each in parameters if each.ndim <= 1]},
+        ]
+    if rate_scales:  # the loop multiplies each group's rate by its own
+        groups = [
+            group | {"params": [p for p in group["params"] if rate_scales.get(p, 1.0) == scale], "lr_scale": scale}
+            for scale in dict.fromkeys((1.0, *rate_scales.values()))
+            for group in groups
         ]
     return RULES[settings.optimizer].build(
         [group for group in groups if group["params"]],

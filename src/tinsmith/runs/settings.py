@@ -191,14 +191,23 @@ class Settings:
         None, "images are scaled to about N x N pixels (default: the model's own)", "N", _FROM_1
     )
     caption: str | None = _image(None, "for images that have none", "TEXT")
+    trigger: str | None = _image(None, "a word for the subject, put in front of each caption that lacks it", "WORD")
+    caption_dropout: float = _diffusion(0.0, "how often a row is shown with no caption", "X", _SHARE, resume="tunable")
+    class_data: Path | None = _diffusion(None, "a folder of other images of the subject's kind", "PATH")
+    plain_images: bool = _diffusion(False, "take every image once, whatever its name and size, and cut long captions")
     held_out_images: int | None = _image(
         None, "scored and not trained on (default: a twentieth, from 5 images on)", "N", _FROM_0
     )
     train_text_encoder: bool = _image(False, "also train the CLIP text encoders")
+    text_encoder_lr: float | None = _diffusion(
+        None, Phrase("train them at this peak rate (default: as {lr})"), "X", _RATE, resume="tunable"
+    )
     vae_dtype: str = _image("auto", Phrase("of the VAE; auto is as {dtype}"), choices=_FLOATS)
     text_encoder_dtype: str = _image("auto", "likewise, of the text encoders", choices=_FLOATS)
     cache_dir: Path | None = _diffusion(None, "for latents and text embeddings (default: in the user's cache)", "DIR")
-    sample_prompt: str | None = _diffusion(None, "of the sample grids (default: the first captions)", "TEXT")
+    sample_prompt: tuple[str, ...] | None = _diffusion(
+        None, "of the sample grids; repeat it for several (default: the first captions)", "TEXT"
+    )
     sample_count: int = _diffusion(4, "images in each grid; 0 for no grids", "N", _FROM_0)
     sample_every: int = _diffusion(250, "steps between grids; 0 for only the first and the last", "N", _FROM_0)
     sample_steps: int = _diffusion(20, "denoising steps for each of a grid's images", "N", _SAMPLE_STEPS)

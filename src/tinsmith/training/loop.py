@@ -60,7 +60,7 @@ def train(
         torch.manual_seed(schedule.seed(step, rank))
         rate = schedule.learning_rate(step)
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_scale", 1)
         if task.baselines:
             task.baselines.survey(task, schedule.batches(step), False)
         rows = [each for batch in schedule.batches(step) for each in task.passes.of(batch)]

@@ -46,9 +46,8 @@ class _Training:
         self.settings = settings = replace(run.settings, dtype=task.precision.name)
         self.run = run = replace(run, settings=settings)
         self.stop = StopRequest()
-        self.scores: dict[
-            int, dict[str, float | None]
-        ] = {}  # the held-out ones that this command has measured, by step
+        self.rate_scales = task.rate_scales
+        self.scores: dict[int, dict[str, float | None]] = {}  # the held-out ones that this command measured, by step
         self.in_backward = task.plan.choice.steps_in_backward
         self.schedule = Schedule(settings, task.row_count(), task.row_groups)
         self.interval = self._evaluation_interval(task)
@@ -104,7 +103,7 @@ class _Training:
 
     @contextmanager
     def _optimizer(self) -> Iterator[Optimizer]:
-        optimizer = make_optimizer(list(self.parameters.values()), self.settings)
+        optimizer = make_optimizer(list(self.parameters.values()), self.settings, self.rate_scales)
         with ExitStack() as stack:
             if offload := getattr(optimizer, "offload", None):
                 stack.callback(offload.close)

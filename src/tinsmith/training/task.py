@@ -81,6 +81,7 @@ class Task(ABC):
     passes = Passes()
     baselines: Baselines | None = None
     row_groups: tuple[int, ...] | None = None  # a number for each training row, if only equal ones may share a step
+    rate_scales: Mapping[nn.Parameter, float] = MappingProxyType({})  # of those that learn at another rate
     # What the data has decided about the saved model, as JSON. Checkpoints keep it, so as to need no data.
     prompting: Mapping[str, Any] = MappingProxyType({})
 

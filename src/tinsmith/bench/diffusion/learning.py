@@ -21,7 +21,7 @@ from torch.nn import functional
 from tinsmith.bench.diffusion.architectures import letter_tokenizer
 from tinsmith.bench.harness import Request, Row, Table, check
 from tinsmith.diffusion.components import silence_logging
-from tinsmith.diffusion.data.folder import read_examples
+from tinsmith.diffusion.data.folder import Reading, read_examples
 from tinsmith.errors import UsageError
 
 SIDE = 32
@@ -35,7 +35,7 @@ PRETRAINING_STEPS = 300
 def run(request: Request) -> Iterator[Table]:
     if len(request.data) != 2:
         raise UsageError("diffusion_learning takes --data twice", "a folder of any photos, then one of a subject's")
-    others, _ = ([each.path for each in read_examples(path, PROMPT)[0]] for path in request.data)
+    others, _ = ([each.path for each in read_examples(path, Reading(PROMPT))[0]] for path in request.data)
     steps = request.steps or 800
     silence_logging()
     with request.folder() as folder:
@@ -46,7 +46,8 @@ def run(request: Request) -> Iterator[Table]:
         finally:
             torch.set_flush_denormal(False)
         data = {"data": request.data[1], "caption": PROMPT, "sample_count": 0, "cache_dir": folder / "cache"}
-        request.tinsmith("finetune", model=base, **data, out=out, lr=1e-3, steps=steps, eval_every=100)
+        tuning = {"method": "full", "lr": 1e-3, "schedule": "cosine", "batch_size": 4, "steps": steps}
+        request.tinsmith("finetune", model=base, **data, **tuning, out=out, eval_every=100)
         summary = json.loads((out / "summary.json").read_text())
         records = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
         samples = Path(tempfile.mkdtemp(prefix="tinsmith-samples-", dir=request.scratch))

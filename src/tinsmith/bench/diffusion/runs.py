@@ -99,6 +99,7 @@ def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[st
     photos.mkdir()
     for index in range(options["batch_size"]):
         Image.effect_noise((options["resolution"],) * 2, 64).save(photos / f"{index}.jpg")
+    options = {"method": "full"} | options
     options = options | {"model": model, "dtype": "bf16", "activation_checkpointing": "on", "step_in_backward": "on"}
     data = {"data": photos, "caption": "a dog", "cache_dir": model.with_name("cache"), "sample_count": 1}
     brief = {"steps": _STEPS, "sample_steps": 1, "keep_checkpoints": 0, "eval_every": 0}

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import ModuleType
@@ -121,13 +121,6 @@ class Pipeline(PipelineFiles, ABC):
     @property
     def adapter(self) -> SavedAdapter | None:
         return self.adapters.get(self.denoiser)
-
-    def describe_cuts(self, texts: Iterable[str], kind: str) -> list[str]:
-        """A note, if some of the texts are too long for even the encoder that reads the most."""
-        longest = max(self.encoders.values(), key=lambda encoder: encoder.length())
-        length = longest.length()
-        cut = sum(len(longest.tokenizer(longest.render(each), verbose=False).input_ids) > length for each in texts)
-        return [f"{cut:,} of the {kind} are cut to the {length} tokens that the model reads"] if cut else []
 
     def component_class(self, name: str) -> Any:
         if name in self.encoders:
