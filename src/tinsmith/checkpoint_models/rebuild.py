@@ -76,7 +76,8 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
 
 
 def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) -> Built:
-    pipeline = open_pipeline(settings.model, revision=checkpoint.manifest.revision)  # says so if diffusers is missing
+    # This says so if diffusers is missing.
+    pipeline = open_pipeline(settings.model, revision=checkpoint.manifest.revision, prediction=settings.prediction)
 
     from tinsmith.diffusion.components import silence_logging
     from tinsmith.diffusion.model import load_for_training, loader_for

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,11 +49,12 @@ class Loader:
         return torch.bfloat16 if self.pipeline.encoders[component].overflows_fp16 else self.dtype
 
     def scheme_of(self, component: str) -> str:
-        """How it is quantized. A VAE is too small for that to be worth the error."""
+        """How it is quantized. A VAE is too small for that to be worth the error, and NF4 changes what a text means."""
         encoder, adapter = self.pipeline.encoders.get(component), self.pipeline.adapter
         if component == VAE or (encoder and not encoder.quantizable):
             return "none"
-        return self.quantize or (adapter.quantize if adapter else "none")
+        scheme = self.quantize or (adapter.quantize if adapter else "none")
+        return "int8" if encoder and scheme != "none" else scheme
 
     def load(self, component: str, dtype: torch.dtype | None = None, *, trainable: bool = False) -> Any:
         """Patched and in evaluation mode, with its adapter if it has one; `trainable` is about that.
@@ -103,9 +106,16 @@ class Loader:
         config = sorted(item for item in self.pipeline.config(component).items() if not item[0].startswith("_"))
         digest = hashlib.sha256(repr((config, self.dtype_of(component), self.scheme_of(component))).encode())
         for path in files:
-            with self.pipeline.reading(component), path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            if path not in self._digests:
+                with self.pipeline.reading(component), path.open("rb") as file:
+                    self._digests[path] = hashlib.file_digest(file, "sha256").digest()
+            digest.update(self._digests[path])
         return digest.hexdigest()
+
+    @cached_property
+    def _digests(self) -> dict[Path, bytes]:
+        """A single file is read once for all its components."""
+        return {}
 
     def _fill(self, model: Any, stored: StoredWeights, scheme: str, location: str, cast: torch.dtype | None) -> None:
         """Stream the weights into an empty model of diffusers. Those to be quantized are first `cast`, if given."""
@@ -133,8 +143,9 @@ def silence_logging() -> None:
 
 def open_stored(pipeline: Pipeline, component: str) -> StoredWeights:
     files = pipeline.weight_files(component)
+    view = pipeline.single_file.views.get(component) if pipeline.single_file else None
     with pipeline.reading(component):
-        return StoredWeights(files)
+        return StoredWeights(files, None if view is None else lambda *_: dict(view))
 
 
 def locate_weights(model: Any, stored: StoredWeights) -> dict[str, str]:

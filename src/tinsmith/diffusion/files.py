@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
@@ -16,6 +16,7 @@ from tinsmith.models.files.hub import Repository, require_on_the_hub
 
 if TYPE_CHECKING:  # which imports torch
     from tinsmith.models.adapters.folder import SavedAdapter
+    from tinsmith.models.files.stored_tensor import Tensors
 
 CONFIG = "config.json"
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
@@ -24,12 +25,32 @@ _WEIGHTS = ("{}{}.safetensors", "{}.safetensors.index{}.json")  # of a stem and 
 _TIMEOUT_SECONDS = 10
 
 
+class Checkpoint(Protocol):
+    """A single file, whose weights take the place of a pipeline's own."""
+
+    path: Path
+    origin: str  # that pipeline: a folder, or a name on the Hub
+    views: dict[str, "Tensors"]  # by component
+
+
 @dataclass(frozen=True, eq=False)
 class PipelineFiles:
-    name: str  # a folder, or a name on the Hub; of an adapter, its base's
+    name: str  # a folder, a single file, or a name on the Hub; of an adapter, its base's
     folder: Path  # for the Hub, one commit's folder in the cache, with only the files that were asked for
     index: dict[str, Any]  # model_index.json
     adapters: dict[str, "SavedAdapter"] = field(default_factory=dict)  # by component
+    single_file: Checkpoint | None = None
+    scheduler_changes: dict[str, Any] = field(default_factory=dict)  # to its configuration
+    asked_prediction: str | None = None  # by this run, or by the one that trained the adapter
+    trigger: str | None = None  # likewise
+
+    @property
+    def source(self) -> str:
+        """The folder or the name on the Hub that `folder` belongs to."""
+        return self.single_file.origin if self.single_file else self.name
+
+    def is_in_single_file(self, component: str) -> bool:
+        return self.single_file is not None and component in self.single_file.views
 
     @property
     def components(self) -> list[str]:
@@ -44,7 +65,8 @@ class PipelineFiles:
 
     def config(self, component: str) -> dict[str, Any]:
         name = "scheduler_config.json" if component == "scheduler" else CONFIG
-        return read_json(self.folder / component / name, Phrase("give {model} a whole pipeline"))
+        config = read_json(self.folder / component / name, Phrase("give {model} a whole pipeline"))
+        return config | self.scheduler_changes if component == "scheduler" else config
 
     def small_files(self, component: str) -> list[Path]:
         """All that a component needs but its weights. The Hub's are fetched now."""
@@ -53,9 +75,9 @@ class PipelineFiles:
         return [path for path in found if ".index." not in path.name and not path.name.startswith(".")]
 
     def fetch_small_files(self, components: Iterable[str]) -> None:
-        if not Path(self.name).is_dir():
+        if not Path(self.source).is_dir():
             patterns = [f"{component}/{pattern}" for component in components for pattern in _SMALL_FILES]
-            fetch_snapshot(self.name, patterns, self.folder.name)
+            fetch_snapshot(self.source, patterns, self.folder.name)
 
     def has_weights(self, component: str) -> bool:
         return any(path.name == CONFIG for path in self.small_files(component))
@@ -65,14 +87,16 @@ class PipelineFiles:
 
     def weight_files(self, component: str) -> list[Path]:
         """The safetensors files of one variant. The Hub's are fetched now, unless some variant is in the cache."""
+        if self.single_file is not None and self.is_in_single_file(component):
+            return [self.single_file.path]
         stem = self.weights_stem(component)
         first = self._fetch_first(component, [form.format(stem, each) for each in _VARIANTS for form in _WEIGHTS])
         if first is None:
-            cause = f"the {component} of {self.name} has no {stem}.safetensors. Tinsmith never loads pickles"
+            cause = f"the {component} of {self.source} has no {stem}.safetensors. Tinsmith never loads pickles"
             raise UsageError(f"{cause} (.bin, .ckpt)", "load the pipeline once yourself and call save_pretrained")
         names = _shards(first) if ".index." in first.name else [first.name]
         if missing := [f"{component}/{name}" for name in names if not self._fetch_first(component, [name])]:
-            raise UsageError(f"{self.name} lacks {some_of(missing)}", "restore its files, or fetch it again")
+            raise UsageError(f"{self.source} lacks {some_of(missing)}", "restore its files, or fetch it again")
         return [self.folder / component / name for name in names]
 
     @contextmanager
@@ -88,8 +112,8 @@ class PipelineFiles:
 
     def _fetch_first(self, component: str, names: list[str]) -> Path | None:
         paths = [f"{component}/{name}" for name in names]
-        with _fetching(self.name):
-            return Repository(self.name, {"revision": self.folder.name}, cached_only=True).fetch_first(*paths)
+        with _fetching(self.source):
+            return Repository(self.source, {"revision": self.folder.name}, cached_only=True).fetch_first(*paths)
 
 
 def hub_has(name: str, file: str) -> bool:

@@ -12,9 +12,11 @@ from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import write_pipeline
 from tinsmith.diffusion.families.base import Conditioning, Pipeline
 from tinsmith.diffusion.patching import patch_diffusion
+from tinsmith.diffusion.pipeline import SINGLE_FILE_SUFFIX
 from tinsmith.diffusion.text import Tensors, moved
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
+from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.settings import Settings
 
 # For each text encoder, its embeddings; or its tokens, if that encoder is loaded and runs in each pass.
@@ -74,6 +76,15 @@ class LoadedModels:
         except SafetensorError as error:  # a full disk, for one
             raise OSError(str(error)) from error
 
+    def save_beside(self, grid: Path, run: RunFolder) -> None:
+        """Write the adapters that gave a sample grid, if there are any."""
+        if hasattr(self.denoiser, "peft_config"):
+            from tinsmith.diffusion.named_adapter import save_named_adapter
+
+            models, title = dict(self.models.items()), f"{run.path.resolve().name} {grid.stem}"
+            path = grid.with_suffix(SINGLE_FILE_SUFFIX)
+            run.write_file(path, lambda partial: save_named_adapter(models, self.pipeline, partial, title))
+
     def checkpoint_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()
         for name in self.models.keys() - {self.pipeline.denoiser}:
@@ -81,7 +92,8 @@ class LoadedModels:
 
 
 def loader_for(settings: Settings, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> Loader:
-    """The loader with a run's dtypes and quantization."""
+    """The loader with a run's dtypes, quantization and trigger word."""
+    pipeline = replace(pipeline, trigger=getattr(settings, "trigger", None) or pipeline.trigger)
     return Loader(pipeline, device, dtype, settings.quantize, settings.vae_dtype, settings.text_encoder_dtype)
 
 

@@ -1,5 +1,6 @@
 """Noise schedules: what a denoiser is shown and must predict in training, and the timesteps at which it samples."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +13,8 @@ import numpy as np
 from torch import Tensor
 
 _LEAST_QUANTILE = 1e-9
+_TARGETS = {"epsilon": "the noise", "v_prediction": "v", "sample": "the clean latents"}
+ZERO_SNR = "rescale_betas_zero_snr"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,17 @@ class NoiseSchedule(ABC):
     def add_noise(self, scheduler: Any, clean: Tensor, noise: Tensor, quantile: float) -> NoisedLatents:
         """`quantile` picks among the levels that training samples: 0 is the least noise and 1 the most."""
 
+    def prediction(self, config: dict[str, Any]) -> str | None:
+        """A scheduler's `prediction_type`, given its configuration. None where there is no choice."""
+        return None
+
+    @abstractmethod
+    def describe_target(self, config: dict[str, Any]) -> str: ...
+
+    def honouring(self, scheduler: Any) -> Any:
+        """The scheduler, or another if it passes over a part of its configuration that the model was trained with."""
+        return scheduler
+
     def set_timesteps(self, scheduler: Any, steps: int, latent_shape: tuple[int, ...]) -> None:
         scheduler.set_timesteps(steps)
 
@@ -49,7 +63,25 @@ class DiscreteDiffusion(NoiseSchedule):
         config = scheduler.config
         # A configuration keeps the keys of the scheduler that it was first written for, so those prove nothing.
         is_discrete = hasattr(scheduler, "alphas_cumprod") and config.get("timestep_type", "discrete") == "discrete"
-        return is_discrete and config.get("prediction_type", "epsilon") in ("epsilon", "v_prediction", "sample")
+        return is_discrete and config.get("prediction_type", "epsilon") in _TARGETS
+
+    def prediction(self, config: dict[str, Any]) -> str:
+        return str(config.get("prediction_type", "epsilon"))
+
+    def describe_target(self, config: dict[str, Any]) -> str:
+        kind = self.prediction(config)
+        return _TARGETS.get(kind, kind) + (", with zero terminal SNR" if config.get(ZERO_SNR) else "")
+
+    def honouring(self, scheduler: Any) -> Any:
+        config = dict(scheduler.config)
+        if not (config.get(ZERO_SNR) and self.can_train(scheduler)):
+            return scheduler
+        if ZERO_SNR in inspect.signature(type(scheduler)).parameters:
+            return scheduler
+        # From a prediction of the noise, DDIM would divide by the signal, which is zero at the last timestep.
+        is_noise = self.prediction(config) == "epsilon"
+        kind: Any = diffusers.EulerDiscreteScheduler if is_noise else diffusers.DDIMScheduler
+        return kind.from_config(config, **{ZERO_SNR: True}, timestep_spacing="trailing", clip_sample=False)
 
     def add_noise(self, scheduler: Any, clean: Tensor, noise: Tensor, quantile: float) -> NoisedLatents:
         timestep = min(int(quantile * len(scheduler.alphas_cumprod)), len(scheduler.alphas_cumprod) - 1)
@@ -72,6 +104,9 @@ class FlowMatching(NoiseSchedule):
     def can_train(self, scheduler: Any) -> bool:
         is_flow = isinstance(scheduler, diffusers.FlowMatchEulerDiscreteScheduler)
         return is_flow and not scheduler.config.invert_sigmas
+
+    def describe_target(self, config: dict[str, Any]) -> str:
+        return "the flow from the image to the noise"
 
     def add_noise(self, scheduler: Any, clean: Tensor, noise: Tensor, quantile: float) -> NoisedLatents:
         config, shift = scheduler.config, scheduler.config.shift

@@ -12,9 +12,7 @@ from lycoris import create_lycoris_from_weights
 from safetensors.torch import load_file, save_file
 
 from tinsmith.cli import main
-from tinsmith.diffusion.adapter_files import save_adapters
 from tinsmith.diffusion.components import Loader
-from tinsmith.diffusion.model import load_for_training, loader_for
 from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.workload import diffusion_workload
 from tinsmith.errors import UsageError
@@ -22,22 +20,7 @@ from tinsmith.nn.quantized import QuantizedLinear
 from tinsmith.runs.settings import Settings
 
 from support import pipelines
-
-
-def loaded_for(settings):
-    pipeline = open_pipeline(settings.model)
-    return load_for_training(settings, loader_for(settings, pipeline, torch.device("cpu"), torch.float32))
-
-
-def trained(model, folder, **options):
-    """With an adapter that is far from its start, and whose alpha is no simple multiple of its rank."""
-    loaded = loaded_for(Settings(str(model), folder, rank=2, alpha=3.0, train_text_encoder=True, **options))
-    torch.manual_seed(1)
-    for parameter in (each for each in loaded.models.parameters() if each.requires_grad):
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    folder.mkdir()
-    save_adapters(dict(loaded.models.items()), loaded.loader, folder)
-    return loaded
+from support.image_adapters import loaded_for, trained
 
 
 @torch.no_grad()
@@ -126,3 +109,12 @@ def test_weights_are_quantized_as_in_training_whatever_dtype_they_run_in(saved, 
     assert {layer.weight_dtype for layer in layers.values()} == {torch.bfloat16}
     for name, layer in layers.items():
         assert torch.equal(layer.quantized, loaded.denoiser.get_submodule(name).quantized)
+
+
+def test_a_text_encoder_is_never_held_in_less_than_int8(saved):
+    loader = Loader(open_pipeline(str(saved("flux"))), torch.device("cpu"), torch.float32, "nf4")
+    schemes = {
+        name: {each.scheme for each in loader.load(name).modules() if isinstance(each, QuantizedLinear)}
+        for name in loader.pipeline.models
+    }
+    assert schemes == {"vae": set(), "text_encoder": set(), "text_encoder_2": {"int8"}, "transformer": {"nf4"}}

@@ -65,3 +65,19 @@ def test_a_scheduler_with_another_kind_of_target_is_refused(saved, tmp_path):
     pipeline = with_scheduler(saved("sdxl"), tmp_path / "copy", "EDMEulerScheduler", sigma_min=0.002, sigma_max=80)
     with pytest.raises(UsageError, match="EDMEulerScheduler, for which Tinsmith knows no training target"):
         pipeline.noise_adder()
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+def test_zero_terminal_snr_is_honoured_where_the_scheduler_named_would_pass_over_it(prediction, saved, tmp_path):
+    pipeline = with_scheduler(saved("sd"), tmp_path / "copy", rescale_betas_zero_snr=True, prediction_type=prediction)
+    assert pipeline.class_name("scheduler") == "PNDMScheduler"
+    add_noise, scheduler = pipeline.noise_adder(), pipeline.new_scheduler()
+    torch.testing.assert_close(add_noise(CLEAN, NOISE, 1.0).noisy, NOISE, atol=2e-3, rtol=0)  # no signal is left
+    scheduler.set_timesteps(10)
+    assert scheduler.timesteps[0] == 999
+    sample = scheduler.add_noise(CLEAN, NOISE, scheduler.timesteps[:1])
+    for timestep in scheduler.timesteps:
+        scheduler.scale_model_input(sample, timestep)
+        target = add_noise(CLEAN, NOISE, (float(timestep) + 0.5) / 1000).target
+        sample = scheduler.step(target, timestep, sample).prev_sample
+    assert (sample - CLEAN).square().mean() < 2e-3

@@ -2,11 +2,11 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import diffusers
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from tinsmith.diffusion.files import PipelineFiles
 from tinsmith.diffusion.latents import VAE, Autoencoder, Geometry
+from tinsmith.diffusion.layouts import Layout
 from tinsmith.diffusion.schedules import AddNoise, NoiseSchedule
 from tinsmith.diffusion.text import Tensors, TextEncoder, concatenate
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models import streaming
 from tinsmith.models.adapters.folder import SavedAdapter
+from tinsmith.models.files.stored_tensor import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ class Pipeline(PipelineFiles, ABC):
     # An adapter goes on those of these layers that the denoiser has.
     target_layers: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2")
     fused_parts: ClassVar[FusedParts | None] = None
+    layout: ClassVar[Layout | None] = None  # of the denoiser in a single file, if the family has such files
+    # A key that only its single files have, and the pipeline on the Hub that has their configurations. The first wins.
+    origins: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
@@ -107,6 +112,20 @@ class Pipeline(PipelineFiles, ABC):
         side = side if isinstance(side, int) else min(side)
         return Geometry(channels, scale, scale * self.patch_size, scale * side)
 
+    def layouts(self) -> dict[str, Layout]:
+        """Of the components that a single file can hold."""
+        return {self.denoiser: self.layout} if self.layout else {}
+
+    @classmethod
+    def origin(cls, tensors: Mapping[str, StoredTensor]) -> str | None:
+        """The pipeline that completes a single file, if that is of this family. The denoiser's keys have no prefix."""
+        return next((name for key, name in cls.origins.items() if key in tensors), None)
+
+    def known_as(self) -> tuple[str, str]:
+        """In a file's metadata: its architecture in ModelSpec, and its version in kohya's scripts."""
+        name = self.title.lower().replace(" ", "-")
+        return name, name.replace("-", "_")
+
     # What follows is the same for every family.
 
     @cached_property
@@ -117,6 +136,16 @@ class Pipeline(PipelineFiles, ABC):
     @property
     def models(self) -> list[str]:
         return [VAE, *self.encoders, self.denoiser]
+
+    @property
+    def required(self) -> list[str]:
+        return [*self.models, *(each.tokenizer_name for each in self.encoders.values()), "scheduler"]
+
+    def without_extras(self) -> Self:
+        """Such as a safety checker, for which a single file has no place."""
+        extras: dict[str, Any] = {name: [None, None] for name in self.components if name not in self.required}
+        extras |= dict.fromkeys(self.index.keys() & {"requires_safety_checker"}, False)
+        return replace(self, index=self.index | extras)
 
     @property
     def adapter(self) -> SavedAdapter | None:
@@ -145,7 +174,13 @@ class Pipeline(PipelineFiles, ABC):
         if not (isinstance(kind, type) and issubclass(kind, diffusers.SchedulerMixin)):
             raise UsageError(f"diffusers has no scheduler {name}, which {self.name} names", "upgrade diffusers")
         with self.reading("scheduler"):
-            return kind.from_config(self.config("scheduler"))
+            return self.schedule.honouring(kind.from_config(self.config("scheduler")))
+
+    def prediction(self) -> str | None:
+        return self.schedule.prediction(self.config("scheduler"))
+
+    def describe_target(self) -> str:
+        return f"the {self.denoiser}'s target is {self.schedule.describe_target(self.config('scheduler'))}"
 
     def noise_adder(self) -> AddNoise:
         if not self.schedule.can_train(scheduler := self.new_scheduler()):

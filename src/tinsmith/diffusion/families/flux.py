@@ -1,5 +1,6 @@
 """FLUX.1: a flow-matching transformer over patches of latents, which reads T5's states and CLIP's pooled output."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,10 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith import ops
+from tinsmith.diffusion import layouts
 from tinsmith.diffusion.families.base import Conditioning, FusedParts, Guidance, Pipeline
+from tinsmith.diffusion.latents import VAE
+from tinsmith.diffusion.layouts import Layout
 from tinsmith.diffusion.schedules import FlowMatching
 from tinsmith.diffusion.text import T5, Clip, Tensors
 from tinsmith.errors import Phrase, UsageError
+from tinsmith.models.files.stored_tensor import StoredTensor
 
 _TIMESTEPS = 1000
 _OWN_LAYERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "proj_mlp", "proj_out")
@@ -58,6 +63,7 @@ class Flux(Pipeline):
     default_guidance = 3.5
     target_layers = (*Pipeline.target_layers, *_OWN_LAYERS)
     fused_parts = FusedParts(source, (source.FluxAttention,), _rope, changes=((source.FluxPosEmbed, _fp32_angles),))
+    layout = layouts.FLUX
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
         patches = functional.pixel_unshuffle(latents, self.patch_size)
@@ -82,6 +88,19 @@ class Flux(Pipeline):
             remedy = Phrase("leave out {guidance}")
             raise UsageError("this Flux, like FLUX.1-schnell, was made to sample without guidance", remedy)
         return Guidance(self.default_guidance if scale is None else scale, classifier_free=False)
+
+    def layouts(self) -> dict[str, Layout]:
+        clip, t5 = layouts.clip("text_encoders.clip_l."), Layout(("text_encoders.t5xxl.transformer.",))
+        return super().layouts() | {VAE: layouts.vae("vae."), "text_encoder": clip, "text_encoder_2": t5}
+
+    @classmethod
+    def origin(cls, tensors: Mapping[str, StoredTensor]) -> str | None:
+        if not tensors.keys() >= {"vector_in.in_layer.weight", "double_blocks.0.img_attn.qkv.weight"}:
+            return None
+        return f"black-forest-labs/FLUX.1-{'dev' if 'guidance_in.in_layer.weight' in tensors else 'schnell'}"
+
+    def known_as(self) -> tuple[str, str]:
+        return f"flux-1-{'dev' if self.config(self.denoiser).get('guidance_embeds') else 'schnell'}", "flux1"
 
 
 FAMILY = Flux

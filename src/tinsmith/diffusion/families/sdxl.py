@@ -1,12 +1,14 @@
 """SDXL: a UNet that reads two CLIPs, and how its image was cropped."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
+from tinsmith.diffusion import layouts
 from tinsmith.diffusion.families.base import Conditioning, Guidance, Pipeline
 from tinsmith.diffusion.latents import VAE, Geometry
+from tinsmith.diffusion.layouts import Layout
 from tinsmith.diffusion.schedules import DiscreteDiffusion
 from tinsmith.diffusion.text import Clip, Tensors
 from tinsmith.errors import Phrase, UsageError
@@ -35,6 +37,8 @@ class Sdxl(Pipeline):
     text_encoders = (PenultimateClip, ProjectedClip)
     schedule = DiscreteDiffusion()
     default_guidance = 5.0
+    layout = layouts.UNET
+    origins: ClassVar = {"label_emb.0.0.weight": "stabilityai/stable-diffusion-xl-base-1.0"}
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
         added = {"text_embeds": given.text["pooled"], "time_ids": given.crops.to(latents.device)}
@@ -50,6 +54,13 @@ class Sdxl(Pipeline):
             cause = f"{self.name} scales each channel of its latents by itself, as models trained with EDM do"
             raise UsageError(cause, Phrase("give {model} a pipeline with SDXL's own kind of VAE"))
         return super().geometry()
+
+    def layouts(self) -> dict[str, Layout]:
+        first, second = layouts.clip("conditioner.embedders.0."), layouts.open_clip("conditioner.embedders.1.")
+        return super().layouts() | {VAE: layouts.vae(), "text_encoder": first, "text_encoder_2": second}
+
+    def known_as(self) -> tuple[str, str]:
+        return "stable-diffusion-xl-v1-base", "sdxl_base_v1-0"
 
 
 FAMILY = Sdxl
