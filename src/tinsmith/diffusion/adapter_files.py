@@ -1,7 +1,7 @@
-"""Writes a pipeline's adapters for each library that loads some: peft, diffusers or LyCORIS, and ComfyUI.
+"""Writes a pipeline's adapters for each library that loads some: peft, and diffusers or LyCORIS.
 
-In the files of diffusers and LyCORIS, alpha / rank is multiplied into the weights. Their readers disagree on where to
-find that scale, and all take 1 when they find none.
+In the files of the last two, alpha / rank is multiplied into the weights. Their readers disagree on where to find that
+scale, and all take 1 when they find none.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tinsmith.diffusion.components import Loader
-from tinsmith.diffusion.named_adapter import save_named_adapter
-from tinsmith.diffusion.pipeline import LORA_FILE, LYCORIS_FILE, RECORD, RECORD_FORMAT, SINGLE_FILE_SUFFIX
+from tinsmith.diffusion.pipeline import LORA_FILE, LYCORIS_FILE, RECORD, RECORD_FORMAT
 from tinsmith.models.adapters.injection import ADAPTER_NAME, adapter_tensors, save_adapter
 from tinsmith.models.files.folders import write_json
-
-# Loaders look for files whose names end in these.
-_TAKEN_STEMS = ("model", "lycoris", "pytorch_lora_weights")
 
 
 def save_adapters(models: Mapping[str, Any], loader: Loader, folder: Path) -> None:
@@ -42,9 +38,6 @@ def save_adapters(models: Mapping[str, Any], loader: Loader, folder: Path) -> No
         _save(lora, folder / LORA_FILE)
     record = {"format": RECORD_FORMAT, "prediction": pipeline.asked_prediction, "trigger": pipeline.trigger}
     write_json(folder / RECORD, record)
-    title = folder.resolve().parent.name  # the run's
-    stem = f"{title}-adapter" if not title or title.lower().endswith(_TAKEN_STEMS) else title
-    save_named_adapter(models, pipeline, folder / f"{stem}{SINGLE_FILE_SUFFIX}", title)
 
 
 def _for_lycoris(model: Any, config: Any) -> Iterator[tuple[str, Tensor]]:

@@ -50,11 +50,14 @@ class Loader:
 
     def scheme_of(self, component: str) -> str:
         """How it is quantized. A VAE is too small for that to be worth the error, and NF4 changes what a text means."""
+        scheme = self._asked_scheme(component)
+        return "int8" if component in self.pipeline.encoders and scheme != "none" else scheme
+
+    def _asked_scheme(self, component: str) -> str:
         encoder, adapter = self.pipeline.encoders.get(component), self.pipeline.adapter
         if component == VAE or (encoder and not encoder.quantizable):
             return "none"
-        scheme = self.quantize or (adapter.quantize if adapter else "none")
-        return "int8" if encoder and scheme != "none" else scheme
+        return self.quantize or (adapter.quantize if adapter else "none")
 
     def load(self, component: str, dtype: torch.dtype | None = None, *, trainable: bool = False) -> Any:
         """Patched and in evaluation mode, with its adapter if it has one; `trainable` is about that.
@@ -104,7 +107,7 @@ class Loader:
         if (adapter := self.pipeline.adapters.get(component)) is not None:
             files += [adapter.folder / adapter_folder.CONFIG, adapter.folder / adapter_folder.WEIGHTS]
         config = sorted(item for item in self.pipeline.config(component).items() if not item[0].startswith("_"))
-        digest = hashlib.sha256(repr((config, self.dtype_of(component), self.scheme_of(component))).encode())
+        digest = hashlib.sha256(repr((config, self.dtype_of(component), self._asked_scheme(component))).encode())
         for path in files:
             if path not in self._digests:
                 with self.pipeline.reading(component), path.open("rb") as file:

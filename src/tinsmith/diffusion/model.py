@@ -14,6 +14,7 @@ from tinsmith.diffusion.families.base import Conditioning, Pipeline
 from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import SINGLE_FILE_SUFFIX
 from tinsmith.diffusion.text import Tensors, moved
+from tinsmith.messages import note
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
 from tinsmith.runs.folder import RunFolder
@@ -76,14 +77,18 @@ class LoadedModels:
         except SafetensorError as error:  # a full disk, for one
             raise OSError(str(error)) from error
 
-    def save_beside(self, grid: Path, run: RunFolder) -> None:
-        """Write the adapters that gave a sample grid, if there are any."""
-        if hasattr(self.denoiser, "peft_config"):
-            from tinsmith.diffusion.named_adapter import save_named_adapter
+    def save_named(self, run: RunFolder, grid: Path | None = None) -> None:
+        """Write the adapters, if there are any, as one file: beside the grid that they gave, or else as the run's."""
+        if not hasattr(self.denoiser, "peft_config"):
+            return
+        from tinsmith.diffusion.named_adapter import save_named_adapter
 
-            models, title = dict(self.models.items()), f"{run.path.resolve().name} {grid.stem}"
-            path = grid.with_suffix(SINGLE_FILE_SUFFIX)
-            run.write_file(path, lambda partial: save_named_adapter(models, self.pipeline, partial, title))
+        models, name = dict(self.models.items()), run.path.resolve().name
+        path = grid.with_suffix(SINGLE_FILE_SUFFIX) if grid else run.path / f"{name}{SINGLE_FILE_SUFFIX}"
+        title = f"{name} {grid.stem}" if grid else name
+        run.write_file(path, lambda partial: save_named_adapter(models, self.pipeline, partial, title))
+        if grid is None:
+            note(f"the adapter for ComfyUI is {path}")
 
     def checkpoint_activations(self) -> None:
         self.denoiser.enable_gradient_checkpointing()

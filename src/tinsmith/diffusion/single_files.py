@@ -20,7 +20,7 @@ from tinsmith.diffusion.layouts import DENOISER_PREFIXES, Part
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import first_line, some_of
 from tinsmith.models.files.folders import local_folder
-from tinsmith.models.files.stored_tensor import StoredTensor, TensorFile, Tensors
+from tinsmith.models.files.stored_tensor import StoredTensor, TensorFile, Tensors, transposed, unstacked
 
 V_MARK, ZERO_SNR_MARK = "v_pred", "ztsnr"  # keys of empty tensors
 SMALL_FILES = "tinsmith.pipeline"  # in the metadata of an export: its configurations and tokenizers, as a zip in base64
@@ -40,12 +40,16 @@ class SingleFile:
             raise UsageError(f"cannot read {path} ({first_line(error)})", "restore it, or fetch it again") from None
         self.path, self.tensors, self.metadata = path, file.tensors(), file.metadata
         self.views: dict[str, Tensors] = {}  # of the components that it holds
-        if any(word in key for key in self.tensors for word in _ADAPTER_WORDS):
+        adapted = {key for key in self.tensors if any(word in key for word in _ADAPTER_WORDS)}
+        if adapted and not any(key.endswith(".weight") for key in self.tensors.keys() - adapted):
             remedy = Phrase("give {model} a whole model, or the run or the checkpoint that the adapter came from")
             raise UsageError(f"{path} holds only an adapter", remedy)
         if any(mark in self.tensors for mark in _EDM_MARKS):
             cause = f"{path} was trained with EDM, for which Tinsmith knows no training target"
             raise UsageError(cause, Phrase("give {model} another checkpoint"))
+        for key in [key for key in self.tensors if key.endswith(".model.text_projection.weight")]:
+            (turned,) = unstacked(transposed([self.tensors[key]]))  # some programs save OpenCLIP's as a linear layer's
+            self.tensors.setdefault(key.removesuffix(".weight"), turned)
         self.origin = self._find_origin()
 
     def scheduler_changes(self) -> dict[str, object]:

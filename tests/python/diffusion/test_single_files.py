@@ -16,6 +16,7 @@ from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import export_single_file
 from tinsmith.diffusion.families import FAMILIES
 from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.diffusion.single_files import SingleFile
 from tinsmith.errors import UsageError
 from tinsmith.models.merging import merge_weights
 
@@ -122,6 +123,24 @@ def test_only_what_a_file_lacks_comes_from_the_hub(family, origin, kept, foreign
         assert_loads_as(path, saved(family))
     weights = {each.partition("/")[0] for each in hub.fetched if each.endswith(".safetensors")}
     assert weights == ({"vae", "text_encoder", "text_encoder_2"} if kept else set())
+
+
+def test_the_oddities_of_merged_files_are_read(foreign, saved):
+    def change(file):
+        file[f"{key}.weight"] = file.pop(key).t().contiguous()
+        file["lora_te_text_model_encoder_layers_0_mlp_fc1.lora_up.weight"] = torch.ones(2, 2)
+        return {name.replace("transformer.text_model.", "transformer."): each for name, each in file.items()}
+
+    key = "conditioner.embedders.1.model.text_projection"
+    assert_loads_as(foreign("sdxl", change), saved("sdxl"))
+
+
+@pytest.mark.parametrize(("spread", "ending"), [(0.12, "2-1"), (0.06, "2-1-base")])
+def test_the_second_versions_target_is_told_by_its_weights(spread, ending, foreign):
+    biases = {
+        "model.diffusion_model.output_blocks.11.1.transformer_blocks.0.norm1.bias": torch.tensor([spread, -spread])
+    }
+    assert SingleFile(foreign("sd-v", lambda file: file | biases, alone=True)).origin.endswith(ending)
 
 
 def test_fp8_weights_are_read_with_their_scales(foreign, exported):
