@@ -49,7 +49,7 @@ def _metadata(models: Mapping[str, Any], pipeline: Pipeline, title: str) -> dict
 
 @torch.no_grad()
 def _converted(models: Mapping[str, Any], saved: dict[str, dict[str, Tensor]], pipeline: Pipeline) -> dict[str, Tensor]:
-    result = {}
+    result: dict[str, Tensor] = {}
     for name, model in models.items():
         layers: dict[str, dict[str, Tensor]] = {}
         for key, tensor in saved[name].items():
