@@ -98,7 +98,7 @@ class LoadedModels:
 
 def loader_for(settings: Settings, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> Loader:
     """The loader with a run's dtypes, quantization and trigger word."""
-    pipeline = replace(pipeline, trigger=getattr(settings, "trigger", None) or pipeline.trigger)
+    pipeline = replace(pipeline, trigger=settings.trigger or pipeline.trigger)
     return Loader(pipeline, device, dtype, settings.quantize, settings.vae_dtype, settings.text_encoder_dtype)
 
 

@@ -170,6 +170,7 @@ class SampleGridWriter:
             if image is not None:
                 grid.paste(image, (index % columns * width, index // columns * height))
         RunFolder(folder).write_file(path, lambda partial: grid.save(partial, "PNG"))
+        loaded.save_named(RunFolder(folder), path)
 
 
 class DiffusionTask(Task):
@@ -207,6 +208,9 @@ class DiffusionTask(Task):
     def save(self, folder: Path) -> None:
         self._loaded.save(folder)
 
+    def save_beside_final(self, folder: Path) -> None:
+        self._loaded.save_named(RunFolder(folder))
+
 
 def load_diffusion_task(
     settings: Settings, examples: list[Example], notes: Sequence[str] = (), revision: str | None = None
@@ -241,7 +245,7 @@ def load_diffusion_task(
         unseen = Phrase("the run shows at most {:,} of the {:,} images; {epochs:1} shows all", shown, len(images.train))
         task.notes.append(str(unseen))
     task.data_notes = [*images.notes, *notes, *cuts]
-    task.notes += [f"{pipeline.title}: training the {' and the '.join(loaded.models)}"]
+    task.notes += [f"{pipeline.title}: training the {' and the '.join(loaded.models)}", pipeline.describe_target()]
     task.notes += str(patch_diffusion(loaded.models)).splitlines()
     task.notes += [*describe_start(settings, pipeline.adapter, loaded.models), plan.verdict, *plan.notes]
     return task

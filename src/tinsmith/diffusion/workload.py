@@ -70,7 +70,7 @@ class DiffusionWorkload:
 
 def diffusion_workload(settings: Settings, examples: list[Example], revision: str | None = None) -> DiffusionWorkload:
     """Describe a run from its pipeline's small files alone. Without examples, every batch is taken to be full."""
-    pipeline = open_pipeline(settings.model, revision=revision)
+    pipeline = open_pipeline(settings.model, revision=revision, prediction=settings.prediction)
     _check_options(settings, pipeline)
     geometry = pipeline.geometry()
     resolution, _ = geometry.checked(settings.resolution)

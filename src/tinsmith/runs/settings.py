@@ -198,6 +198,9 @@ class Settings:
     held_out_images: int | None = _image(
         None, "scored and not trained on (default: a twentieth, from 5 images on)", "N", _FROM_0
     )
+    prediction: str | None = _image(
+        None, "what a UNet predicts (default: as its scheduler or its single file says)", choices=("noise", "v")
+    )
     train_text_encoder: bool = _image(False, "also train the CLIP text encoders")
     text_encoder_lr: float | None = _diffusion(
         None, Phrase("train them at this peak rate (default: as {lr})"), "X", _RATE, resume="tunable"

@@ -80,6 +80,9 @@ class DistributedTask(Task):
     def save(self, folder: Path) -> None:
         self._task.save(folder)
 
+    def save_beside_final(self, folder: Path) -> None:
+        self._task.save_beside_final(folder)
+
     def write_samples(self, folder: Path, step: int, *, last: bool) -> None:
         self._task.write_samples(folder, step, last=last)
 

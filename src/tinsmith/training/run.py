@@ -255,6 +255,7 @@ class _Training:
         release_cache(self.task.precision.device)
         with self.task.gathered():
             processes.on_main(lambda: folder.write_folder(folder.final, self.task.save))
+            processes.on_main(lambda: self.task.save_beside_final(folder.path))
 
     @property
     def _diverged(self) -> bool:

@@ -117,5 +117,8 @@ class Task(ABC):
         """Within it, the main process's model has whole weights, and can be saved."""
         return nullcontext()
 
+    def save_beside_final(self, folder: Path) -> None:  # noqa: B027 (optional)
+        """Write the result for other programs into the run's folder. The main process calls it after `save`."""
+
     def write_samples(self, folder: Path, step: int, *, last: bool) -> None:  # noqa: B027 (optional)
         """Show in the run's folder how the model does. The main process calls it at step 0 and after each step."""

@@ -157,7 +157,7 @@ def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_comman
         (("--held-out-images", 5), "leaves none of 5"),
         (("--data", __file__), "needs --data to be a folder of images"),
         (("--model", "small-llama", "--from-scratch"), "is a folder of images"),
-        (("--model", __file__), "is a single file; make it a pipeline"),
+        (("--model", __file__), "is no .safetensors checkpoint; Tinsmith never loads pickles"),
         (("--model", "small-llama", "--from-scratch", "--data", __file__), "--resolution is only for diffusion models"),
     ],
 )

@@ -31,6 +31,7 @@ from tinsmith.messages import note
 # derive from the keys, so a new value also stops runs from resuming.
 _FORMAT = 1
 _CHECKSUM = "checksum"
+_EDITION = 2  # a new one passes over all entries, and keeps the keys. In the first, T5 could be NF4.
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,13 @@ class Encodings:
             raise UsageError(f"{self._folder} does not keep what is written to it", Phrase("change {cache_dir}"))
         return entry
 
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{_key(_EDITION, key)}.entry"
+
     def _cached(self, request: EncodeRequest) -> Tensors | None:
         """None for an entry that is absent or damaged."""
         try:
-            entry = load((path := self._folder / f"{request.key}.entry").read_bytes())
+            entry = load((path := self._path(request.key)).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (KeyError, OSError, RuntimeError, SafetensorError, ValueError):
@@ -119,7 +123,7 @@ class Encodings:
             try:
                 with os.fdopen(descriptor, "wb") as file:
                     file.write(save(entry | {_CHECKSUM: _checksum(key, entry)}))
-                Path(draft).replace(self._folder / f"{key}.entry")
+                Path(draft).replace(self._path(key))
             finally:
                 Path(draft).unlink(missing_ok=True)
         except OSError as error:

@@ -108,7 +108,7 @@ def save_record(adapter: SavedAdapter) -> None:
         "fingerprint": adapter.fingerprint,
         "quantized": adapter.quantized,
     }
-    if adapter.base and Path(adapter.base).is_dir():  # for the day when both folders have moved
+    if adapter.base and Path(adapter.base).exists():  # for the day when both folders have moved
         record["relative_base"] = os.path.relpath(lasting_name(adapter.base), adapter.folder.resolve())
     write_json(adapter.folder / RECORD, record)
 
@@ -135,9 +135,9 @@ def _locate_base(folder: Path, name: object, relative: object) -> str:
     if not isinstance(name, str) or not name:
         raise UsageError(f"the adapter in {folder} does not say which model it is for", remedy)
     # peft saves the path as it was given, which from another working directory means nothing.
-    has_moved = not Path(name).is_dir() or not (Path(name).is_absolute() or Path(name) == folder)
-    if has_moved and isinstance(relative, str) and (folder / relative).is_dir():
+    has_moved = not Path(name).exists() or not (Path(name).is_absolute() or Path(name) == folder)
+    if has_moved and isinstance(relative, str) and (folder / relative).exists():
         return lasting_name(str(folder / relative))
-    if Path(name).is_dir() or not (relative or name.startswith((".", "/")) or name.count("/") > 1):
+    if Path(name).exists() or not (relative or name.startswith((".", "/")) or name.count("/") > 1):
         return name
     raise UsageError(f"the adapter in {folder} is for the model in {name}, which is not there", remedy)

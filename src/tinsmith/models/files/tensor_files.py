@@ -95,11 +95,23 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total_byte
         write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
 
 
+def write_file(
+    path: Path, tensors: Iterable[tuple[str, Tensor]], total_bytes: int, metadata: Mapping[str, str]
+) -> None:
+    """As `write_shards`, but into one file whatever their size."""
+    shard = _Shard(path, total_bytes // _HEADER_SHARE + len(json.dumps(metadata)), metadata)
+    with shard.file:
+        for key, tensor in tensors:
+            shard.add(key, tensor)
+            del tensor
+        shard.finish()
+
+
 class _Shard:
-    def __init__(self, path: Path, reserved: int) -> None:
+    def __init__(self, path: Path, reserved: int, metadata: Mapping[str, str] = METADATA) -> None:
         self.path, self.file, self.size = path, _create(path), 0
         self.checksums: dict[str, tuple[str, list[int], int]] = {}
-        self._header, self._reserved = _Header(), self.file.seek(reserved - reserved % _WORD_BYTES)
+        self._header, self._reserved = _Header(metadata), self.file.seek(reserved - reserved % _WORD_BYTES)
         self._ragged: dict[str, Tensor] = {}  # not whole words, so they go last: they would misalign what follows
 
     def add(self, key: str, tensor: Tensor) -> None:

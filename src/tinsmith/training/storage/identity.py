@@ -65,7 +65,8 @@ def fingerprints_of_model(model: nn.Module, settings: Settings) -> dict[str, str
     # The weights' shapes do not tell the number of heads, say.
     with suppress(OSError, ValueError, RuntimeError):
         path = Path(settings.model).expanduser()
-        config = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+        is_config = path.is_file() and path.suffix.lower() != ".safetensors"  # which would be read whole
+        config = json.loads((path if is_config else path / "config.json").read_bytes())
         found["config"] = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
     return found
 
