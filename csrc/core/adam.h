@@ -35,46 +35,70 @@ TS_FUNCTION void step_plain(TS_THREAD Block& block, TS_CONSTANT UpdateShared& sh
   }
 }
 
+// What a block's quantized moments and its gradients are multiplied by.
+struct Gains {
+  F32 first;
+  F32 second;
+  F32 decayed_unit;
+  F32 beta2;
+};
+
+TS_FUNCTION Gains gains_of(Header header, TS_CONSTANT UpdateShared& shared, float scale) {
+  const Gains gains = {splat(shared.first_gain * scale), splat(shared.second_gain * scale), header.unit * shared.beta1,
+                       splat(shared.beta2)};
+  return gains;
+}
+
+template <int Bits>
+TS_FUNCTION void advance_moments(Header header, U32 codes, F32 gradient, Gains gains, TS_THREAD F32& first,
+                                 TS_THREAD F32& second) {
+  const F32 stored = decode_second(header, worked_codes<Bits>(codes & ((1U << Bits) - 1)));
+  const F32 root = picked<Bits>(square_root(stored), codes);
+  const F32 share = gradient * gains.second;
+  first = fused(decode_ratio<Bits>(codes, gains.decayed_unit), root, gradient * gains.first);
+  second = fused(share, share, picked<Bits>(stored * gains.beta2, codes));
+}
+
+// Rounding can break the bound that exact Adam obeys; unclamped, 4-bit state takes steps of many times lr.
+TS_FUNCTION F32 bounded_direction(TS_THREAD F32& first, F32 second, TS_CONSTANT UpdateShared& shared, UpdateItem item) {
+  const F32 root = square_root(second);
+  first = clamp_magnitude(first, root * shared.ratio_limit);
+  return adam_direction(first, root, item.correction, shared.epsilon);
+}
+
+template <int Bits>
+TS_FUNCTION F32 ratio_to_stored(Header header, F32 first, U32 code) {
+  return first * picked<Bits>(inverse_root_estimate(decode_second(header, worked_codes<Bits>(code))), code);
+}
+
 // State of 4 or 8 bits: three passes, with a reduction over the lanes before each grid is known.
 template <int WeightType, int Bits, class Block>
 TS_FUNCTION void step_quantized(TS_THREAD Block& block, TS_CONSTANT UpdateShared& shared, UpdateItem item,
                                 const TS_THREAD F32* gradients, float scale, U32 counter) {
-  const F32 first_gain = splat(shared.first_gain * scale);
-  const F32 second_gain = splat(shared.second_gain * scale);
-  const F32 decayed_unit = block.header.unit * shared.beta1;
+  const Gains gains = gains_of(block.header, shared, scale);
   F32 first[Block::kCount];
   F32 second[Block::kCount];
   U32 least = splat(kInfinityBits);
   U32 greatest = splat(0U);
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
-    const U32 codes = get(block.first, k);
-    const F32 stored = decode_second(block.header, worked_codes<Bits>(codes & ((1U << Bits) - 1)));
-    const F32 root = picked<Bits>(square_root(stored), codes);
-    const F32 share = gradients[k] * second_gain;
-    first[k] = fused(ratio_in_units<Bits>(codes) * decayed_unit, root, gradients[k] * first_gain);
-    second[k] = fused(share, share, picked<Bits>(stored * shared.beta2, codes));
+    advance_moments<Bits>(block.header, get(block.first, k), gradients[k], gains, first[k], second[k]);
     least = min_signed(least, as_bits(second[k]));
     greatest = max_signed(greatest, as_bits(second[k]));
   }
   fit_second_grid<Bits, Block::kLanes>(block.header, least, greatest);
 
   const F32 inverse_gap = quotient(splat(1.0F), to_float(block.header.gap));
-  F32 ratios[Block::kCount];
   U32 pending[Block::kCount];  // the first moment's noise above, the second moment's code below
   F32 greatest_ratio = splat(0.0F);
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
     const Noise noise = element_noise<Block>(counter, k);
-    const F32 root = square_root(second[k]);
-    // Rounding can break the bound that exact Adam obeys; unclamped, 4-bit state takes steps of many times lr.
-    const F32 bounded = clamp_magnitude(first[k], root * shared.ratio_limit);
-    const F32 direction = adam_direction(bounded, root, item.correction, shared.epsilon);
+    const F32 direction = bounded_direction(first[k], second[k], shared, item);
     move_weight<WeightType>(block, k, direction, noise.weight, shared.keep, item.rate);
     const U32 code = encode_second<Bits>(second[k], block.header.origin, inverse_gap, noise.second);
-    const F32 stored = decode_second(block.header, worked_codes<Bits>(code));
-    ratios[k] = bounded * picked<Bits>(inverse_root_estimate(stored), code);
-    greatest_ratio = greater_magnitude(greatest_ratio, ratios[k]);
+    first[k] = ratio_to_stored<Bits>(block.header, first[k], code);
+    greatest_ratio = greater_magnitude(greatest_ratio, first[k]);
     pending[k] = noise.first + code;
   }
   fit_ratio_grid<Bits, Block::kLanes>(block.header, greatest_ratio, kLeastRatio);
@@ -82,8 +106,8 @@ TS_FUNCTION void step_quantized(TS_THREAD Block& block, TS_CONSTANT UpdateShared
   const F32 inverse_unit = quotient(splat(1.0F), block.header.unit);
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
-    const U32 code = encode_ratio<Bits>(ratios[k], inverse_unit, pending[k]);
-    put(block.first, k, code << Bits | (pending[k] & ((1U << Bits) - 1)));
+    put(block.first, k,
+        encode_ratio<Bits, Bits>(first[k], inverse_unit, pending[k]) | (pending[k] & ((1U << Bits) - 1)));
   }
 }
 

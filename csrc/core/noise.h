@@ -28,11 +28,12 @@ struct Noise {
 // Counters add: that of index a + b is noise_counter(key, a) + b * kNoiseStride.
 TS_FUNCTION U32 noise_counter(u32 key, U32 index) { return index * kNoiseStride + key; }
 
-TS_FUNCTION Noise sample_noise(U32 counter) {
-  const U32 hash = (counter ^ counter >> 16) * kNoiseMixer;
+TS_FUNCTION Noise noise_of(U32 hash) {
   const Noise noise = {hash, hash << 16, hash * kNoiseSecondMixer};
   return noise;
 }
+
+TS_FUNCTION Noise sample_noise(U32 counter) { return noise_of((counter ^ counter >> 16) * kNoiseMixer); }
 
 }  // namespace TS_LANES
 #endif  // TS_LANES

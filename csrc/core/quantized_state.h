@@ -24,11 +24,12 @@ struct Header {
   U32 gap;
 };
 
-// The code nearest below `position` + noise. `position` arrives with 2^Bits added, so that its mantissa is the
-// position in fixed point, and the rounding is one integer sum.
-template <int Bits>
+// The code nearest below `position` + noise, `Shift` bits up. `position` arrives with 2^Bits added, so that its
+// mantissa is the position in fixed point, and the rounding is one integer sum.
+template <int Bits, int Shift = 0>
 TS_FUNCTION U32 round_to_code(F32 position, U32 noise) {
-  return (as_bits(position) + (noise >> (32 - kMantissaBits + Bits))) >> (kMantissaBits - Bits) & ((1U << Bits) - 1);
+  const U32 sum = as_bits(position) + (noise >> (32 - kMantissaBits + Bits));
+  return sum >> (kMantissaBits - Bits - Shift) & (((1U << Bits) - 1) << Shift);
 }
 
 template <int Bits, int Lanes>
@@ -72,17 +73,22 @@ TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest, float le
   header.unit = as_float(top) * (kGridMargin / float((1 << (Bits - 1)) - 1));
 }
 
-template <int Bits>
+template <int Bits, int Shift = 0>
 TS_FUNCTION U32 encode_ratio(F32 ratio, F32 inverse_unit, U32 noise) {
-  return round_to_code<Bits>(fused(ratio, inverse_unit, splat(float((1 << Bits) + (1 << (Bits - 1))))), noise);
+  return round_to_code<Bits, Shift>(fused(ratio, inverse_unit, splat(float((1 << Bits) + (1 << (Bits - 1))))), noise);
 }
 
-// How many units the ratio in an element's pair of codes is from zero.
+// The ratio in an element's pair of codes.
 template <int Bits>
-TS_FUNCTION F32 ratio_in_units(U32 codes) {
-  // In a float of magnitude 2^(23 - Bits), the upper code's place is worth one: no shift and no conversion is needed.
+TS_FUNCTION F32 decode_ratio(U32 codes, F32 unit) {
+#ifdef TS_WIDTH
+  return fused(to_float(codes >> Bits), unit, unit * -float(1 << (Bits - 1)));
+#else
+  // A GPU converts slowly. In a float of magnitude 2^(23 - Bits), the upper code's place is worth one.
   const float base = float(1 << (kMantissaBits - Bits));
-  return as_float((codes & (((1U << Bits) - 1) << Bits)) | as_bits(splat(base))) - (base + float(1 << (Bits - 1)));
+  return (as_float((codes & (((1U << Bits) - 1) << Bits)) | as_bits(splat(base))) - (base + float(1 << (Bits - 1)))) *
+         unit;
+#endif
 }
 
 // A rule's only moment, from the lowest bits of `codes`.

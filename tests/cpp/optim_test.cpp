@@ -295,6 +295,42 @@ TEST(MomentumStep, ClipsAndRefusesBadInput) {
   EXPECT_NEAR(weights[0], -0.6, 1e-6);
 }
 
+TEST_P(Momentum, AdafactorFollowsItsPaper) {
+  constexpr std::size_t kRows = 70;
+  constexpr std::size_t kColumns = 91;
+  std::vector<float> weights(kRows * kColumns);
+  std::vector<float> gradients(weights.size());
+  std::vector<double> expected(weights.size());
+  std::vector<double> rows(kRows);
+  std::vector<double> columns(kColumns);
+  AdafactorState state(kRows, kColumns);
+  const std::vector<AdafactorParameter> parameters{{std::span(weights), std::span<const float>(gradients), &state}};
+  for (int step = 1; step <= 3; ++step) {
+    const double keep = 1 - std::pow(step, -0.8);
+    for (double& mean : rows) mean *= keep;
+    for (double& mean : columns) mean *= keep;
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      gradients[i] = static_cast<float>(step * std::sin(static_cast<double>(i * i) + step));
+      rows[i / kColumns] += (1 - keep) * gradients[i] * gradients[i] / kColumns;
+      columns[i % kColumns] += (1 - keep) * gradients[i] * gradients[i] / kRows;
+    }
+    const double mean = std::accumulate(rows.begin(), rows.end(), 0.0) / kRows;
+    const auto direction = [&](std::size_t i) {
+      return gradients[i] / std::sqrt(rows[i / kColumns] * columns[i % kColumns] / mean);
+    };
+    double square_sum = 0;
+    for (std::size_t i = 0; i < weights.size(); ++i) square_sum += direction(i) * direction(i);
+    const double excess = std::max(1.0, std::sqrt(square_sum / static_cast<double>(weights.size())));
+    for (std::size_t i = 0; i < weights.size(); ++i) expected[i] -= 0.5 * direction(i) / excess;
+    adafactor_step(parameters, {.lr = 0.5, .beta2_decay = -0.8});
+  }
+  for (std::size_t i = 0; i < weights.size(); ++i) ASSERT_NEAR(weights[i], expected[i], 1e-5) << i;
+  EXPECT_NEAR(state.columns().back(), columns.back(), 1e-5);
+  EXPECT_THROW(adafactor_step(parameters, {.momentum = 0.9}), std::invalid_argument);
+  EXPECT_THROW(adafactor_step(parameters, {.clip_threshold = 0}), std::invalid_argument);
+  EXPECT_EQ(state.steps(), 3U);
+}
+
 TEST(Runtime, PicksAVectorInstructionSetWhereThereIsOne) {
 #ifdef __aarch64__
   EXPECT_EQ(available_cpu_isas().front(), "neon");

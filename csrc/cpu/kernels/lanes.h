@@ -16,11 +16,11 @@ inline constexpr std::size_t kCacheLine = 64;
 inline constexpr std::size_t kPrefetchBytes = 2048;
 
 // A block is read in one burst and then worked on, which leaves the processor's own prefetcher idle for most of the
-// time; so each line that is read asks for one of a later block.
+// time; so each line that is read asks for one of a later block. In a rolled loop, asking costs less than a branch.
 template <class Element>
 TS_FUNCTION void prefetch_after(const Element* elements, int k) {
   const std::size_t index = static_cast<std::size_t>(k) * kWidth;
-  if (index * sizeof(Element) % kCacheLine == 0)
+  if (!__builtin_constant_p(k) || index * sizeof(Element) % kCacheLine == 0)
     __builtin_prefetch(elements + index + kPrefetchBytes / sizeof(Element));
 }
 

@@ -1,4 +1,4 @@
-// 16-bit elements as lanes hold them when each lane has two neighbours: vector 2n is the even elements of the n-th
+// Narrow elements as lanes hold them when each lane has two neighbours: vector 2n is the even elements of the n-th
 // stretch of words, and vector 2n + 1 the odd ones. No element then crosses lanes on its way in or out.
 #pragma once
 
@@ -42,6 +42,21 @@ TS_FUNCTION void put(Pairs<u16>& pairs, int k, U32 bits) {
     pairs.even = bits;
   } else {
     write(pairs.elements + static_cast<std::ptrdiff_t>(k - 1) * kWidth, pairs.even | bits << 16);
+  }
+}
+
+// Bytes come in pairs too, each pair widened to a word.
+TS_FUNCTION U32 get(const Pairs<u8>& pairs, int k) {
+  prefetch_after(pairs.elements, k);
+  const U32 both = load(reinterpret_cast<const u16*>(pairs.elements) + static_cast<std::ptrdiff_t>(k / 2) * kWidth);
+  return k % 2 != 0 ? both >> 8 : both & 0xffU;
+}
+
+TS_FUNCTION void put(Pairs<u8>& pairs, int k, U32 bits) {
+  if (k % 2 == 0) {
+    pairs.even = bits;
+  } else {
+    store(reinterpret_cast<u16*>(pairs.elements) + static_cast<std::ptrdiff_t>(k / 2) * kWidth, pairs.even | bits << 8);
   }
 }
 

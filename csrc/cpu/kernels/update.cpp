@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "core/rules.h"
+#include "cpu/kernels/adam_passes.h"
 #include "cpu/kernels/pairs.h"
 #include "cpu/update.h"
 
@@ -19,10 +20,9 @@ TS_FUNCTION U32 get(Cached cached, int k) { return load(cached.elements + static
 
 template <int WeightType, int GradientType, class Format>
 struct Block {
-  // The usual case, 8-bit Adam on bf16, has three operands of 16 bits. With fewer lanes the loops are not wholly
-  // unrolled, and pairs are slower.
-  static constexpr bool kPaired =
-      kWidth == 16 && WeightType == kBFloat16 && GradientType == kBFloat16 && std::is_same_v<Format, StateFormat<8, 2>>;
+  // Adam's usual cases on bf16. With fewer lanes, pairs are slower.
+  static constexpr bool kPaired = WeightType == kBFloat16 && GradientType == kBFloat16 && Format::kMoments == 2 &&
+                                  Format::kQuantized && (kWidth == 8 || (kWidth == 16 && Format::kCodeBits == 8));
   template <class Element>
   using Field = std::conditional_t<kPaired, Pairs<Element>, Element*>;
 
@@ -37,6 +37,15 @@ struct Block {
   typename Format::Second* second;
   Header header;
 };
+
+// Being more specific, this takes the place of core/adam.h's.
+template <int WeightType, int Bits>
+  requires(kWidth == 8 && Bits <= 8)
+TS_FUNCTION void apply_rule(StateFormat<Bits, 2> /*format*/, Block<kBFloat16, kBFloat16, StateFormat<Bits, 2>>& block,
+                            const UpdateShared& shared, UpdateItem item, const F32* gradients, float scale,
+                            U32 counter) {
+  step_in_passes<WeightType, Bits>(block, shared, item, gradients, scale, counter);
+}
 
 // A whole block's worth of an operand that is strided or ends early. Past its end, the last element repeats: the
 // padding of quantized state then follows that element, and never stretches the block's grids.

@@ -77,8 +77,9 @@ class NibbleTable {
 TS_FUNCTION bool any_lane(U32 value) { return _mm256_testz_si256(cast<__m256i>(value), cast<__m256i>(value)) == 0; }
 
 TS_FUNCTION U32 exchange(U32 value, int distance) {
-  const U32 sources = lane_indices() ^ static_cast<u32>(distance);
-  return cast<U32>(_mm256_permutevar8x32_epi32(cast<__m256i>(value), cast<__m256i>(sources)));
+  const auto words = cast<__m256i>(value);
+  if (distance == 4) return cast<U32>(_mm256_permute2x128_si256(words, words, 1));
+  return cast<U32>(distance == 2 ? _mm256_shuffle_epi32(words, 0x4e) : _mm256_shuffle_epi32(words, 0xb1));
 }
 
 }  // namespace tinsmith::TS_LANES

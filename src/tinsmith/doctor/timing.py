@@ -13,7 +13,7 @@ from tinsmith.doctor.self_tests import place_under_test
 # Each benchmark, with words from the names of its rows.
 _ROWS = {
     "machine": (),
-    "optimizer": ("tinsmith 8-bit", "tinsmith 4-bit", "Lion, 8-bit", "torch fused"),
+    "optimizer": ("tinsmith 8-bit", "tinsmith 4-bit", "Lion, 8-bit", "tinsmith's Adafactor", "torch fused"),
     "gradients": ("tinsmith", "torch"),
     "attention": ("tinsmith", "torch's choice"),
     "rope": ("tinsmith", "eager torch", "complex"),
