@@ -59,11 +59,13 @@ def read_state_dict(
 
 
 def _merge_group(saved: Group, own: Group, algorithm: Algorithm) -> Group:
-    if (version := saved.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
-        cause = f"this state has format version {version!r}, and this Tinsmith reads up to {FORMAT_VERSION}"
-        raise UsageError(cause, "upgrade it")
     signs = [f"no {name}" for name in algorithm.required if name not in saved]
     signs += [name for name in algorithm.refused if name in saved]
+    version, newest = saved.get("format_version", 1), FORMAT_VERSION if signs else algorithm.format_version
+    if version not in range(1, newest + 1):
+        raise UsageError(
+            f"this state has format version {version!r}, and this Tinsmith reads up to {newest}", "upgrade it"
+        )
     if signs:
         ours = f"{'a' if algorithm is LION else 'an'} {algorithm.name} optimizer"
         raise UsageError(f"this state was not saved by {ours}: its groups have {signs[0]}")

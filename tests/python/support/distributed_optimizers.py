@@ -31,6 +31,7 @@ from tinsmith.audit import mps_audit
 from tinsmith.errors import NonFiniteGradientWarning, UsageError
 from tinsmith.optim import SGD, Adafactor, AdamW, Lion, step_in_backward
 from tinsmith.optim.shards import Split
+from tinsmith.optim.state import FACTOR_NAMES
 
 RULES = {
     "adamw 8": AdamW,
@@ -148,7 +149,7 @@ def equal_gradients_give_equal_bits(_):
         for key, state in plain.items():
             assert state.keys() == split[key].keys()
             for name, value in state.items():
-                assert isinstance(split[key][name], DTensor) == (name not in ("step", "bits", "shape"))
+                assert isinstance(split[key][name], DTensor) == (name not in ("step", "bits", "shape", *FACTOR_NAMES))
                 assert torch.equal(torch.as_tensor(whole(split[key][name])), torch.as_tensor(value))
 
 
