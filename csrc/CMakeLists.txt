@@ -48,6 +48,9 @@ tinsmith_instruction_set(generic <cstring>)
 if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   tinsmith_instruction_set(avx2 <immintrin.h> -mavx2 -mfma -mf16c)
   tinsmith_instruction_set(avx512 <immintrin.h> -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # On x86, GCC leaves a loop's long chains of dependent instructions apart, and AMD's cores do not look far enough ahead.
+  set_source_files_properties(cpu/kernels/update.cpp PROPERTIES COMPILE_OPTIONS
+    "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,tinsmith_avx2>>:-fschedule-insns;-fsched-pressure>")
 elseif(processor MATCHES "^(aarch64|arm64)$")
   tinsmith_instruction_set(neon <arm_neon.h>)
 endif()

@@ -51,8 +51,12 @@ TS_FUNCTION U32 narrow_half(F32 value, U32 noise) {
 }
 
 TS_FUNCTION U32 narrow_bfloat(F32 value, U32 noise) {
+#ifdef TS_WIDTH
+  return (as_bits(value) + (noise >> 16)) >> 16;
+#else
   // CUDA's NaN has every mantissa bit set: without the cap, the noise would carry it into -0.
   return (min_signed(as_bits(value), splat(0x7fff0000U)) + (noise >> 16)) >> 16;
+#endif
 }
 
 template <int Type>
