@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from tinsmith.allocators import LIFT_THE_LIMIT
-from tinsmith.errors import Phrase, Setting, UsageError
-from tinsmith.planning.dry_run import MemoryUse
-from tinsmith.planning.planner import Changes, Choice, Planner
-from tinsmith.runs.settings import CHOICES, Settings
+from tinsmith.errors import Phrase, UsageError
+from tinsmith.planning.planner import Choice, Planner
+from tinsmith.planning.remedies import Remedy, find_remedies
+from tinsmith.runs.settings import Settings
 from tinsmith.sizes import show_size
 
 NO_REMEDY = "no option makes this model fit"
@@ -22,119 +20,11 @@ _TIGHT_SHARE = 0.9
 _CLEARLY_LESS = 0.2
 _ANY_REMEDY = Phrase(
     "lower {batch_size} (and raise {grad_accum} to match) or {seq_len}, or use "
-    "{activation_checkpointing:on}, {step_in_backward:on}, {state_bits:4}, {offload_dir}, "
+    "{activation_checkpointing:on}, {step_in_backward:on}, {optimizer:adafactor}, "
     "{dtype:bf16}, {method:lora} {quantize:nf4} or a smaller model"
 )
 # Only CUDA has an exception of its own for this. The last is MPS's for a tensor beyond its largest buffer.
 _LACKS_OF_MEMORY = ("out of memory", "can't allocate memory", "Invalid buffer size")
-_MOST_REMEDIES = 5
-_LEAST_STATE_BITS = 4
-_EXACT = {"activation_checkpointing", "batch_size", "grad_accum", "offload_dir", "parallel", "step_in_backward"}
-_RESUMABLE = _EXACT | {"state_bits"}
-
-
-class Remedy(NamedTuple):
-    options: str  # as typed
-    needs: MemoryUse
-    is_exact: bool  # whether the run still learns the same
-
-    def __str__(self) -> str:
-        return f"{self.options} ({show_size(self.needs.total)}{'' if self.is_exact else '; changes the result'})"
-
-
-def _find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
-    """Each fits in `size` once added to the settings, with no needless option. Those that change least come first."""
-    ways = list(_ways(planner, settings))
-    found: list[tuple[Changes, MemoryUse]] = []
-    for way in ways:
-        tries = (way | more for more in _economies(planner, settings, way))
-        fitting = _first_that_fits(planner, settings, size, tries)
-        if fitting and not any(earlier.items() <= fitting[0].items() for earlier, _ in found):
-            found.append(fitting)
-    if not found:
-        leanest = ways[-1] | list(_economies(planner, settings, ways[-1]))[-1]
-        tries = (leanest | smaller for smaller in planner.workload.smaller_rows())
-        found = [fitting] if (fitting := _first_that_fits(planner, settings, size, tries)) else []
-    found.sort(key=lambda each: not _is_exact(settings, each[0]))
-    del found[_MOST_REMEDIES - 1 : -1]  # the last is the surest
-    return [Remedy(_as_typed(settings, changes), needs, _is_exact(settings, changes)) for changes, needs in found]
-
-
-def _first_that_fits(
-    planner: Planner, settings: Settings, size: int, tries: Iterator[Changes]
-) -> tuple[Changes, MemoryUse] | None:
-    for changes in tries:
-        try:
-            if settings.resume and not (changes.keys() <= _RESUMABLE and _keeps_rows(settings, changes)):
-                continue
-            needs = planner.fits(replace(settings, **changes), size) if changes else None
-        except UsageError:  # these options do not go with the others, or with this model
-            continue
-        if needs is not None:
-            return changes, needs
-    return None
-
-
-def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
-    yield {}
-    if settings.method == "full":
-        releases: Changes = {"step_in_backward": "on"} | ({"grad_accum": 1} if settings.grad_accum > 1 else {})
-        if planner.processes > 1:
-            releases = {"parallel": "fsdp"} if planner.workload.can_shard and planner.device.type != "mps" else {}
-        states: list[Changes] = [{}]
-        if settings.offload_dir is None:
-            states += [{"state_bits": bits} for bits in (8, _LEAST_STATE_BITS) if bits < settings.state_bits]
-            states.append({"offload_dir": Path("DIR")})
-        is_released = all(getattr(settings, name) == value for name, value in releases.items())
-        for state in states:
-            if state:
-                yield state
-            if not is_released:
-                yield releases | state
-        if settings.from_scratch:
-            return
-        yield {"method": "lora"}
-    adapter = {"method": "lora"} if settings.method == "full" else {}
-    if planner.processes > 1 and settings.parallel == "fsdp":  # which cannot shard quantized weights
-        adapter["parallel"] = "ddp"
-    schemes = CHOICES["quantize"]
-    yield from (adapter | {"quantize": scheme} for scheme in schemes[schemes.index(settings.quantize or "none") + 1 :])
-
-
-def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
-    """Nothing, and then more and more."""
-    changes: Changes = {}
-    yield changes
-    if settings.activation_checkpointing == "off" and planner.workload.can_checkpoint:
-        yield (changes := changes | {"activation_checkpointing": "on"})
-    yield from (changes | fewer for fewer in _fewer_rows(planner, settings, way))
-    if planner.dtype(settings) == torch.float32:  # last, since it changes what is learned
-        yield (changes := changes | {"dtype": "bf16"})
-        yield from (changes | fewer for fewer in _fewer_rows(planner, settings, way))
-
-
-def _fewer_rows(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
-    accumulates = way.get("step_in_backward", settings.step_in_backward) != "on"
-    rows = settings.batch_size
-    # Divisors, so that the step keeps its rows; and one for each process at least.
-    while rows := next((n for n in range(rows // 2, planner.processes - 1, -1) if settings.batch_size % n == 0), 0):
-        passes = {"grad_accum": settings.grad_accum * settings.batch_size // rows} if accumulates else {}
-        yield {"batch_size": rows} | passes
-
-
-def _is_exact(settings: Settings, changes: Changes) -> bool:
-    clips_otherwise = "step_in_backward" in changes and settings.clipping_norm is not None
-    return changes.keys() <= _EXACT and _keeps_rows(settings, changes) and not clips_otherwise
-
-
-def _keeps_rows(settings: Settings, changes: Changes) -> bool:
-    changed = replace(settings, **changes)
-    return changed.batch_size * changed.grad_accum == settings.batch_size * settings.grad_accum
-
-
-def _as_typed(settings: Settings, changes: Changes) -> str:
-    consent = {"allow_changes": None} if settings.resume and not _is_exact(settings, changes) else {}
-    return " ".join(str(Setting(name, value)) for name, value in (changes | consent).items())
 
 
 @dataclass(frozen=True)
@@ -185,14 +75,14 @@ class Plan:
             notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
         if self.choice.replays and self.choice.layer.layers:
             notes.append(f"layers are recorded once for each shape, and replayed{' as graphs' * self.choice.graphs}")
-        elif self.settings.replay == "auto" and self.choice.layer.layers:
+        elif self.settings.replay == "auto" and self.choice.layer.layers and not self.settings.trains_int8:
             notes.append("layers are not replayed: here the arithmetic or the memory is the limit, not the host")
         if not self.choice.knows_activations:
             notes.append("this model cannot run without its weights, so its activations are not counted")
         return notes
 
     def remedies(self, size: int | None = None) -> list[Remedy]:
-        return _find_remedies(self.planner, self.settings, size or self.planner.budget.size)
+        return find_remedies(self.planner, self.settings, size or self.planner.budget.size)
 
     def explaining_out_of_memory(self) -> AbstractContextManager[None]:
         def advice() -> str | Phrase:
