@@ -72,6 +72,34 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
+Version version_of(int descriptor, const std::filesystem::path& path) {
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0) fail("examine", path, errno);
+#ifdef __APPLE__
+  const timespec written = status.st_mtimespec;
+#else
+  const timespec written = status.st_mtim;
+#endif
+  return {status.st_size, written.tv_sec, written.tv_nsec};
+}
+
+void check_unchanged(int descriptor, const std::filesystem::path& path, const Version& opened) {
+  if (version_of(descriptor, path) != opened) {
+    throw std::runtime_error(path.string() + " has been written to since it was opened");
+  }
+}
+
+std::unique_ptr<File> reopen(int descriptor, const std::filesystem::path& path) {
+  Descriptor own(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat given{};
+  struct stat found{};
+  if (!own || fstat(descriptor, &given) != 0 || fstat(own.number(), &found) != 0) fail("open", path, errno);
+  if (given.st_dev != found.st_dev || given.st_ino != found.st_ino) {
+    throw std::runtime_error(path.string() + " has been replaced since it was opened");
+  }
+  return std::make_unique<File>(std::move(own), path);
+}
+
 File::File(Descriptor descriptor, std::filesystem::path path)
     : descriptor_(std::move(descriptor)), path_(std::move(path)) {
   set_direct(true);
@@ -114,8 +142,8 @@ std::uint64_t File::grow(std::uint64_t bytes) {
 }
 
 template <typename Byte, typename Call>
-void File::transfer(const char* action, std::uint64_t offset, std::span<Byte> bytes, Call call) {
-  for (std::size_t done = 0; done < bytes.size();) {
+void File::transfer(const char* action, std::uint64_t offset, std::span<Byte> bytes, std::size_t needed, Call call) {
+  for (std::size_t done = 0; done < std::min(needed, bytes.size());) {
     const bool direct = direct_;
     const ssize_t moved = call(descriptor(), &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
     if (moved > 0) {
@@ -132,9 +160,13 @@ void File::transfer(const char* action, std::uint64_t offset, std::span<Byte> by
   if (!direct_) drop_cached(offset, bytes.size());
 }
 
-void File::read(std::uint64_t offset, std::span<std::byte> into) { transfer("read", offset, into, pread); }
+void File::read(std::uint64_t offset, std::span<std::byte> into, std::size_t needed) {
+  transfer("read", offset, into, needed, pread);
+}
 
-void File::write(std::uint64_t offset, std::span<const std::byte> from) { transfer("write", offset, from, pwrite); }
+void File::write(std::uint64_t offset, std::span<const std::byte> from) {
+  transfer("write", offset, from, from.size(), pwrite);
+}
 
 void File::write_zeros(std::uint64_t offset, std::uint64_t bytes) {
   const std::size_t at_once = std::min(bytes, kZerosAtOnce);

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -32,6 +34,23 @@ class Descriptor {
   int number_;
 };
 
+struct Version {
+  std::int64_t size = 0;
+  std::int64_t seconds = 0;  // of the last write
+  std::int64_t nanoseconds = 0;
+  bool operator==(const Version&) const = default;
+};
+
+Version version_of(int descriptor, const std::filesystem::path& path);
+// For after a read, since a write changes the file's time before its bytes. Throws std::runtime_error.
+void check_unchanged(int descriptor, const std::filesystem::path& path, const Version& opened);
+
+struct Traffic {
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_written = 0;
+  std::uint64_t surprises = 0;  // how often something was asked for when something else was expected
+};
+
 // Reads and writes may run on many threads at once.
 class File {
  public:
@@ -50,7 +69,9 @@ class File {
   // Appends zeros that have their place on the disk, and returns their offset. On an error the file stays as it was.
   std::uint64_t grow(std::uint64_t bytes);
 
-  void read(std::uint64_t offset, std::span<std::byte> into);
+  // The file may end after the first `needed` bytes.
+  void read(std::uint64_t offset, std::span<std::byte> into,
+            std::size_t needed = std::numeric_limits<std::size_t>::max());
   void write(std::uint64_t offset, std::span<const std::byte> from);
   void write_zeros(std::uint64_t offset, std::uint64_t bytes);
 
@@ -59,11 +80,15 @@ class File {
 
  private:
   template <typename Byte, typename Call>
-  void transfer(const char* action, std::uint64_t offset, std::span<Byte> bytes, Call call);
+  void transfer(const char* action, std::uint64_t offset, std::span<Byte> bytes, std::size_t needed, Call call);
 
   Descriptor descriptor_;
   std::filesystem::path path_;
   std::atomic<bool> direct_ = false;
 };
+
+// For reading a file that the caller has open. A duplicate of its descriptor would bypass the cache for the caller too.
+// Throws std::runtime_error if the path no longer leads to that file.
+std::unique_ptr<File> reopen(int descriptor, const std::filesystem::path& path);
 
 }  // namespace tinsmith::disk

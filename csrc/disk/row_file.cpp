@@ -1,7 +1,6 @@
 #include "disk/row_file.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -56,7 +55,7 @@ ReadPlan plan_reads(std::span<const std::int64_t> indices) {
 }  // namespace
 
 RowFile::RowFile(Descriptor descriptor, std::filesystem::path path)
-    : descriptor_(std::move(descriptor)), path_(std::move(path)), opened_(version()) {}
+    : descriptor_(std::move(descriptor)), path_(std::move(path)), opened_(version_of(descriptor_.number(), path_)) {}
 
 void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indices, std::span<std::byte> into,
                      const ParallelFor& parallel_for) const {
@@ -78,23 +77,7 @@ void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indic
     for (const Stretch& each : share) read(rows.offset + each.row * rows.bytes, part(each.place, each.count));
   });
   for (const Repeat& each : plan.repeats) std::ranges::copy(part(each.from, 1), part(each.to, 1).begin());
-  // Afterwards, since a write changes the file's time before its bytes.
-  check_unchanged();
-}
-
-RowFile::Version RowFile::version() const {
-  struct stat status{};
-  if (fstat(descriptor_.number(), &status) != 0) fail("examine", path_, errno);
-#ifdef __APPLE__
-  const timespec written = status.st_mtimespec;
-#else
-  const timespec written = status.st_mtim;
-#endif
-  return {status.st_size, written.tv_sec, written.tv_nsec};
-}
-
-void RowFile::check_unchanged() const {
-  if (version() != opened_) throw std::runtime_error(path_.string() + " has been written to since it was opened");
+  check_unchanged(descriptor_.number(), path_, opened_);
 }
 
 // The disk then fetches all the rows that are not cached at once, and not one after another. It is only advice.
@@ -114,7 +97,7 @@ void RowFile::read(std::uint64_t offset, std::span<std::byte> into) const {
     if (moved > 0) {
       done += moved;
     } else if (moved == 0) {
-      check_unchanged();
+      check_unchanged(descriptor_.number(), path_, opened_);
       throw std::runtime_error(path_.string() + " ends before its last row");
     } else if (errno != EINTR) {
       fail("read", path_, errno);

@@ -30,15 +30,6 @@ class RowFile {
               const ParallelFor& parallel_for) const;
 
  private:
-  struct Version {
-    std::int64_t size = 0;
-    std::int64_t seconds = 0;  // of the last write
-    std::int64_t nanoseconds = 0;
-    bool operator==(const Version&) const = default;
-  };
-
-  [[nodiscard]] Version version() const;
-  void check_unchanged() const;
   void announce(std::uint64_t offset, std::uint64_t bytes) const;
   void read(std::uint64_t offset, std::span<std::byte> into) const;
 

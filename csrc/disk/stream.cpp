@@ -16,36 +16,24 @@ std::size_t bytes_of(const Piece& piece) {
 
 }  // namespace
 
-Stream::Stream(File& file, std::span<std::byte> buffer, const StreamShape& shape) : file_(file), shape_(shape) {
+Stream::Stream(File& file, std::span<std::byte> buffer, const StreamShape& shape)
+    : file_(file), shape_(shape), workers_(shape.threads) {
   void* start = buffer.data();
   std::size_t space = buffer.size();
-  if (shape.slots < 2 || shape.threads == 0 || shape.request_bytes == 0 ||
+  if (shape.slots < 2 || shape.request_bytes == 0 ||
       std::align(alignment(), shape.slots * alignment(), start, space) == nullptr) {
-    throw std::invalid_argument("tinsmith: a stream needs a thread, and two or more slots of at least a page");
+    throw std::invalid_argument("tinsmith: a stream needs two or more slots of at least a page");
   }
   shape_.request_bytes = aligned(shape.request_bytes);
   piece_bytes_ = space / shape.slots / alignment() * alignment();
   for (std::size_t i = 0; i < shape.slots; ++i) {
     slots_.push_back({static_cast<std::byte*>(start) + i * piece_bytes_, Use::kFree, {}, 0});
   }
-  try {
-    while (threads_.size() < shape.threads) threads_.emplace_back([this] { work(); });
-  } catch (...) {
-    stop();
-    throw;
-  }
 }
 
-Stream::~Stream() { stop(); }
-
-void Stream::stop() {
-  {
-    Lock lock(mutex_);
-    drain(lock);
-    stopping_ = true;
-  }
-  requested_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+Stream::~Stream() {
+  Lock lock(mutex_);
+  drain(lock);
 }
 
 void Stream::check(const Piece& piece) const {
@@ -145,9 +133,10 @@ void Stream::start(Slot& slot, Use use) {
   for (const Range& range : slot.piece) {
     for (std::size_t done = 0; done < range.bytes; done += shape_.request_bytes) {
       const std::size_t bytes = std::min(shape_.request_bytes, range.bytes - done);
-      requests_.push_back({&slot, range.offset + done, {memory + done, bytes}});
+      workers_.post([this, &slot, use, offset = range.offset + done, part = std::span(memory + done, bytes)] {
+        transfer(slot, use == Use::kWriting, offset, part);
+      });
       ++slot.requests;
-      requested_.notify_one();
     }
     memory += range.bytes;
   }
@@ -173,31 +162,20 @@ void Stream::read_ahead() {
   }
 }
 
-void Stream::work() {
-  Lock lock(mutex_);
-  while (true) {
-    requested_.wait(lock, [this] { return stopping_ || !requests_.empty(); });
-    if (stopping_) return;
-    const Request request = requests_.front();
-    requests_.pop_front();
-    const bool writing = request.slot->use == Use::kWriting;
-
-    lock.unlock();
-    std::exception_ptr error;
-    try {
-      writing ? file_.write(request.offset, request.memory) : file_.read(request.offset, request.memory);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    lock.lock();
-
-    if (!error_) error_ = error;
-    (writing ? traffic_.bytes_written : traffic_.bytes_read) += request.memory.size();
-    if (--request.slot->requests == 0) {
-      request.slot->use = writing ? Use::kFree : Use::kReady;
-      read_ahead();
-      finished_.notify_one();
-    }
+void Stream::transfer(Slot& slot, bool writing, std::uint64_t offset, std::span<std::byte> memory) {
+  std::exception_ptr error;
+  try {
+    writing ? file_.write(offset, memory) : file_.read(offset, memory);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  const Lock lock(mutex_);
+  if (!error_) error_ = error;
+  (writing ? traffic_.bytes_written : traffic_.bytes_read) += memory.size();
+  if (--slot.requests == 0) {
+    slot.use = writing ? Use::kFree : Use::kReady;
+    read_ahead();
+    finished_.notify_one();
   }
 }
 

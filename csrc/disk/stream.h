@@ -4,29 +4,21 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <exception>
 #include <mutex>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "disk/access_order.h"
 #include "disk/file.h"
+#include "disk/workers.h"
 
 namespace tinsmith::disk {
 
 struct StreamShape {
   std::size_t slots = 16;  // of one piece each; half of them read ahead
-  // An NVMe drive reaches its speed only with many requests in flight, and each thread has one.
-  std::size_t threads = 16;
-  std::size_t request_bytes = std::size_t{2} << 20;
-};
-
-struct Traffic {
-  std::uint64_t bytes_read = 0;
-  std::uint64_t bytes_written = 0;
-  std::uint64_t surprises = 0;  // pieces that were asked for when others were expected
+  std::size_t threads = kThreads;
+  std::size_t request_bytes = kRequestBytes;
 };
 
 // A pass is begin(), then acquire() and release() for each piece in any order, then end(). Between passes the buffer
@@ -63,11 +55,6 @@ class Stream {
     Piece piece;
     std::size_t requests;  // that are not done yet
   };
-  struct Request {
-    Slot* slot;
-    std::uint64_t offset;
-    std::span<std::byte> memory;
-  };
   using Lock = std::unique_lock<std::mutex>;
 
   void check(const Piece& piece) const;
@@ -77,24 +64,20 @@ class Stream {
   void start(Slot& slot, Use use);
   void read_ahead();
   void drain(Lock& lock);
-  void work();
-  void stop();
+  void transfer(Slot& slot, bool writing, std::uint64_t offset, std::span<std::byte> memory);
 
   File& file_;
   StreamShape shape_;
   std::size_t piece_bytes_;
   std::vector<Slot> slots_;
-  std::vector<std::thread> threads_;
 
   mutable std::mutex mutex_;
-  std::condition_variable requested_;
   std::condition_variable finished_;
-  std::deque<Request> requests_;
   AccessOrder access_order_;
   const Piece* awaited_ = nullptr;  // by a caller who has no slot yet, and who comes before reading ahead
   Traffic traffic_;
   std::exception_ptr error_;
-  bool stopping_ = false;
+  Workers workers_;  // last, so that they stop first
 };
 
 }  // namespace tinsmith::disk
