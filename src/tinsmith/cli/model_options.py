@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from tinsmith.precision import Precision
 
 _DTYPES = ("auto", "bf16", "fp16", "fp32")
-_LESS_MEMORY = "lower --batch-size, or use --dtype bf16, --quantize nf4, shorter texts or a smaller model"
+_LESS_MEMORY = (
+    "lower --batch-size, or use --dtype bf16, --quantize nf4, --stream-weights on, shorter texts or a smaller model"
+)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     option("--dtype", choices=_DTYPES, default="auto", help="auto is bf16 for 16-bit weights on a GPU")
     option("--quantize", choices=CHOICES["quantize"], help="quantize the weights (default: as trained or published)")
     option("--replay", choices=("auto", "off"), default="auto", help="off runs every pass from Python, and is slower")
+    streams = "read layers from disk as they are used; auto streams those that do not fit"
+    option("--stream-weights", choices=CHOICES["stream_weights"], default="auto", help=streams)
 
 
 def locate(name: str) -> str:
@@ -59,17 +63,19 @@ def precision_for(arguments: argparse.Namespace, files: "ModelFiles | None" = No
 
 
 @contextmanager
-def running(files: "ModelFiles", precision: "Precision", quantize: str | None) -> Iterator[Any]:
+def running(files: "ModelFiles", precision: "Precision", quantize: str | None, stream: str = "auto") -> Iterator[Any]:
     """The model, with its weights."""
     from tinsmith.models.adapters.token_rows import row_layers
     from tinsmith.models.loading import load_weights
     from tinsmith.models.patching.balancing import records_routers
     from tinsmith.planning.plan import explain_out_of_memory
+    from tinsmith.planning.streaming import for_inference
 
     with explain_out_of_memory(lambda: _LESS_MEMORY):
         for text in files.describe_format(files.scheme(quantize)):
             note(text)
-        model = load_weights(files, precision.dtype, precision.device, quantize)
+        streaming = for_inference(stream, precision.device)
+        model = load_weights(files, precision.dtype, precision.device, quantize, streaming=streaming)
         if records_routers(model, {}):  # the balancing loss is for training, and fails on a mask with a cache
             model.config.get_text_config().output_router_logits = False
         for layer in row_layers(model).values():  # which would otherwise copy its matrix for every token

@@ -86,6 +86,8 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "kept_layers": plan.choice.kept_layers,
         "step_in_backward": plan.choice.steps_in_backward,
         "replay": plan.choice.replays and plan.choice.layer.layers > 0,
+        "streamed_layers": plan.choice.stream.layers,
+        "read_bytes_per_step": plan.planner.bytes_read_per_step(plan.settings, plan.choice),
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
         "remedies": [{"options": each.options, **_sums(each.needs), "exact": each.is_exact} for each in remedies],

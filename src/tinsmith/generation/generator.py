@@ -15,6 +15,7 @@ from tinsmith.generation.decoder import Decoder
 from tinsmith.generation.options import Sampling
 from tinsmith.generation.step import Step
 from tinsmith.generation.text import TextStream
+from tinsmith.nn.weight_stream import stream_of
 from tinsmith.replay.steps import Steps
 
 Ending = Literal["stop_token", "stop_string", "max_new_tokens", "context_length"]
@@ -66,7 +67,8 @@ class Generator:
         if self._obstacle and self._architecture.can_pad and not probes.ignores_padding(self._architecture):
             self._architecture.can_pad = self._architecture.few_shapes = False
         self._keeps_cache = keeps_cache and probes.continues(self._architecture)
-        self._steps = Steps(graphs=graphs) if replay else None
+        # A tape of a whole step could not stop for a layer to be read, and the disk sets the pace anyway.
+        self._steps = Steps(graphs=graphs) if replay and stream_of(model) is None else None
         self._idle: Decoder | None = None
 
     @property

@@ -16,6 +16,7 @@ from tinsmith import devices
 from tinsmith.generation.overriding import Forwards, overridden
 from tinsmith.nn.adapter_layers import decode_together
 from tinsmith.nn.instances import can_bypass
+from tinsmith.nn.streamed import StreamedWeight
 
 # A wrong guess only costs time, since a layer that gets another input than its sibling computes its own product.
 _SIBLINGS = (
@@ -25,6 +26,7 @@ _SIBLINGS = (
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 )
 _JOINED = "_tinsmith_joined"  # on the first of the siblings: their weight and bias
+_JOINS_LATE = "_tinsmith_joins_late"  # likewise, if they stream: the names of those
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Matmul:
 
     def _outputs(self, x: Tensor) -> list[Tensor] | None:
         # The parts of several tokens would not be contiguous, which a model may count on.
-        if self.joined and x.numel() == self.layers[0].in_features:
-            return list(functional.linear(x, *self.joined).split([each.out_features for each in self.layers], -1))
+        if x.numel() == self.layers[0].in_features and (joined := self.joined or _joined_copies(self.layers)):
+            return list(functional.linear(x, *joined).split([each.out_features for each in self.layers], -1))
         with overridden(dict.fromkeys(self.layers)):
             return decode_together(self.layers, x)
 
@@ -64,6 +66,9 @@ def join_siblings(model: nn.Module) -> None:
     for layers in _groups(model):
         if len(layers) > 1 and all(map(_is_plain, layers)) and len(set(map(_kind, layers))) == 1:
             names = ("weight",) if layers[0].bias is None else ("weight", "bias")
+            if isinstance(layers[0].weight, StreamedWeight):
+                vars(layers[0])[_JOINS_LATE] = names
+                continue
             vars(layers[0])[_JOINED] = tuple(
                 _moved_together([getattr(each, name) for each in layers]) for name in names
             )
@@ -85,11 +90,11 @@ def _groups(parent: nn.Module) -> Iterator[tuple[Any, ...]]:
 
 
 def _is_plain(layer: Any) -> bool:
-    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+    return type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, StreamedWeight)
 
 
 def _kind(layer: Any) -> tuple[Any, ...]:
-    return layer.in_features, layer.weight.dtype, layer.weight.device, layer.bias is None
+    return type(layer.weight), layer.in_features, layer.weight.dtype, layer.weight.device, layer.bias is None
 
 
 def _moved_together(parameters: list[Tensor]) -> Tensor:
@@ -97,6 +102,11 @@ def _moved_together(parameters: list[Tensor]) -> Tensor:
     for parameter, part in zip(parameters, whole.split(list(map(len, parameters))), strict=True):
         parameter.data = part
     return whole
+
+
+def _joined_copies(layers: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """A GPU may sum in another order for a wider matrix, and streaming must change no answer."""
+    return tuple(torch.cat([getattr(each, name) for each in layers]) for name in vars(layers[0]).get(_JOINS_LATE, ()))
 
 
 def _joined(layers: tuple[Any, ...]) -> tuple[Tensor, ...]:

@@ -24,6 +24,7 @@ from tinsmith.models.opening import ModelSource, ModelUnavailableError, explaini
 from tinsmith.models.quantized import declare_quantized
 from tinsmith.models.saving import BaseFiles, portable_saving
 from tinsmith.models.sharded_loading import deferred_model, expect_shards
+from tinsmith.models.streamed_loading import Blocks, Streaming
 from tinsmith.models.streaming import empty_model, quantize_weights, stream_model
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.nn.instances import override_methods
@@ -95,35 +96,42 @@ def load_weights(
     identified: bool = False,
     tables_on_disk: bool = True,
     sharded: bool = False,
+    streaming: Streaming | None = None,
 ) -> PreTrainedModel:
     """The model in evaluation mode, with its adapter if it has one. For the meta device no weights are read.
 
     A `quantize` of None is what the adapter was trained on. An `identified` model knows its `Provenance`, for the
     record of an adapter. A `trainable` one does too, and keeps its `BaseFiles` for `save_model`.
     `tables_on_disk` defers the large untied embeddings. For a model that will be `sharded`, all matrices are deferred.
+    With `streaming`, some of its blocks may stay on disk, and are frozen.
     """
     adapter = source.adapter
     with explaining_failures(source.location):
         empty = empty_model(source.model_class, source.config, dtype).eval()
     scheme, only = source.quantization(empty, quantize)
-    if device.type == "meta":
-        model: PreTrainedModel = empty
-        if scheme == "none" and not sharded:
-            scheme, only = _saved_quantization(source, empty)
-        quantize_weights(model, scheme, source.repository.name, only)
+
+    def as_planned(meta: Any) -> None:
+        held_as, names = _saved_quantization(source, meta) if scheme == "none" and not sharded else (scheme, only)
+        quantize_weights(meta, held_as, source.repository.name, names)
         if tables_on_disk:
-            defer_tables(model, None, device)
+            defer_tables(meta, None, torch.device("meta"))
+
+    if device.type == "meta":
+        as_planned(model := empty)
         if sharded:
             expect_shards(model)
     else:
-        stored, provenance = open_checked_weights(source, empty, identified=identified or trainable)
+        stored = source.stored_weights()
+        blocks = streaming.choose(empty, as_planned, stored.paths) if streaming else None
+        provenance = _check_weights(source, stored, empty, identified or trainable, blocks)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
         quantized_from = None if adapter is None or trainable else adapter.dtype
         defer = functools.partial(defer_tables, stored=stored, device=device) if tables_on_disk else None
         if sharded and scheme == "none" and not stored.quantized:
             model = deferred_model(empty, stored, device, source.repository.name, defer)
         else:
-            model = stream_model(empty, stored, device, scheme, source.repository.name, quantized_from, only, defer)
+            name = source.repository.name
+            model = stream_model(empty, stored, device, scheme, name, quantized_from, only, defer, blocks)
         if provenance is not None:
             remember(model, provenance)
         if trainable:
@@ -154,14 +162,23 @@ def open_checked_weights(
     source: ModelSource, empty: PreTrainedModel, *, identified: bool = False
 ) -> tuple[StoredWeights, Provenance | None]:
     """The stored weights for the `empty` model. Under an adapter, they must be those that it was trained on."""
-    stored, adapter, provenance = source.stored_weights(), source.adapter, None
+    stored = source.stored_weights()
+    return stored, _check_weights(source, stored, empty, identified)
+
+
+def _check_weights(
+    source: ModelSource, stored: StoredWeights, empty: PreTrainedModel, identified: bool, blocks: Blocks | None = None
+) -> Provenance | None:
+    adapter, provenance = source.adapter, None
     if identified or (adapter and adapter.fingerprint):
-        provenance = identify(source.repository.name, stored.paths, source.config)
+        provenance = identify(
+            source.repository.name, stored.paths, source.config, blocks.fingerprint if blocks else None
+        )
         if adapter is not None:
             check_base(adapter, provenance.fingerprint)
     if adapter is not None:
         borrow_resized(stored, empty, adapter)
-    return stored, provenance
+    return provenance
 
 
 def checkpoint_activations(model: Any) -> None:

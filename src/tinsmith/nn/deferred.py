@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils._pytree import tree_leaves
 
 from tinsmith.nn.instances import override_methods
+from tinsmith.nn.streamed import StreamedWeight
 
 _BLOCK_ELEMENTS = 1 << 22
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -188,7 +189,10 @@ def one_at_a_time(model: nn.Module) -> Iterator[None]:
 
 
 def row_blocks(weight: Tensor) -> Iterator[Tensor]:
-    """A deferred weight's rows on the CPU, a few megabytes at a time. Any other tensor comes whole."""
+    """A deferred weight's rows on the CPU, a few megabytes at a time, or a streamed one's bytes. Others come whole."""
+    if isinstance(weight, StreamedWeight):
+        yield from weight.pieces()
+        return
     if not isinstance(weight, DeferredParameter):
         yield weight
         return

@@ -15,6 +15,7 @@ from tinsmith.allocators import metal_share
 from tinsmith.errors import Setting
 from tinsmith.models.loading import keep_activations
 from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
+from tinsmith.planning.streaming import StreamUse, all_blocks, fewest_within, stream_uses
 from tinsmith.planning.tapes import LayerUse
 from tinsmith.precision import choose_precision
 from tinsmith.processes import launched
@@ -30,6 +31,8 @@ _ROOMY_SHARE = 0.95  # up to which CUDA graphs may take memory
 _WORTHWHILE_SHARE = 0.9
 # A pass of so many tokens keeps a device busy, so splitting down to it costs less than checkpointing.
 _BUSY_TOKENS = 2048
+# Of its tensors, what a run that must stream leaves free besides. One more layer to read costs it little.
+_STREAMING_MARGIN = 0.15
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class MetaStep:
     loss: Callable[[], Tensor]
     host_bytes: int = 0  # that the run keeps beside the model, such as its tokenizer
     layers: Sequence[nn.Module] = ()  # each of which can be replayed, or checkpointed
+    streamable: nn.Module | None = None  # the part whose blocks can stream, if not the whole model
 
 
 class Workload(Protocol):
@@ -108,6 +112,12 @@ class Choice:
     kept_layers: int = 0  # that are not recomputed, although it `checkpoints`
     replays: bool = False
     graphs: bool = False
+    stream: StreamUse = StreamUse()  # noqa: RUF009
+
+    def streaming(self, use: StreamUse) -> "Choice":
+        """From a choice that keeps all its weights in memory."""
+        needs = replace(self.needs, weights=self.needs.weights - use.saved, process=self.needs.process + use.host)
+        return replace(self, needs=needs, stream=use)
 
 
 class Planner:
@@ -116,10 +126,13 @@ class Planner:
         self.workload, self.budget, self.device, self.processes = workload, budget, device, processes
         self._meta_step = functools.cache(workload.meta_step)
         self._peaks = functools.cache(self._dry_run)
+        self._stream_uses = functools.cache(self._count_streams)
 
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
         choice = self._choose_passes(settings)
+        if self.budget.charge(choice.needs) > self.budget.size:
+            choice = self._streaming_within(settings, choice, self.budget.size - self.budget.taken)
         if (
             settings.replay == "off"
             or settings.trains_int8
@@ -133,8 +146,9 @@ class Planner:
             return choice
         room = _ROOMY_SHARE * (self.budget.size - self.budget.taken) - charge - tapes
         for_graphs = layer.graph_bytes(rows_vary=self.workload.splits)
-        # Under FSDP2 the weights move, and a graph is tied to their addresses.
-        graphs = self.device.type == "cuda" and settings.parallel != "fsdp" and for_graphs <= room
+        # Under FSDP2 the weights move, and a graph is tied to their addresses. Layers that stream wait for the disk.
+        is_fixed = settings.parallel != "fsdp" and not choice.stream.layers
+        graphs = self.device.type == "cuda" and is_fixed and for_graphs <= room
         needs = replace(choice.needs, tapes=tapes + graphs * for_graphs)
         return replace(choice, needs=needs, replays=True, graphs=graphs)
 
@@ -167,6 +181,22 @@ class Planner:
         enough = max(least, min(least / _WORTHWHILE_SHARE, self.budget.size))
         return next(each for each in tried if cost(each) <= enough)
 
+    def _streaming_within(self, settings: Settings, choice: Choice, size: int) -> Choice:
+        """Where that is left open, streams no more layers than it must. It is the last of the ways."""
+        if settings.stream_weights != "auto" or settings.obstacle_to_streaming:
+            return choice
+
+        def cost(use: StreamUse) -> float:
+            needs = choice.streaming(use).needs
+            return self.budget.charge(needs) + _STREAMING_MARGIN * needs.peak
+
+        way = self._in_passes(settings, choice.pass_rows)
+        return choice.streaming(fewest_within(self._stream_uses(self._step_for(way, choice.checkpoints)), cost, size))
+
+    def bytes_read_per_step(self, settings: Settings, choice: Choice) -> int:
+        """Of streamed weights, by one process, if every batch takes as many passes as the largest."""
+        return choice.stream.both * self._in_passes(settings, choice.pass_rows).grad_accum
+
     def _keeping_layers(self, settings: Settings, leanest: Choice, size: float) -> Choice:
         """Recomputes no more layers than it must to stay within `size`.
 
@@ -181,15 +211,19 @@ class Planner:
         return replace(tried, pass_rows=leanest.pass_rows) if kept and tried.knows_activations else leanest
 
     def fits(self, settings: Settings, size: int) -> MemoryUse | None:
-        """The least that the settings can do with, if that is within `size`."""
+        """The least that the settings can do with, if that is within `size`. Layers stream only as far as they must."""
         found: list[MemoryUse] = []
         charge = self.budget.charge
         checkpoints, fewest_rows = self._ways(settings)[-1]
         for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
             in_backward = way.step_in_backward == "on" or self._may_step_in_backward(way)
             estimate = functools.partial(self.estimate, way, checkpoints, in_backward)
-            if (in_backward or not found) and charge(estimate(with_activations=False).needs) <= size:
-                found.append(estimate().needs)
+            least = self._streaming_within(way, estimate(with_activations=False), 0)
+            if (in_backward or not found) and charge(least.needs) <= size:
+                choice = estimate()
+                found.append(
+                    (self._streaming_within(way, choice, size) if charge(choice.needs) > size else choice).needs
+                )
         return min((needs for needs in found if charge(needs) <= size), key=charge, default=None)
 
     def estimate(
@@ -203,15 +237,12 @@ class Planner:
     ) -> Choice:
         if self.processes > 1:
             settings.check_distributed(self.device.type)
-        # Settings that differ only in the update share a dry run.
-        plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
-        plain = replace(plain, optimizer="adamw", momentum=None, lr=1.0, min_lr=None)
-        meta_step = self._meta_step(plain, self.dtype(settings), -(-settings.batch_size // self.processes), checkpoints)
+        meta_step = self._step_for(settings, checkpoints)
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
         peaks = self._peaks(meta_step, fp32_matmuls, kept_layers if checkpoints else None) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
         needs = replace(needs, process=needs.process + meta_step.host_bytes)
-        return Choice(
+        choice = Choice(
             checkpoints,
             in_backward,
             needs,
@@ -219,6 +250,17 @@ class Planner:
             layer=peaks.layer if peaks else LayerUse(len(meta_step.layers)),
             kept_layers=kept_layers,
         )
+        return choice.streaming(all_blocks(self._stream_uses(meta_step))) if settings.stream_weights == "on" else choice
+
+    def _step_for(self, settings: Settings, checkpoints: bool) -> MetaStep:
+        # Settings that differ only in the update, or in where the weights are, share a dry run.
+        plain = replace(settings, state_bits=8, offload_dir=None, step_in_backward="off", grad_accum=1, batch_size=1)
+        plain = replace(plain, optimizer="adamw", momentum=None, lr=1.0, min_lr=None, stream_weights="auto")
+        rows = -(-settings.batch_size // self.processes)
+        return self._meta_step(plain, self.dtype(settings), rows, checkpoints)
+
+    def _count_streams(self, meta_step: MetaStep) -> list[StreamUse]:
+        return stream_uses(meta_step.streamable or meta_step.model, self.device.type, frozen_only=True)
 
     def dtype(self, settings: Settings) -> torch.dtype:
         return choose_precision(self.device, settings.dtype).dtype

@@ -1,0 +1,116 @@
+"""Whole runs of LoRA on NF4 models that do not fit a 16 GB Mac: their memory, and how well their reading is hidden."""
+
+import functools
+import json
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from tinsmith import durable
+from tinsmith.allocators import metal_share
+from tinsmith.bench.harness import Request, Row, Table, check, gib, in_subprocess
+from tinsmith.bench.measuring import peaks, seconds
+from tinsmith.bench.models import Workload
+from tinsmith.bench.whole_run import QLORA, lay_out
+from tinsmith.language import task
+from tinsmith.models.files.folders import write_json
+from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.native import library
+from tinsmith.nn.quantization import quantize
+from tinsmith.nn.weight_stream import WeightStream, stream_of
+from tinsmith.sizes import GIB, MIB
+
+_WHOLE = Workload("Llama-3-70B", 1, 2048)
+_WORKLOADS = (replace(_WHOLE, layers=20), Workload("Qwen3-30B-A3B", 1, 2048), _WHOLE)
+_SMALL = Workload("SmolLM2-135M", 1, 256)  # for a CPU, where all of it streams
+_LIMIT = {"memory_limit": f"{metal_share(16 * GIB) * 10 // GIB / 10}GB"}
+_WARM_UPS = 1
+_STEPS = 3
+_WRITERS = 8
+
+
+def run(request: Request) -> Iterator[Table]:
+    is_small = request.device.type == "cpu"
+    options = {"stream_weights": "on"} if is_small else _LIMIT
+    workloads = {str(each): each for each in ((_SMALL,) if is_small else _WORKLOADS)}
+    rows = request.rows(lambda each: in_subprocess(measure, request, each, options), workloads)
+    manner = "all layers streamed" if is_small else f"--memory-limit {_LIMIT['memory_limit']}"
+    yield Table(f"A whole run, LoRA on NF4, checkpointed, {manner}", rows)
+    if not is_small:
+        yield Table("The plan for a 16 GB Mac", request.rows(functools.partial(_planned, request), workloads), "plans")
+
+
+def _planned(request: Request, workload: Workload) -> Row:
+    with request.folder() as folder:
+        plan = request.plan(**QLORA | lay_out(folder, workload), mac="16GB")
+    return Row(figures=_of_plan(plan), note="" if plan["fits"] else "does not fit")
+
+
+def _of_plan(plan: dict[str, Any]) -> dict[str, float]:
+    read = {"GB read a step": round(plan["read_bytes_per_step"] / 1e9, 1)}
+    return {"layers streamed": plan["streamed_layers"], **read, "GiB planned": gib(plan["total_bytes"])}
+
+
+def measure(request: Request, workload: Workload, memory: dict[str, str]) -> Row:
+    """For a process of its own, which only runs the command."""
+    steps = _WARM_UPS + (request.steps or _STEPS)
+    with request.folder() as folder:
+        options = QLORA | lay_out(folder, workload) | memory
+        plan = in_subprocess(_prepare, request, workload, options)
+        log, streams, visit, build = folder / "run/metrics.jsonl", [], library.ops()._weights_visit, task.build_model
+
+        def building(*arguments: Any, **keywords: Any) -> Any:
+            streams.append(stream_of(model := build(*arguments, **keywords)))
+            return model
+
+        def visiting(*arguments: Any) -> bool:
+            """All layers are alike, so the later steps can do the same arithmetic without reading."""
+            return (not log.exists() or log.read_text().count("\n") < steps) and visit(*arguments)
+
+        with (
+            mock.patch.object(task, "build_model", building),
+            mock.patch.object(library.ops(), "_weights_visit", visiting),
+            peaks(request.device) as peak,
+        ):
+            request.tinsmith("finetune", **options, steps=2 * steps, out=log.parent)
+        records = [json.loads(line) for line in log.read_text().splitlines()]
+        check(not any(each["skipped"] for each in records) and streams[0], "a step was skipped, or no layer streamed")
+        readings = [seconds(functools.partial(_read, streams[0]), request.device) for _ in range(steps)]
+    taken = [each["seconds"] for each in records]
+    step, reading, arithmetic = (statistics.median(each[_WARM_UPS:steps]) for each in (taken, readings, taken[steps:]))
+    times = {"s a step": step, "s reading alone": reading, "s arithmetic alone": arithmetic}
+    held = peak.figures(with_host=True) | {"GiB in all": gib(peak.reserved + peak.host)}
+    return Row(figures=times | {"x the longer": round(step / max(reading, arithmetic), 2)} | held | _of_plan(plan))
+
+
+def _read(stream: WeightStream) -> None:
+    for block in range(len(stream)):
+        stream.enter(block, backward=False)
+    for block in reversed(range(len(stream))):
+        stream.enter(block, backward=True)
+
+
+def _prepare(request: Request, workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """Writes a model that was saved as NF4, with the same random weights in each layer. Returns the run's plan."""
+    model = quantize(replace(workload, layers=1).random_model(request.device, request.dtype), "nf4")
+    state = {name: each.cpu() for name, each in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    layer = {name: state.pop(name) for name in list(state) if ".layers.0." in name}
+    files = {"model.rest.safetensors": state}
+    for index in range(workload.config().num_hidden_layers):
+        files[f"model.{index}.safetensors"] = {
+            name.replace(".0.", f".{index}.", 1): each for name, each in layer.items()
+        }
+    request.require_disk(sum(each.nbytes for tensors in files.values() for each in tensors.values()) + 512 * MIB)
+    folder: Path = options["model"]
+    write_json(
+        folder / "model.safetensors.index.json", {"weight_map": {k: name for name in files for k in files[name]}}
+    )
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        written = pool.map(lambda name: (save_tensors(files[name], folder / name), durable.sync(folder / name)), files)
+        plan = request.plan(**options)
+        list(written)
+    return plan
