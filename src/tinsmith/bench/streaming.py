@@ -17,6 +17,7 @@ from tinsmith.bench.measuring import peaks, seconds
 from tinsmith.bench.models import Workload
 from tinsmith.bench.whole_run import QLORA, lay_out
 from tinsmith.language import task
+from tinsmith.language.model import build_model
 from tinsmith.models.files.folders import write_json
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.native import library
@@ -61,10 +62,10 @@ def measure(request: Request, workload: Workload, memory: dict[str, str]) -> Row
     with request.folder() as folder:
         options = QLORA | lay_out(folder, workload) | memory
         plan = in_subprocess(_prepare, request, workload, options)
-        log, streams, visit, build = folder / "run/metrics.jsonl", [], library.ops()._weights_visit, task.build_model
+        log, visit, streams = folder / "run/metrics.jsonl", library.ops()._weights_visit, list[Any]()
 
         def building(*arguments: Any, **keywords: Any) -> Any:
-            streams.append(stream_of(model := build(*arguments, **keywords)))
+            streams.append(stream_of(model := build_model(*arguments, **keywords)))
             return model
 
         def visiting(*arguments: Any) -> bool:
@@ -109,8 +110,13 @@ def _prepare(request: Request, workload: Workload, options: dict[str, Any]) -> d
     write_json(
         folder / "model.safetensors.index.json", {"weight_map": {k: name for name in files for k in files[name]}}
     )
+
+    def write(name: str) -> None:
+        save_tensors(files[name], folder / name)
+        durable.sync(folder / name)
+
     with ThreadPoolExecutor(_WRITERS) as pool:
-        written = pool.map(lambda name: (save_tensors(files[name], folder / name), durable.sync(folder / name)), files)
+        written = pool.map(write, files)
         plan = request.plan(**options)
         list(written)
     return plan

@@ -117,7 +117,8 @@ def load_weights(
             defer_tables(meta, None, torch.device("meta"))
 
     if device.type == "meta":
-        as_planned(model := empty)
+        model: PreTrainedModel = empty
+        as_planned(model)
         if sharded:
             expect_shards(model)
     else:

@@ -112,7 +112,7 @@ class WeightStream:
         self._handle = self._open(ring)
         weakref.finalize(self, _close, self._handle, os.getpid())
         if device.type == "cuda":
-            self._copying = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._copying = torch.cuda.Stream(device)
             self._vacated = [torch.cuda.current_stream(device).record_event() for _ in self._slots]
         self._actions: list[list[Callable[[], None]]] = [[] for _ in blocks]
         self._current: int | None = None

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -33,7 +35,7 @@ class StreamUse(NamedTuple):
     @property
     def request(self) -> Streaming | None:
         """For the loader."""
-        return Streaming(cache_folder("weights"), lambda _: self.layers) if self.layers else None
+        return Streaming(_cache(), lambda _: self.layers) if self.layers else None
 
 
 def stream_uses(model: nn.Module, device_type: str, *, frozen_only: bool = False) -> list[StreamUse]:
@@ -61,13 +63,16 @@ def all_blocks(uses: Sequence[StreamUse]) -> StreamUse:
 
 def for_inference(mode: str, device: torch.device) -> Streaming | None:
     """`mode` is a value of the setting `stream_weights`."""
+    with suppress(UsageError) if mode == "auto" else nullcontext():
+        return None if mode == "off" else Streaming(_cache(), functools.partial(_inference_count, mode, device))
+    return None
+
+
+def _cache() -> Path:
     try:
-        cache = cache_folder("weights")
+        return cache_folder("weights")
     except RuntimeError:  # the user has no home
-        if mode == "on":
-            raise UsageError("there is no folder for the cache of streamed weights", "set TINSMITH_CACHE_DIR") from None
-        return None
-    return None if mode == "off" else Streaming(cache, functools.partial(_inference_count, mode, device))
+        raise UsageError("there is no folder for the cache of streamed weights", "set TINSMITH_CACHE_DIR") from None
 
 
 def _inference_count(mode: str, device: torch.device, model: nn.Module) -> int:

@@ -1,6 +1,7 @@
 """`--stream-weights` through the commands."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,9 @@ STREAMS = "6 of the 6 frozen layers stream from disk"
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    lively(tiny_model(num_hidden_layers=6, intermediate_size=512, attention_bias=True)).save_pretrained(folder)
+    lively(
+        tiny_model(num_hidden_layers=6, intermediate_size=512, attention_bias=True, max_position_embeddings=1024)
+    ).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
@@ -86,6 +89,29 @@ def test_auto_streams_only_what_does_not_fit(finetune, run, model_folder, chat_f
     status, _, stderr = finetune("--method", "lora", "--rank", 1, "--steps", 1, *lean, *limit)
     assert status == 0
     assert f"{some['streamed_layers']} of the 6 frozen layers stream from disk: each step reads" in stderr
+
+
+@pytest.mark.usefixtures("only_tensors")
+def test_streaming_comes_before_cutting_a_row_unless_the_run_began_so(finetune, command, run, model_folder):
+    pairs = ({"prompt": f"{n}?", "completion": "a" * length} for n, length in enumerate([700] + [490] * 50))
+    Path("pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in pairs))
+    options = ("--method", "lora", "--rank", 1, "--batch-size", 1)
+    lean = ("--stream-weights", "on", "--activation-checkpointing", "on", "--device", "cpu", "--seq-len", 768)
+    size = json.loads(run("plan", "--json", "--model", model_folder, *options, *lean).out)["total_bytes"]
+    options += (
+        "--data",
+        "pairs.jsonl",
+        "--held-out",
+        0,
+        "--memory-limit",
+        f"{size / 2**20 + 0.01:.2f}MB",
+        "--steps",
+        1,
+    )
+    assert "truncated" not in finetune(*options, "--out", "streamed")[2]
+    assert "truncated 1" in finetune(*options, "--stream-weights", "off")[2]
+    status, _, stderr = command("--resume", "--out", "run", "--steps", 2, "--stream-weights", "auto")
+    assert (status, "truncated 1" in stderr) == (0, True), stderr
 
 
 @pytest.mark.usefixtures("only_tensors")
