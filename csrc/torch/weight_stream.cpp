@@ -45,6 +45,7 @@ Handle open(const Integers& descriptors, const std::vector<std::string>& paths, 
     throw std::invalid_argument("tinsmith: a stream takes files, whole extents, bytes on the CPU and a slot");
   }
   std::vector<std::unique_ptr<disk::File>> files;
+  files.reserve(paths.size());
   for (std::size_t index = 0; index < paths.size(); ++index) {
     files.push_back(disk::reopen(static_cast<int>(descriptors[index]), paths[index]));
   }
