@@ -110,20 +110,21 @@ def load_weights(
         empty = empty_model(source.model_class, source.config, dtype).eval()
     scheme, only = source.quantization(empty, quantize)
 
-    def as_planned(meta: Any) -> None:
-        held_as, names = _saved_quantization(source, meta) if scheme == "none" and not sharded else (scheme, only)
+    def as_planned(meta: Any, stored: StoredWeights | None) -> None:
+        held_as, names = _saved_quantization(stored, meta) if stored and stored.quantized else (scheme, only)
         quantize_weights(meta, held_as, source.repository.name, names)
         if tables_on_disk:
             defer_tables(meta, None, torch.device("meta"))
 
     if device.type == "meta":
         model: PreTrainedModel = empty
-        as_planned(model)
+        as_planned(model, _local_weights(source) if scheme == "none" and not sharded else None)
         if sharded:
             expect_shards(model)
     else:
         stored = source.stored_weights()
-        blocks = streaming.choose(empty, as_planned, stored.paths) if streaming else None
+        planned = functools.partial(as_planned, stored=stored if scheme == "none" else None)
+        blocks = streaming.choose(empty, planned, stored.paths) if streaming else None
         provenance = _check_weights(source, stored, empty, identified or trainable, blocks)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
         quantized_from = None if adapter is None or trainable else adapter.dtype
@@ -147,16 +148,18 @@ def load_weights(
     return model
 
 
-def _saved_quantization(source: ModelSource, empty: PreTrainedModel) -> tuple[str, tuple[str, ...]]:
-    """The scheme and the weights that a quantized model saved into a folder. Nothing is fetched to find out."""
+def _local_weights(source: ModelSource) -> StoredWeights | None:
+    """Those of a folder, which a quantized model may have saved. Nothing is fetched for a plan."""
     if Path(source.repository.name).is_dir() and not source.published.library:
         with suppress(ModelUnavailableError):  # a plan needs no weights
-            if (stored := source.stored_weights()).quantized:
-                smallest = min(stored.quantized, key=lambda key: stored.shapes[key].numel())
-                return QuantizedLayout.of(stored.read(smallest)).scheme, tuple(
-                    locate_keys(empty, stored.quantized).values()
-                )
-    return "none", ()
+            return source.stored_weights()
+    return None
+
+
+def _saved_quantization(stored: StoredWeights, empty: PreTrainedModel) -> tuple[str, tuple[str, ...]]:
+    """The scheme and the names of the weights that are stored as Tinsmith quantized them."""
+    smallest = min(stored.quantized, key=lambda key: stored.shapes[key].numel())
+    return QuantizedLayout.of(stored.read(smallest)).scheme, tuple(locate_keys(empty, stored.quantized).values())
 
 
 def open_checked_weights(

@@ -29,6 +29,7 @@ from tinsmith.nn.streamed import StreamedWeight
 from tinsmith.nn.weight_stream import repeated_blocks, spread, stream_of
 from tinsmith.planning.streaming import stream_uses
 
+from support import quantized_bases
 from support.published import lively, traits
 from support.runners import DEVICES
 from support.tiny_model import VOCABULARY_SIZE, tiny_model
@@ -149,6 +150,13 @@ def test_weights_in_another_dtype_are_cached_and_saved_quantized_ones_are_not(na
     assert_same([model(TOKENS[0]).logits], [load(0, "nf4")(TOKENS[0]).logits])
     assert stream_of(model).traffic[0] > 0
     assert cached() == []
+
+
+@pytest.mark.parametrize("publish", [quantized_bases.fp8, quantized_bases.mxfp4])
+def test_another_librarys_format_streams_from_the_cache(publish):
+    publish(Path("base"))
+    assert_same(*([load(count)(TOKENS[0]).logits] for count in (2, 0)))
+    assert len(cached()) == 2
 
 
 def test_what_transformers_converts_streams_too(monkeypatch):
