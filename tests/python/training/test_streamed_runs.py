@@ -62,11 +62,21 @@ def test_a_run_its_resumption_and_its_use_are_the_same(quantize, device, finetun
 def test_the_best_step_and_a_checkpoint_are_the_same(finetune, run, monkeypatch):
     for mode in ("on", "off"):
         scores = iter([3.0, 2.0, 1.0, 2.0, 2.5])
-        monkeypatch.setattr("tinsmith.training.run.held_out_loss", lambda *_, scores=scores: next(scores))
+        monkeypatch.setattr("tinsmith.training.run.held_out_scores", lambda *_, scores=scores: {"loss": next(scores)})
         assert finetune(*ADAPTER, "--quantize", "int8", "--dora", "--stream-weights", mode, "--out", mode)[0] == 0
         run("export", checkpoints(mode)[0], "--format", "peft", "--out", f"{mode}-step")
     assert_same_weights("on/best", "off/best")
     assert_same_weights("on-step", "off-step")
+
+
+@pytest.mark.usefixtures("no_dry_run")
+def test_preference_training_is_the_same(finetune):
+    pairs = ({"prompt": f"{n}?", "chosen": "tin", "rejected": "lead"} for n in range(8))
+    Path("pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in pairs))
+    for mode in ("on", "off"):
+        status, _, stderr = finetune(*ADAPTER, "--data", "pairs.jsonl", "--stream-weights", mode, "--out", mode)
+        assert (status, STREAMS in stderr) == (0, mode == "on")
+    assert_same_run("on", "off")
 
 
 @pytest.mark.usefixtures("only_tensors")
