@@ -43,6 +43,7 @@ LONG = {
     "adapter_run": Benchmark("whole_run:adapted", "the memory of a whole run of LoRA on Llama-3-8B"),
     "mac_run": Benchmark("budgets:full", "whole runs of Mistral 7B within a Mac's memory", ("steps",)),
     "mac_adapter_run": Benchmark("budgets:adapted", "the same of LoRA on Llama-3-8B", ("steps",)),
+    "streaming": Benchmark("streaming:run", "LoRA on Llama-3-70B and Qwen3-30B-A3B, from disk", ("steps",)),
     "plans": Benchmark("plans:run", "the memory of whole runs beside their plans"),
     "diffusion": Benchmark("diffusion.runs:run", "the memory of Stable Diffusion, SDXL and Flux"),
     "offload": Benchmark("optimizer:offloaded", "stepping, saving and loading state on disk", ("steps",)),

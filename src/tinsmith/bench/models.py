@@ -21,6 +21,7 @@ _ARCHITECTURES = {  # those sizes, the vocabulary's, and whether the head is tie
     "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True),
     "Mistral 7B": (4096, 14336, 32, 32, 8, 32000, False),
     "Llama-3-8B": (4096, 14336, 32, 32, 8, 128256, False),
+    "Llama-3-70B": (8192, 28672, 80, 64, 8, 128256, False),
 }
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 
@@ -43,6 +44,7 @@ class Workload:
             return published_config(self.model, **({"num_hidden_layers": self.layers} if self.layers else {}), **others)
         names = (*_SIZES, "vocab_size", "tie_word_embeddings")
         sizes: dict[str, Any] = dict(zip(names, _ARCHITECTURES[self.model], strict=True))
+        sizes["num_hidden_layers"] = self.layers or sizes["num_hidden_layers"]
         return transformers.LlamaConfig(**sizes, max_position_embeddings=self.length, **others)
 
     def shapes(self) -> dict[str, torch.Size]:

@@ -1,6 +1,7 @@
 """The model in a checkpoint, written as its run would have written final/ at that step. It takes no data."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,7 +18,9 @@ from tinsmith.models.adapters.token_rows import train_rows
 from tinsmith.models.files.stored_weights import StoredWeights
 from tinsmith.models.loading import open_checked_weights
 from tinsmith.models.saving import BaseFiles, save_model
+from tinsmith.models.streamed_loading import Streaming
 from tinsmith.models.streaming import empty_model, names_by_tensor
+from tinsmith.planning.streaming import for_inference
 from tinsmith.precision import Precision, choose_precision
 from tinsmith.runs.checkpoint import Checkpoint
 from tinsmith.runs.config import settings_of, typed_options
@@ -68,7 +71,7 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
             base_files.attach(meta)
         if read := tensor_reader(checkpoint, meta, base_files):
             return None, lambda folder: save_model(meta, files.tokenizer, stop_ids, folder, read=read)
-    model = build_model(settings, files, precision.dtype, precision.device)
+    model = build_model(settings, files, precision.dtype, precision.device, streaming=_streaming(settings, precision))
     if tokens := prompting.get("trained_tokens"):
         train_rows(model, tokens)
     base = None if settings.from_scratch else files.repository.name
@@ -83,8 +86,13 @@ def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) 
     from tinsmith.diffusion.model import load_for_training, loader_for
 
     silence_logging()
-    loaded = load_for_training(settings, loader_for(settings, pipeline, precision.device, precision.dtype))
+    loader = loader_for(settings, pipeline, precision.device, precision.dtype)
+    loaded = load_for_training(settings, replace(loader, streaming=_streaming(settings, precision)))
     return loaded.models, loaded.save
+
+
+def _streaming(settings: Settings, precision: Precision) -> Streaming | None:
+    return None if settings.obstacle_to_streaming else for_inference(settings.stream_weights, precision.device)
 
 
 def tensor_reader(checkpoint: Checkpoint, model: nn.Module, base: BaseFiles | None) -> Callable[[str], Tensor] | None:

@@ -107,7 +107,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
         scores: Scores = {"model": name}
         # Unasked, the layers that a base's publisher left unquantized stay so, as they do in training.
         asked = arguments.quantize if each.scheme(None) == quantize else quantize
-        with running(each, precision, asked) as model:
+        with running(each, precision, asked, arguments.stream_weights) as model:
             patch(model, replay=arguments.replay != "off")
             if tasks:
                 with precision.computing():

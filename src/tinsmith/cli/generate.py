@@ -77,7 +77,7 @@ def run(given: argparse.Namespace) -> int:
         note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
         note(f"sampling with --seed {sampling.seed}")
-    with running(files, precision_for(arguments, files), arguments.quantize) as model:
+    with running(files, precision_for(arguments, files), arguments.quantize, arguments.stream_weights) as model:
         prepare_for_decoding(model, quantizes_head=arguments.quantize not in (None, "none"))
         console.note_unapplied(model.generation_config)
         replay = arguments.replay != "off"

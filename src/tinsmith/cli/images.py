@@ -170,8 +170,10 @@ def running(pipeline: "Pipeline", arguments: argparse.Namespace, quantize: str |
     """The loader for inference. Within the block, a lack of memory is explained."""
     from tinsmith.diffusion.components import Loader
     from tinsmith.planning.plan import explain_out_of_memory
+    from tinsmith.planning.streaming import for_inference
 
     precision = precision_for(arguments)
     dtypes = (arguments.vae_dtype or "auto", arguments.text_encoder_dtype or "auto")
     with explain_out_of_memory(lambda: "lower --resolution, or use --dtype bf16, --quantize nf4 or a smaller model"):
-        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes)
+        streaming = for_inference(arguments.stream_weights, precision.device)
+        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes, streaming=streaming)

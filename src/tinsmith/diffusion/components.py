@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import transformers
 from diffusers.utils import logging
-from torch import nn
 
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.latents import VAE
@@ -21,6 +20,7 @@ from tinsmith.models import opening, streaming
 from tinsmith.models.adapters import folder as adapter_folder
 from tinsmith.models.files.provenance import identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
+from tinsmith.models.streamed_loading import Blocks, Streaming
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -35,6 +35,7 @@ class Loader:
     quantize: str | None = None  # None for what its adapter was trained on
     vae_dtype: str = "auto"
     text_encoder_dtype: str = "auto"
+    streaming: Streaming | None = None  # of the denoiser
 
     def dtype_of(self, component: str) -> torch.dtype:
         """Unless told otherwise, all are as the denoiser is, but for those that overflow in fp16."""
@@ -66,7 +67,7 @@ class Loader:
         """
         model = self.pipeline.empty_component(component, dtype or self.dtype_of(component))
         scheme, location = self.scheme_of(component), f"the {component} of {self.pipeline.name}"
-        adapter = self.pipeline.adapters.get(component)
+        adapter, digest = self.pipeline.adapters.get(component), None
         if self.device.type == "meta":
             for name, layer in streaming.quantizable_weights(model, scheme, location).items():
                 streaming.quantize_layer(name, layer, scheme, self.device)
@@ -75,9 +76,12 @@ class Loader:
         else:
             # Another dtype would give other codes than the adapter learnt. Further training records its own.
             quantized_from = None if adapter is None or trainable else adapter.dtype
-            self._fill(model, open_stored(self.pipeline, component), scheme, location, quantized_from)
+            blocks = self._fill(component, model, scheme, location, quantized_from)
+            digest = blocks.fingerprint if blocks and (trainable or adapter) else None
         if self.device.type != "meta" and (trainable or adapter is not None):
-            remember(model, known := identify(self.pipeline.name, open_stored(self.pipeline, component).paths))
+            remember(
+                model, known := identify(self.pipeline.name, open_stored(self.pipeline, component).paths, known=digest)
+            )
             if adapter is not None:
                 adapter_folder.check_base(adapter, known.fingerprint)
         if adapter is not None:
@@ -98,6 +102,8 @@ class Loader:
             for module in list(model.modules()):
                 module._parameters.clear()
                 module._buffers.clear()
+                module._forward_pre_hooks.clear()  # a stream's hooks hold its buffers
+                module._forward_hooks.clear()
             if self.device.type in ("cuda", "mps"):
                 getattr(torch, self.device.type).empty_cache()
 
@@ -120,20 +126,20 @@ class Loader:
         """A single file is read once for all its components."""
         return {}
 
-    def _fill(self, model: Any, stored: StoredWeights, scheme: str, location: str, cast: torch.dtype | None) -> None:
+    def _fill(self, component: str, model: Any, scheme: str, location: str, cast: torch.dtype | None) -> Blocks | None:
         """Stream the weights into an empty model of diffusers. Those to be quantized are first `cast`, if given."""
+        stored, blocks = open_stored(self.pipeline, component), None
         keys = {name: key for key, name in locate_weights(model, stored).items()}
         expected = model.state_dict()
         misfits = [name for name, key in keys.items() if stored.shapes[key] != expected[name].shape]
         streaming.check_complete(misfits, expected.keys() - keys.keys(), location)
-        quantizable = streaming.quantizable_weights(model, scheme, location)
-        for name, key in keys.items():
-            dtype = expected[name].dtype
-            read_as = cast if cast and name in quantizable else dtype
-            streaming.assign(model, [name], stored.read(key).to(read_as).to(self.device))
-            if name in quantizable:
-                streaming.quantize_layer(name, quantizable[name], scheme, self.device)
-                nn.Module.to(quantizable[name], dtype)
+        if self.streaming and component == self.pipeline.denoiser:
+            blocks = self.streaming.choose(
+                model, lambda it: streaming.quantize_weights(it, scheme, location), stored.paths
+            )
+        supplies = streaming.weight_supplies(model, stored, keys, self.device, scheme, location, cast)
+        streaming.fill(model, supplies, self.device, blocks)
+        return blocks
 
 
 def silence_logging() -> None:

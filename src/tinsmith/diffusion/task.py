@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -233,7 +234,7 @@ def load_diffusion_task(
     with plan.explaining_out_of_memory():
         with precision.computing():
             batches.prepare(images.rows, grids.texts if grids else ())
-        loaded = load_for_training(settings, loader)
+        loaded = load_for_training(settings, replace(loader, streaming=plan.choice.stream.request))
     if plan.choice.checkpoints:
         loaded.checkpoint_activations()
     task = DiffusionTask(loaded, batches, images, precision)

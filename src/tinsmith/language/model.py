@@ -13,6 +13,7 @@ from tinsmith.models.int8_training import hold_as_int8
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles, open_model
 from tinsmith.models.saving import save_generation_config, save_model
+from tinsmith.models.streamed_loading import Streaming
 from tinsmith.models.streaming import empty_model, quantize_weights
 from tinsmith.nn.deferred import one_at_a_time
 from tinsmith.runs.adapters import adapter_options, check_continuation, quantization_scheme
@@ -61,7 +62,13 @@ def asked_scheme(settings: Settings, files: ModelFiles) -> str | None:
 
 
 def build_model(
-    settings: Settings, files: ModelFiles, dtype: torch.dtype, device: torch.device, *, sharded: bool = False
+    settings: Settings,
+    files: ModelFiles,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    sharded: bool = False,
+    streaming: Streaming | None = None,
 ) -> PreTrainedModel:
     """On the meta device it has the same layers and sizes, and no weights are read.
 
@@ -78,7 +85,9 @@ def build_model(
             "tables_on_disk": not is_full,
             "sharded": settings.trains_int8 or (sharded and not (is_full and files.adapter)),
         }
-        model = load_weights(files, dtype, device, asked_scheme(settings, files), trainable=True, **options)
+        model = load_weights(
+            files, dtype, device, asked_scheme(settings, files), trainable=True, streaming=streaming, **options
+        )
     if settings.method == "full" and (files.adapter is not None or quantization_scheme(model) != "none"):
         from tinsmith.models.merging import merge_weights
 

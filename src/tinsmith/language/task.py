@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tinsmith.data.rows.lengths import padded_size, row_lengths
 from tinsmith.data.rows.store import TokenBatch
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
+from tinsmith.errors import UsageError
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
@@ -130,9 +132,23 @@ def load_language_task(
     planner_for = functools.partial(planner_here, settings=settings, device=precision.device)
     fingerprint = resumed.fingerprints.get("data") if resumed else None
     dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
+    if fingerprint not in (None, dataset.fingerprint) and settings.stream_weights == "auto":
+        with suppress(UsageError):  # the run may have begun by cutting its rows to fit, and not by streaming
+            cut = plan_rows(
+                replace(settings, stream_weights="off"),
+                files,
+                source,
+                encoder,
+                planner_for,
+                held_out_tokens,
+                fingerprint,
+            )
+            dataset, plan = cut if cut[0].fingerprint == fingerprint else (dataset, plan)
     with fit(plan).explaining_out_of_memory():
         sharded = settings.parallel == "fsdp" and launched().joined
-        model = build_model(settings, files, precision.dtype, precision.device, sharded=sharded)
+        model = build_model(
+            settings, files, precision.dtype, precision.device, sharded=sharded, streaming=plan.choice.stream.request
+        )
     notes, untrained = [], []
     has_rows = resumed is None or any("token_adapter" in name for name in resumed.tensors)
     if settings.method != "full" and not settings.from_scratch and has_rows:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from tinsmith.models.deferring import stored_source
 from tinsmith.models.files.stored_weights import Conversion, StoredWeights, conversions, locate_keys, placeholder
-from tinsmith.models.streaming import build_around, names_by_tensor, unseen_keys
+from tinsmith.models.streaming import StoredShapes, build_around, names_by_tensor, unseen_keys
 from tinsmith.nn.deferred import DeferredParameter, Source
 
 _IN_SHARDS = "_tinsmith_loads_in_shards"
@@ -30,7 +30,7 @@ def deferred_model(
             state[key] = placeholder(stored.shapes[key], expected[name].dtype)
             sources[name] = stored_source(stored, key, is_table=False)
     for conversion in conversions(empty, stored.shapes):
-        made = conversion.read(_Shapes(stored), empty)  # type: ignore[arg-type]
+        made = conversion.read(StoredShapes(stored), empty)  # type: ignore[arg-type]
         # If transformers would convert the results once more, it must be given the parts.
         if made.keys() <= expected.keys() and locate_keys(empty, made) == {name: name for name in made}:
             state = {key: each for key, each in state.items() if key not in conversion.patterns}
@@ -58,16 +58,6 @@ def expect_shards(model: nn.Module) -> None:
 
 def loads_in_shards(model: nn.Module) -> bool:
     return _IN_SHARDS in vars(model)
-
-
-class _Shapes:
-    """Stands for the stored weights, to find out what a conversion makes of them."""
-
-    def __init__(self, stored: StoredWeights) -> None:
-        self._shapes = stored.shapes
-
-    def read(self, key: str) -> Tensor:
-        return torch.empty(self._shapes[key], device="meta")
 
 
 def _converted(conversion: Conversion, stored: StoredWeights, empty: PreTrainedModel, name: str, rows: slice) -> Tensor:

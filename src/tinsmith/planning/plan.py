@@ -11,7 +11,7 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.planning.planner import Choice, Planner
 from tinsmith.planning.remedies import Remedy, find_remedies
 from tinsmith.runs.settings import Settings
-from tinsmith.sizes import show_size
+from tinsmith.sizes import disk_size, show_size
 
 NO_REMEDY = "no option makes this model fit"
 
@@ -73,6 +73,9 @@ class Plan:
             cost = self.choice.needs.peak - freeing.needs.peak
             added = show_size(cost) if cost > 0 else "nothing"
             notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
+        if (stream := self.choice.stream).layers:
+            read = disk_size(self.planner.bytes_read_per_step(self.settings, self.choice))
+            notes.append(f"{stream.layers} of the {stream.of} frozen layers stream from disk: each step reads {read}")
         if self.choice.replays and self.choice.layer.layers:
             notes.append(f"layers are recorded once for each shape, and replayed{' as graphs' * self.choice.graphs}")
         elif self.settings.replay == "auto" and self.choice.layer.layers and not self.settings.trains_int8:

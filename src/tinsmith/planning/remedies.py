@@ -92,7 +92,7 @@ def _cost(planner: Planner, settings: Settings, size: int, changes: Changes, nee
         bytes_written=needs.state_on_disk,
         is_inexact=not _is_exact(settings, changes),
         coarseness=sum(is_so << rank for rank, is_so in enumerate(coarser)),
-        streams=changed.method != "full" and planner.fits(replace(changed, stream_weights="off"), size) is None,
+        streams=not changed.obstacle_to_streaming and planner.fits(replace(changed, stream_weights="off"), size) is None,
     )
 
 
@@ -113,7 +113,7 @@ def _first_that_fits(
 
 def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
     yield {}
-    if settings.stream_weights == "off" and settings.method != "full":
+    if settings.stream_weights == "off" and not settings.obstacle_to_streaming:
         yield {"stream_weights": "auto"}
     if settings.method == "full":
         releases: Changes = {"step_in_backward": "on"} | ({"grad_accum": 1} if settings.grad_accum > 1 else {})

@@ -174,6 +174,9 @@ class Settings:
     replay: str = _memory(
         "auto", "replay a language model's layers from C++, where rows are short", choices=("auto", "off")
     )
+    stream_weights: str = _memory(
+        "auto", "read an adapter's frozen layers from disk as needed; auto does if they do not fit", choices=_SWITCH
+    )
     offload_dir: Path | None = _memory(None, "keep the optimizer's state in files here", "DIR")
     memory_limit: str | None = _memory(None, "the memory to plan for, such as 24GB (default: the device's)", "SIZE")
     parallel: str = _memory("ddp", "under torchrun: a whole model in each process, or a shard", choices=("ddp", "fsdp"))
@@ -254,6 +257,14 @@ class Settings:
     def trains_int8(self) -> bool:
         return self.method == "full" and self.quantize == "int8"
 
+    @property
+    def obstacle_to_streaming(self) -> Phrase | None:
+        if self.method == "full":
+            return Phrase("{method:full} trains them all")
+        if self.from_scratch:
+            return Phrase("with {from_scratch} no file has them")
+        return Phrase("{parallel:fsdp} shards them instead") if self.parallel == "fsdp" else None
+
     def check_distributed(self, device_type: str) -> None:
         """Refuse what cannot be done by several processes."""
         if self.step_in_backward == "on":
@@ -277,6 +288,9 @@ class Settings:
             raise UsageError(cause, Phrase("give {method} lora or lokr, or {quantize:int8}"))
         if self.momentum is not None and self.optimizer not in ("sgd", "adafactor"):
             raise UsageError(Phrase("{momentum} has no meaning with {optimizer} {}", self.optimizer), "leave it out")
+        if self.stream_weights == "on" and (obstacle := self.obstacle_to_streaming):
+            cause = Phrase("{stream_weights:on} reads frozen weights from disk, and {}", obstacle)
+            raise UsageError(cause, "leave out one of them")
         if self.min_lr is not None and self.schedule == "constant":
             raise UsageError(Phrase("{min_lr} has no meaning with {schedule:constant}"), "leave out one of them")
         if self.save_every and not self.keep_checkpoints:

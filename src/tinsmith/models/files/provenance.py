@@ -37,12 +37,12 @@ def fingerprint(files: Iterable[Path]) -> str:
     return hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()
 
 
-def identify(name: str, files: list[Path], config: Any = None) -> Provenance:
-    """The provenance of the weights of the model `name`. It reads all of these files."""
+def identify(name: str, files: list[Path], config: Any = None, known: str | None = None) -> Provenance:
+    """The provenance of the weights of the model `name`. It reads these files, unless their digest is `known`."""
     # The Hub's client keeps a model's files in snapshots/COMMIT/.
     commits = [folder.name for path in files[:1] for folder in path.parents if folder.parent.name == "snapshots"]
     revision = commits[0] if commits and not Path(name).is_dir() else None
-    return Provenance(lasting_name(name), revision, fingerprint(files), config)
+    return Provenance(lasting_name(name), revision, known or fingerprint(files), config)
 
 
 def remember(model: nn.Module, provenance: Provenance) -> None:
