@@ -50,7 +50,7 @@ struct AdafactorOptions {
   double lr = 1e-3;
   double momentum = 0;        // of the normalised gradient
   double beta2 = 0.999;       // the most that the means keep of themselves...
-  double beta2_decay = -0.8;  // ...and before that, 1 - step^beta2_decay
+  double beta2_decay = -1;    // ...and before that, 1 - step^beta2_decay
   double eps = 1e-30;         // added to each square
   double clip_threshold = 1;  // the greatest root mean square of a tensor's normalised gradient
   double weight_decay = 0;    // decoupled

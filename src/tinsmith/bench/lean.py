@@ -19,7 +19,7 @@ from tinsmith.runs.settings import Settings
 from tinsmith.training.loop import held_out_loss, train, trainable_parameters
 from tinsmith.training.schedule import Schedule
 
-_RATES = (3e-5, 1e-4, 3e-4)
+_RATES = (2.5e-5, 1e-4, 4e-4)
 _STEPS, _LENGTH = 150, 256
 _HELD_OUT_TOKENS = 1 << 15
 _WINDOWS, _WINDOWS_AT_ONCE = 128, 8
@@ -28,7 +28,6 @@ _WAYS: dict[str, dict[str, Any]] = {
     "torch's AdamW, fp32": {"dtype": "fp32"},
     "Adafactor, bf16": _ADAFACTOR,
     "Adafactor, int8": _ADAFACTOR | {"quantize": "int8"},
-    "Adafactor with 4-bit momentum, bf16": _ADAFACTOR | {"momentum": 0.9, "state_bits": 4},
 }
 
 

@@ -90,7 +90,10 @@ def _as_data(plan: "Plan") -> dict[str, Any]:
         "read_bytes_per_step": plan.planner.bytes_read_per_step(plan.settings, plan.choice),
         "rows_in_a_pass": plan.choice.pass_rows,
         "notes": plan.notes,
-        "remedies": [{"options": each.options, **_sums(each.needs), "exact": each.is_exact} for each in remedies],
+        "remedies": [
+            {"options": each.options, **_sums(each.needs), "exact": each.is_exact, "costs": each.costs}
+            for each in remedies
+        ],
     }
 
 

@@ -15,6 +15,7 @@ from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import SINGLE_FILE_SUFFIX
 from tinsmith.diffusion.text import Tensors, moved
 from tinsmith.messages import note
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
 from tinsmith.runs.folder import RunFolder
@@ -98,6 +99,10 @@ class LoadedModels:
 
 def loader_for(settings: Settings, pipeline: Pipeline, device: torch.device, dtype: torch.dtype) -> Loader:
     """The loader with a run's dtypes, quantization and trigger word."""
+    if settings.trains_int8:
+        raise UsageError(
+            "only a language model's int8 weights can train", Phrase("give {method:lora}, or no {quantize}")
+        )
     pipeline = replace(pipeline, trigger=settings.trigger or pipeline.trigger)
     return Loader(pipeline, device, dtype, settings.quantize, settings.vae_dtype, settings.text_encoder_dtype)
 

@@ -187,7 +187,7 @@ class Adafactor(Optimizer):
     Args:
         momentum: The decay rate of an average of the normalised gradients, in `state_bits` bits. At 0 none is kept.
         beta2: The most that the means keep of themselves at a step.
-        beta2_decay: Until then they keep `1 - step ** beta2_decay`.
+        beta2_decay: Until then they keep `1 - step ** beta2_decay`. At -1 every step so far counts alike, as in Adam.
         eps: Added to each squared gradient.
         clip_threshold: The greatest root mean square of a tensor's normalised gradient. It bounds every step, so
             `max_grad_norm` is not needed.
@@ -205,7 +205,7 @@ class Adafactor(Optimizer):
         *,
         momentum: float = 0.0,
         beta2: float = 0.999,
-        beta2_decay: float = -0.8,
+        beta2_decay: float = -1.0,
         eps: float = 1e-30,
         clip_threshold: float = 1.0,
         weight_decay: float = 0.0,

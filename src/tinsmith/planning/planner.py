@@ -26,6 +26,7 @@ Changes = dict[str, Any]  # to the fields of `Settings`
 
 # The rest is for other programs.
 _COMFORTABLE_SHARE = 0.75
+_AMPLE_SHARE = 0.85  # up to which layers are kept, and not recomputed
 _ROOMY_SHARE = 0.95  # up to which CUDA graphs may take memory
 # Stepping in the backward pass costs a launch for each parameter, which a smaller saving does not pay for.
 _WORTHWHILE_SHARE = 0.9
@@ -130,7 +131,10 @@ class Planner:
 
     def choose(self, settings: Settings) -> Choice:
         """The fastest way that leaves memory to spare, or else the leanest. None of them changes a result."""
-        choice = self._choose_passes(settings)
+        choice, ample = self._choose_passes(settings), _AMPLE_SHARE * (self.budget.size - self.budget.taken)
+        is_open = choice.checkpoints and choice.knows_activations and settings.activation_checkpointing == "auto"
+        if is_open and self.budget.charge(choice.needs) < ample:
+            choice = self._keeping_layers(self._in_passes(settings, choice.pass_rows), choice, ample)
         if self.budget.charge(choice.needs) > self.budget.size:
             choice = self._streaming_within(settings, choice, self.budget.size - self.budget.taken)
         if (
@@ -170,8 +174,7 @@ class Planner:
                     choice = leaner
             tried.append(replace(choice, pass_rows=pass_rows))
             if choice.knows_activations and cost(choice) <= comfortable:
-                is_open = checkpoints and settings.activation_checkpointing == "auto"
-                return self._keeping_layers(way, tried[-1], comfortable) if is_open else tried[-1]
+                return tried[-1]
         tried = [each for each in tried if each.checkpoints == checkpoints]
         if not choice.knows_activations:
             share, length = -(-settings.batch_size // self.processes), self.workload.length

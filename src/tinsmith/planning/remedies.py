@@ -92,7 +92,8 @@ def _cost(planner: Planner, settings: Settings, size: int, changes: Changes, nee
         bytes_written=needs.state_on_disk,
         is_inexact=not _is_exact(settings, changes),
         coarseness=sum(is_so << rank for rank, is_so in enumerate(coarser)),
-        streams=not changed.obstacle_to_streaming and planner.fits(replace(changed, stream_weights="off"), size) is None,
+        streams=not changed.obstacle_to_streaming
+        and planner.fits(replace(changed, stream_weights="off"), size) is None,
     )
 
 

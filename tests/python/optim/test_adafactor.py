@@ -51,7 +51,7 @@ def test_it_follows_its_paper(every_runner, dtype):
 def test_it_follows_transformers(runner, momentum):
     ours, theirs = ([parameter(random(shape), each) for shape in ((48, 96), (50,))] for each in (runner, CPU))
     fixed = {"lr": 0.05, "weight_decay": 0.1, "relative_step": False, "scale_parameter": False}
-    optimizer = Adafactor(ours, momentum=momentum, state_bits=32, **fixed)
+    optimizer = Adafactor(ours, momentum=momentum, beta2_decay=-0.8, state_bits=32, **fixed)
     peer = transformers.Adafactor(theirs, beta1=momentum or None, **fixed)
     for seed in range(1, 6):
         step(runner, optimizer, *(uneven(*each.shape, seed=seed) for each in ours))

@@ -6,7 +6,7 @@ import torch
 class Adafactor64:
     """For one matrix. A vector's second moment is not factored."""
 
-    def __init__(self, *, beta2=0.999, beta2_decay=-0.8, eps=1e-30, clip_threshold=1.0):
+    def __init__(self, *, beta2=0.999, beta2_decay=-1.0, eps=1e-30, clip_threshold=1.0):
         self._options, self._steps = (beta2, beta2_decay, eps, clip_threshold), 0
         self.rows = self.columns = 0.0
 
