@@ -22,6 +22,10 @@ constexpr std::int32_t token_of(std::int32_t marked) { return is_trained(marked)
 // No token: it parts the good sample of a row from the bad one. See judged_rows.h.
 inline constexpr std::int32_t kVerdictMark = untrained(std::numeric_limits<std::int32_t>::max());
 
+// From here on a number is no token, but one of the data's pictures. It stands at each place that the picture takes.
+inline constexpr std::int32_t kFirstPicture = 1 << 30;
+constexpr bool is_picture(std::int32_t marked) { return marked != kVerdictMark && token_of(marked) >= kFirstPicture; }
+
 // Its inputs are all its tokens but the last, and its targets all but the first.
 struct Sample {
   Tokens tokens;  // marked
@@ -46,7 +50,7 @@ inline std::vector<std::int32_t> mark_answers(Tokens& rest, std::span<const std:
   for (std::size_t index = 0; index < spans.size(); ++index) {
     for (const std::int32_t token : take_first(rest, spans[index])) {
       if (token < 0) throw std::invalid_argument("tinsmith token store: a token is negative");
-      marked.push_back(trains_all || index % 2 == 1 ? token : untrained(token));
+      marked.push_back((trains_all || index % 2 == 1) && !is_picture(token) ? token : untrained(token));
     }
   }
   return marked;

@@ -25,7 +25,9 @@ StoreWriter::StoreWriter(int file, int scratch, RowLimits limits, std::optional<
 }
 
 Sample StoreWriter::within_limit(Sample example) const {
-  return {example.tokens.first(std::min<std::size_t>(example.tokens.size(), header_.limits.example + 1))};
+  std::size_t size = std::min<std::size_t>(example.tokens.size(), header_.limits.example + 1);
+  while (size > 0 && is_picture(example.tokens[size - 1])) --size;  // a picture is whole, or absent
+  return {example.tokens.first(size)};
 }
 
 std::size_t StoreWriter::add_example(Sample example, Origin origin) {
@@ -103,7 +105,7 @@ void StoreWriter::write_row(Origin origin) {
   std::uint64_t digest = 0;
   for (const std::int32_t marked : row_) {
     if (marked == kVerdictMark) continue;
-    header_.largest_token = std::max<std::int64_t>(header_.largest_token, token_of(marked));
+    if (!is_picture(marked)) header_.largest_token = std::max<std::int64_t>(header_.largest_token, token_of(marked));
     digest = scramble(digest ^ static_cast<std::uint64_t>(token_of(marked)));
   }
   rows_.append(bytes_of(StoredRow{header_.tokens, header_.groups - 1, digest, origin}));

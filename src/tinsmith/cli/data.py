@@ -13,7 +13,7 @@ from tinsmith.cli import images
 from tinsmith.cli.model_options import locate, open_named
 from tinsmith.cli.options import add_data_options, data_options, model_argument, path_argument
 from tinsmith.data.options import DataOptions
-from tinsmith.data.records.types import Judged, Pair, Passage, Record, Text
+from tinsmith.data.records.types import PICTURE, Judged, Pair, Passage, Record, Text, as_parts
 from tinsmith.data.rows.lengths import row_lengths
 from tinsmith.data.sources import Source, read_source
 from tinsmith.diffusion.data.folder import is_image_folder
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--show", type=int, metavar="N", help="print this many rows in full, with --model")
     option("--dump", action="store_true", help="print every record, as one JSON object a line")
     images.add_reading_options(option)
-    option("--resolution", type=int, metavar="N", help="of images (default: the model's, or else 1024)")
+    option("--resolution", type=int, metavar="N", help="of images and pictures (default: as finetune)")
     add_data_options(parser)
 
 
@@ -72,11 +72,11 @@ def _describe(path: Path, options: DataOptions, arguments: argparse.Namespace) -
     if not location:
         return source.notes(), _dump(source)
 
-    from tinsmith.data.dataset import encoder_for, load_dataset
+    from tinsmith.data.dataset import load_dataset, model_encoder
 
     files = open_named(location)
     lengths = row_lengths(arguments.seq_len, None if arguments.seq_len else files.context_length, location)
-    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    encoder = model_encoder(source, files, arguments.resolution)
     dataset = load_dataset(source, encoder, lengths, arguments.held_out)
     notes, rows = [*dataset.notes, *dataset.examples], dataset.train
     if not arguments.seq_len and (loss := dataset.excessive_loss(lengths.reason)):
@@ -91,7 +91,7 @@ def _dump(source: Source) -> Iterator[str]:
     closing = ""
     for _, record in source.entries():
         if not isinstance(record, Passage):
-            yield f"{closing}{_json(_fields(record))}\n"
+            yield f"{closing}{_json(_with_parts(_fields(record), source) if source.pictures else _fields(record))}\n"
             closing = ""
             continue
         if record.opens_file:
@@ -110,6 +110,15 @@ def _fields(record: Record) -> dict[str, Any]:
         return {"prompt": record.prompt, "completion": record.completion}
     messages = [{"role": None, "content": None} | dict(sorted(message.items())) for message in record.messages]
     return {"messages": messages, **({"tools": record.tools} if record.tools else {})}
+
+
+def _with_parts(value: Any, source: Source) -> Any:
+    """Each text that holds pictures becomes a list of parts."""
+    if isinstance(value, dict):
+        return {key: _with_parts(each, source) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_parts(each, source) for each in value]
+    return as_parts(value, source.album.part) if isinstance(value, str) and PICTURE.search(value) else value
 
 
 def _judged_fields(record: Judged) -> dict[str, Any]:

@@ -73,12 +73,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     locate(arguments.model)
-    images.refuse_image_options(arguments, images.EVAL_OPTIONS)
     source = None
     if arguments.data is not None:
         images.refuse_images(arguments.model, arguments.data, data_options(arguments))
         objective = arguments.objective or "auto"
         source = read_source(arguments.data, data_options(arguments), holds_out=False, objective=objective)
+    has_pictures = source is not None and bool(source.pictures)
+    images.refuse_image_options(arguments, images.EVAL_OPTIONS, has_pictures=has_pictures)
     is_judged = source is not None and source.stats.judged > 0
     if arguments.beta is not None and not (is_judged and 0 < arguments.beta < math.inf):
         raise UsageError("--beta is a finite number above 0, for --data with preferences", "leave it out")
@@ -96,7 +97,10 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
     lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)
     kind = Agreement if is_judged else Perplexity
-    scorers = [None if source is None else kind(source, each, lengths) for _, each in models]
+    scorers = [
+        None if source is None else kind(source, each, lengths, images.side_of(arguments.resolution))
+        for _, each in models
+    ]
     for line in scorers[-1].notes if scorers[-1] else ():
         note(line)
     tasks = _tasks(arguments, [each for _, each in models])
@@ -107,6 +111,8 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
         scores: Scores = {"model": name}
         # Unasked, the layers that a base's publisher left unquantized stay so, as they do in training.
         asked = arguments.quantize if each.scheme(None) == quantize else quantize
+        if scorer:
+            scorer.see(precision, arguments.cache_dir)
         with running(each, precision, asked, arguments.stream_weights) as model:
             patch(model, replay=arguments.replay != "off")
             if tasks:
@@ -125,9 +131,7 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
 
 def _score_images(arguments: argparse.Namespace) -> list[Scores]:
     images.refuse_text_options(arguments, ("tasks", "seq_len", "objective", "beta"))
-    width, height = images.size_of(arguments.resolution)
-    if width != height:
-        raise UsageError("here --resolution is one number, and each image keeps its own proportions")
+    width = images.side_of(arguments.resolution)
     examples, notes = images.examples_in(arguments.data, arguments, data_options(arguments))
     examples = [each for each in examples if not each.is_class]
     pipeline = images.open_quietly(arguments.model)

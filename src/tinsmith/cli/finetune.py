@@ -21,7 +21,7 @@ from tinsmith.processes import join_processes
 from tinsmith.runs.config import Options, options_of, settings_of, typed_options
 from tinsmith.runs.locating import locate_model
 from tinsmith.runs.resume import Run, open_run, save_settings
-from tinsmith.runs.settings import DEFAULT_MODEL, Settings
+from tinsmith.runs.settings import DEFAULT_MODEL, IMAGE_OPTIONS, Settings
 from tinsmith.training.signals import stay_awake
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def _loader(opened: Run, given: Options) -> tuple[Run, Callable[[Settings], "Tas
         locate_model(settings.model)
     # A run that began on preference data has its objective in its settings.
     source = source_of(replace(settings, objective=objectives.resolve(settings.objective)) if resumed else settings)
+    images.refuse_image_options(settings, IMAGE_OPTIONS, Settings, has_pictures=bool(source.pictures))
     if settings.objective == "auto":
         opened = replace(opened, settings=_with_objective_of(source, settings, has_rate="lr" in given))
         if source.stats.judged:  # now, since the reference may take long to score

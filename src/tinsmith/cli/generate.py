@@ -10,6 +10,7 @@ from tinsmith.cli.model_options import add_model_options, locate, open_named, pr
 from tinsmith.cli.options import add_template_option, at_least, path_argument
 from tinsmith.cli.parsing import flag, require_utf8
 from tinsmith.data.options import template_variables
+from tinsmith.data.pictures.album import Album
 from tinsmith.data.readers.small_files import read_text, read_values
 from tinsmith.data.records.dialects import tools_of
 from tinsmith.data.records.types import Tool
@@ -19,7 +20,7 @@ from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.messages import note
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
-_OF_TEMPLATE = ("chat", "system", "tools", "template_option")
+_OF_TEMPLATE = ("chat", "system", "tools", "template_option", "image")
 _TEXT_OPTIONS = (*_OF_TEMPLATE, "raw", "stop", "temperature", "repetition_penalty", *_TEXT_DEFAULTS)
 
 
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"action": "append", "default": []}
     option("--prompt", metavar="TEXT", help="a question, or a text to continue; repeat it for several", **several)
     option("--prompt-file", type=path_argument, metavar="PATH", help="a file with a prompt on each line")
+    showing = "a picture that each prompt asks about; repeat it for several"
+    option("--image", action="append", metavar="PATH", help=showing)
     option("--chat", action="store_true", help="hold a conversation on the terminal")
     option("--system", metavar="TEXT", help="a system message")
     option("--tools", type=path_argument, metavar="FILE", help="a JSON list of the tools that the model may call")
@@ -57,31 +60,45 @@ def run(given: argparse.Namespace) -> int:
         images.refuse_text_options(given, _TEXT_OPTIONS)
         return images.generate(arguments, prompts, sampling.seed)
     locate(arguments.model)
-    images.refuse_image_options(arguments, images.GENERATE_OPTIONS)
+    images.refuse_image_options(arguments, images.GENERATE_OPTIONS, has_pictures=bool(arguments.image))
+    album, side = Album(), images.side_of(arguments.resolution)
+    shown = [album.add(each, Path(), "--image") for each in arguments.image or ()]
     tools, variables = arguments.tools and _tools(arguments.tools), template_variables(arguments.template_option)
 
     import torch
 
     from tinsmith.data.chat.encoder import PLAIN_TEMPLATE_NOTE
+    from tinsmith.data.tokens.pictures import PictureTokens
     from tinsmith.generation import console
     from tinsmith.generation.generator import Generator
+    from tinsmith.generation.pictures import features_of
     from tinsmith.generation.prompts import Chat, Prompter
     from tinsmith.generation.weights import prepare_for_decoding
+    from tinsmith.planning.plan import explain_out_of_memory
 
     files = open_named(arguments.model)
     templated = _of_template(arguments) or (bool(files.tokenizer.chat_template) and not arguments.raw)
-    chat = Chat(arguments.system, tools, variables) if templated else None
+    pictures = PictureTokens(album, list(album.pictures), files, side) if shown else None
+    chat = Chat(arguments.system, tools, variables, pictures, shown) if templated else None
     prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, chat)
     requests = [prompter.request(prompt) for prompt in prompts]
     if prompter.added_template:
         note(PLAIN_TEMPLATE_NOTE)
     if sampling.temperature > 0 and arguments.seed is None:
         note(f"sampling with --seed {sampling.seed}")
-    with running(files, precision_for(arguments, files), arguments.quantize, arguments.stream_weights) as model:
+    precision, features = precision_for(arguments, files), []
+    if pictures:
+        for line in pictures.notes():
+            note(line)
+        with explain_out_of_memory(lambda: "lower --resolution"):
+            features = features_of(pictures, files, precision)
+    with running(files, precision, arguments.quantize, arguments.stream_weights) as model:
         prepare_for_decoding(model, quantizes_head=arguments.quantize not in (None, "none"))
         console.note_unapplied(model.generation_config)
         replay = arguments.replay != "off"
-        generator = Generator(model, files.tokenizer, sampling, replay=replay, keeps_cache=arguments.chat)
+        generator = Generator(
+            model, files.tokenizer, sampling, replay=replay, keeps_cache=arguments.chat, pictures=features
+        )
         with torch.inference_mode():
             if arguments.chat:
                 console.chat(generator, prompter, prompts)

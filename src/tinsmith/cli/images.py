@@ -28,6 +28,7 @@ GENERATE_OPTIONS = ("out", "count", "steps", "guidance", "negative_prompt", *_SH
 READING_OPTIONS = ("caption", "trigger", "plain_images", "class_data")
 EVAL_OPTIONS = (*READING_OPTIONS, "cache_dir", *_SHARED_OPTIONS)
 
+_OF_PICTURES = ("resolution", "cache_dir")  # which a language model takes too, if it is shown any
 _DEFAULT_STEPS = 30
 _DEFAULT_FOLDER = Path("images")
 # Without a model to say otherwise, `data` shows the buckets that most current models have.
@@ -116,12 +117,14 @@ def refuse_images(model: str, data: Path, options: DataOptions) -> None:
 
 def refuse_for_language(settings: Settings) -> None:
     refuse_images(settings.model, settings.data, settings.data_options)
-    refuse_image_options(settings, IMAGE_OPTIONS, Settings)
+    refuse_image_options(settings, IMAGE_OPTIONS, Settings, has_pictures=True)  # which only reading the data tells
 
 
-def refuse_image_options(given: argparse.Namespace | Settings, names: Iterable[str], defaults: object = None) -> None:
+def refuse_image_options(
+    given: argparse.Namespace | Settings, names: Iterable[str], defaults: object = None, *, has_pictures: bool = False
+) -> None:
     for name in names:
-        if getattr(given, name) != getattr(defaults, name, None):
+        if getattr(given, name) != getattr(defaults, name, None) and not (has_pictures and name in _OF_PICTURES):
             cause, remedy = why_no_pipeline(given.model)
             only = Phrase("{} is only for diffusion models, and {}", Setting(name), cause)
             raise UsageError(only, Phrase("leave it out, or {}", remedy))
@@ -147,6 +150,13 @@ def size_of(text: str | None) -> tuple[int | None, int | None]:
     if not (sides := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)):
         raise UsageError(f"--resolution must be pixels, such as 1024 or 1216x832, not {text!r}")
     return int(sides[1]), int(sides[2] or sides[1])
+
+
+def side_of(text: str | None) -> int | None:
+    width, height = size_of(text)
+    if width != height:
+        raise UsageError("here --resolution is one number, and each image keeps its own proportions")
+    return width
 
 
 def examples_in(

@@ -2,6 +2,7 @@
 
     readers/    a file's bytes to JSON values, or to a table's rows under their header
     records/    each of those to a text, a prompt with its answer, a conversation, or answers with a verdict
+    pictures/   the pictures that records name: finding, checking and decoding them
     sources.py  `read_source`: all the files of a path as one stream of records; it needs no torch and no transformers
     chat/       a conversation to text, in the model's chat template
     tokens/     text to tokens

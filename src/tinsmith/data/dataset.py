@@ -15,10 +15,13 @@ from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.rows.store import Rows, Split, Store
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
+from tinsmith.data.tokens.pictures import PictureTokens
 from tinsmith.errors import Phrase, Setting, UsageError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from tinsmith.models.opening import ModelFiles
 
 HELD_OUT_TOKENS = 8192
 _HELD_OUT_ONE_IN = 10
@@ -57,12 +60,22 @@ class Dataset:
         return f"{share:.1%} of the answers' tokens lie past {reason}; the longest example needs {stats.longest:,}"
 
 
-def encoder_for(source: Source, tokenizer: "PreTrainedTokenizerBase", stop_ids: list[int]) -> Encoder:
+def model_encoder(source: Source, files: "ModelFiles", resolution: int | None = None) -> Encoder:
+    """`encoder_for` this model, with its processor if the source has pictures."""
+    if resolution is not None and not source.pictures:
+        raise UsageError(Phrase("{resolution} is for pictures, and {} has none", source.path), "leave it out")
+    pictures = PictureTokens(source.album, source.pictures, files, resolution) if source.pictures else None
+    return encoder_for(source, files.tokenizer, files.stop_ids, pictures)
+
+
+def encoder_for(
+    source: Source, tokenizer: "PreTrainedTokenizerBase", stop_ids: list[int], pictures: PictureTokens | None = None
+) -> Encoder:
     """A `ChatEncoder` if the source's records go through a chat template, and else a plain one."""
     stats = [each.stats for each in (source, source.evaluation) if each]
     variables = template_variables(source.options.template_option)
     if any(each.needs_template or (each.has_answers and tokenizer.chat_template) for each in stats):
-        return ChatEncoder(tokenizer, stop_ids, variables)
+        return ChatEncoder(tokenizer, stop_ids, variables, pictures)
     if variables:
         cause = Phrase("{template_option} does not apply to {}, which needs no chat template", source.path)
         raise UsageError(cause, "leave it out")
@@ -108,6 +121,10 @@ def load_dataset(
     notes = [*source.notes(f"{store.targets:,} tokens {'in answers' if answers_only else 'to learn'}"), *lost]
     if isinstance(encoder, ChatEncoder) and encoder.added_template:
         notes.append(PLAIN_TEMPLATE_NOTE)
+    if encoder.pictures:  # a row has only their numbers
+        notes += encoder.pictures.notes()
+        contents = [split.fingerprint, *encoder.pictures.digests]
+        split = split._replace(fingerprint=hashlib.sha256("".join(contents).encode()).hexdigest())
     on_split.insert(0, f"rows: {len(split.train):,} to train on, {len(split.held_out):,} held out")
     first = [f"the first row, trained on between [[ and ]]:{split.train.shown(0, encoder)}"] * has_answers
     return Dataset(split.train, split.held_out, store.largest_token, notes, on_split, split.fingerprint, first, stats)

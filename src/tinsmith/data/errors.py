@@ -21,6 +21,10 @@ class WrongKindError(RecordError):
     """The record is sound, but of a kind that is not trained on. Skipping it would misread the others."""
 
 
+class HasPicturesError(Exception):
+    """The record has to be read again, through records/pictures.py. So text never pays for the search."""
+
+
 class InputError(UsageError):
     """A mistake past which a file cannot be read. Whoever catches it knows which file."""
 

@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tinsmith.data.counts import Origins, Place
-from tinsmith.data.errors import InputError, RecordError, WrongKindError, extended, located, show
+from tinsmith.data.errors import HasPicturesError, InputError, RecordError, WrongKindError, extended, located, show
 from tinsmith.data.options import DataOptions
+from tinsmith.data.pictures.album import Album
 from tinsmith.data.readers import arrow
 from tinsmith.data.readers.csv_files import csv_records
 from tinsmith.data.readers.files import ACCEPTED, FORMATS, DataFile, Values, suffix_of
@@ -17,7 +18,8 @@ from tinsmith.data.readers.folders import files_in, left_out
 from tinsmith.data.readers.json_files import json_records
 from tinsmith.data.readers.tables import sheet_records
 from tinsmith.data.records.layouts import Layout, layouts_of, plain_name
-from tinsmith.data.records.parsing import NO_ANSWER, choose_layout, fields_of, read_record
+from tinsmith.data.records.parsing import NO_ANSWER, Fields, choose_layout, fields_of, read_record
+from tinsmith.data.records.pictures import Pictured, picture_column
 from tinsmith.data.records.preferences import TAKES_LABELS, may_judge, read_judged
 from tinsmith.data.records.stats import SourceStats
 from tinsmith.data.records.types import Conversation, Judged, Pair, Passage, Record
@@ -46,7 +48,9 @@ class Source:
         objective: str,
         *,
         is_evaluation: bool = False,
+        album: Album | None = None,
     ) -> None:
+        self.album = album or Album()  # which its evaluation shares
         self.objective, self._choice = objective, list[str]()
         self.path, self.options, self._folder_notes = path, options, notes
         self.evaluation: Source | None = None
@@ -75,6 +79,11 @@ class Source:
         own, others = self.origins, self.evaluation.origins if self.evaluation else Origins([], [])
         return Origins([*own.names, *others.names], [*own.units, *others.units])
 
+    @property
+    def pictures(self) -> list[str]:
+        """The digests of its own and of its evaluation's, each once."""
+        return list(dict.fromkeys(self.stats.pictures + (self.evaluation.pictures if self.evaluation else [])))
+
     def entries(self) -> Entries:
         """Reads the records again, each with its place."""
         for index, form in enumerate(self._formats):
@@ -85,7 +94,8 @@ class Source:
         """A hash of the bytes and of how they are read, but not of the files' names."""
         contents = [file.digest() for file in self._files] if self._hub_data is None else self._hub_data._fingerprint
         self._check_unchanged()
-        return hashlib.sha256(repr((contents, self._formats, self.options)).encode()).hexdigest()
+        read = (contents, self._formats, self.options, *self.stats.pictures)
+        return hashlib.sha256(repr(read).encode()).hexdigest()
 
     def notes(self, *figures: str) -> list[str]:
         """For the user: what was found, and what was passed over."""
@@ -188,6 +198,18 @@ class Source:
         keys: tuple[str, ...] | None = None
         counted: Layout | None = None
         layouts: list[Layout] = []
+        judges = is_settled = False
+
+        def read(fields: Fields) -> tuple[Record | str, Layout]:
+            nonlocal layouts, is_settled
+            if judges and (judged := read_judged(fields, self.options, self.objective)):
+                return judged
+            if not layouts:
+                layouts = self._plain_layouts(tuple(fields))
+                is_settled = len(layouts) == 1 and layouts[0].is_plain
+            layout = layouts[0] if is_settled else choose_layout(fields, layouts)
+            return read_record(fields, layout), layout
+
         try:
             for line, value in self._values(index, stats):
                 place = index, line
@@ -196,15 +218,14 @@ class Source:
                     if tuple(fields) != keys:
                         keys, counted, layouts = tuple(fields), None, []
                         judges = self.objective in TAKES_LABELS and may_judge(keys, self.options)
-                    record: Record | str
-                    if judges and (judged := read_judged(fields, self.options, self.objective)):
-                        record, layout = judged
-                    else:
-                        if not layouts:
-                            layouts = self._plain_layouts(tuple(fields))
-                            is_settled = len(layouts) == 1 and layouts[0].is_plain
-                        layout = layouts[0] if is_settled else choose_layout(fields, layouts)
-                        record = read_record(fields, layout)
+                        column = picture_column(keys, self.options)
+                    try:
+                        if column:
+                            raise HasPicturesError
+                        record, layout = read(fields)
+                    except HasPicturesError:
+                        pictured = Pictured(fields, column, self.options)
+                        record, layout, fields = self._with_pictures(pictured, read, place, stats)
                 except RecordError as error:
                     self._add_bad(index, error.line or line, error, stats)
                     continue
@@ -226,6 +247,28 @@ class Source:
             if stats.bad.total == 1:  # which may be the cause of this one
                 where = Phrase("{}\n{}", stats.bad.error(self.origins, has_good=False), where)
             raise located(where, self._with_format_hint(index, error)) from None
+
+    def _with_pictures(
+        self,
+        pictured: Pictured,
+        read: Callable[[Fields], tuple[Record | str, Layout]],
+        place: Place,
+        stats: SourceStats,
+    ) -> tuple[Record | str, Layout, Fields]:
+        """The record, its layout, and the fields that have not been read as pictures."""
+        try:
+            record, layout = read(pictured.fields)
+        except HasPicturesError:
+            raise RecordError("it has a picture where only text can stand", "move it to the user's turn") from None
+        digests: list[str] = []
+
+        def add(given: Any) -> str:
+            digests.append(self.album.add(given, self._files[place[0]].path.parent, self.origins.name(place)))
+            return digests[-1]
+
+        record = record if isinstance(record, str) else pictured.filled(record, layout, add)
+        stats.pictures += digests
+        return record, layout, pictured.other_fields(layout)
 
     def _plain_layouts(self, keys: tuple[str, ...]) -> list[Layout]:
         layouts = layouts_of(keys, self.options)  # a record that is of no kind is only a bad one
@@ -274,11 +317,13 @@ def read_source(
         options = replace(options, data_split="validation" if arrow.names_hub_data(eval_data) else None)
         others, validation, notes = _files_of(eval_data, options)
         source.evaluation = Source(
-            eval_data, validation or others, options, notes, source.objective, is_evaluation=True
+            eval_data, validation or others, options, notes, source.objective, is_evaluation=True, album=source.album
         )
     elif validation and holds_out:
         named = validation[0] if len(validation) == 1 else path
-        source.evaluation = Source(named, validation, options, [], source.objective, is_evaluation=True)
+        source.evaluation = Source(
+            named, validation, options, [], source.objective, is_evaluation=True, album=source.album
+        )
     return source
 
 

@@ -1,5 +1,6 @@
 """How well a model's likelihoods agree with a file's verdicts, by themselves and against another model's."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tinsmith.data.dataset import encoder_for, load_dataset
+from tinsmith.data.dataset import load_dataset, model_encoder
 from tinsmith.data.rows.judged import JudgedRows
 from tinsmith.data.rows.lengths import Lengths
 from tinsmith.data.sources import Source
 from tinsmith.generation.generator import overflow_error
+from tinsmith.language.pictures import FeatureCache, cached_features
 from tinsmith.language.task import LanguageTask
 from tinsmith.models.opening import ModelFiles
 from tinsmith.objectives import DEFAULT_BETA
@@ -22,18 +24,25 @@ from tinsmith.training.task import Passes, in_batches
 class Agreement:
     """Made before the weights are read, so that nobody waits for gigabytes to be told of a mistake in the data."""
 
-    def __init__(self, source: Source, files: ModelFiles, lengths: Lengths) -> None:
+    def __init__(self, source: Source, files: ModelFiles, lengths: Lengths, resolution: int | None = None) -> None:
         self._lengths, self._objective = lengths, "kto" if source.objective == "kto" else "dpo"
-        self._encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+        self._files, self._encoder = files, model_encoder(source, files, resolution)
+        self._features: FeatureCache | None = None
         self._dataset = load_dataset(source, self._encoder, lengths, held_out=0)
         assert isinstance(self._dataset.train, JudgedRows)
         self._rows, self._log_probs = self._dataset.train, torch.empty(0)
         self.notes = [*self._dataset.source_notes, *self._dataset.examples]
         files.check_token(self._dataset.largest_token)
 
+    def see(self, precision: Precision, cache_dir: Path | None) -> None:
+        """Has the tower encode the pictures, if there are any, before the text model takes the memory."""
+        self._features = cached_features(self._encoder, self._dataset, self._files, precision, cache_dir)
+
     def of(self, model: Any, precision: Precision, batch_size: int) -> dict[str, Any]:
         """By the mean log-probability of an answer's tokens. This patches the model, so that it holds no logits."""
-        task = LanguageTask(model.eval(), self._encoder, self._dataset, precision, objective=self._objective)
+        task = LanguageTask(
+            model.eval(), self._encoder, self._dataset, precision, objective=self._objective, features=self._features
+        )
         preferences = task.baselines
         assert preferences is not None
         task.passes = Passes(batch_size * self._lengths.text, preferences.width)

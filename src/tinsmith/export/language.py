@@ -31,6 +31,7 @@ from tinsmith.models.merging import untie
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
 from tinsmith.models.streaming import empty_model, names_by_tensor
+from tinsmith.models.wrappers import has_sight
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
@@ -95,6 +96,8 @@ def export_gguf(export: Export, *, for_ollama: bool = False) -> list[str]:
         if for_ollama:
             (out / "Modelfile").write_text(modelfile, encoding="utf-8")
     notes = [f"warning: {each}" for each in (*warnings, *limits)]
+    if has_sight(files.config):
+        notes.append("the file is text only: it has no vision tower, and so takes no pictures")
     if for_ollama:
         notes.append(f"give it to Ollama with: ollama create NAME -f {shlex.quote(str(export.out / 'Modelfile'))}")
     return notes

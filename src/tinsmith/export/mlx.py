@@ -19,7 +19,10 @@ from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.models.layer_names import text_name
 from tinsmith.models.opening import ModelFiles
+from tinsmith.models.sight import PROCESSOR_FILES
+from tinsmith.models.wrappers import has_sight
 
+_ONLY_IN_MLX_VLM = ("idefics3",)
 _LORA_KEY = re.compile(r"(model\.layers\.\d+\.(?:self_attn|linear_attn|mlp)\.[\w.]+)\.lora_([AB])\.weight")
 
 
@@ -31,7 +34,10 @@ def export_mlx(export: Export) -> list[str]:
     spec = family_of(text.model_type).mlx or Mlx()
     is_misread = weights.rearrange_experts(stacked=spec.stacks_experts) and files.published.library != "MLX"
     adapter = files.adapter if export.dtype is None and export.quantize == "none" and not is_misread else None
-    if adapter and _runs_base_right(export) and (converted := _as_adapter(files, adapter, spec)):
+    if adapter and any((adapter.folder / name).is_file() for name in PROCESSOR_FILES):
+        adapter = None  # it has learned from pictures, which mlx-lm cannot show it
+    is_in_mlx_lm = config.model_type not in _ONLY_IN_MLX_VLM
+    if adapter and is_in_mlx_lm and _runs_base_right(export) and (converted := _as_adapter(files, adapter, spec)):
         settings, tensors = converted
         with writing(export.out, sum(each.nbytes for each in tensors.values()), is_folder=True) as folder:
             save_tensors(tensors, folder / "adapters.safetensors")
@@ -40,7 +46,9 @@ def export_mlx(export: Export) -> list[str]:
         base = shlex.quote(str(files.stored_weights().paths[0].parent))
         return [f"it is an adapter; run it with: mlx_lm.generate --model {base} --adapter-path {out}"]
     write_model(export, weights, config, spec.layout, lambda values: _readable(values, text, spec))
-    notes = [f"it is a whole model; run it with: mlx_lm.generate --model {out}"]
+    notes = [f"it is a whole model; run it with: mlx_lm.generate --model {out}"] * is_in_mlx_lm
+    if has_sight(config) and files.published.text_type is None:
+        notes.append(f"it has its vision tower; ask about a picture with: mlx_vlm.generate --model {out} --image PATH")
     if family_of(text.model_type).mlx is None:
         notes.insert(0, f"warning: the type {text.model_type} is not tested in mlx-lm, which may not load it")
     if "short_factor" in (rope := getattr(text, "rope_parameters", None) or {}):

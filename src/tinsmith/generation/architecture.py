@@ -53,7 +53,9 @@ class Architecture:
         """None for a model that makes its own, or has none."""
         return make_cache(self.model.config, few_shapes=self.few_shapes) if self.takes_our_cache else None
 
-    def forward(self, tokens: Tensor, cache: Any, mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor, Any]:
+    def forward(
+        self, tokens: Tensor, cache: Any, mask: Tensor | None, positions: Tensor | None, **more: Tensor
+    ) -> tuple[Tensor, Any]:
         """[rows, vocab_size] logits for the token after each row, and the cache."""
         offered = {"attention_mask": mask, "position_ids": positions, self.cache_name: cache}
         offered |= {"use_cache": True, "logits_to_keep": 1}
@@ -61,5 +63,5 @@ class Architecture:
         if self.records_routers:  # the balancing loss would hold the whole mask against one token
             inputs["output_router_logits"] = False
         with sdpa_kernel(_CUDA_ATTENTION) if self.device.type == "cuda" else nullcontext():
-            output = self.model(input_ids=tokens, **inputs)
+            output = self.model(input_ids=tokens, **inputs | more)
         return output.logits[:, -1], next((output[name] for name in _CACHE_NAMES if name in output), None)

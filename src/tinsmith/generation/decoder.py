@@ -42,7 +42,7 @@ class Decoder:
             unread, self._saved = [unread[0][-_UNSETTLED:]], (context.width, save_point(context.cache))
         logits = context.read(unread)
         self._rows = [list(prompt) for prompt in prompts]
-        self._chooser.start(self._rows, logits)
+        self._chooser.start(context.plain(self._rows), logits)
         self._queued = self._chooser.on_device(logits)
 
     def next_tokens(self, counters: Sequence[int], *, is_last: bool) -> list[int]:

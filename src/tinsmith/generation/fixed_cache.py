@@ -38,7 +38,7 @@ class FixedCache:
         kinds = {layer.sliding_window: layer for layer in self._layers}
         slots = [layer.length - layer.offset for layer in kinds.values()]
         self.room = min((layer.capacity - (layer.length - layer.offset) for layer in self._layers), default=_NEVER)
-        counters = [context.width, *slots, *(context.width - count for count in context.padding)]
+        counters = [context.width, *slots, *(context.width - lag for lag in context.lags)]
         self._counters = _stored(torch.tensor(counters, device="cpu"), self._counters, device)
         padding, before = (
             torch.tensor(context.padding, device="cpu"),

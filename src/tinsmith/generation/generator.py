@@ -15,6 +15,7 @@ from tinsmith.generation.decoder import Decoder
 from tinsmith.generation.options import Sampling
 from tinsmith.generation.step import Step
 from tinsmith.generation.text import TextStream
+from tinsmith.models.sight.inputs import Features
 from tinsmith.nn.weight_stream import stream_of
 from tinsmith.replay.steps import Steps
 
@@ -46,6 +47,7 @@ class Generator:
         replay: Replay the decoding step from C++, and with `graphs` as a CUDA graph. Neither changes an answer.
         keeps_cache: A single prompt reads only what it does not share with the last prompt and its answer.
         few_shapes: Pad prompts to a few lengths. It is the default on MPS.
+        pictures: The features of those that the prompts hold, by their numbers.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Generator:
         graphs: bool = True,
         keeps_cache: bool = False,
         few_shapes: bool | None = None,
+        pictures: Sequence[Features] = (),
     ) -> None:
         self._architecture = Architecture(model.eval(), few_shapes)
         self._tokenizer = tokenizer
@@ -66,7 +69,8 @@ class Generator:
         self._obstacle = probes.obstacle_to_fixed_steps(self._architecture)
         if self._obstacle and self._architecture.can_pad and not probes.ignores_padding(self._architecture):
             self._architecture.can_pad = self._architecture.few_shapes = False
-        self._keeps_cache = keeps_cache and probes.continues(self._architecture)
+        self._pictures = pictures  # each is read whole, so their prompts are too
+        self._keeps_cache = keeps_cache and not pictures and probes.continues(self._architecture)
         # A tape of a whole step could not stop for a layer to be read, and the disk sets the pace anyway.
         self._steps = Steps(graphs=graphs) if replay and stream_of(model) is None else None
         self._idle: Decoder | None = None
@@ -113,7 +117,7 @@ class Generator:
         self._idle = decoder
 
     def _new_decoder(self) -> Decoder:
-        context, chooser = Context(self._architecture), Chooser(self._sampling, self._penalty)
+        context, chooser = Context(self._architecture, self._pictures), Chooser(self._sampling, self._penalty)
         step = None if self._obstacle else Step(context, chooser, self._steps)
         return Decoder(context, chooser, step, keeps=self._keeps_cache)
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from tinsmith.data.chat.encoder import ChatEncoder
 from tinsmith.data.errors import RecordError
-from tinsmith.data.records.types import Message, Tool
+from tinsmith.data.records.types import Message, Tool, picture_mark
 from tinsmith.data.tokens.encoder import Encoder, Tokens
+from tinsmith.data.tokens.pictures import PictureTokens
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.generation.generator import Request, check_length
 from tinsmith.models.opening import ModelFiles
+from tinsmith.models.sight import FIRST_PICTURE
 
 # A model that was never taught the plain template would go on to write the user's part.
 _PLAIN_TEMPLATE_STOP = "\nUser:"
@@ -23,6 +25,8 @@ class Chat:
     system: str | None = None
     tools: list[Tool] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    pictures: PictureTokens | None = None
+    shown: Sequence[str] = ()  # the digests of those that open the first question
 
 
 class Prompter:
@@ -32,7 +36,8 @@ class Prompter:
         self._files = files
         self._max_new_tokens = max_new_tokens
         given = (files.tokenizer, files.stop_ids)
-        self._encoder = ChatEncoder(*given, chat.variables) if chat else Encoder(*given)
+        self._encoder = ChatEncoder(*given, chat.variables, chat.pictures) if chat else Encoder(*given)
+        self._marks = "".join(map(picture_mark, chat.shown if chat else ()))
         self._tools, system = (chat.tools, chat.system) if chat else (None, None)
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.added_template = isinstance(self._encoder, ChatEncoder) and self._encoder.added_template
@@ -54,7 +59,7 @@ class Prompter:
         tokens = self._encode(text, history).tolist()
         if not tokens and self._files.tokenizer.bos_token_id is not None:
             tokens = [self._files.tokenizer.bos_token_id]
-        self._files.check_token(max(tokens, default=0))
+        self._files.check_token(max((each for each in tokens if each < FIRST_PICTURE), default=0))
         runs_on = not isinstance(self._encoder, ChatEncoder)
         request = Request(tokens, self._max_new_tokens, self._stop_ids, self._stops, runs_on, self._markers)
         check_length(request, self._files.context_length)
@@ -68,9 +73,13 @@ class Prompter:
     def _encode(self, text: str, history: Sequence[Message]) -> Tokens:
         if not isinstance(self._encoder, ChatEncoder):
             return self._encoder.plain_prompt(text)
+        first, *rest = [*history, {"role": "user", "content": text}]
+        first = first | {"content": self._marks + first["content"]}
         try:
-            return self._encoder.prompt([*self._opening, *history, {"role": "user", "content": text}], self._tools)
+            return self._encoder.prompt([*self._opening, first, *rest], self._tools)
         except RecordError as error:
+            if self._marks:
+                raise
             given = [Setting(name) for name, value in (("system", self._opening), ("tools", self._tools)) if value]
             if not given:
                 raise UsageError(error.cause, Phrase("try {raw}")) from None

@@ -1,6 +1,7 @@
 """The language model that a run trains: its weights, quantized or not, and its adapter."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -103,9 +104,17 @@ def build_model(
 
 
 def save_trained(
-    model: PreTrainedModel, base: str | None, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], folder: Path
+    model: PreTrainedModel,
+    base: str | None,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_ids: list[int],
+    folder: Path,
+    processor: Mapping[str, str] | None = None,
 ) -> None:
-    """The model, or its adapter if it has one. Without a `base`, the weights under that go into a folder beside it."""
+    """The model, or its adapter if it has one. Without a `base`, the weights under that go into a folder beside it.
+
+    `processor` has the texts of its files by their names, if the data had pictures.
+    """
     if not hasattr(model, "peft_config"):
         return save_model(model, tokenizer, stop_ids, folder)
     from tinsmith.models.adapters.injection import frozen_tensors, save_adapter
@@ -118,4 +127,6 @@ def save_trained(
     save_adapter(model, folder, base, quantization_scheme(model), model.dtype)
     save_generation_config(model.generation_config, tokenizer, stop_ids, folder)
     tokenizer.save_pretrained(folder)
+    for name, text in (processor or {}).items():
+        (folder / name).write_text(text, encoding="utf-8")
     return None

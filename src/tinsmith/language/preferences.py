@@ -10,9 +10,11 @@ from tqdm import tqdm
 
 from tinsmith.data.dataset import Dataset
 from tinsmith.data.rows.judged import AnswerBatch, JudgedRows
+from tinsmith.language.pictures import FeatureCache
 from tinsmith.messages import note
 from tinsmith.models.patching.packing import SharedPrompts
 from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.models.sight.inputs import lay_out
 from tinsmith.objectives import Preference, Verdicts
 from tinsmith.processes import launched
 from tinsmith.training.task import Baselines, Batch, Task, in_batches
@@ -23,11 +25,19 @@ _MISMATCH_SHARE = 0.382
 
 
 class Preferences(Baselines):
-    def __init__(self, dataset: Dataset, scorer: Scorer, objective: Preference, device: torch.device) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        scorer: Scorer,
+        objective: Preference,
+        device: torch.device,
+        features: FeatureCache | None = None,
+    ) -> None:
         assert isinstance(dataset.train, JudgedRows)
         assert isinstance(dataset.held_out, JudgedRows)
         self._parts = (dataset.train, dataset.held_out)
         self._scorer, self._objective, self._device = scorer, objective, device
+        self._features = features
         self._shared = objective.takes_pairs and scorer.shares_prompts
         self.widest = max(part.widest(shared=self._shared) for part in self._parts)
         sizes = [*map(len, self._parts)]
@@ -39,7 +49,8 @@ class Preferences(Baselines):
 
     @property
     def notes(self) -> list[str]:
-        how = "once" if self._shared else "for each answer, since this model's layers cannot share it"
+        why = "the data has pictures" if self._features else "this model's layers cannot share it"
+        how = "once" if self._shared else f"for each answer, since {why}"
         return [f"a pair's prompt is computed {how}"] * self._objective.takes_pairs
 
     def width(self, row: int, held_out: bool) -> int:
@@ -106,12 +117,16 @@ class Preferences(Baselines):
         return laid_out(shared=self._shared, scores_prompts=self._objective.scores_prompts)
 
     def _on_device(self, batch: AnswerBatch) -> Tokens:
+        seen = None
+        if self._features:
+            tokens, seen = lay_out(batch.inputs, batch.positions, self._features.read)
+            batch, seen = batch._replace(inputs=tokens), seen and seen.to(self._device)
         moved = (each if each is None else each.to(self._device) for each in batch[:6] if not isinstance(each, int))
         inputs, positions, targets, spread, segments, gather = moved
         assert inputs is not None
         assert targets is not None
         shared = None if spread is None or gather is None else SharedPrompts(spread, segments, gather)
-        return Tokens(inputs, positions, targets[0], targets[1], targets[2], batch.samples, shared)
+        return Tokens(inputs, positions, targets[0], targets[1], targets[2], batch.samples, shared, seen)
 
 
 def silence_dropout(model: nn.Module) -> None:

@@ -14,23 +14,26 @@ from transformers import PreTrainedModel
 
 from tinsmith import devices, objectives
 from tinsmith.data.chat.encoder import ChatEncoder
-from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, encoder_for
+from tinsmith.data.dataset import HELD_OUT_TOKENS, Dataset, model_encoder
 from tinsmith.data.rows.lengths import padded_size, row_lengths
 from tinsmith.data.rows.store import TokenBatch
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
-from tinsmith.errors import UsageError
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.export.gguf import describe_missing_gguf
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
+from tinsmith.language.pictures import FeatureCache, cached_features
 from tinsmith.language.preferences import Preferences, silence_dropout
 from tinsmith.language.workload import LanguageWorkload, plan_rows
 from tinsmith.messages import note, some_of
 from tinsmith.models.adapters.token_rows import train_rows, untrained_tokens
 from tinsmith.models.loading import checkpoint_activations, keep_activations
+from tinsmith.models.opening import ModelFiles
 from tinsmith.models.patching import patch
 from tinsmith.models.patching.replaying import replay_layers, replayable_layers
 from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.models.sight.inputs import lay_out
 from tinsmith.planning.plan import Plan, fit, make_plan
 from tinsmith.planning.planner import Planner, Workload, planner_here
 from tinsmith.precision import Precision, choose_precision
@@ -54,6 +57,7 @@ class LanguageTask(Task):
         base: str | None = None,
         objective: str = "sft",
         beta: float | None = None,
+        features: FeatureCache | None = None,
     ) -> None:
         """`base` names the model under the adapter, if there is an adapter and that model has files."""
         self._base = base
@@ -61,15 +65,20 @@ class LanguageTask(Task):
         self.model = model
         self.encoder = encoder
         self.prompting = {"chat_template": encoder.tokenizer.chat_template, "stop_ids": encoder.stop_ids}
+        if encoder.pictures:
+            self.prompting = {**self.prompting, "processor": encoder.pictures.processor.files}
         self.precision = precision
-        self._dataset = dataset
+        self._dataset, self._features = dataset, features
         report = patch(model)
         self.notes = [*dataset.split_notes, *str(report).splitlines()]
         self.data_notes = [*dataset.source_notes, *dataset.examples]
-        self._scorer, self._objective = Scorer(model), objectives.load(objective, beta)
+        self._scorer, self._objective = (
+            Scorer(model, has_pictures=features is not None),
+            objectives.load(objective, beta),
+        )
         if isinstance(self._objective, objectives.Preference):
             silence_dropout(model)
-            self.baselines = Preferences(dataset, self._scorer, self._objective, precision.device)
+            self.baselines = Preferences(dataset, self._scorer, self._objective, precision.device, features)
             self.notes += self.baselines.notes
 
     def row_count(self, *, held_out: bool = False) -> int:
@@ -86,7 +95,8 @@ class LanguageTask(Task):
         return Batch(functools.partial(self._summed_loss, batch), batch.target_count, batch.token_count)
 
     def save(self, folder: Path) -> None:
-        save_trained(self.model, self._base, self.encoder.tokenizer, self.encoder.stop_ids, folder)
+        encoder, processor = self.encoder, self.prompting.get("processor")
+        save_trained(self.model, self._base, encoder.tokenizer, encoder.stop_ids, folder, processor)
 
     def answer(self, question: str, max_new_tokens: int) -> str:
         """The model's greedy answer, prompted exactly as in training on conversations."""
@@ -115,8 +125,13 @@ class LanguageTask(Task):
 
     def _summed_loss(self, batch: TokenBatch) -> Tensor:
         arrays, device = (batch.inputs, batch.positions, batch.places, batch.labels), self.precision.device
-        tensors: list[Any] = [each if each is None else torch.from_numpy(each).to(device) for each in arrays]
-        return self._objective.summed_loss(self._scorer, Tokens(*tensors))
+        tensors: list[Any] = [each if each is None else torch.from_numpy(each) for each in arrays]
+        seen = None
+        if self._features:
+            tensors[0], seen = lay_out(tensors[0], tensors[1], self._features.read)
+        tensors = [each if each is None else each.to(device) for each in tensors]
+        tokens = Tokens(*tensors)._replace(pictures=seen and seen.to(device))
+        return self._objective.summed_loss(self._scorer, tokens)
 
 
 def load_language_task(
@@ -128,7 +143,7 @@ def load_language_task(
     """
     precision = choose_precision(devices.device(settings.device), settings.dtype)
     files = open_files(settings, resumed)
-    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    encoder = _encoder(settings, source, files)
     planner_for = functools.partial(planner_here, settings=settings, device=precision.device)
     fingerprint = resumed.fingerprints.get("data") if resumed else None
     dataset, plan = plan_rows(settings, files, source, encoder, planner_for, held_out_tokens, fingerprint)
@@ -145,6 +160,7 @@ def load_language_task(
             )
             dataset, plan = cut if cut[0].fingerprint == fingerprint else (dataset, plan)
     with fit(plan).explaining_out_of_memory():
+        features = cached_features(encoder, dataset, files, precision, settings.cache_dir)
         sharded = settings.parallel == "fsdp" and launched().joined
         model = build_model(
             settings, files, precision.dtype, precision.device, sharded=sharded, streaming=plan.choice.stream.request
@@ -162,13 +178,21 @@ def load_language_task(
         options = ", ".join(f"{name}={json.dumps(value)}" for name, value in kept.items())
         notes.append(f"the chat template is saved with {options} as its default, so prompts match the training")
     base = None if settings.from_scratch else files.base or files.location
-    task = LanguageTask(model, encoder, dataset, precision, base, settings.objective, settings.beta)
+    task = LanguageTask(model, encoder, dataset, precision, base, settings.objective, settings.beta, features)
     task.notes += files.describe_format(quantization_scheme(model))
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
     task.notes += describe_missing_gguf(files.config, files.tokenizer)
+    task.notes += ["the result keeps its sight, but an export for llama.cpp or Ollama is text only"] * bool(features)
     task.prompting = {**task.prompting, "trained_tokens": untrained}
     task.follow(plan)
     return task
+
+
+def _encoder(settings: Settings, source: Source, files: ModelFiles) -> Encoder:
+    if source.pictures and settings.from_scratch:
+        cause = Phrase("{} has pictures, and a model {from_scratch} has no trained vision tower", source.path)
+        raise UsageError(cause, "leave that option out")
+    return model_encoder(source, files, settings.resolution)
 
 
 def plan_language(settings: Settings, source: Source | None, planner_for: Callable[[Workload], Planner]) -> Plan:
@@ -179,7 +203,7 @@ def plan_language(settings: Settings, source: Source | None, planner_for: Callab
     if source is None:
         length = row_lengths(settings.seq_len, files.context_length, settings.model).text
         return make_plan(planner_for(LanguageWorkload(files, length)), settings)
-    encoder = encoder_for(source, files.tokenizer, files.stop_ids)
+    encoder = _encoder(settings, source, files)
     return plan_rows(
         replace(settings, objective=source.objective), files, source, encoder, planner_for, HELD_OUT_TOKENS
     )[1]

@@ -16,6 +16,7 @@ from tinsmith.data.rows.lengths import Lengths, padded_size, row_lengths
 from tinsmith.data.rows.store import Rows
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
+from tinsmith.data.tokens.pictures import PictureTokens
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.language.model import build_model
 from tinsmith.models.loading import checkpoint_activations
@@ -24,6 +25,8 @@ from tinsmith.models.patching import patch
 from tinsmith.models.patching.packing import SharedPrompts
 from tinsmith.models.patching.replaying import replayable_layers
 from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.models.sight.inputs import Seen
+from tinsmith.models.sight.tower import Tower
 from tinsmith.models.wrappers import concrete_class
 from tinsmith.planning.plan import Plan, make_plan
 from tinsmith.planning.planner import Changes, MetaStep, Planner, Workload
@@ -102,6 +105,8 @@ class LanguageWorkload:
     batches: RunBatches | None = None
     splits: bool = False
     held_out: RunBatches | None = None
+    pictures: PictureTokens | None = None
+    device: torch.device | None = None  # on which the tower will see them
     can_shard = True
 
     @property
@@ -115,7 +120,7 @@ class LanguageWorkload:
         patch(model)
         if checkpoints:
             checkpoint_activations(model)
-        scorer, objective = Scorer(model), objectives.load(settings.objective)
+        scorer, objective = Scorer(model, has_pictures=self.pictures is not None), objectives.load(settings.objective)
         most = scored = Pass(*self._most(settings, rows))
         if isinstance(objective, objectives.Preference):
             tokens = held_out = self._judged_on_meta(most, objective.takes_pairs, scorer)
@@ -130,15 +135,36 @@ class LanguageWorkload:
         def loss() -> torch.Tensor:
             if scored.tokens > most.tokens:
                 with torch.no_grad():
-                    objective.summed_loss(scorer, held_out)
-            return objective.summed_loss(scorer, tokens)
+                    objective.summed_loss(scorer, self._with_pictures(held_out, dtype))
+            return objective.summed_loss(scorer, self._with_pictures(tokens, dtype))
 
         host = _TOKENIZER_BYTES * self.files.vocab_size + _PEFT_BYTES * (settings.method != "full")
-        return MetaStep(model, loss, host, list(replayable_layers(model).values()))
+        step = MetaStep(model, loss, host, list(replayable_layers(model).values()))
+        if self.pictures is None:
+            return step
+        # The processor has a tokenizer of its own.
+        host += _TOKENIZER_BYTES * self.files.vocab_size
+        return replace(step, host_bytes=host, earlier_bytes=self._tower_bytes(self.pictures, dtype))
+
+    def _tower_bytes(self, pictures: PictureTokens, dtype: torch.dtype) -> int:
+        tower = Tower(self.files, pictures.processor, self.device or torch.device("cpu"), dtype)
+        return tower.needs(pictures.most_pixel_values())
+
+    def _with_pictures(self, tokens: Tokens, dtype: torch.dtype) -> Tokens:
+        if self.pictures is None:
+            return tokens
+        is_slot, width = tokens.input_ids.bool(), self.files.config.get_text_config().hidden_size
+        # Deeper features are counted, but not added: that would take the values of `is_slot`.
+        depth = 1 + len(getattr(self.files.config.vision_config, "deepstack_visual_indexes", None) or ())
+        values = torch.empty(depth, *is_slot.shape, width, dtype=dtype, device="meta")
+        return tokens._replace(pictures=Seen(is_slot, values[0], values[:0], None))
 
     def _judged_on_meta(self, most: Pass, are_pairs: bool, scorer: Scorer) -> Tokens:
         """As many of the widest row. Without the data, the two samples of a pair are taken to share nothing."""
-        samples, is_shared = most.rows * (2 if are_pairs else 1), are_pairs and scorer.shares_prompts
+        samples, is_shared = (
+            most.rows * (2 if are_pairs else 1),
+            are_pairs and scorer.shares_prompts,
+        )
         laid_out, shared = Pass(samples, most.width), None
         parts = [each.rows for each in (self.batches, self.held_out) if each and isinstance(each.rows, JudgedRows)]
         if is_shared:
@@ -191,7 +217,8 @@ def plan_rows(
         where = planner_for(workload)
         batches = RunBatches(dataset.train, settings, where.processes, where.device.type == "cpu")
         held_out = replace(batches, rows=dataset.held_out, is_held_out=True) if len(dataset.held_out) else None
-        return make_plan(planner_for(replace(workload, batches=batches, held_out=held_out)), settings)
+        workload = replace(workload, batches=batches, held_out=held_out, pictures=encoder.pictures, device=where.device)
+        return make_plan(planner_for(workload), settings)
 
     lengths = row_lengths(settings.seq_len, files.context_length, settings.model)
     dataset = load(lengths, resumed=resumed)

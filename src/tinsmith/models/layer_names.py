@@ -17,7 +17,7 @@ from tinsmith.nn.quantized_experts import Stack
 EVERY_LINEAR_LAYER = ("*.weight",)
 
 _Value = TypeVar("_Value")
-_TEXT_PART = re.compile(r"(?<![^.])language_model\.")
+_TEXT_PART = re.compile(r"(?<![^.])language_model\.|(?<=^model\.)text_model\.")
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter)(?![^.])")
 
 

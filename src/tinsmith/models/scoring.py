@@ -1,6 +1,7 @@
 """How likely a causal language model finds a batch's targets, with as few logits in memory as the model allows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tinsmith.errors import Phrase, UsageError
+from tinsmith.models.patching.attention import IMPLEMENTATION
 from tinsmith.models.patching.balancing import records_routers
 from tinsmith.models.patching.head_maths import IGNORED, HeadMaths
 from tinsmith.models.patching.loss import fused_head, head_loss, run_trunk
@@ -19,11 +21,14 @@ from tinsmith.models.patching.packing import (
     packed_inputs,
     shares_prompts,
 )
+from tinsmith.models.sight.inputs import Seen, showing
 
 _PROBE_SHAPE = (2, 4)
 _PROBE_INDICES = (6, 1, 3)
 # Of the largest logit: well above bf16's rounding, and far below what logits from a wrong position differ by.
 _PROBE_TOLERANCE = 0.03
+
+_Logits = Callable[[dict[str, Any], Tensor], tuple[Tensor, Any]]
 
 
 class Tokens(NamedTuple):
@@ -37,6 +42,7 @@ class Tokens(NamedTuple):
     owners: Tensor | None = None  # [targets]: each one's sample; `samples` for a prompt's, and -1 for padding
     samples: int = 0
     shared: SharedPrompts | None = None
+    pictures: Seen | None = None  # of any kind of data
 
     def owned(self) -> Tensor:
         """[samples + 1, targets]: which targets are each sample's, and last which are a prompt's."""
@@ -47,10 +53,13 @@ class Tokens(NamedTuple):
 class Scorer:
     """For a model that `tinsmith.patch` has been over."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, *, has_pictures: bool = False) -> None:
         self._model = model
         # A model's own balancing loss needs a padding mask, and given one, transformers looks for no samples.
         is_masked = records_routers(model, {}) and self._fused_head(balances=True) is None
+        # Only our masks keep the pictures of packed samples in their places.
+        is_masked |= has_pictures and model.config.get_text_config()._attn_implementation != IMPLEMENTATION
+        self._has_pictures = has_pictures
         self.packs = not is_masked and keeps_samples_apart(model)  # whether samples may share a row
 
     def cross_entropy(self, tokens: Tokens) -> Tensor:
@@ -72,7 +81,7 @@ class Scorer:
     @functools.cached_property
     def shares_prompts(self) -> bool:
         """Whether the two samples of a pair may have their prompt in common."""
-        return self.packs and shares_prompts(self._model)
+        return self.packs and not self._has_pictures and shares_prompts(self._model)
 
     @functools.cached_property
     def _sees_targets(self) -> bool:
@@ -83,7 +92,7 @@ class Scorer:
         return None if maths is None or (balances and maths.balancing is None) else maths
 
     def _losses(self, tokens: Tokens, reduction: str, *, balances: bool) -> Tensor:
-        model, term = self._model, None
+        model = self._model
         if self._sees_targets:
             cause = f"in {type(model).__name__}, as it is configured, a token sees the later ones that it is to predict"
             raise UsageError(cause, Phrase("give {model} a causal language model, such as Llama, Qwen or GPT-2"))
@@ -91,7 +100,17 @@ class Scorer:
         inputs |= packed_inputs(tokens.position_ids) | (tokens.shared.keywords() if tokens.shared else {})
         if records_routers(model, {}):
             inputs["output_router_logits"] = balances
-        if maths := self._fused_head(balances=balances):
+        maths = self._fused_head(balances=balances)
+        forward = self._logits_at if maths is None and self.skips_positions else self._all_logits
+        with showing(model, tokens.pictures) as keywords:  # only now, since the probes run the model too
+            return self._losses_of(tokens, inputs | keywords, maths or forward, reduction, balances=balances)
+
+    def _losses_of(
+        self, tokens: Tokens, inputs: dict[str, Any], head: HeadMaths | _Logits, reduction: str, *, balances: bool
+    ) -> Tensor:
+        model, term = self._model, None
+        if isinstance(head, HeadMaths):
+            maths = head
             outputs, weight = run_trunk(model, maths, inputs)
             hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, tokens.indices)
             losses = head_loss(model, maths, hidden, tokens.labels, weight=weight, reduction=reduction)
@@ -99,7 +118,7 @@ class Scorer:
                 term = balancing.coefficient * balancing.loss(outputs.router_logits, _is_token(tokens))
         else:
             inputs |= {"attention_mask": _is_token(tokens).long()} if balances else {}
-            logits, outputs = (self._logits_at if self.skips_positions else self._all_logits)(inputs, tokens.indices)
+            logits, outputs = head(inputs, tokens.indices)
             losses = functional.cross_entropy(logits.float(), tokens.labels, ignore_index=IGNORED, reduction=reduction)
             if balances and outputs.get("aux_loss") is not None:
                 term = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * outputs.aux_loss

@@ -1,4 +1,4 @@
-"""Multimodal models, run on text. They keep their class and their names, and their towers stay on disk."""
+"""Multimodal models, held for their text. They keep their class and their names, and their towers stay on disk."""
 
 import functools
 import re
@@ -11,10 +11,22 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 # Text never passes through these models' towers, and each token sees only those before it. Neither holds for all
 # multimodal models: Gemma 3n embeds text with its towers' tables too, and PaliGemma's prompt sees ahead.
-# Qwen3.5 needs no entry, since transformers has a class for its text alone that reads the same files.
-_TYPES = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+_TYPES = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "idefics3",
+    "mistral3",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
+# For these, transformers has a class with the text alone that reads the same files.
+_WITH_TEXT_CLASS = ("qwen3_5", "qwen3_5_moe")
 # Matches the whole name of a tower, and of anything in one. peft takes it as `exclude_modules`.
-IN_A_TOWER = r"(.*\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)(\..*)?"
+_OF_SIGHT = "visual|vision_tower|vision_model|embed_vision|multi_modal_projector|connector"
+IN_A_TOWER = rf"(.*\.)?({_OF_SIGHT}|audio_tower|embed_audio)(\..*)?"
 _TOWER = re.compile(IN_A_TOWER)
 
 
@@ -39,6 +51,21 @@ def concrete_class(config: PreTrainedConfig) -> Any:
 def names_a_tower(names: Iterable[str]) -> bool:
     """Whether any of these layers or tensors is in a tower."""
     return any(map(_TOWER.fullmatch, names))
+
+
+def has_sight(config: PreTrainedConfig) -> bool:
+    """Whether it has a vision tower, and its text model is held without that."""
+    is_apart = is_wrapper(config) or config.model_type in _WITH_TEXT_CLASS
+    return is_apart and getattr(config, "vision_config", None) is not None
+
+
+def is_of_sight(name: str) -> bool:
+    """Whether pictures pass through this layer or tensor on their way to the text model."""
+    return bool(re.search(rf"(^|\.)({_OF_SIGHT})(\.|$)", name))
+
+
+def leaves_towers(model_class: Any) -> bool:
+    return model_class is _WithoutTowers
 
 
 def has_left_out_towers(model: nn.Module) -> bool:

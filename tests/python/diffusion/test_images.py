@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
+from tinsmith.data.pictures.files import inspect_image, read_image
 from tinsmith.diffusion.data.dataset import buckets, crop_examples, crop_of, split
 from tinsmith.diffusion.data.folder import Reading, is_image_folder, read_examples
-from tinsmith.diffusion.data.images import inspect_image, read_image
 from tinsmith.errors import UsageError
 
 from support import pipelines

@@ -15,6 +15,8 @@ from tinsmith.data.tokens.markers import THINK_TAGS, Markers
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from tinsmith.data.tokens.pictures import PictureTokens
+
 PLAIN_TEMPLATE_NOTE = "the model has no chat template, so it gets a plain one (User: ... Assistant: ...)"
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -32,24 +34,38 @@ class ChatEncoder(Encoder):
     """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int] = (), variables: Variables | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Iterable[int] = (),
+        variables: Variables | None = None,
+        pictures: "PictureTokens | None" = None,
     ) -> None:
         super().__init__(tokenizer, stop_ids)
+        self.pictures = pictures
+        of_pictures = (pictures.processor.placeholder, pictures.processor.slot) if pictures else ("",)
+        if pictures and not tokenizer.chat_template:
+            tokenizer.chat_template = pictures.processor.chat_template
         self.added_template = not tokenizer.chat_template
         if self.added_template:
             tokenizer.chat_template = ("" if self.bos_id is None else "{{ bos_token }}") + _PLAIN_TEMPLATE
-        self.template = Template(tokenizer, variables or {})
+        self.template = Template(tokenizer, variables or {}, of_pictures[0])
         # Not every tokenizer calls the tokens that open and close its turns special.
         exchange = self.template.probe([ASKED, ANSWERED, ASKED], ask=True) or self.template.probe([ASKED, ANSWERED])
         found = (token for token in self.added_ids if token in exchange)
         own = (token for token in found if token not in THINK_TAGS and not token.isalnum())
-        self.markers = Markers([*self.markers.tokens, *own])
+        self.markers = Markers([*self.markers.tokens, *own, *of_pictures])
         self._renderer = Renderer(self.template, self.markers, self.stops)
         self.stops = self._renderer.stop_tokens.stops
         self.stop_ids = list(dict.fromkeys([*(self.added_ids[stop] for stop in self.stops), *self.stop_ids]))
         bos = str(tokenizer.bos_token or "")
         self._bos = bos if exchange.count(bos) <= 1 else ""  # some models call BOS what opens every turn
         self._templated = self._pattern_of_prompts()
+
+    def digest(self) -> str:
+        return super().digest() + (self.pictures.digest() if self.pictures else "")
+
+    def continuations(self, texts: list[tuple[str, str]]) -> tuple[Tokens, list[int]]:
+        return self.pictures.encoded(texts, super().continuations) if self.pictures else super().continuations(texts)
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None = None) -> Tokens:
         """What the model is given in order to write the next answer."""
@@ -72,6 +88,8 @@ class ChatEncoder(Encoder):
             pair = Pair(record.prompt, completion) if completion.strip() else record
             record = Conversation(pair.messages())
         messages = [self._without_stop(each) if each["role"] == "assistant" else each for each in record.messages]
+        if self.pictures:
+            self.pictures.check("".join(each["content"] for each in messages))
         question = messages[messages[0]["role"] == "system"]
         if len(messages) <= 3 and (found := self._templated.match(question["content"])):
             if len(messages) > 2 or record.tools:

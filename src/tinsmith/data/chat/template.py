@@ -11,7 +11,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from tinsmith.data.errors import RecordError
-from tinsmith.data.records.types import Message, Tool
+from tinsmith.data.records.types import PICTURE, Message, Tool, as_parts, picture_mark
 from tinsmith.data.tokens.markers import Markers
 from tinsmith.errors import Phrase, UsageError
 
@@ -36,14 +36,17 @@ class TemplateError(RecordError):
 
 
 class Template:
-    """`variables` are the user's. `switch` turns thinking on and off, if the template can and the user has not."""
+    """`variables` are the user's. `switch` turns thinking on and off, if the template can and the user has not.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables) -> None:
+    `placeholder` is the token that it writes for a picture. In a rendering, that picture's mark takes its place.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables, placeholder: str = "") -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         # transformers' own Jinja, without the copy that it makes of every conversation: these hold only plain data.
         self._compiled: Any = _compile_jinja_template
-        self._tokenizer, self.variables = tokenizer, dict(variables)
+        self._tokenizer, self.variables, self._placeholder = tokenizer, dict(variables), placeholder
         self.source, self._source_with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
         sources = self.source + self._source_with_tools
         self._given = {name: token for name, token in tokenizer.special_tokens_map.items() if name in sources}
@@ -76,8 +79,9 @@ class Template:
         given = self._given | variables
         if thinks is not None and self.switch:
             given |= self.switch[thinks]
-        if self._takes_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in messages]
+        pictures = PICTURE.findall("".join(each["content"] or "" for each in messages)) if self._placeholder else []
+        if self._takes_parts or pictures:
+            messages = [each | {"content": self._content(each["content"])} for each in messages]
         source = self._source_with_tools if tools else self.source
         source = source if today else _on_training_day(source)
         try:
@@ -86,7 +90,19 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"the model's chat template refuses this conversation: {error}") from None
-        return str(text)
+        return self._with_marks(str(text), pictures) if pictures else str(text)
+
+    def _content(self, text: str | None) -> Any:
+        if text and PICTURE.search(text):
+            return as_parts(text, lambda _: {"type": "image"})
+        return [{"type": "text", "text": text or ""}] if self._takes_parts else text
+
+    def _with_marks(self, text: str, pictures: list[str]) -> str:
+        first, *rest = text.split(self._placeholder)
+        if len(rest) != len(pictures):
+            remedy = Phrase("move it to the user's turn, or choose a {model} that was tuned on pictures")
+            raise RecordError("the model's chat template has no place for a picture there", remedy)
+        return first + "".join(picture_mark(digest) + after for digest, after in zip(pictures, rest, strict=True))
 
     def probe(self, messages: list[Message], **options: Any) -> str:
         """Renders a made-up conversation. The result is empty if the template refuses it."""

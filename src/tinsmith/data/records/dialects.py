@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tinsmith.data.errors import RecordError, show
+from tinsmith.data.errors import HasPicturesError, RecordError, show
 from tinsmith.data.json_values import TypedNumber, parse_json
 from tinsmith.data.records.types import BETWEEN_TEXTS, REASONING, Message, Tool, opened_by
 
@@ -30,6 +30,7 @@ _PART_KINDS = {
     **dict.fromkeys(("tool_use", "tool_call", "function_call"), "call"),
     **dict.fromkeys(("tool_result", "function_call_output"), "result"),
 }
+_PICTURE_TYPES = ("image", "image_url", "input_image")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _CALL_KEYS = {"name", "id", "call_id", "type", "index", "status", "function"}
 
@@ -76,6 +77,15 @@ def text_of(content: Any, name: str) -> str:
     return content if isinstance(content, str) else json.dumps(content, default=str)
 
 
+def is_picture(part: dict[str, Any]) -> bool:
+    return part.get("type") in _PICTURE_TYPES or [key for key in part if part[key] is not None] == ["image"]
+
+
+def listed_pictures(value: Any) -> list[Any]:
+    """Of a field that holds one or several."""
+    return [each for each in (value if isinstance(value, list) else [value]) if each]
+
+
 def _append(messages: list[Message], message: Message) -> None:
     """Some dialects give the reasoning, the text and each call of one turn a message of its own."""
     last = messages[-1] if messages else None
@@ -96,6 +106,8 @@ def _read(value: Any, name: str) -> list[Message]:
         raise RecordError(f"{name} must be an object, not {show(value)}", _WRITE_SO)
     if "role" not in value and (kind := _kind_of(value)):
         value = {"role": "user" if kind == "result" else "assistant", "content": [value]}
+    if "role" in value and listed_pictures(value.get("images")):
+        raise HasPicturesError
     # Exports from tables write null for a field that is absent.
     fields = {key.strip().lower(): field for key, field in value.items() if field is not None}
     for alias in [key for key in _KEY_ALIASES if key in fields]:
@@ -148,6 +160,8 @@ def _kind_of(part: Any) -> str | None:
 def _part_text(part: Any, name: str) -> str:
     text = part
     if isinstance(part, dict):
+        if is_picture(part):
+            raise HasPicturesError
         text = part.get("text", part.get("value") if part.get("type") == "text" else None)
     if not isinstance(text, str):
         raise RecordError(f"{name} holds {show(part)}, which is not text", 'use a string or parts with a "text" field')

@@ -18,6 +18,7 @@ class SourceStats:
         self.characters = 0  # of text files
         self.conversations = 0
         self.pairs = self.good = self.poor = 0  # of preference data; the last two are answers by themselves
+        self.pictures: list[str] = []  # the digest of each that a record shows
         self.has_answers = self.needs_template = False
         self.bad = BadRecords()
         self.skipped: defaultdict[str, Count] = defaultdict(Count)  # records with nothing to train on, by the reason
@@ -70,7 +71,7 @@ class SourceStats:
     def contents(self) -> str:
         counts = {"character": self.characters, "record": self.records - self.conversations - self.judged}
         counts |= {"conversation": self.conversations, "pair": self.pairs}
-        counts |= {"good answer": self.good, "bad answer": self.poor}
+        counts |= {"good answer": self.good, "bad answer": self.poor, "picture": len(set(self.pictures))}
         counted = (f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
         return ", ".join(f"plain text of {each}" if "character" in each else each for each in counted)
 

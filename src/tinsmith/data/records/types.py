@@ -2,13 +2,24 @@
 
 A message has a `role` (system, user, assistant or tool) and a string as its `content`. An assistant's may have
 `reasoning_content`, and `tool_calls` in OpenAI's form but with an object as the arguments. Other fields pass through.
+A picture stands in the content as a mark, which holds its digest.
 """
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 BETWEEN_TEXTS = "\n\n"
 REASONING = "reasoning_content"
+
+
+def picture_mark(name: str) -> str:
+    """Between two characters of Unicode's private use, which no template takes for white space or for a word."""
+    return f"\U000f0e00{name}\U000f0e01"
+
+
+PICTURE = re.compile(picture_mark("([0-9a-f]{64})"))
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -63,6 +74,12 @@ class Judged:
 
 
 Record = Text | Passage | Pair | Conversation | Judged
+
+
+def as_parts(content: str, picture: Callable[[str], dict[str, str]]) -> list[dict[str, str]]:
+    """A content's texts and pictures. `picture` gives the part for a digest."""
+    pieces = enumerate(PICTURE.split(content))
+    return [picture(each) if at % 2 else {"type": "text", "text": each} for at, each in pieces if each]
 
 
 def opened_by(system: str, messages: list[Message]) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from array import array
 from collections.abc import Iterable, Iterator
@@ -13,9 +14,12 @@ from numpy.typing import NDArray
 
 from tinsmith.data.tokens.markers import FILLER, THINK_TAGS, Markers
 from tinsmith.data.tokens.pieces import PIECE_CHARACTERS, in_pieces
+from tinsmith.models.sight import FIRST_PICTURE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from tinsmith.data.tokens.pictures import PictureTokens
 
 Tokens = NDArray[np.int32]
 Spans = list[str]  # of one row: what is only read and what is trained on, by turns
@@ -43,6 +47,8 @@ class Example:
 
 class Encoder:
     """Encodes running text. `stop_ids` are the tokens at which the model's own generation config stops."""
+
+    pictures: "PictureTokens | None" = None
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
@@ -117,12 +123,17 @@ class Encoder:
         cuts = np.flatnonzero(np.diff(example.trained)) + 1
         shown = []
         for tokens, trained in zip(np.split(example.tokens, cuts), np.split(example.trained, cuts), strict=True):
-            text = str(self.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
+            text = self._decoded(tokens.tolist())
             if len(text) > 3 * _SHOWN_EDGE and not whole:
                 text = f"{text[:_SHOWN_EDGE]} ... {text[-_SHOWN_EDGE:]}"
             text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
             shown.append(f"[[{text}]]" if trained[0] else text)
         return "".join(shown)
+
+    def _decoded(self, tokens: list[int]) -> str:
+        runs = ((picture, [*run]) for picture, run in itertools.groupby(tokens, lambda each: each >= FIRST_PICTURE))
+        decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        return "".join(f"(picture: {len(run):,} tokens)" if picture else str(decode(run)) for picture, run in runs)
 
     def _drop(self, before: str, tokens: list[int]) -> bool:
         """Takes the tokens of `before` off the start, unless they have merged with what follows."""

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from tinsmith.data.pictures.files import read_image
 from tinsmith.diffusion.data.folder import Example
-from tinsmith.diffusion.data.images import read_image
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.messages import some_of
 

@@ -14,7 +14,7 @@ from tinsmith.errors import Phrase, UsageError, missing_extra
 from tinsmith.messages import some_of
 
 if TYPE_CHECKING:  # which imports Pillow
-    from tinsmith.diffusion.data.images import Header
+    from tinsmith.data.pictures.files import Header
 
 _ABOUT = ("readme", "licen")
 _LEAST_SIDE = 8  # pixels: what one latent stands for
@@ -90,7 +90,7 @@ def read_examples(folder: Path, reading: Reading) -> tuple[list[Example], list[s
 
 def _read(folder: Path, files: list[Path], reading: Reading, *, of_class: bool) -> tuple[list[Example], list[str]]:
     try:
-        from tinsmith.diffusion.data.images import inspect_image
+        from tinsmith.data.pictures.files import inspect_image
     except ImportError:
         raise missing_extra("a folder of images", "pillow", "diffusion") from None
     plain = bool(reading.plain_images)

@@ -1,62 +1,14 @@
-"""Image files. They are read as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
+"""Where generated images are written."""
 
-import hashlib
 import itertools
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, PngImagePlugin
 
+from tinsmith.data.pictures.files import prompt_of
 from tinsmith.data.readers.folders import walk
-from tinsmith.diffusion.data.colours import in_srgb, is_hdr
-from tinsmith.diffusion.data.layout import HEIC
-from tinsmith.errors import Phrase, UsageError, missing_extra
-
-with suppress(ImportError):  # which is told when a file needs it
-    import pi_heif
-
-    pi_heif.register_heif_opener()
-
-MOST_PIXELS = 80_000_000
-# Pillow knows many more, and would run Ghostscript for one of them.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
-_SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
-_WHITE_OF_WIDE_GREY = {"I": 65535, "I;16": 65535, "I;16L": 65535, "I;16B": 65535, "I;16N": 65535, "F": 1}
-
-
-class Header(NamedTuple):
-    digest: str  # of the file
-    size: tuple[int, int]  # upright
-    prompt: str | None  # if `generate` made it
-
-
-def inspect_image(path: Path) -> Header:
-    """Where it can, this reads no pixels."""
-    with _opened(path) as (digest, image):
-        if is_hdr(image.info):
-            raise UsageError(f"{path} holds only an HDR picture", "export it as JPEG")
-        if image.format == "TIFF":
-            image.load()  # which turns it upright
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
-        return Header(digest, (image.height, image.width) if sideways else image.size, _prompt_of(image))
-
-
-def read_image(path: Path, digest: str | None = None, background: str = "white") -> Image.Image:
-    """In the mode RGB. With a `digest`, the file must still be the one that was inspected."""
-    with _opened(path) as (present, stored):
-        if digest not in (None, present):
-            raise UsageError(f"{path} has changed since the command began", "put it back, or start again")
-        image = _narrowed(ImageOps.exif_transpose(stored))
-        opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-        colours = in_srgb(image, stored.info)
-        return (
-            colours if opacity is None else Image.composite(colours, Image.new("RGB", image.size, background), opacity)
-        )
+from tinsmith.errors import Phrase, UsageError
 
 
 def free_folder(usual: Path) -> Path:
@@ -93,56 +45,12 @@ def save_image(image: Image.Image, out: Path, **metadata: object) -> Path:
     raise UsageError(f"{out} has appeared meanwhile, and is never overwritten", Phrase("change {out}"))
 
 
-def _prompt_of(image: Image.Image) -> str | None:
-    """ComfyUI has a "prompt" too, but no "seed"."""
-    return str(image.info["prompt"]) if image.format == "PNG" and {"prompt", "seed"} <= image.info.keys() else None
-
-
 def _is_all_generated(folder: Path) -> bool:
     try:
         for path in walk(folder):
             with Image.open(path, formats=["PNG"]) as image:
-                if _prompt_of(image) is None:
+                if prompt_of(image) is None:
                     return False
     except (OSError, ValueError, Image.DecompressionBombError):
         return False
     return True
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[str, Image.Image]]:
-    too_large = UsageError(f"{path} has more than the limit of {MOST_PIXELS:,} pixels", "scale it down")
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise UsageError(f"cannot read {path} ({error.strerror})", "check the file and its permissions") from None
-    Image.init()
-    with file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of large sizes, which are refused here, and of odd metadata
-        try:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-            image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-            if image.width * image.height > MOST_PIXELS:
-                raise too_large
-            yield digest, image
-        except Image.DecompressionBombError:
-            raise too_large from None
-        except UnidentifiedImageError:
-            if path.suffix.lower() in HEIC and "HEIF" not in Image.OPEN:
-                raise missing_extra(str(path), "pi-heif", "diffusion") from None
-            raise UsageError(f"{path} is no image that can be read", "save it as JPEG or PNG, or remove it") from None
-        except (MemoryError, UsageError):
-            raise
-        except Exception as error:  # each of Pillow's decoders fails in its own way
-            raise UsageError(f"{path} is damaged or cut short ({error})", "replace it, or remove it") from None
-
-
-def _narrowed(image: Image.Image) -> Image.Image:
-    """To eight bits. Pillow's own conversion of wider greys would clip them, and leave nearly all white."""
-    if (white := _WHITE_OF_WIDE_GREY.get(image.mode)) is None:
-        return image
-    values = np.asarray(image)
-    grey = Image.fromarray(np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(values != clear).convert("L"))
-    return grey

@@ -144,8 +144,24 @@ def make_mask(
 
 
 def _dense(request: dict[str, Any], **changes: Any) -> Tensor | None:
-    mask: Tensor | None = masking_utils.sdpa_mask(**request | changes)
+    rule = _with_blocks_in_place(request["mask_function"])
+    mask: Tensor | None = masking_utils.sdpa_mask(**request | {"mask_function": rule} | changes)
     return mask
+
+
+def _with_blocks_in_place(rule: Any) -> Any:
+    """In a packed row, transformers looks a token's image up by its position, and so finds the first sample's."""
+    maker, cells = _closure_of(rule)
+    if maker == "remap_positions_for_packed_sequence" and _has_blocks(cells["mask_function"]):
+        return cells["mask_function"]
+    if maker in ("and_masks", "or_masks"):
+        return getattr(masking_utils, maker)(*map(_with_blocks_in_place, cells["mask_functions"]))
+    return rule
+
+
+def _has_blocks(rule: Any) -> bool:
+    maker, cells = _closure_of(rule)
+    return maker == "blockwise_overlay" or any(map(_has_blocks, cells.get("mask_functions", ())))
 
 
 def _terms(rule: Any, *, decodes: bool = False) -> dict[str, Any]:

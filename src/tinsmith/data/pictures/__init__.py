@@ -1,0 +1,1 @@
+"""Picture files, for conversations and for diffusion alike."""
