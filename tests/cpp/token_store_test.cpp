@@ -87,6 +87,20 @@ TEST(TokenStore, CutsAnExampleAndDropsOneLeftWithNoTarget) {
   EXPECT_EQ(store.header().largest_token, 7);
 }
 
+TEST(TokenStore, KeepsAPictureWholeOrNotAtAllAndNeverTrainsOnIt) {
+  constexpr std::int32_t kPicture = kFirstPicture + 5;
+  const Row cut{1, 2, kPicture, kPicture, kPicture, 3};
+  const Row whole{1, kPicture, kPicture, 3};
+  Draft draft(3);
+  for (Tokens tokens : {Tokens(cut), Tokens(whole)}) {
+    const Row marked = mark_answers(tokens, std::array<std::int64_t, 1>{std::ssize(tokens)}, true);
+    EXPECT_EQ(draft.writer.add_example({marked}, {}), 1U);
+  }
+  const Store store = draft.finish();
+  EXPECT_EQ(rows_of(store), (std::vector<Row>{{1, 2}, {1, ~kPicture, ~kPicture, 3}}));
+  EXPECT_EQ(store.header().largest_token, 3);
+}
+
 TEST(MarkAnswers, MarksEveryOtherSpanAndLeavesTheRest) {
   const Row tokens{1, 2, 3, 4, 5, 6, 7, -1};
   Tokens rest = tokens;
