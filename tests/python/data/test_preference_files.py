@@ -115,7 +115,7 @@ def test_what_gives_no_verdict_is_skipped_by_name(dump):
         ({"prompt": "q", "completion": "a"}, "line 1: this is no preference data"),
         ({"prompt": "q", "chosen": "a"}, 'line 1: it has "chosen", and no "rejected"'),
         ({"chosen": "a", "rejected": "b"}, "line 1: there is no prompt"),
-        (TEXTS | {"image": "a.png"}, '"image" belongs to the example'),
+        (TEXTS | {"document": "Tin."}, '"document" belongs to the example'),
         ({"messages": [*BEFORE, GOOD], "chosen": "a", "rejected": "b"}, '"messages" ends with an answer'),
         ({"prompt": "q", "completion": "a", "kto_tag": "maybe"}, '"kto_tag" is "maybe"'),
     ],

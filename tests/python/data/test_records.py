@@ -99,7 +99,7 @@ def test_messages_of_other_dialects(dump, messages, read):
         (pair("q") | {"label": 0}, "", "to leave it out, add --prompt-field prompt --completion-field completion"),
         ({"question": "q", "response_chosen": "a", "response_rejected": "b", "text": "t"}, "", "preference data"),
         ({"messages": CHAT, "context": "Tin is soft."}, "", 'would see only "messages"; write it into one of the'),
-        (pair("q") | {"image": "a.png"}, "", '"image" belongs to the example'),
+        (pair("q") | {"document": "Tin."}, "", '"document" belongs to the example'),
         ({"text": "q", "choices": ["a"], "answer": "a"}, "", '"choices" belongs to the example'),
         ({"sender": "customer", "text": "q"}, "", "this is a single message"),
         ({"message_id": "a", "parent_id": None, "role": "prompter", "text": "q"}, "", "this is a single message"),

@@ -87,7 +87,7 @@ def test_messages_come_out_in_one_form(tmp_path, message, content):
         (record("hello"), "message 1 must be an object"),
         (record(MESSAGES[0], {"role": "Ann", "content": "a"}), 'message 2 has the "role" "Ann"'),
         (record({"role": "user", "content": None}), 'no "content"'),
-        (record({"role": "user", "content": [{"type": "image", "url": "a.png"}]}), "not text"),
+        (record({"role": "user", "content": [{"type": "video", "url": "a.mp4"}]}), "not text"),
         (record({"role": "assistant", "content": "a", "weight": 0.5}), '"weight" 0.5'),
         (record(*MESSAGES, tools="none"), '"tools" must be a list'),
         (record({"role": "user", "content": "\ud83d"}), "half of a character"),

@@ -29,7 +29,6 @@ _HOLDERS = ("bytes", "data", "base64", "source", "image", "image_url", "url", "p
 class Picture:
     digest: str
     size: tuple[int, int]  # upright
-    media_type: str | None
     stored: Path | slice  # its own file, or its place in the album's
     origin: str  # where it is first named
 
@@ -52,13 +51,13 @@ class Album:
         from tinsmith.data.pictures.files import inspect_image  # text needs neither Pillow nor numpy
 
         try:
-            digest, size, _, media_type = inspect_image(found, decodes=True)
+            digest, size, _ = inspect_image(found, decodes=True)
         except UsageError as error:
             raise RecordError(error.cause, error.remedy) from None
         if isinstance(found, Path):
             self._digests[found] = digest
         stored = found if isinstance(found, Path) else self._spooled(found)
-        self.pictures.setdefault(digest, Picture(digest, size, media_type, stored, origin))
+        self.pictures.setdefault(digest, Picture(digest, size, stored, origin))
         return digest
 
     def image(self, digest: str) -> "Image":
@@ -68,11 +67,13 @@ class Album:
 
     def part(self, digest: str) -> dict[str, str]:
         """As the part of a message, which reads back as the same picture."""
+        from tinsmith.data.pictures.files import media_type
+
         if isinstance(file := self._file(digest), Path):
             return {"type": "image", "path": str(file.absolute())}
         return {
             "type": "image",
-            "url": f"data:{self.pictures[digest].media_type};base64,{base64.b64encode(file).decode()}",
+            "url": f"data:{media_type(file)};base64,{base64.b64encode(file).decode()}",
         }
 
     def _file(self, digest: str) -> Path | bytes:

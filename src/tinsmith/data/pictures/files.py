@@ -31,7 +31,6 @@ class Header(NamedTuple):
     digest: str  # of the file
     size: tuple[int, int]  # upright
     prompt: str | None  # if `generate` made it
-    media_type: str | None = None
 
 
 def inspect_image(file: Path | bytes, *, decodes: bool = False) -> Header:
@@ -46,7 +45,7 @@ def inspect_image(file: Path | bytes, *, decodes: bool = False) -> Header:
         if decodes:
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             image.load()
-        return Header(digest, size, prompt_of(image), image.get_format_mimetype())
+        return Header(digest, size, prompt_of(image))
 
 
 def read_image(file: Path | bytes, digest: str | None = None, background: str = "white") -> Image.Image:
@@ -60,6 +59,11 @@ def read_image(file: Path | bytes, digest: str | None = None, background: str = 
         return (
             colours if opacity is None else Image.composite(colours, Image.new("RGB", image.size, background), opacity)
         )
+
+
+def media_type(file: bytes) -> str | None:
+    with _opened(file) as (_, image):
+        return image.get_format_mimetype()
 
 
 def prompt_of(image: Image.Image) -> str | None:

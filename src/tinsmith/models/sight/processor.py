@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from PIL import Image
-from transformers.utils import is_torchvision_available
+from transformers.utils.import_utils import is_torchvision_available
 
 from tinsmith.errors import Phrase, UsageError, missing_extra
 from tinsmith.models import wrappers

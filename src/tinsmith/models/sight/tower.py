@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+from accelerate import init_empty_weights  # type: ignore[import-untyped]
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
@@ -92,9 +92,9 @@ class Tower:
         inputs = self._processor.inputs(image)
         handed, tokens = self._handed(inputs), inputs["input_ids"][0]
         is_slot = tokens == self._processor.slot_id
-        first, *_, last = is_slot.nonzero()[[0, -1], 0].tolist()
-        own, positions = slice(first, last + 1), handed.get("position_ids")
-        positions = positions[-3:, 0, own].cpu() if _has_axes(positions) else tokens[None, own][:0]
+        first, last = is_slot.nonzero()[[0, -1], 0].tolist()
+        own, axes = slice(first, last + 1), handed.get("position_ids")
+        positions = handed["position_ids"][-3:, 0, own].cpu() if _has_axes(axes) else tokens[None, own][:0]
         deeper = (each.cpu() for each in handed.get("deepstack_visual_embeds") or ())
         values = torch.stack((handed["inputs_embeds"][0].cpu()[is_slot], *deeper)).to(self._dtype)
         features = Features(tokens[own], is_slot[own], values, positions - positions[:, :1])
