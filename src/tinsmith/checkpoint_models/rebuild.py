@@ -75,7 +75,9 @@ def _language_model(checkpoint: Checkpoint, settings: Settings, precision: Preci
     if tokens := prompting.get("trained_tokens"):
         train_rows(model, tokens)
     base = None if settings.from_scratch else files.repository.name
-    return model, lambda folder: save_trained(model, base, files.tokenizer, stop_ids, folder)
+    return model, lambda folder: save_trained(
+        model, base, files.tokenizer, stop_ids, folder, prompting.get("processor")
+    )
 
 
 def _pipeline(checkpoint: Checkpoint, settings: Settings, precision: Precision) -> Built:

@@ -74,6 +74,7 @@ class MetaStep:
     host_bytes: int = 0  # that the run keeps beside the model, such as its tokenizer
     layers: Sequence[nn.Module] = ()  # each of which can be replayed, or checkpointed
     streamable: nn.Module | None = None  # the part whose blocks can stream, if not the whole model
+    earlier_bytes: int = 0  # the tensors of a phase before the model loads, such as a vision tower's
 
 
 class Workload(Protocol):
@@ -114,11 +115,16 @@ class Choice:
     replays: bool = False
     graphs: bool = False
     stream: StreamUse = StreamUse()  # noqa: RUF009
+    earlier_bytes: int = 0  # as `MetaStep` has them
 
     def streaming(self, use: StreamUse) -> "Choice":
         """From a choice that keeps all its weights in memory."""
         needs = replace(self.needs, weights=self.needs.weights - use.saved, process=self.needs.process + use.host)
-        return replace(self, needs=needs, stream=use)
+        return replace(self, needs=_at_least(needs, self.earlier_bytes), stream=use)
+
+
+def _at_least(needs: MemoryUse, peak: int) -> MemoryUse:
+    return replace(needs, activations=needs.activations + max(peak - needs.peak, 0))
 
 
 class Planner:
@@ -245,6 +251,7 @@ class Planner:
         peaks = self._peaks(meta_step, fp32_matmuls, kept_layers if checkpoints else None) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
         needs = replace(needs, process=needs.process + meta_step.host_bytes)
+        needs = _at_least(needs, meta_step.earlier_bytes)
         choice = Choice(
             checkpoints,
             in_backward,
@@ -252,6 +259,7 @@ class Planner:
             peaks is not None,
             layer=peaks.layer if peaks else LayerUse(len(meta_step.layers)),
             kept_layers=kept_layers,
+            earlier_bytes=meta_step.earlier_bytes,
         )
         return choice.streaming(all_blocks(self._stream_uses(meta_step))) if settings.stream_weights == "on" else choice
 

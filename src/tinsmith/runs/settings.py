@@ -191,7 +191,10 @@ class Settings:
     tensorboard: bool = _reports(False, "also log for TensorBoard, in the run's folder")
 
     resolution: int | None = _image(
-        None, "images are scaled to about N x N pixels (default: the model's own)", "N", _FROM_1
+        None,
+        "images are scaled to about N x N pixels (default: the model's own; 1024 in chats)",
+        "N",
+        _FROM_1,
     )
     caption: str | None = _image(None, "for images that have none", "TEXT")
     trigger: str | None = _image(None, "a word for the subject, put in front of each caption that lacks it", "WORD")
@@ -210,7 +213,7 @@ class Settings:
     )
     vae_dtype: str = _image("auto", Phrase("of the VAE; auto is as {dtype}"), choices=_FLOATS)
     text_encoder_dtype: str = _image("auto", "likewise, of the text encoders", choices=_FLOATS)
-    cache_dir: Path | None = _diffusion(None, "for latents and text embeddings (default: in the user's cache)", "DIR")
+    cache_dir: Path | None = _diffusion(None, "for what frozen encoders make (default: in the user's cache)", "DIR")
     sample_prompt: tuple[str, ...] | None = _diffusion(
         None, "of the sample grids; repeat it for several (default: the first captions)", "TEXT"
     )

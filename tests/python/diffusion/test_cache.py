@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -24,15 +25,22 @@ class Cached:
 
     def __init__(self, model, folder, resolution=pipelines.SIZE, **loading):
         self.notes, self.cache = [], folder.with_name("entries")
-        self._noting = mock.patch("tinsmith.diffusion.data.encodings.note", self.notes.append)
         (self.row,) = crop_examples(read_examples(folder, Reading())[0], resolution, 2)
         loader = replace(Loader(open_pipeline(str(model)), torch.device("cpu"), torch.float32), **loading)
         self.batches = Batches(Encodings(loader, self.cache))
-        with self._noting:
+        with self._noting():
             self.batches.prepare([self.row])
 
+    @contextmanager
+    def _noting(self):
+        with (
+            mock.patch("tinsmith.diffusion.data.encodings.note", self.notes.append),
+            mock.patch("tinsmith.data.entries.note", self.notes.append),
+        ):
+            yield
+
     def step_input(self):
-        with self._noting:
+        with self._noting():
             (inputs,) = self.batches.for_training([(self.row, 0)], 0, 1)
         return torch.cat([inputs.noisy.flatten(), inputs.texts["text_encoder"]["states"].flatten()])
 

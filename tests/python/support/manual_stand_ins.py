@@ -42,12 +42,20 @@ def _photos(path):
     _pipelines().write_images(path, [(40, 40)] * 2)
 
 
+def _scans(path):
+    path.mkdir()
+    for number in (1, 2):
+        importlib.import_module("support.pictures").shape(number).save(path / f"{number}.png")
+
+
 # A folder that has a Hub model's name is taken in its place, so the examples run as they are written.
 FILES = {
     SMALL_MODEL: _language_model,
     "mistralai/Mistral-7B-v0.1": _language_model,
     "Qwen/Qwen3.5-9B": _language_model,
     PIPELINE: lambda path: _pipelines().pipeline("sdxl").save_pretrained(path),
+    "Qwen/Qwen3.5-4B": lambda path: importlib.import_module("support.pictures").publish_seeing("qwen3_5", path),
+    "scans": _scans,
     "chat.jsonl": _chat,
     "pairs.csv": _text("prompt,completion\n" + "".join(f"{name},{answer}\n" for name, answer in _METALS.items())),
     "book.txt": _text("The tin is cut, and the tin is bent.\n" * 2),

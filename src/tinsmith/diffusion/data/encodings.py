@@ -1,27 +1,19 @@
-"""A cache of what the frozen encoders make of images and captions. Each is loaded only while it has work to do.
-
-An entry is a file, checked when it is written and each time that it is read. It is whole or absent, so any number of
-processes may share the folder.
-"""
+"""A cache of what the frozen encoders make of images and captions. Each is loaded only while it has work to do."""
 
 import functools
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 
+from tinsmith.data.entries import read_entry, write_entry
+from tinsmith.data.pictures.files import read_image
 from tinsmith.data.rows.cache import cache_folder, remove_unused
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.data.dataset import Row
-from tinsmith.diffusion.data.images import read_image
 from tinsmith.diffusion.latents import VAE
 from tinsmith.diffusion.text import Tensors, moved
 from tinsmith.errors import Phrase, UsageError
@@ -30,7 +22,6 @@ from tinsmith.messages import note
 # Part of every key, so that no other version of Tinsmith's format is ever opened. Checkpoints' fingerprints
 # derive from the keys, so a new value also stops runs from resuming.
 _FORMAT = 1
-_CHECKSUM = "checksum"
 _EDITION = 2  # a new one passes over all entries, and keeps the keys. In the first, T5 could be NF4.
 
 
@@ -83,22 +74,7 @@ class Encodings:
         return self._folder / f"{_key(_EDITION, key)}.entry"
 
     def _cached(self, request: EncodeRequest) -> Tensors | None:
-        """None for an entry that is absent or damaged."""
-        try:
-            entry = load((path := self._path(request.key)).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (KeyError, OSError, RuntimeError, SafetensorError, ValueError):
-            fault = "is cut short or cannot be read"
-        else:
-            checksum = entry.pop(_CHECKSUM, torch.empty(0)).tolist()
-            if _is_finite(entry) and checksum == _checksum(request.key, entry).tolist():
-                with suppress(OSError):
-                    os.utime(path)
-                return entry
-            fault = "has changed since it was written" if _is_finite(entry) else "is not finite"
-        note(f"warning: in the cache, {request.description} {fault}; it is made again")
-        return None
+        return read_entry(self._path(request.key), request.key, request.description)
 
     def _make(self, component: str, requests: list[EncodeRequest]) -> None:
         for dtype in dict.fromkeys((self._loader.dtype_of(component), torch.float32)):
@@ -113,36 +89,8 @@ class Encodings:
         raise UsageError(f"{requests[0].description} is not finite, even in fp32", remedy)
 
     def _write(self, key: str, entry: Tensors) -> bool:
-        """Returns False, and writes nothing, if a value is not finite."""
-        entry = {name: tensor.detach().cpu().contiguous() for name, tensor in entry.items()}
-        if not _is_finite(entry):
-            return False
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(".draft", dir=self._folder)
-            try:
-                with os.fdopen(descriptor, "wb") as file:
-                    file.write(save(entry | {_CHECKSUM: _checksum(key, entry)}))
-                Path(draft).replace(self._path(key))
-            finally:
-                Path(draft).unlink(missing_ok=True)
-        except OSError as error:
-            cause = f"cannot write to {self._folder} ({error.strerror or error})"
-            raise UsageError(cause, Phrase("make room, or change {cache_dir}")) from None
-        return True
+        return write_entry(self._path(key), key, entry)
 
 
 def _key(*ingredients: object) -> str:
     return hashlib.sha256(repr((_FORMAT, *ingredients)).encode()).hexdigest()
-
-
-def _is_finite(entry: Tensors) -> bool:
-    return all(tensor.isfinite().all() for tensor in entry.values())
-
-
-def _checksum(key: str, entry: Tensors) -> torch.Tensor:
-    digest = hashlib.sha256(key.encode())
-    for name, tensor in sorted(entry.items()):
-        digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return torch.frombuffer(bytearray(digest.digest()), dtype=torch.uint8)
