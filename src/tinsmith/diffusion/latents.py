@@ -15,7 +15,7 @@ from tinsmith.errors import Phrase, Setting, UsageError
 VAE = "vae"
 # At twice the area, the VAE's first activations would reach the 2^32 bytes at which MPS fails.
 MOST_RESOLUTION = 2048
-_TILE_LATENT_SIDE = 96
+TILE_LATENT_SIDE = 96
 _HALF_RANGE = 127.5
 
 
@@ -51,7 +51,7 @@ class Autoencoder:
 
     def latent_size(self, config: Any) -> tuple[int, int]:
         """The channels of a latent, and the side of its square of pixels."""
-        return config.latent_channels, 2 ** (len(config.block_out_channels) - 1)
+        return config.latent_channels, _scale(config)
 
     def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """From [1, 3, height, width] in [-1, 1] to the scaled latents' mean and deviation, in fp32 on the host."""
@@ -61,11 +61,13 @@ class Autoencoder:
         return (mean - shift) * factor, (log_variance / 2).exp() * factor
 
     def decode(self, vae: Any, latents: Tensor) -> Any:
-        """The inverse of `encode`, in overlapping tiles so that the image's size does not set the memory."""
+        """The inverse of `encode`."""
+        return self.decode_in_tiles(vae, latents / vae.config.scaling_factor + (vae.config.shift_factor or 0.0))
+
+    def decode_in_tiles(self, vae: Any, latents: Tensor) -> Any:
+        """Of the VAE's own latents. The tiles overlap, and keep the image's size from setting the memory."""
         vae.enable_tiling()
-        vae.tile_latent_min_size = _TILE_LATENT_SIDE
-        vae.tile_sample_min_size = _TILE_LATENT_SIDE * self.latent_size(vae.config)[1]
-        latents = latents / vae.config.scaling_factor + (vae.config.shift_factor or 0.0)
+        vae.tile_latent_min_size, vae.tile_sample_min_size = TILE_LATENT_SIDE, TILE_LATENT_SIDE * _scale(vae.config)
         return vae.decode(latents.to(vae.device).to(vae.dtype)).sample
 
     def encode_image(self, vae: Any, image: Image.Image) -> dict[str, Tensor]:
@@ -82,6 +84,10 @@ class Autoencoder:
         if not pixels.isfinite().all():
             return None
         return Image.fromarray(((pixels.clamp(-1, 1) + 1) * _HALF_RANGE).round().byte().permute(1, 2, 0).numpy())
+
+
+def _scale(config: Any) -> int:
+    return int(2 ** (len(config.block_out_channels) - 1))
 
 
 def _wide_heads() -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from tinsmith.diffusion.blocks import blocks_of, checkpoint_block
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import write_pipeline
 from tinsmith.diffusion.families.base import Conditioning, Pipeline
@@ -43,6 +44,7 @@ class LoadedModels:
     def __init__(self, loader: Loader, models: dict[str, Any]) -> None:
         self.loader, self.pipeline, self.models = loader, loader.pipeline, nn.ModuleDict(models)
         self.denoiser = models[self.pipeline.denoiser]
+        self.blocks = blocks_of(self.denoiser) if self.pipeline.denoiser == "transformer" else []
 
     def embed(self, texts: Texts) -> Tensors:
         """The text as the denoiser takes it."""
@@ -92,7 +94,10 @@ class LoadedModels:
             note(f"the adapter for ComfyUI is {path}")
 
     def checkpoint_activations(self) -> None:
-        self.denoiser.enable_gradient_checkpointing()
+        for block in self.blocks:
+            checkpoint_block(block)
+        if not self.blocks:
+            self.denoiser.enable_gradient_checkpointing()
         for name in self.models.keys() - {self.pipeline.denoiser}:
             checkpoint_activations(self.models[name])
 
@@ -138,9 +143,18 @@ def _trainable(settings: Settings, loader: Loader, name: str) -> Any:
     elif settings.method != "full" and name not in pipeline.adapters:
         from tinsmith.models.adapters.injection import add_adapter
 
-        paths = [path for path, _ in model.named_modules()]
-        present = tuple(each for each in pipeline.target_layers if any(path.endswith(f".{each}") for path in paths))
-        layers = settings.target_layers or present if is_denoiser else pipeline.encoders[name].target_layers
+        own = _default_layers(model, pipeline.target_layers if is_denoiser else pipeline.encoders[name].target_layers)
+        layers = settings.target_layers or own if is_denoiser else own
         add_adapter(model, replace(adapter_options(settings), target_layers=layers), settings.seed)
     patch_diffusion(model)
     return model
+
+
+def _default_layers(model: nn.Module, endings: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that the model has. An ending that also names a container is given as its layers' whole paths."""
+    layers: list[str] = []
+    for ending in endings:
+        found = {path: each for path, each in model.named_modules() if path.endswith(f".{ending}")}
+        leaves = [path for path, each in found.items() if not isinstance(each, nn.ModuleList)]
+        layers += [ending] if found and len(leaves) == len(found) else leaves
+    return tuple(layers)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 _LEAST_QUANTILE = 1e-9
 _TARGETS = {"epsilon": "the noise", "v_prediction": "v", "sample": "the clean latents"}
+TIMESTEPS = 1000  # a transformer takes its timestep as a share of these
 ZERO_SNR = "rescale_betas_zero_snr"
 
 
@@ -118,7 +119,11 @@ class FlowMatching(NoiseSchedule):
         return NoisedLatents((1 - sigma) * clean + sigma * noise, sigma * config.num_train_timesteps, noise - clean)
 
     def set_timesteps(self, scheduler: Any, steps: int, latent_shape: tuple[int, ...]) -> None:
-        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=self.mu(scheduler.config, latent_shape))
+        mu = self.sampling_mu(scheduler.config, steps, latent_shape)
+        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=mu)
+
+    def sampling_mu(self, config: Any, steps: int, latent_shape: tuple[int, ...]) -> float:
+        return self.mu(config, latent_shape)
 
     def mu(self, config: Any, latent_shape: tuple[int, ...]) -> float:
         """The scheduler spends more time in heavy noise the larger the image is; this tells it how much."""

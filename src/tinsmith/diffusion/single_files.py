@@ -50,6 +50,8 @@ class SingleFile:
         for key in [key for key in self.tensors if key.endswith(".model.text_projection.weight")]:
             (turned,) = unstacked(transposed([self.tensors[key]]))  # some programs save OpenCLIP's as a linear layer's
             self.tensors.setdefault(key.removesuffix(".weight"), turned)
+        for key in [key for key in self.tensors if key.endswith((".query_norm.weight", ".key_norm.weight"))]:
+            self.tensors.setdefault(f"{key.removesuffix('weight')}scale", self.tensors[key])  # as ComfyUI saves Flux's
         self.origin = self._find_origin()
 
     def scheduler_changes(self) -> dict[str, object]:

@@ -123,7 +123,8 @@ class Batches:
         """No text is padded to another's length, so a row's loss does not depend on the rest of its batch."""
         by_shape: dict[object, list[_Shown]] = {}
         for each in shown:
-            by_shape.setdefault((each.row.crop.bucket, self.tokenizers.windows(each.caption)), []).append(each)
+            lengths = (tokens["input_ids"].shape[1] for tokens in self._tokens(each.caption).values())
+            by_shape.setdefault((each.row.crop.bucket, *lengths), []).append(each)
         return [self._stacked(*zip(*alike, strict=True)) for alike in by_shape.values()]
 
     def _stacked(self, rows: Sequence[Row], noised: Sequence[NoisedLatents], captions: Sequence[str]) -> Inputs:

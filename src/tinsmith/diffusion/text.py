@@ -12,7 +12,7 @@ from tinsmith.diffusion.files import PipelineFiles
 from tinsmith.errors import UsageError
 
 # Tokens or embeddings by name, each [batch, ...]. The usual embeddings are "states", [batch, length, width], and
-# "pooled", [batch, width]. Texts are padded to one length, so an encoder that must ignore padding adds a mask.
+# "pooled", [batch, width]. Only texts of one length share a batch.
 Tensors = dict[str, Tensor]
 
 _MOST_WINDOWS = 8
@@ -28,6 +28,7 @@ class TextEncoder:
     lora_prefix = ""  # of its keys in diffusers' LoRA file
     quantizable = False  # along with the denoiser
     overflows_fp16 = False
+    pads = True  # every text to `length`, for a denoiser that reads the padding too
 
     def __init__(self, files: PipelineFiles, name: str) -> None:
         self.files, self.name, self.tokenizer_name = files, name, name.replace("text_encoder", "tokenizer")
@@ -37,7 +38,7 @@ class TextEncoder:
         return 512
 
     def length(self) -> int:
-        """Every text is padded or cut to so many tokens."""
+        """A longer text is cut to so many tokens."""
         return self.max_length()
 
     def render(self, text: str) -> str:
@@ -53,13 +54,15 @@ class TextEncoder:
         return self.embed(model, tokens)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of `embed`'s tensors without the batch, for the dry run."""
+        """Those of `embed`'s tensors for the longest text, without the batch, for the dry run."""
         return {"states": (self.max_length(), self.config.hidden_size)}
 
     def tokenize(self, text: str) -> Tensors:
         """Each of `inputs`, [1, length] on the host."""
-        encoded = self.tokenizer(self.render(text), padding="max_length", max_length=self.length(), truncation=True)
-        return self._checked(encoded)
+        padding = "max_length" if self.pads else False
+        return self._checked(
+            self.tokenizer(self.render(text), padding=padding, max_length=self.length(), truncation=True)
+        )
 
     def count(self, text: str) -> int:
         """The tokens of the whole text, with its markers."""
@@ -128,6 +131,26 @@ class T5(TextEncoder):
     quantizable = overflows_fp16 = True
 
 
+class LanguageModel(TextEncoder):
+    """Its head never runs."""
+
+    quantizable = overflows_fp16 = True
+
+    def hidden_states(self, model: Any, tokens: Tensors) -> Any:
+        """The embeddings, and then each layer's output."""
+        return model.base_model(**tokens, output_hidden_states=True, use_cache=False).hidden_states
+
+
+class Qwen3(LanguageModel):
+    classes = ("Qwen3ForCausalLM", "Qwen3Model")
+    thinks = False
+
+    def render(self, text: str) -> str:
+        chat, options = [{"role": "user", "content": text}], {"tokenize": False, "add_generation_prompt": True}
+        with self.files.reading(self.tokenizer_name):
+            return str(self.tokenizer.apply_chat_template(chat, enable_thinking=self.thinks, **options))
+
+
 class Tokenizers:
     """A pipeline's tokenizers together. Where all its encoders are CLIPs, a long text takes several windows."""
 
@@ -148,6 +171,13 @@ class Tokenizers:
         if (windows := self.windows(text)) > 1:
             return {name: each.tokenize_windows(text, windows) for name, each in self._clips.items()}
         return {name: each.tokenize(text) for name, each in self._encoders.items()}
+
+    def most_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """By encoder, the length of the longest of these texts."""
+        longest: dict[str, int] = {}
+        for name, tokens in (item for text in texts for item in self.tokenize(text).items()):
+            longest[name] = max(longest.get(name, 0), tokens["input_ids"].shape[1])
+        return longest
 
     def describe_cuts(self, texts: Iterable[str], kind: str) -> list[str]:
         """A note, if some of the texts are too long for even the encoder that reads the most."""

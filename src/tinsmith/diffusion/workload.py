@@ -1,8 +1,8 @@
 """A diffusion model's run, as the planner sees it."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -30,7 +30,7 @@ class DiffusionWorkload:
     geometry: Geometry
     images: ImageSet
     row_count: int | None = None  # of the fullest bucket
-    windows: int = 1  # of the longest caption
+    tokens: Mapping[str, int] = field(default_factory=dict)  # of the longest caption, by encoder
     can_checkpoint = True
     can_shard = splits = False
     length = 0
@@ -48,13 +48,14 @@ class DiffusionWorkload:
         latents = torch.empty(rows, *self.geometry.latent_shape(side, side), device=loaded.loader.device)
         texts: Texts = {}
         for name, encoder in self.pipeline.encoders.items():
+            length = self.tokens.get(name, encoder.max_length())
             if name in loaded.models:
-                length = encoder.max_length() if self.windows == 1 else self.windows * encoder.length()
                 texts[name] = {key: latents.new_empty(rows, length).long() for key in encoder.inputs}
             else:
-                texts[name] = {key: latents.new_empty(rows, *shape) for key, shape in encoder.shapes().items()}
-                if self.windows > 1:
-                    texts[name]["states"] = texts[name]["states"].repeat(1, self.windows, 1)
+                shapes = {
+                    key: (length, each[-1]) if key == "states" else each for key, each in encoder.shapes().items()
+                }
+                texts[name] = {key: latents.new_empty(rows, *shape) for key, shape in shapes.items()}
         return Inputs(latents, latents.new_empty(rows), latents.new_empty(rows, _CROP_VALUES), texts, latents)
 
     def describe_batch(self, settings: Settings) -> str:
@@ -78,8 +79,8 @@ def diffusion_workload(settings: Settings, examples: list[Example], revision: st
     images = split(rows, resolution, settings.held_out_images) if rows else ImageSet(resolution, [], [])
     fullest = max(Counter(row.crop.bucket for row in images.epoch).values(), default=None)
     tokenizers = Tokenizers(pipeline.encoders, one_window=settings.plain_images)
-    windows = max(map(tokenizers.windows, {each.caption for each in examples}), default=1)
-    return DiffusionWorkload(pipeline, geometry, images, fullest, windows)
+    tokens = tokenizers.most_tokens({each.caption for each in examples})
+    return DiffusionWorkload(pipeline, geometry, images, fullest, tokens)
 
 
 def _check_options(settings: Settings, pipeline: Pipeline) -> None:

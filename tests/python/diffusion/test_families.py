@@ -32,7 +32,7 @@ def test_images_are_those_of_diffusers(family, saved, generate):
 
 def test_the_planner_knows_the_shapes_of_the_embeddings(loader):
     for name, encoder in loader.pipeline.encoders.items():
-        real = encoder.embed(loader.load(name), encoder.tokenize("a dog"))
+        real = encoder.embed(loader.load(name), encoder.tokenize("a dog " * 200))
         assert {key: each.shape for key, each in real.items()} == {k: (1, *v) for k, v in encoder.shapes().items()}
 
 

@@ -13,7 +13,8 @@ from tinsmith.ops.attention import portable
 
 from support import pipelines
 
-ARCHITECTURES = ("sd", "sdxl", "flux")
+TRANSFORMERS = ("flux", "flux2", "z_image", "qwen_image")
+ARCHITECTURES = ("sd", "sdxl", *TRANSFORMERS)
 
 
 def built(family, device="cpu"):
@@ -22,9 +23,9 @@ def built(family, device="cpu"):
 
 
 def loss_and_gradients(model, inputs):
-    loss = model(**inputs).sample.float().square().mean()
+    loss = torch.stack(list(model(**inputs).sample)).float().square().mean()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return loss, torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained)])
+    return loss, torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained, materialize_grads=True)])
 
 
 def assert_same(model, reference, inputs):
@@ -48,7 +49,7 @@ def test_loss_and_gradients_match_the_unpatched_model(family, runner):
     model.enable_gradient_checkpointing()
     assert not report.left
     # On the CPU, attention is torch's own kernel.
-    kernels = ["rope", "rms_norm"] * (family == "flux") + ["attention"] * (runner.counted_as != "cpu")
+    kernels = ["rope", "rms_norm"] * (family in TRANSFORMERS) + ["attention"] * (runner.counted_as != "cpu")
     with runner.running(*kernels), torch.backends.cudnn.flags(enabled=False):
         assert_same(model, reference, pipelines.denoiser_inputs(family, runner.device))
 
@@ -104,14 +105,15 @@ def test_adapters_on_attention_get_their_gradients(family):
     assert_same(model, reference, pipelines.denoiser_inputs(family))
 
 
-def test_flux_passes_the_audit_only_when_patched():
-    model, inputs = built("flux").bfloat16(), pipelines.denoiser_inputs("flux", dtype=torch.bfloat16)
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_a_transformer_passes_the_audit_only_when_patched(family):
+    model, inputs = built(family).bfloat16(), pipelines.denoiser_inputs(family, dtype=torch.bfloat16)
     with mps_audit() as before:
         loss_and_gradients(model, inputs)
     tinsmith.patch(model)
     with mps_audit() as after:
         loss_and_gradients(model, inputs)
-    assert "float64" in {finding.kind for finding in before.findings}
+    assert ("float64" if "flux" in family else "stored-scores") in {finding.kind for finding in before.findings}
     assert not after.findings, after
 
 

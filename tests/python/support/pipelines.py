@@ -7,6 +7,7 @@ import string
 
 import diffusers
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -16,6 +17,8 @@ SIZE = 32  # pixels; the VAEs halve that
 TEXT_WIDTH = 16
 _LETTERS = string.ascii_lowercase
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+_QWEN = {"vocab_size": 260, "hidden_size": TEXT_WIDTH, "intermediate_size": 32, "initializer_range": 0.1}
+_QWEN |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def clip_tokenizer(length=16):
@@ -41,9 +44,9 @@ def t5(number):
     return {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": transformers.T5EncoderModel(config)}
 
 
-def vae(**options):
+def vae(kind=diffusers.AutoencoderKL, **options):
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    return diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=2, sample_size=SIZE, **blocks, **options)
+    return kind(block_out_channels=(8, 8), norm_num_groups=2, sample_size=SIZE, **blocks, **options)
 
 
 def denoiser(family):
@@ -51,6 +54,23 @@ def denoiser(family):
         widths = {"joint_attention_dim": 32, "pooled_projection_dim": TEXT_WIDTH, "axes_dims_rope": (4, 6, 6)}
         layers = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16}
         return diffusers.FluxTransformer2DModel(in_channels=16, guidance_embeds=True, **layers, **widths)
+    if family == "flux2":
+        widths = {"joint_attention_dim": 3 * TEXT_WIDTH, "axes_dims_rope": (4,) * 4, "timestep_guidance_channels": 32}
+        layers = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2, "attention_head_dim": 16}
+        return diffusers.Flux2Transformer2DModel(in_channels=16, guidance_embeds=False, **layers, **widths)
+    if family == "z_image":
+        layers = {"dim": 48, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 3, "n_kv_heads": 3}
+        model = diffusers.ZImageTransformer2DModel(
+            in_channels=4, cap_feat_dim=TEXT_WIDTH, axes_dims=[4, 6, 6], **layers
+        )
+        for token in (model.x_pad_token, model.cap_pad_token):
+            torch.nn.init.normal_(token)
+        return model
+    if family == "qwen_image":
+        widths = {"in_channels": 16, "out_channels": 4, "joint_attention_dim": TEXT_WIDTH, "axes_dims_rope": (4, 6, 6)}
+        return diffusers.QwenImageTransformer2DModel(
+            num_layers=2, num_attention_heads=2, attention_head_dim=16, **widths
+        )
     options = {"cross_attention_dim": TEXT_WIDTH, "use_linear_projection": family != "sd"}
     if family == "sdxl":
         options |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 8}
@@ -90,6 +110,45 @@ def build_flux():
     return diffusers.FluxPipeline(scheduler=scheduler, vae=coder, transformer=denoiser("flux"), **text, **t5(2))
 
 
+def qwen_tokenizer():
+    """A token for each byte, and a template that has Qwen3's switch."""
+    vocab = {byte: index for index, byte in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))}
+    template = "<{{ messages[0].content }}>{{ 'go' if add_generation_prompt }}{{ '!' if enable_thinking is false }}"
+    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=template)
+
+
+def qwen3(layers):
+    config = transformers.Qwen3Config(num_hidden_layers=layers, head_dim=8, tie_word_embeddings=True, **_QWEN)
+    return {"tokenizer": qwen_tokenizer(), "text_encoder": transformers.Qwen3ForCausalLM(config)}
+
+
+def build_flux2():
+    coder = vae(diffusers.AutoencoderKLFlux2, latent_channels=4)
+    coder.bn.running_mean.normal_(std=0.3)
+    coder.bn.running_var.uniform_(0.5, 2)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift=3.0)
+    return diffusers.Flux2KleinPipeline(scheduler, coder, transformer=denoiser("flux2"), **qwen3(28))
+
+
+def build_z_image():
+    coder = vae(scaling_factor=0.36, shift_factor=0.12, use_quant_conv=False, use_post_quant_conv=False)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0)
+    return diffusers.ZImagePipeline(scheduler, coder, transformer=denoiser("z_image"), **qwen3(2))
+
+
+def build_qwen_image():
+    sizes = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    coder = diffusers.AutoencoderKLQwenImage(latents_mean=[-0.7, 0.1, 0.9, 0], latents_std=[2.8, 1.4, 2, 1], **sizes)
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [1, 1, 2]}
+    text = _QWEN | {"num_hidden_layers": 2, "rope_parameters": rope, "bos_token_id": 0, "eos_token_id": 0}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": TEXT_WIDTH}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    shifts = {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **shifts)
+    return diffusers.QwenImagePipeline(scheduler, coder, encoder, qwen_tokenizer(), denoiser("qwen_image"))
+
+
 def pipeline(family):
     """Each module NAME in tinsmith.diffusion.families has its `build_NAME` here. "sd-v" is "sd" with v-prediction."""
     torch.manual_seed(0)
@@ -112,6 +171,16 @@ def denoiser_inputs(family, device="cpu", dtype=torch.float32):
         inputs = {"hidden_states": normal(2, 12, 16), "encoder_hidden_states": normal(2, 5, 32)}
         inputs |= {"pooled_projections": normal(2, TEXT_WIDTH), "img_ids": grid, "txt_ids": grid.new_zeros(5, 3)}
         return inputs | {"timestep": grid.new_tensor([0.2, 0.9]), "guidance": grid.new_ones(2)}
+    times = torch.tensor([0.2, 0.9], device=device)
+    if family == "flux2":
+        inputs = {"hidden_states": normal(2, 12, 16), "encoder_hidden_states": normal(2, 5, 3 * TEXT_WIDTH)}
+        return inputs | {"timestep": times, "img_ids": (normal(12, 4) * 30).float(), "txt_ids": normal(5, 4).float()}
+    if family == "z_image":  # texts of unlike lengths, for which it makes masks
+        return {"x": list(normal(2, 4, 1, 8, 6)), "t": times, "cap_feats": [normal(n, TEXT_WIDTH) for n in (5, 40)]}
+    if family == "qwen_image":
+        inputs = {"hidden_states": normal(2, 12, 16), "encoder_hidden_states": normal(2, 5, TEXT_WIDTH)}
+        mask = torch.arange(5, device=device) < times[:, None] * 10
+        return inputs | {"timestep": times, "img_shapes": [(1, 3, 4)], "encoder_hidden_states_mask": mask}
     width = 2 * TEXT_WIDTH if family == "sdxl" else TEXT_WIDTH
     inputs = {"sample": normal(2, 4, 8, 6), "timestep": 500, "encoder_hidden_states": normal(2, 5, width)}
     if family == "sdxl":
@@ -147,7 +216,11 @@ def sampled_by_diffusers(model, seed=7, **options):
     options |= dict.fromkeys(
         inspect.signature(made).parameters.keys() & {"use_resolution_binning", "clean_caption"}, False
     )
-    return pixels(made("A Dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0])
+    if isinstance(made, diffusers.QwenImagePipeline):  # which guides only if it is given one
+        options = {"negative_prompt": " "} | options
+    return pixels(
+        made(prompt="A Dog", width=32, height=24, num_inference_steps=3, generator=generator, **options).images[0]
+    )
 
 
 def image(seed, size=(40, 40)):

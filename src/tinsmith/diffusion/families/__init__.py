@@ -10,6 +10,6 @@ FAMILIES: dict[str, type[Pipeline]] = {
     for module in pkgutil.iter_modules(__path__)
     if module.name != "base"
 }
-FUSED_PARTS = [family.fused_parts for family in FAMILIES.values() if family.fused_parts]
+FUSED_PARTS = {parts.source.__name__: parts for family in FAMILIES.values() if (parts := family.fused_parts)}
 # By the class that a pipeline's model_index.json gives.
 BY_CLASS = {name: family for family in FAMILIES.values() for name in family.pipeline_classes}

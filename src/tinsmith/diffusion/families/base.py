@@ -22,6 +22,7 @@ from tinsmith.errors import Phrase, UsageError
 from tinsmith.models import streaming
 from tinsmith.models.adapters.folder import SavedAdapter
 from tinsmith.models.files.stored_tensor import StoredTensor
+from tinsmith.nn.instances import Overrides
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,11 @@ class Guidance:
 
 @dataclass(frozen=True)
 class FusedParts:
-    """For a denoiser whose attention processors call `dispatch_attention_fn`, which `patch` then replaces."""
+    """What `patch` changes besides attention and RMSNorm, which it finds by itself."""
 
-    source: ModuleType  # of diffusers, where those processors are defined
-    attention: tuple[type[nn.Module], ...] = ()  # its own classes, if it does not use diffusers' `Attention`
-    rope: Callable[..., Tensor] | None = None  # takes the place of their `apply_rotary_emb`
-    changes: tuple[tuple[type[nn.Module], Callable[[type], dict[str, Any]]], ...] = ()  # new methods, by class
+    source: ModuleType  # of diffusers, where the attention processors are defined
+    functions: Mapping[str, Callable[..., Any]]  # by their qualified names, replacements for those that apply RoPE
+    changes: Mapping[type[nn.Module], Overrides]  # new methods, by class
 
 
 class Pipeline(PipelineFiles, ABC):

@@ -9,18 +9,17 @@ from diffusers.models.transformers import transformer_flux as source
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith import ops
-from tinsmith.diffusion import layouts
+from tinsmith.diffusion import blocks, layouts
 from tinsmith.diffusion.families.base import Conditioning, FusedParts, Guidance, Pipeline
 from tinsmith.diffusion.latents import VAE
 from tinsmith.diffusion.layouts import Layout
-from tinsmith.diffusion.schedules import FlowMatching
+from tinsmith.diffusion.schedules import TIMESTEPS, FlowMatching
 from tinsmith.diffusion.text import T5, Clip, Tensors
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.models.files.stored_tensor import StoredTensor
+from tinsmith.nn.instances import can_bypass
 
-_TIMESTEPS = 1000
-_OWN_LAYERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out", "proj_mlp", "proj_out")
+JOINT_LAYERS = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")  # the text's side of attention
 
 
 class PooledClip(Clip):
@@ -33,13 +32,13 @@ class PooledClip(Clip):
         return {"pooled": (self.config.hidden_size,)}
 
 
-def _rope(x: Tensor, tables: tuple[Tensor, Tensor], sequence_dim: int) -> Tensor:
+def rope(x: Tensor, tables: tuple[Tensor, Tensor], sequence_dim: int) -> Tensor:
     """The tables give each angle twice, for the two neighbouring channels of its pair."""
     cos, sin = (table[:, ::2].to(x.device) for table in tables)
-    return ops.rope(x.transpose(sequence_dim, 2), cos, sin, interleaved=True).transpose(sequence_dim, 2)
+    return blocks.rope(x.transpose(sequence_dim, 1), cos, sin).transpose(sequence_dim, 1)
 
 
-def _fp32_angles(_: type) -> dict[str, Any]:
+def fp32_angles(_: type) -> dict[str, Any]:
     """diffusers takes float64 wherever there is one. fp32 is within 1e-4 radians of that, and the same everywhere."""
 
     def forward(self: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,6 +52,52 @@ def _fp32_angles(_: type) -> dict[str, Any]:
     return {"forward": forward}
 
 
+def _modulation(norm: Any, temb: Tensor) -> Any:
+    return norm.linear(norm.silu(temb))
+
+
+def _double_block(base: Any) -> dict[str, Any]:
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        temb: Tensor,
+        image_rotary_emb: Any = None,
+        joint_attention_kwargs: Any = None,
+    ) -> Any:
+        x, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
+        norm, of_text = self.norm1, self.norm1_context
+        if not (blocks.is_plain(x, joint_attention_kwargs) and can_bypass(norm) and can_bypass(of_text)):
+            return base.forward(self, x, text, temb, angles, joint_attention_kwargs)
+        return blocks.two_streams(
+            blocks.Stream(text, _modulation(of_text, temb), of_text.norm, self.norm2_context, self.ff_context),
+            blocks.Stream(x, _modulation(norm, temb), norm.norm, self.norm2, self.ff),
+            lambda *inputs: self.attn(*inputs, image_rotary_emb=angles),
+        )
+
+    return {"forward": forward}
+
+
+def _single_block(base: Any) -> dict[str, Any]:
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        temb: Tensor,
+        image_rotary_emb: Any = None,
+        joint_attention_kwargs: Any = None,
+    ) -> Any:
+        image, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
+        if not (blocks.is_plain(image, joint_attention_kwargs) and can_bypass(self.norm)):
+            return base.forward(self, image, text, temb, angles, joint_attention_kwargs)
+        x, (shift, scale, gate) = torch.cat([text, image], 1), _modulation(self.norm, temb)[:, None].chunk(3, -1)
+        normed = blocks.modulated(self.norm.norm, x, shift, scale)
+        both = torch.cat([self.attn(normed, image_rotary_emb=angles), self.act_mlp(self.proj_mlp(normed))], -1)
+        return blocks.gated_sum(x, gate, self.proj_out(both)).tensor_split([text.shape[1]], 1)
+
+    return {"forward": forward}
+
+
 class Flux(Pipeline):
     title = "Flux"
     pipeline_classes = ("FluxPipeline",)
@@ -61,8 +106,16 @@ class Flux(Pipeline):
     patch_size, latent_side = 2, 128
     schedule = FlowMatching(patch_size)
     default_guidance = 3.5
-    target_layers = (*Pipeline.target_layers, *_OWN_LAYERS)
-    fused_parts = FusedParts(source, (source.FluxAttention,), _rope, changes=((source.FluxPosEmbed, _fp32_angles),))
+    target_layers = (*Pipeline.target_layers, *JOINT_LAYERS, "proj_mlp", "proj_out")
+    fused_parts = FusedParts(
+        source,
+        {"apply_rotary_emb": rope},
+        {
+            source.FluxPosEmbed: fp32_angles,
+            source.FluxTransformerBlock: _double_block,
+            source.FluxSingleTransformerBlock: _single_block,
+        },
+    )
     layout = layouts.FLUX
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
@@ -72,7 +125,7 @@ class Flux(Pipeline):
             hidden_states=patches.flatten(2).transpose(1, 2).contiguous(),
             encoder_hidden_states=given.text["states"],
             pooled_projections=given.text["pooled"],
-            timestep=timesteps / _TIMESTEPS,
+            timestep=timesteps / TIMESTEPS,
             guidance=torch.full_like(timesteps, given.guidance) if model.config.guidance_embeds else None,
             img_ids=torch.cartesian_prod(rows[:1], rows, columns),
             txt_ids=rows.new_zeros(given.text["states"].shape[1], 3),
