@@ -192,8 +192,9 @@ _Z_IMAGE = (
 )
 
 UNET = Layout(rules=_unet)
-FLUX = Layout(rules=_FLUX)  # FLUX.1 and FLUX.2
-Z_IMAGE = Layout(rules=_Z_IMAGE)
+FLUX = Layout(rules=_FLUX)
+# These are alone in their files, and so are written without a prefix.
+FLUX2, Z_IMAGE, UNCHANGED = (Layout(DENOISER_PREFIXES[::-1], rules) for rules in (_FLUX, _Z_IMAGE, ()))
 
 
 def vae(prefix: str = "first_stage_model.") -> Layout:

@@ -86,13 +86,17 @@ def _fuse_processor(module: Any) -> str | None:
 
 
 def _attending(base: Any) -> dict[str, Any]:
+    """The module's own `forward` runs on a shallow copy, whose processor has our ops."""
+    own = base.forward  # which torch.compile could not look up on a class that diffusers has allowed in graphs
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (twin := _twin_class(self)) is None:
-            return base.forward(self, *args, **kwargs)
+            return own(self, *args, **kwargs)
         processor, module = object.__new__(twin), object.__new__(type(self))
-        vars(processor).update(vars(self.processor))
+        # The module reads the signature of `__call__`, which torch.compile can do only for the original.
+        vars(processor).update(vars(self.processor), __call__=self.processor.__call__)
         vars(module).update(vars(self), processor=processor)
-        return base.forward(module, *args, **kwargs)
+        return own(module, *args, **kwargs)
 
     return {"forward": forward}
 

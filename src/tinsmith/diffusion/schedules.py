@@ -119,6 +119,8 @@ class FlowMatching(NoiseSchedule):
         return NoisedLatents((1 - sigma) * clean + sigma * noise, sigma * config.num_train_timesteps, noise - clean)
 
     def set_timesteps(self, scheduler: Any, steps: int, latent_shape: tuple[int, ...]) -> None:
+        if steps == 1:  # whose sigma, being the first too, cannot be moved to where the last should be
+            scheduler.register_to_config(shift_terminal=None)
         mu = self.sampling_mu(scheduler.config, steps, latent_shape)
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=mu)
 

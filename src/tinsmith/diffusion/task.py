@@ -28,6 +28,7 @@ from tinsmith.diffusion.text import Tokenizers, concatenate
 from tinsmith.diffusion.workload import diffusion_workload
 from tinsmith.errors import Phrase
 from tinsmith.messages import note
+from tinsmith.models.loading import keep_activations
 from tinsmith.planning.plan import fit, make_plan
 from tinsmith.planning.planner import planner_here
 from tinsmith.precision import Precision, choose_precision
@@ -238,6 +239,7 @@ def load_diffusion_task(
         loaded = load_for_training(settings, replace(loader, streaming=plan.choice.stream.request))
     if plan.choice.checkpoints:
         loaded.checkpoint_activations()
+        keep_activations(loaded.blocks, plan.choice.kept_layers)
     task = DiffusionTask(loaded, batches, images, precision)
     task.plan, task.seed, task.grids = plan, settings.seed, grids
     if settings.text_encoder_lr is not None:

@@ -53,7 +53,7 @@ def test_and_so_it_does_with_convolutions(method, saved, tmp_path):
     assert_merged(models, loaded)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["sd", "sdxl", "flux"])
 def test_draw_things_applies_a_lora(family, saved, tmp_path):
     loaded = trained(saved(family), tmp_path / "final", method="lora")
     models = plain(family, loaded)

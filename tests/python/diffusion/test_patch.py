@@ -1,7 +1,11 @@
 import copy
+import importlib
+import inspect
 import pickle
+import pkgutil
 from unittest import mock
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -9,6 +13,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 
 import tinsmith
 from tinsmith.audit import mps_audit
+from tinsmith.diffusion.dispatch import redirected_methods
 from tinsmith.ops.attention import portable
 
 from support import pipelines
@@ -52,6 +57,51 @@ def test_loss_and_gradients_match_the_unpatched_model(family, runner):
     kernels = ["rope", "rms_norm"] * (family in TRANSFORMERS) + ["attention"] * (runner.counted_as != "cpu")
     with runner.running(*kernels), torch.backends.cudnn.flags(enabled=False):
         assert_same(model, reference, pipelines.denoiser_inputs(family, runner.device))
+
+
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_so_do_those_of_an_adapter_on_one_image(family):
+    """There a modulation is the weight of its norm, and the gates are frozen."""
+    inputs = pipelines.denoiser_inputs(family)
+    inputs |= {name: each[:1] for name, each in inputs.items() if len(each) == 2}
+    reference = built(family)
+    reference.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_v", "to_out.0"], init_lora_weights=False))
+    model = copy.deepcopy(reference)
+    tinsmith.patch(model)
+    model.enable_gradient_checkpointing()
+    assert_same(model, reference, inputs)
+
+
+def test_every_transformer_that_uses_the_dispatcher_has_its_calls_redirected():
+    package, callers = diffusers.models.transformers, []
+    for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        kinds = [each for each in vars(importlib.import_module(found.name)).values() if inspect.isclass(each)]
+        for kind in (each for each in kinds if each.__module__ == found.name):
+            functions = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
+            callers += [
+                (kind, each.__name__) for each in functions if "dispatch_attention_fn" in each.__code__.co_names
+            ]
+    assert len(callers) > 40
+    assert [(kind, name) for kind, name in callers if name not in redirected_methods(kind)] == []
+
+
+def test_a_transformer_of_no_family_runs_on_our_attention():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 16, "num_layers": 1, "freq_dim": 8}
+    reference = diffusers.WanTransformer3DModel(in_channels=4, out_channels=4, text_dim=8, **sizes)
+    inputs = {"hidden_states": torch.randn(1, 4, 2, 4, 4), "encoder_hidden_states": torch.randn(1, 3, 8)}
+    inputs["timestep"] = torch.tensor([500])
+    model = copy.deepcopy(reference)
+    assert not tinsmith.patch(model).left
+    assert runs_our_attention(model, inputs)
+    assert_same(model, reference, inputs)
+
+
+@pytest.mark.parametrize("family", ["sd", "flux"])
+def test_a_patched_model_compiles_whole(family):
+    model, inputs = built(family), pipelines.denoiser_inputs(family)
+    expected = model(**inputs).sample
+    tinsmith.patch(model)
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(**inputs).sample, expected)
 
 
 def test_a_vae_matches_and_other_instances_are_untouched():

@@ -49,6 +49,28 @@ def test_a_bf16_run_passes_the_audit_and_resumes_exactly(family, saved, finetune
     torch.testing.assert_close(weights(broken / "final"), weights(whole / "final"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("family", "quantize"), [("flux2", "int8"), ("z_image", "nf4"), ("qwen_image", "int8")])
+def test_so_does_a_transformers_lora_of_a_masked_subject(family, quantize, saved, finetune, tinsmith_command, tmp_path):
+    whole, broken, folder = (
+        tmp_path / "whole",
+        tmp_path / "broken",
+        pipelines.write_images(tmp_path / "dog", [(32, 32)]),
+    )
+    pipelines.image(9, (32, 32)).convert("L").save(folder / "0-masklabel.png")
+    options = ("--data", folder, "--method", "lora", "--quantize", quantize, "--trigger", "sks", "--dtype", "bf16")
+    options += ("--caption-dropout", 0.5, "--activation-checkpointing", "on", "--save-every", 1)
+    finetune(saved(family), whole, *options)
+    shutil.copytree(whole, broken)
+    for later in (broken / "final", max((broken / "checkpoints").iterdir()), tmp_path / "cache" / "images"):
+        shutil.rmtree(later)
+    with mps_audit() as report:
+        result = tinsmith_command("finetune", "--resume", "--out", broken, "--sample-count", 1, "--sample-steps", 1)
+    assert "resuming after step 1" in result.err
+    assert "not finite" not in result.err
+    assert not report.findings, report
+    torch.testing.assert_close(weights(broken / "final"), weights(whole / "final"), rtol=0, atol=0)
+
+
 def test_a_run_learns_and_its_folder_serves_every_command(saved, photos, finetune, tinsmith_command, tmp_path):
     run, held_out = tmp_path / "run", tmp_path / "held out"
     grids = ("--sample-count", 2, "--sample-steps", 2, "--sample-every", 5, "--sample-prompt", "a dog")

@@ -8,10 +8,9 @@ import diffusers
 import pytest
 import torch
 import transformers
-from diffusers.loaders import single_file_utils
 from safetensors.torch import load_file, save_file
 
-from tinsmith.diffusion import layouts
+from tinsmith.bench.diffusion.architectures import write_configurations
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import export_single_file
 from tinsmith.diffusion.families import FAMILIES
@@ -77,19 +76,37 @@ def test_diffusers_reads_an_export_as_the_model_that_was_trained(family, tinsmit
         torch.testing.assert_close(theirs.components[name].state_dict(), expected.state_dict())
 
 
-def test_the_layouts_of_later_transformers_are_those_that_diffusers_reads():
-    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2}
-    flux = diffusers.Flux2Transformer2DModel(joint_attention_dim=8, axes_dims_rope=(4,) * 4, **sizes)
-    sizes = {"dim": 32, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
-    z_image = diffusers.ZImageTransformer2DModel(axes_dims=[4, 6, 6], **sizes)
-    for model, layout, convert in (
-        (flux, layouts.FLUX, single_file_utils.convert_flux2_transformer_checkpoint_to_diffusers),
-        (z_image, layouts.Z_IMAGE, single_file_utils.convert_z_image_transformer_checkpoint_to_diffusers),
-    ):
-        own = {name: torch.randn_like(each) for name, each in model.state_dict().items()}
-        file = {key: torch.cat([each.stored(own[each.name]) for each in of]) for key, of in layout.parts(model).items()}
-        assert any(".qkv." in key for key in file)
-        torch.testing.assert_close(convert(file), own, rtol=0, atol=0)
+@pytest.mark.parametrize("family", ["flux2", "z_image", "qwen_image"])
+def test_and_so_it_reads_a_transformer_that_is_alone_in_its_file(family, exported, saved):
+    expected = pipelines.pipeline(family).transformer
+    options = {"config": str(saved(family)), "subfolder": "transformer", "local_files_only": True}
+    theirs = type(expected).from_single_file(str(exported(family)), **options)
+    torch.testing.assert_close(theirs.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "origin"),
+    [
+        ("klein", "black-forest-labs/FLUX.2-klein-base-4B"),
+        ("z_image", "Tongyi-MAI/Z-Image"),
+        ("qwen_image", "Qwen/Qwen-Image"),
+        ("flux", "black-forest-labs/FLUX.1-dev"),
+    ],
+)
+def test_one_family_knows_a_published_file(architecture, origin, tmp_path):
+    pipeline = open_pipeline(str(write_configurations(architecture, tmp_path)))
+    parts = pipeline.layout.parts(pipeline.empty_component("transformer", torch.float32))
+    tensors = {key: torch.empty(each[0].shape, device="meta") for key, each in parts.items()}
+    assert [found for family in FAMILIES.values() if (found := family.origin(tensors))] == [origin]
+
+
+@pytest.mark.parametrize("family", ["flux2", "qwen_image"])
+def test_a_file_that_comfyui_has_saved_is_read(family, foreign, saved):
+    def change(file):
+        prefix = "model.diffusion_model."
+        return {prefix + key.removeprefix(prefix).replace(".scale", ".weight"): each for key, each in file.items()}
+
+    assert_loads_as(foreign(family, change), saved(family))
 
 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.layout])

@@ -10,6 +10,20 @@ from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.runs.settings import Settings
 
 _CLIP_LAYER = re.compile(r"encoder\.layers\.\d+\.(mlp\.fc[12]|self_attn\.(q|k|v|out)_proj)")
+# ComfyUI joins these models' projections, and maps diffusers' names onto slices of them by a table for each model.
+# Qwen-Image it keeps under diffusers' names.
+_IN_FLUX = (
+    r"transformer_blocks\.\d+\.(attn\.(to_[qkv]|add_[qkv]_proj|to_out\.0|to_add_out)|norm1(_context)?\.linear"
+    r"|ff(_context)?\.(net\.0\.proj|net\.2|linear_in|linear_out))"
+    r"|single_transformer_blocks\.\d+\.(attn\.(to_[qkv]|to_qkv_mlp_proj|to_out)|proj_mlp|proj_out|norm\.linear)"
+    r"|proj_out|x_embedder|context_embedder|norm_out\.linear|time_text_embed\.\w+\.linear_[12]"
+)
+_IN_Z_IMAGE = (
+    r"(layers|noise_refiner|context_refiner)\.\d+\.(attention\.(to_[qkv]|to_out\.0)|feed_forward\.w[123]"
+    r"|adaLN_modulation\.0)|all_final_layer\.2-1\.(linear|adaLN_modulation\.1)|all_x_embedder\.2-1|cap_embedder\.1"
+    r"|t_embedder\.mlp\.[02]"
+)
+_MAPPED = {"Flux": _IN_FLUX, "Flux2": _IN_FLUX, "ZImage": _IN_Z_IMAGE, "QwenImage": ".*"}
 
 
 def loaded_for(settings):
@@ -35,12 +49,13 @@ def _layers(models):
                 yield component, name.removeprefix("text_model.").removesuffix(".weight"), weight
 
 
-def _names_in_comfyui(component, path):
+def _names_in_comfyui(model, component, path):
     flat = path.replace(".", "_")
     if component == "unet":  # its names with dots are those of diffusers' attention processors of 2023
         return [f"lora_unet_{flat}", "unet." + path.replace(".to_", ".processor.to_").replace("to_out.0", "to_out")]
     if component == "transformer":
-        return [f"transformer.{path}", f"lycoris_{flat}"]
+        is_mapped = re.fullmatch(_MAPPED.get(type(model).__name__.removesuffix("Transformer2DModel"), ".*"), path)
+        return [f"transformer.{path}", f"lycoris_{flat}"] if is_mapped else []
     if not _CLIP_LAYER.fullmatch(path):
         return []
     owners = ("te", "te1") if component == "text_encoder" else ("te2",)
@@ -52,7 +67,7 @@ def patch_as_comfyui(models, tensors):
     """Changes the weights of the plain `models`, and returns the keys that it had no use for."""
     left = dict(tensors)
     for component, path, weight in _layers(models):
-        for stem in _names_in_comfyui(component, path):
+        for stem in _names_in_comfyui(models[component], component, path):
 
             def take(*endings, stem=stem):
                 return next((left.pop(f"{stem}.{each}").float() for each in endings if f"{stem}.{each}" in left), None)

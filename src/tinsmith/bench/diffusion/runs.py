@@ -13,15 +13,11 @@ from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinsmith.backends import use_backend
-from tinsmith.bench.diffusion.architectures import PARAMETERS, write_configurations
+from tinsmith.bench.diffusion.random_models import random_pipeline, step_inputs
 from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check
 from tinsmith.bench.measuring import peaks
 from tinsmith.diffusion import components
-from tinsmith.diffusion import model as training
-from tinsmith.diffusion.families.base import Pipeline
-from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.task import DiffusionTask
-from tinsmith.diffusion.workload import diffusion_workload
 from tinsmith.ops.attention.kernel import as_on_metal
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB
@@ -55,42 +51,15 @@ def run(request: Request) -> Iterator[Table]:
 def _measure(request: Request, case: _Case) -> Row:
     architecture, least_gib, work, options = case
     request.require_memory(least_gib * GIB)
-    weights = functools.partial(_RandomWeights, request.device)
     with (
         request.folder() as folder,
-        mock.patch.object(components, "open_stored", weights),
-        mock.patch.object(Pipeline, "weight_files", return_value=[]),
+        random_pipeline(architecture, folder / "model", request.device) as model,
+        use_backend("native"),
+        as_on_metal(),
+        peaks(request.device) as peak,
     ):
-        model = write_configurations(architecture, folder / "model")
-        pipeline = open_pipeline(str(model))
-        count = sum(shape.numel() for shape in weights(pipeline, pipeline.denoiser).shapes.values())
-        check(count == PARAMETERS[architecture], f"{architecture} has {count:,} parameters")
-        with use_backend("native"), as_on_metal(), peaks(request.device) as peak:
-            figures = work(request, model, options)
+        figures = work(request, model, options)
     return Row(figures=peak.figures() | figures)
-
-
-class _RandomWeights:
-    """Takes the place of a component's `StoredWeights`."""
-
-    quantized: frozenset[str] = frozenset()
-    paths: tuple[Path, ...] = ()
-
-    def __init__(self, device: torch.device, pipeline: Pipeline, component: str) -> None:
-        empty = pipeline.empty_component(component, torch.bfloat16)
-        self.device, self.shapes = device, {name: parameter.shape for name, parameter in empty.named_parameters()}
-
-    def read(self, key: str) -> torch.Tensor:
-        values = torch.empty(self.shapes[key], dtype=torch.bfloat16, device=self.device)
-        if values.dim() == 1:
-            return values.fill_(key.endswith("weight"))
-        return values.normal_(std=0.5 / math.sqrt(values[0].numel()))
-
-    def read_onto(self, key: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        return self.read(key).to(device, dtype)
-
-    def unread(self, key: str) -> None:
-        """No weight is joined from several, so transformers reads none itself."""
 
 
 def _finetune(request: Request, model: Path, options: dict[str, Any]) -> dict[str, float]:
@@ -118,16 +87,8 @@ def _generate(request: Request, model: Path, options: dict[str, Any]) -> dict[st
 def _peer(request: Request, model: Path, options: dict[str, Any]) -> dict[str, float]:
     """With torch's AdamW, and attention that stores its scores, as torch's does on a Mac."""
     settings = Settings(str(model), model, **options)
-    workload, rows = diffusion_workload(settings, []), settings.batch_size
-    loader = components.Loader(workload.pipeline, request.device, torch.bfloat16)
-    with mock.patch.object(components, "patch_diffusion", id), mock.patch.object(training, "patch_diffusion", id):
-        loaded = training.load_for_training(settings, loader)
-    loaded.checkpoint_activations()
-    inputs = workload.empty_inputs(loaded, rows, options["resolution"])
-    for tensor in (inputs.noisy, inputs.crops, *(each for part in inputs.texts.values() for each in part.values())):
-        tensor.normal_()
-    inputs.timesteps.fill_(500)
-    trained = [each for each in loaded.models.train().parameters() if each.requires_grad]
+    (loaded, inputs), rows = step_inputs(settings, request.device, patched=False), settings.batch_size
+    trained = [each for each in loaded.models.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
     with sdpa_kernel(SDPBackend.MATH):
         for _ in range(_STEPS):

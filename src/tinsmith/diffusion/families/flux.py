@@ -57,6 +57,8 @@ def _modulation(norm: Any, temb: Tensor) -> Any:
 
 
 def _double_block(base: Any) -> dict[str, Any]:
+    own = base.forward
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -68,7 +70,7 @@ def _double_block(base: Any) -> dict[str, Any]:
         x, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
         norm, of_text = self.norm1, self.norm1_context
         if not (blocks.is_plain(x, joint_attention_kwargs) and can_bypass(norm) and can_bypass(of_text)):
-            return base.forward(self, x, text, temb, angles, joint_attention_kwargs)
+            return own(self, x, text, temb, angles, joint_attention_kwargs)
         return blocks.two_streams(
             blocks.Stream(text, _modulation(of_text, temb), of_text.norm, self.norm2_context, self.ff_context),
             blocks.Stream(x, _modulation(norm, temb), norm.norm, self.norm2, self.ff),
@@ -79,6 +81,8 @@ def _double_block(base: Any) -> dict[str, Any]:
 
 
 def _single_block(base: Any) -> dict[str, Any]:
+    own = base.forward
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -89,7 +93,7 @@ def _single_block(base: Any) -> dict[str, Any]:
     ) -> Any:
         image, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
         if not (blocks.is_plain(image, joint_attention_kwargs) and can_bypass(self.norm)):
-            return base.forward(self, image, text, temb, angles, joint_attention_kwargs)
+            return own(self, image, text, temb, angles, joint_attention_kwargs)
         x, (shift, scale, gate) = torch.cat([text, image], 1), _modulation(self.norm, temb)[:, None].chunk(3, -1)
         normed = blocks.modulated(self.norm.norm, x, shift, scale)
         both = torch.cat([self.attn(normed, image_rotary_emb=angles), self.act_mlp(self.proj_mlp(normed))], -1)

@@ -69,6 +69,8 @@ def _swiglu(_: Any) -> dict[str, Any]:
 
 
 def _double_block(base: Any) -> dict[str, Any]:
+    own = base.forward
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -80,7 +82,7 @@ def _double_block(base: Any) -> dict[str, Any]:
     ) -> Any:
         x, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
         if not blocks.is_plain(x, joint_attention_kwargs, temb_mod_img.dim() > 2):
-            return base.forward(self, x, text, temb_mod_img, temb_mod_txt, angles, joint_attention_kwargs)
+            return own(self, x, text, temb_mod_img, temb_mod_txt, angles, joint_attention_kwargs)
         return blocks.two_streams(
             blocks.Stream(text, temb_mod_txt, self.norm1_context, self.norm2_context, self.ff_context),
             blocks.Stream(x, temb_mod_img, self.norm1, self.norm2, self.ff),
@@ -91,6 +93,8 @@ def _double_block(base: Any) -> dict[str, Any]:
 
 
 def _single_block(base: Any) -> dict[str, Any]:
+    own = base.forward
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -103,7 +107,7 @@ def _single_block(base: Any) -> dict[str, Any]:
     ) -> Any:
         x, text, angles = hidden_states, encoder_hidden_states, image_rotary_emb
         if not blocks.is_plain(x, text, joint_attention_kwargs, args, kwargs):
-            return base.forward(self, x, text, temb_mod, angles, joint_attention_kwargs, *args, **kwargs)
+            return own(self, x, text, temb_mod, angles, joint_attention_kwargs, *args, **kwargs)
         ((shift, scale, gate),) = source.Flux2Modulation.split(temb_mod, 1)
         update = self.attn(blocks.modulated(self.norm, x, shift, scale), image_rotary_emb=angles)
         return blocks.gated_sum(x, gate, update)
@@ -130,7 +134,7 @@ class Flux2Klein(Pipeline):
             source.Flux2SingleTransformerBlock: _single_block,
         },
     )
-    layout = layouts.FLUX
+    layout = layouts.FLUX2
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
         sides = (1, *latents.shape[2:], given.text["states"].shape[1])

@@ -12,11 +12,10 @@ from diffusers.models.transformers import transformer_qwenimage as source
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.diffusion import blocks
+from tinsmith.diffusion import blocks, layouts
 from tinsmith.diffusion.families.base import Conditioning, FusedParts, Guidance, Pipeline
 from tinsmith.diffusion.families.flux import JOINT_LAYERS
 from tinsmith.diffusion.latents import TILE_LATENT_SIDE, Autoencoder
-from tinsmith.diffusion.layouts import Layout
 from tinsmith.diffusion.schedules import TIMESTEPS, FlowMatching
 from tinsmith.diffusion.text import LanguageModel, Tensors
 from tinsmith.nn.instances import override_methods
@@ -91,6 +90,8 @@ def _rope(x: Tensor, turns: Any, use_real: bool = True) -> Any:
 
 
 def _block(base: Any) -> dict[str, Any]:
+    own = base.forward
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -103,7 +104,7 @@ def _block(base: Any) -> dict[str, Any]:
     ) -> Any:
         x, text, mask, angles = hidden_states, encoder_hidden_states, encoder_hidden_states_mask, image_rotary_emb
         if not blocks.is_plain(x, joint_attention_kwargs, modulate_index, self.zero_cond_t):
-            return base.forward(self, x, text, mask, temb, angles, joint_attention_kwargs, modulate_index)
+            return own(self, x, text, mask, temb, angles, joint_attention_kwargs, modulate_index)
         return blocks.two_streams(
             blocks.Stream(text, self.txt_mod(temb), self.txt_norm1, self.txt_norm2, self.txt_mlp),
             blocks.Stream(x, self.img_mod(temb), self.img_norm1, self.img_norm2, self.img_mlp),
@@ -123,7 +124,7 @@ class QwenImage(Pipeline):
     default_guidance = 4.0
     target_layers = (*Pipeline.target_layers, *JOINT_LAYERS)
     fused_parts = FusedParts(source, {"apply_rotary_emb_qwen": _rope}, {source.QwenImageTransformerBlock: _block})
-    layout = Layout(("", "model.diffusion_model."))
+    layout = layouts.UNCHANGED
     origins: ClassVar = {"transformer_blocks.0.img_mod.1.weight": "Qwen/Qwen-Image"}
 
     def predict(self, model: Any, latents: Tensor, timesteps: Tensor, given: Conditioning) -> Any:
