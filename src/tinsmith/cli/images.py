@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -186,4 +187,5 @@ def running(pipeline: "Pipeline", arguments: argparse.Namespace, quantize: str |
     dtypes = (arguments.vae_dtype or "auto", arguments.text_encoder_dtype or "auto")
     with explain_out_of_memory(lambda: "lower --resolution, or use --dtype bf16, --quantize nf4 or a smaller model"):
         streaming = for_inference(arguments.stream_weights, precision.device)
-        yield Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes, streaming=streaming)
+        loader = Loader(pipeline, precision.device, precision.dtype, quantize, *dtypes, streaming=streaming)
+        yield replace(loader, encoder_streaming=streaming and for_inference("auto", precision.device))

@@ -16,7 +16,7 @@ from diffusers.utils import logging
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.latents import VAE
 from tinsmith.diffusion.patching import patch_diffusion
-from tinsmith.models import opening, streaming
+from tinsmith.models import opening, streaming, wrappers
 from tinsmith.models.adapters import folder as adapter_folder
 from tinsmith.models.files.provenance import identify, remember
 from tinsmith.models.files.stored_weights import StoredWeights, locate_keys
@@ -36,6 +36,7 @@ class Loader:
     vae_dtype: str = "auto"
     text_encoder_dtype: str = "auto"
     streaming: Streaming | None = None  # of the denoiser
+    encoder_streaming: Streaming | None = None  # of a text encoder that is never trained
 
     def dtype_of(self, component: str) -> torch.dtype:
         """Unless told otherwise, all are as the denoiser is, but for those that overflow in fp16."""
@@ -72,7 +73,7 @@ class Loader:
             for name, layer in streaming.quantizable_weights(model, scheme, location).items():
                 streaming.quantize_layer(name, layer, scheme, self.device)
         elif isinstance(model, transformers.PreTrainedModel):
-            model = streaming.stream_model(model, open_stored(self.pipeline, component), self.device, scheme, location)
+            model = self._load_encoder(component, model, scheme, location)
         else:
             # Another dtype would give other codes than the adapter learnt. Further training records its own.
             quantized_from = None if adapter is None or trainable else adapter.dtype
@@ -125,6 +126,17 @@ class Loader:
     def _digests(self) -> dict[Path, bytes]:
         """A single file is read once for all its components."""
         return {}
+
+    def _load_encoder(self, component: str, empty: Any, scheme: str, location: str) -> Any:
+        """A multimodal one is built without its towers."""
+        stored, blocks = open_stored(self.pipeline, component), None
+        if wrappers.is_wrapper(config := empty.config):
+            empty = streaming.empty_model(wrappers.language_class(config, towers=False), config, empty.dtype)
+        if self.encoder_streaming and not self.pipeline.encoders[component].target_layers:
+            blocks = self.encoder_streaming.choose(
+                empty, lambda it: streaming.quantize_weights(it, scheme, location), stored.paths
+            )
+        return streaming.stream_model(empty, stored, self.device, scheme, location, blocks=blocks)
 
     def _fill(self, component: str, model: Any, scheme: str, location: str, cast: torch.dtype | None) -> Blocks | None:
         """Stream the weights into an empty model of diffusers. Those to be quantized are first `cast`, if given."""

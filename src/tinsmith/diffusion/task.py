@@ -31,6 +31,7 @@ from tinsmith.messages import note
 from tinsmith.models.loading import keep_activations
 from tinsmith.planning.plan import fit, make_plan
 from tinsmith.planning.planner import planner_here
+from tinsmith.planning.streaming import for_inference
 from tinsmith.precision import Precision, choose_precision
 from tinsmith.runs.adapters import describe_start
 from tinsmith.runs.folder import RunFolder
@@ -223,6 +224,8 @@ def load_diffusion_task(
     workload = diffusion_workload(settings, examples, revision)
     pipeline, images = workload.pipeline, workload.images
     loader = loader_for(settings, pipeline, precision.device, precision.dtype)
+    if settings.stream_weights != "off":
+        loader = replace(loader, encoder_streaming=for_inference("auto", precision.device, settings.memory_bytes()))
     encodings, encoders = Encodings(loader, settings.cache_dir), trained_encoders(settings, pipeline)
     batches = Batches(encodings, encoders, settings.caption_dropout, one_window=settings.plain_images)
     grids = SampleGridWriter(settings, pipeline, images) if settings.sample_count else None

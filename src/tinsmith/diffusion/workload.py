@@ -41,7 +41,13 @@ class DiffusionWorkload:
         if checkpoints:
             loaded.checkpoint_activations()
         inputs = self.empty_inputs(loaded, *self._shape(settings, rows))
-        return MetaStep(loaded.models, lambda: loaded.summed_loss(inputs), streamable=loaded.denoiser)
+        return MetaStep(
+            loaded.models,
+            lambda: loaded.summed_loss(inputs),
+            layers=loaded.blocks,
+            streamable=loaded.denoiser,
+            can_replay=False,
+        )
 
     def empty_inputs(self, loaded: LoadedModels, rows: int, side: int) -> Inputs:
         """A batch of square images on the models' device, with no values in it."""

@@ -1,9 +1,18 @@
 import pytest
+import torch
+
+from tinsmith.diffusion.components import Loader
+from tinsmith.diffusion.pipeline import open_pipeline
+from tinsmith.nn.weight_stream import stream_of
+from tinsmith.planning.streaming import for_inference
 
 from support.runs import assert_same_weights, losses
 
 
-@pytest.mark.parametrize(("family", "quantize", "checkpoints"), [("sdxl", "none", "off"), ("flux", "nf4", "on")])
+@pytest.mark.parametrize(
+    ("family", "quantize", "checkpoints"),
+    [("sdxl", "none", "off"), ("flux", "nf4", "on"), ("z_image", "none", "on"), ("qwen_image", "int8", "on")],
+)
 def test_streaming_changes_no_bit(family, quantize, checkpoints, saved, finetune, generate, tmp_path):
     options = ("--method", "lora", "--quantize", quantize, "--activation-checkpointing", checkpoints)
     images = []
@@ -15,3 +24,15 @@ def test_streaming_changes_no_bit(family, quantize, checkpoints, saved, finetune
     assert losses(tmp_path / "on") == losses(tmp_path / "off")
     assert_same_weights(tmp_path / "on/final", tmp_path / "off/final")
     assert images[0] == images[1] != []
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_nor_does_it_in_a_text_encoder(quantize, saved):
+    pipeline, cpu, results = open_pipeline(str(saved("flux2"))), torch.device("cpu"), []
+    encoder = pipeline.encoders["text_encoder"]
+    for mode in ("on", "auto"):
+        loader = Loader(pipeline, cpu, torch.float32, quantize, encoder_streaming=for_inference(mode, cpu))
+        with loader.borrowed("text_encoder") as model:
+            assert (stream_of(model) is not None) == (mode == "on")
+            results.append(encoder.embed(model, encoder.tokenize("a dog")))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
