@@ -64,7 +64,8 @@ def _attend(
     """The dispatcher's layout is [batch, length, heads, width]."""
     routing = {name: options.pop(name, None) for name in _ROUTING}
     if options.get("attention_kwargs") or not is_native(**routing):
-        return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, *more, **routing, **options)
+        dispatch: Any = attention_dispatch.dispatch_attention_fn
+        return dispatch(query, key, value, attn_mask, *more, **routing, **options)
     options.pop("attention_kwargs", None)
     if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
         attn_mask = attn_mask[:, None, None]

@@ -25,7 +25,7 @@ _STORING_SCORES = (attention_processor.AttnProcessor, attention_processor.Sliced
 _CHANGES = {kind.forward: change for parts in FUSED_PARTS.values() for kind, change in parts.changes.items()}
 
 # By the class of a processor, its subclass with our ops. A dict, because torch.compile would trace through a cache.
-_twins: dict[type, type | None] = {}
+_twins: dict[type, Any] = {}
 
 
 def patch_diffusion(model: Any) -> PatchReport:
@@ -44,12 +44,13 @@ def _fuse(module: nn.Module, name: str) -> Iterator[Part]:
         return
     if isinstance(module, ModelMixin):
         checkpointing.patch_checkpointing(module)
-    if hasattr(module, "processor"):
+    kind: Any = type(module)
+    if hasattr(kind, "set_processor") or (hasattr(module, "processor") and kind.__module__.startswith("diffusers.")):
         reason = _fuse_processor(module) or ""
         yield Part("attention", name, reason)
         if type(module.processor).__module__ in FUSED_PARTS:
             yield Part("rope", name, reason)
-    elif has_overrides(module, redirected_methods) or _attends(type(module)):
+    elif has_overrides(module, redirected_methods) or _attends(kind):
         override_methods(module, redirected_methods)
         yield Part("attention", name, "" if runs_its_class_forward(module) else probing.REPLACED)
     if norm.is_candidate(module):
@@ -101,7 +102,7 @@ def _attending(base: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def _twin_class(module: Any) -> type | None:
+def _twin_class(module: Any) -> Any:
     kind = type(module.processor)
     # These differ from the plain processor only in taking the module's own scale, and in ignoring its norms.
     if kind in _STORING_SCORES and module.scale_qk and module.norm_q is None and module.norm_k is None:

@@ -19,6 +19,7 @@ from tinsmith.bench.diffusion.random_models import CAPTION, random_pipeline, ste
 from tinsmith.bench.harness import NotMeasuredError, Request, Row, Table, check, gib, in_subprocess
 from tinsmith.bench.measuring import peaks, seconds
 from tinsmith.diffusion import components, task
+from tinsmith.planning.plan import fit
 from tinsmith.runs.optimizers import make_optimizer
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import GIB, MIB
@@ -65,10 +66,10 @@ def whole_run(request: Request, architecture: str, quantize: str, mac: int) -> R
         options = {"model": model, "data": photos, "caption": CAPTION, "resolution": _SIDE, "dtype": "bf16"}
         options |= {"quantize": quantize, "memory_limit": f"{limit // MIB}MB", "held_out_images": 0}
         brief = {"steps": 1 + (request.steps or _STEPS), "sample_count": 1, "sample_steps": 2}
-        with mock.patch.object(task, "fit", wraps=task.fit) as fit, peaks(request.device) as peak:
+        with mock.patch.object(task, "fit", wraps=fit) as fitted, peaks(request.device) as peak:
             request.tinsmith("finetune", **options, **brief, out=folder / "run")
         records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    choice = fit.call_args.args[0].choice
+    choice = fitted.call_args.args[0].choice
     check(not any(each["skipped"] for each in records), "a step was skipped")
     figures = {"s a step": statistics.median(each["seconds"] for each in records[1:])}
     figures |= {"GiB reserved": gib(peak.reserved), "GiB on the host": gib(peak.host)}

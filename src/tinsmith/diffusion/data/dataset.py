@@ -77,7 +77,7 @@ class Row:
         if not cropped.getbbox():
             cause = f"{mask.path} is black wherever its image is trained on"
             raise UsageError(cause, "paint the subject white, or remove the mask")
-        return (np.asarray(cropped.convert("F").resize(size, Image.Resampling.BOX)) / 255).astype(np.float32)
+        return np.asarray(np.asarray(cropped.convert("F").resize(size, Image.Resampling.BOX)) / 255, np.float32)
 
 
 @dataclass(frozen=True)
