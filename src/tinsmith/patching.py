@@ -33,7 +33,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False, replay: bool = False) 
         from tinsmith.diffusion.patching import patch_diffusion
 
         report = patch_diffusion(model)
-        unreplayed = [patching.Part("replay", "", "an image model's layers keep the device busy as they are")] * replay
+        unreplayed = [patching.Part("replay", "", "only a run of Tinsmith's own replays an image model")] * replay
         return replace(report, left=(*report.left, *unreplayed))
     if not isinstance(model, nn.Module):
         cause = f"tinsmith.patch takes a model, not a {type(model).__name__}"

@@ -1,4 +1,4 @@
-"""What the blocks of image transformers share: RoPE, modulation by the timestep, and recomputation.
+"""What the blocks of image transformers share: RoPE, and modulation by the timestep.
 
 diffusers writes a modulation as five passes over the activations. Here it is two, with the same maths.
 """
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tinsmith import ops
-from tinsmith.nn.checkpoint import checkpoint
-from tinsmith.nn.instances import can_bypass, override_methods
+from tinsmith.nn.instances import can_bypass
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -77,23 +76,3 @@ def two_streams(text: Stream, image: Stream, attend: Callable[..., Sequence[Tens
 def is_plain(x: Tensor, *extras: object) -> bool:
     """Whether a block's call needs none of diffusers' special cases. In fp16 it clips its results."""
     return x.dtype != torch.float16 and not any(isinstance(each, Tensor) or each for each in extras)
-
-
-def blocks_of(transformer: nn.Module) -> list[nn.Module]:
-    return [block for each in transformer.children() if isinstance(each, nn.ModuleList) for block in each]
-
-
-def checkpoint_block(block: nn.Module) -> None:
-    """It then runs again in the backward pass while its `gradient_checkpointing` is set, as in transformers."""
-    override_methods(block, _checkpointing)
-
-
-def _checkpointing(base: Any) -> dict[str, Any]:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        def run(*inputs: Any) -> Any:
-            return base.__call__(self, *inputs[: len(args)], **dict(zip(kwargs, inputs[len(args) :], strict=True)))
-
-        inputs = (*args, *kwargs.values())
-        return checkpoint(run, *inputs) if self.gradient_checkpointing else run(*inputs)
-
-    return {"__call__": call, "gradient_checkpointing": True}

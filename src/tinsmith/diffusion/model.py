@@ -8,10 +8,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from tinsmith.diffusion.blocks import blocks_of, checkpoint_block
 from tinsmith.diffusion.components import Loader
 from tinsmith.diffusion.export import write_pipeline
 from tinsmith.diffusion.families.base import Conditioning, Pipeline
+from tinsmith.diffusion.passes import blocks_of, checkpoint_blocks
 from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import SINGLE_FILE_SUFFIX
 from tinsmith.diffusion.text import Tensors, moved
@@ -94,8 +94,7 @@ class LoadedModels:
             note(f"the adapter for ComfyUI is {path}")
 
     def checkpoint_activations(self) -> None:
-        for block in self.blocks:
-            checkpoint_block(block)
+        checkpoint_blocks(self.blocks)
         if not self.blocks:
             self.denoiser.enable_gradient_checkpointing()
         for name in self.models.keys() - {self.pipeline.denoiser}:

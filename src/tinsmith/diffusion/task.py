@@ -21,6 +21,7 @@ from tinsmith.diffusion.data.encodings import EncodeRequest, Encodings
 from tinsmith.diffusion.data.folder import Example
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.model import Inputs, LoadedModels, Texts, load_for_training, loader_for, trained_encoders
+from tinsmith.diffusion.passes import replay_blocks
 from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.sampling import Sampler, decode_images
 from tinsmith.diffusion.schedules import NoisedLatents
@@ -243,6 +244,8 @@ def load_diffusion_task(
     if plan.choice.checkpoints:
         loaded.checkpoint_activations()
         keep_activations(loaded.blocks, plan.choice.kept_layers)
+    if plan.choice.replays:
+        replay_blocks(loaded.blocks)
     task = DiffusionTask(loaded, batches, images, precision)
     task.plan, task.seed, task.grids = plan, settings.seed, grids
     if settings.text_encoder_lr is not None:

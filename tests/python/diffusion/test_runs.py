@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import tinsmith
 from tinsmith.audit import mps_audit
-from tinsmith.diffusion import blocks
+from tinsmith.diffusion import passes
 from tinsmith.diffusion.components import Loader
 from tinsmith.runs.settings import Settings
 from tinsmith.training.schedule import Schedule
@@ -75,15 +75,14 @@ def test_so_does_a_transformers_lora_of_a_masked_subject(family, quantize, saved
 
 def test_only_as_many_blocks_are_recomputed_as_memory_demands(saved, tinsmith_command, tmp_path, monkeypatch):
     options = ("--model", saved("flux2"), "--data", pipelines.write_images(tmp_path / "dog", [(32, 32)]))
-    options += ("--resolution", 32, "--dtype", "fp32", "--device", "cpu")
+    options += ("--resolution", 32, "--dtype", "fp32", "--device", "cpu", "--replay", "off")
     monkeypatch.setattr("tinsmith.planning.planner._COMFORTABLE_SHARE", 1.0)
     whole = tinsmith_command("plan", *options, "--json").json
     assert not whole["activation_checkpointing"]
-    assert not whole["replay"]
     options += ("--memory-limit", f"{whole['total_bytes'] / 2**20 - 0.05:.2f}MB")
     assert tinsmith_command("plan", *options, "--json").json["kept_layers"] in (1, 2)
     options += ("--steps", 2, "--sample-count", 0)
-    with mock.patch.object(blocks, "checkpoint", wraps=blocks.checkpoint) as checkpoint:
+    with mock.patch.object(passes, "checkpoint", wraps=passes.checkpoint) as checkpoint:
         said = tinsmith_command("finetune", *options, "--out", tmp_path / "some").err
     calls = [each for each in checkpoint.call_args_list if not each.args[1].is_meta]
     assert f"{len(calls) // 2} of the 3 layers run again" in said

@@ -15,6 +15,7 @@ from support.runs import assert_same_weights, losses
 )
 def test_streaming_changes_no_bit(family, quantize, checkpoints, saved, finetune, generate, tmp_path):
     options = ("--method", "lora", "--quantize", quantize, "--activation-checkpointing", checkpoints)
+    options += ("--batch-size", 1, "--steps", 3)  # so that a transformer's blocks are replayed too
     images = []
     for mode in ("on", "off"):
         trained = finetune(saved(family), tmp_path / mode, *options, "--stream-weights", mode)

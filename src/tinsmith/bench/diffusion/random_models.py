@@ -17,6 +17,7 @@ from tinsmith.bench.harness import check
 from tinsmith.diffusion import components
 from tinsmith.diffusion import model as training
 from tinsmith.diffusion.families.base import Pipeline
+from tinsmith.diffusion.passes import replay_blocks
 from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.text import Tokenizers
 from tinsmith.diffusion.workload import diffusion_workload
@@ -80,6 +81,7 @@ def step_inputs(
             stack.enter_context(mock.patch.object(module, "patch_diffusion", id))
         loaded = training.load_for_training(settings, components.Loader(workload.pipeline, device, torch.bfloat16))
     (loaded.checkpoint_activations if patched else loaded.denoiser.enable_gradient_checkpointing)()
+    replay_blocks(loaded.blocks if patched else [])
     loaded.models.train()
     workload = replace(workload, tokens=Tokenizers(workload.pipeline.encoders).most_tokens([CAPTION]))
     inputs = workload.empty_inputs(loaded, settings.batch_size, workload.images.resolution)
