@@ -1,4 +1,4 @@
-"""How a run takes a transformer's blocks: each by itself is recomputed in the backward pass, or replayed, or neither."""
+"""How a run takes a transformer's blocks: each may be recomputed in the backward pass, and replayed."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -44,7 +44,7 @@ class DiffusionWorkload:
         inputs = self.empty_inputs(loaded, *self._shape(settings, rows))
         streams = max(map(streams_in, loaded.blocks), default=1) * (len(inputs.noisy) == 1)
         step = MetaStep(loaded.models, lambda: loaded.summed_loss(inputs), 0, loaded.blocks, loaded.denoiser)
-        return replace(step, replayed_share=streams, has_graphs=False)
+        return replace(step, replayed_share=streams, has_graphs=False, convolves=True)
 
     def empty_inputs(self, loaded: LoadedModels, rows: int, side: int) -> Inputs:
         """A batch of square images on the models' device, with no values in it."""

@@ -54,7 +54,8 @@ def whole_run(request: Request, architecture: str, quantize: str, mac: int) -> R
     configure_allocators(limit := metal_share(mac * GIB))
     if request.device.type == "cuda":
         whole = torch.cuda.get_device_properties(request.device).total_memory
-        torch.cuda.set_per_process_memory_fraction((limit - OVERHEADS["cuda"].process) / whole)
+        on_host = OVERHEADS["cuda"].process + OVERHEADS["cuda"].convolutions
+        torch.cuda.set_per_process_memory_fraction((limit - on_host) / whole)
     with (
         request.folder() as folder,
         mock.patch.dict(os.environ, TINSMITH_CACHE_DIR=str(folder / "cache")),
