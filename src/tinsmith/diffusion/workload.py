@@ -101,6 +101,9 @@ def _check_options(settings: Settings, pipeline: Pipeline) -> None:
         raise UsageError(Phrase("{text_encoder_dtype}: {}", NO_FP16))
     if settings.text_encoder_lr is not None and not trained_encoders(settings, pipeline):
         raise UsageError(Phrase("{text_encoder_lr} has no meaning, as this run trains no text encoder"), "leave it out")
+    if settings.train_text_encoder and not any(each.target_layers for each in pipeline.encoders.values()):
+        cause = Phrase("{train_text_encoder} is for CLIP, and {} has only a language model", pipeline.title)
+        raise UsageError(cause, "leave it out")
     if settings.trigger is None and not settings.plain_images and PLACEHOLDER in "".join(settings.sample_prompt or ()):
         raise UsageError(Phrase("a {sample_prompt} has {}", PLACEHOLDER), Phrase("give {trigger}"))
     if pipeline.adapter is not None and settings.method != "full":

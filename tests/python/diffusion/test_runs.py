@@ -205,3 +205,7 @@ def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_comman
 def test_a_mistake_is_explained_and_leaves_no_folder(options, message, saved, finetune, tmp_path):
     assert message in finetune(saved("flux"), tmp_path / "run", *options, status=2).err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_language_model_is_no_encoder_to_train(saved, finetune, tmp_path):
+    assert "is for CLIP" in finetune(saved("z_image"), tmp_path / "run", "--train-text-encoder", status=2).err

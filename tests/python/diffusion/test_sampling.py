@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -53,3 +55,22 @@ def test_a_large_image_is_decoded_in_tiles_that_join_up():
 )
 def test_a_mistake_is_explained(options, message, saved, generate):
     assert message in generate(saved("flux"), *options, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "change", "options"),
+    [
+        ("flux2", "model_index.json", {"is_distilled": True}, {}),
+        ("z_image", "scheduler/scheduler_config.json", {"shift": 3.0}, {"guidance_scale": 0.0}),
+    ],
+)
+def test_a_distilled_model_samples_without_guidance(family, file, change, options, saved, generate, tmp_path):
+    pipelines.edit_json((model := shutil.copytree(saved(family), tmp_path / "distilled")) / file, **change)
+    assert abs(pipelines.pixels(generate(model).out) - pipelines.sampled_by_diffusers(model, **options)).max() <= 1
+    assert "needs a --guidance above" in generate(model, "--negative-prompt", "a cat", status=2).err
+
+
+@pytest.mark.parametrize(("family", "keyword"), [("z_image", "guidance_scale"), ("qwen_image", "true_cfg_scale")])
+def test_guidance_is_counted_as_its_pipeline_does(family, keyword, saved, generate):
+    ours = pipelines.pixels(generate(saved(family), "--guidance", 9, "--negative-prompt", "a cat").out)
+    assert abs(ours - pipelines.sampled_by_diffusers(saved(family), negative_prompt="a cat", **{keyword: 9})).max() <= 1
