@@ -39,6 +39,7 @@ class Overhead(NamedTuple):
     process: int  # Python, the libraries, compiled kernels and staging buffers
     heaps: int  # what the allocator leaves unused of its last ones, in any but a tiny run
     fragmentation: float  # as a share of the tensors that come and go in a step
+    convolutions: int = 0  # what the process grows by once it has run some
 
     def slack(self, held: int, passing: int) -> int:
         """What the allocator takes beyond so many bytes of tensors."""
@@ -47,7 +48,7 @@ class Overhead(NamedTuple):
 
 OVERHEADS = {
     "cpu": Overhead(830 * MIB, 100 * MIB, 0.15),
-    "cuda": Overhead(1600 * MIB, 128 * MIB, 0.01),
+    "cuda": Overhead(1600 * MIB, 128 * MIB, 0.01, 768 * MIB),
     "mps": Overhead(GIB, _HEAP_BYTES, 0.05),  # not measured: from the source of the allocator, and the other two
 }
 

@@ -46,6 +46,7 @@ LONG = {
     "streaming": Benchmark("streaming:run", "LoRA on Llama-3-70B and Qwen3-30B-A3B, from disk", ("steps",)),
     "plans": Benchmark("plans:run", "the memory of whole runs beside their plans"),
     "diffusion": Benchmark("diffusion.runs:run", "the memory of Stable Diffusion, SDXL and Flux"),
+    "diffusion_adapters": Benchmark("diffusion.adapters:run", "LoRA on image transformers: memory, speed", ("steps",)),
     "offload": Benchmark("optimizer:offloaded", "stepping, saving and loading state on disk", ("steps",)),
     "data": Benchmark("data:run", "reading files of a gigabyte", ("model",), _TEXT),
     "pretraining": Benchmark("pretraining:run", "held-out loss from scratch, and after a fine-tune", ("steps",), _TEXT),

@@ -52,6 +52,9 @@ class AdapterWeights(NamedTuple):
         out = None if out is None else _cut(out, self.lora_b.shape[0])
         return torch.mm(_mix(hidden, self.lokr_w1), self.lora_b.t(), out=out)
 
+    def add_output(self, hidden: Tensor, total: Tensor, scale: float) -> None:
+        _cut(total, self.lora_b.shape[0]).addmm_(_mix(hidden, self.lokr_w1), self.lora_b.t(), alpha=scale)
+
     def weight_grads(
         self, grad_output: Tensor, x: Tensor, hidden: Tensor, scale: float
     ) -> tuple["AdapterWeights", Tensor]:
@@ -198,6 +201,11 @@ class LinearPass:
         """Fills `output`, and returns the adapter's hidden activation."""
         hidden, bias = self.hidden(x) if hidden is None else hidden, self._layer.bias
         if self._matmul_in_warpgroups(x, hidden, output, transposed=False):
+            return hidden
+        if bias is not None and self._layer.layout is None:  # the matmul adds it, which saves a pass
+            torch.addmm(bias.to(x.dtype), x, self._layer.weight.to(x.dtype).t(), out=output)
+            if self._adapter is not None and hidden is not None:
+                self._adapter.add_output(hidden, output, self._layer.scale)
             return hidden
         if self._adapter is not None and hidden is not None:
             self._adapter.output(hidden, output)

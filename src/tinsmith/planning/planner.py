@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith import devices
-from tinsmith.allocators import metal_share
+from tinsmith.allocators import OVERHEADS, metal_share
 from tinsmith.errors import Setting
 from tinsmith.models.loading import keep_activations
 from tinsmith.planning.dry_run import ActivationPeaks, MemoryUse, dry_run, memory_use
@@ -75,6 +75,9 @@ class MetaStep:
     layers: Sequence[nn.Module] = ()  # each of which can be replayed, or checkpointed
     streamable: nn.Module | None = None  # the part whose blocks can stream, if not the whole model
     earlier_bytes: int = 0  # the tensors of a phase before the model loads, such as a vision tower's
+    replayed_share: int = 1  # of the usual limit on the input of a layer that is replayed
+    has_graphs: bool = True
+    convolves: bool = False  # at any time in the run
 
 
 class Workload(Protocol):
@@ -149,16 +152,18 @@ class Planner:
             or choose_precision(self.device, settings.dtype).fp32_matmuls
         ):
             return choice
+        step = self._step_for(self._in_passes(settings, choice.pass_rows), choice.checkpoints)
         layer, charge = choice.layer, self.budget.charge(choice.needs)
         # A replayed layer hands over its gradients together, and its first replay is held against a second set.
         tapes = 2 * layer.gradients
-        if not layer.gains(self.device.type, rows_vary=self.workload.splits) or charge + tapes > self.budget.size:
+        gains = layer.gains(self.device.type, rows_vary=self.workload.splits, share=step.replayed_share)
+        if not gains or charge + tapes > self.budget.size:
             return choice
         room = _ROOMY_SHARE * (self.budget.size - self.budget.taken) - charge - tapes
         for_graphs = layer.graph_bytes(rows_vary=self.workload.splits)
         # Under FSDP2 the weights move, and a graph is tied to their addresses. Layers that stream wait for the disk.
         is_fixed = settings.parallel != "fsdp" and not choice.stream.layers
-        graphs = self.device.type == "cuda" and is_fixed and for_graphs <= room
+        graphs = self.device.type == "cuda" and step.has_graphs and is_fixed and for_graphs <= room
         needs = replace(choice.needs, tapes=tapes + graphs * for_graphs)
         return replace(choice, needs=needs, replays=True, graphs=graphs)
 
@@ -250,7 +255,8 @@ class Planner:
         fp32_matmuls = choose_precision(self.device, settings.dtype).fp32_matmuls
         peaks = self._peaks(meta_step, fp32_matmuls, kept_layers if checkpoints else None) if with_activations else None
         needs = memory_use(meta_step.model, peaks, settings, self.device.type, self.processes, in_backward)
-        needs = replace(needs, process=needs.process + meta_step.host_bytes)
+        kernels = meta_step.convolves * OVERHEADS.get(self.device.type, OVERHEADS["cuda"]).convolutions
+        needs = replace(needs, process=needs.process + meta_step.host_bytes + kernels)
         needs = _at_least(needs, meta_step.earlier_bytes)
         choice = Choice(
             checkpoints,

@@ -61,10 +61,11 @@ def all_blocks(uses: Sequence[StreamUse]) -> StreamUse:
     return uses[-1]
 
 
-def for_inference(mode: str, device: torch.device) -> Streaming | None:
-    """`mode` is a value of the setting `stream_weights`."""
+def for_inference(mode: str, device: torch.device, limit: int | None = None) -> Streaming | None:
+    """`mode` is a value of the setting `stream_weights`, and `limit` is for all that the process holds."""
+    count = functools.partial(_inference_count, mode, device, limit)
     with suppress(UsageError) if mode == "auto" else nullcontext():
-        return None if mode == "off" else Streaming(_cache(), functools.partial(_inference_count, mode, device))
+        return None if mode == "off" else Streaming(_cache(), count)
     return None
 
 
@@ -75,12 +76,12 @@ def _cache() -> Path:
         raise UsageError("there is no folder for the cache of streamed weights", "set TINSMITH_CACHE_DIR") from None
 
 
-def _inference_count(mode: str, device: torch.device, model: nn.Module) -> int:
-    is_a_card = device.type == "cuda"
+def _inference_count(mode: str, device: torch.device, limit: int | None, model: nn.Module) -> int:
+    is_a_card = device.type == "cuda" and not limit
     if is_a_card:
         size = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        size = devices.usable_memory(device) - OVERHEADS.get(device.type, OVERHEADS["cuda"]).process
+        size = (limit or devices.usable_memory(device)) - OVERHEADS.get(device.type, OVERHEADS["cuda"]).process
     tensors = (each for each in (*model.parameters(), *model.buffers()) if not isinstance(each, DeferredParameter))
     weights = sum(each.nbytes for each in tensors)
     if mode == "auto" and weights <= _MOST_WEIGHT_SHARE * size:

@@ -25,9 +25,9 @@ class LayerUse(NamedTuple):
     passing: int = 0  # bytes, in either pass
     gradients: int = 0
 
-    def gains(self, device_type: str, *, rows_vary: bool) -> bool:
+    def gains(self, device_type: str, *, rows_vary: bool, share: int = 1) -> bool:
         """Whether any pass would be replayed."""
-        is_short = rows_vary or self.elements <= most_elements(device_type)
+        is_short = rows_vary or self.elements <= share * most_elements(device_type)
         return is_short and self.gradients <= MOST_GRADIENT_BYTES
 
     def graph_bytes(self, *, rows_vary: bool) -> int:

@@ -94,7 +94,8 @@ def test_chunks_bound_the_wide_activations_and_no_matmul_is_recomputed_needlessl
 
     def tokens_through(layer):
         storage = layer.base_layer.weight.untyped_storage().data_ptr()
-        return sum(shape[0] for name, shape, _, args in ops.seen if name == "addmm_" and args[2].data_ptr() == storage)
+        sums = (each for each in ops.seen if each[0] in ("addmm", "addmm_"))
+        return sum(shape[0] for _, shape, _, args in sums if args[2].data_ptr() == storage)
 
     mlp = model.get_base_model().model.layers[1].mlp
     assert (tokens_through(mlp.gate_proj), tokens_through(mlp.down_proj)) == (3 * 28, 2 * 28)
