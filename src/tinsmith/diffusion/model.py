@@ -15,8 +15,8 @@ from tinsmith.diffusion.passes import blocks_of, checkpoint_blocks
 from tinsmith.diffusion.patching import patch_diffusion
 from tinsmith.diffusion.pipeline import SINGLE_FILE_SUFFIX
 from tinsmith.diffusion.text import Tensors, moved
-from tinsmith.messages import note
 from tinsmith.errors import Phrase, UsageError
+from tinsmith.messages import note
 from tinsmith.models.loading import checkpoint_activations
 from tinsmith.runs.adapters import adapter_options
 from tinsmith.runs.folder import RunFolder

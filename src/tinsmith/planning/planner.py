@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -126,6 +126,11 @@ class Choice:
         return replace(self, needs=_at_least(needs, self.earlier_bytes), stream=use)
 
 
+class Fit(NamedTuple):
+    needs: MemoryUse
+    bytes_read: int  # of streamed weights, at each step
+
+
 def _at_least(needs: MemoryUse, peak: int) -> MemoryUse:
     return replace(needs, activations=needs.activations + max(peak - needs.peak, 0))
 
@@ -224,9 +229,9 @@ class Planner:
             tried = self.estimate(settings, True, in_backward, kept_layers=kept)
         return replace(tried, pass_rows=leanest.pass_rows) if kept and tried.knows_activations else leanest
 
-    def fits(self, settings: Settings, size: int) -> MemoryUse | None:
+    def fits(self, settings: Settings, size: int) -> Fit | None:
         """The least that the settings can do with, if that is within `size`. Layers stream only as far as they must."""
-        found: list[MemoryUse] = []
+        found: list[Fit] = []
         charge = self.budget.charge
         checkpoints, fewest_rows = self._ways(settings)[-1]
         for way in dict.fromkeys([self._in_passes(settings, fewest_rows), settings]):
@@ -235,10 +240,10 @@ class Planner:
             least = self._streaming_within(way, estimate(with_activations=False), 0)
             if (in_backward or not found) and charge(least.needs) <= size:
                 choice = estimate()
-                found.append(
-                    (self._streaming_within(way, choice, size) if charge(choice.needs) > size else choice).needs
-                )
-        return min((needs for needs in found if charge(needs) <= size), key=charge, default=None)
+                choice = self._streaming_within(way, choice, size) if charge(choice.needs) > size else choice
+                found.append(Fit(choice.needs, self.bytes_read_per_step(way, choice)))
+        fitting = (each for each in found if charge(each.needs) <= size)
+        return min(fitting, key=lambda each: (each.bytes_read, charge(each.needs)), default=None)
 
     def estimate(
         self,

@@ -9,7 +9,7 @@ import torch
 
 from tinsmith.errors import Setting, UsageError
 from tinsmith.planning.dry_run import MemoryUse
-from tinsmith.planning.planner import Changes, Planner
+from tinsmith.planning.planner import Changes, Fit, Planner
 from tinsmith.runs.settings import CHOICES, Settings
 from tinsmith.sizes import disk_size, show_size
 
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
     bytes_written: int  # at each step
     is_inexact: bool
     coarseness: int  # of the update, by the order of their losses in docs/figures.md
-    streams: bool
+    bytes_read: int  # at each step
 
 
 class Remedy(NamedTuple):
@@ -52,7 +52,7 @@ class Remedy(NamedTuple):
     def costs(self) -> list[str]:
         said = {
             "changes the result": self.cost.is_inexact,
-            "slower, since layers stream from disk": self.cost.streams,
+            f"slower, and reads {disk_size(self.cost.bytes_read)} from disk at each step": self.cost.bytes_read,
             f"slower, and writes {disk_size(self.cost.bytes_written)} to disk at each step": self.cost.bytes_written,
         }
         return [words for words, holds in said.items() if holds]
@@ -62,16 +62,18 @@ class Remedy(NamedTuple):
 
 
 def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remedy]:
-    """Each fits in `size` once added to the settings. None has an option more than another, but to save streaming."""
+    """Each fits in `size` once added to the settings. None has an option more than another, but to read less."""
     ways = list(_ways(planner, settings))
     found: list[tuple[Changes, Remedy]] = []
 
     def add(tries: Iterator[Changes]) -> None:
         if fitting := _first_that_fits(planner, settings, size, tries):
-            changes, needs = fitting
-            cost = _cost(planner, settings, size, changes, needs)
-            if not any(other.items() <= changes.items() and each.cost.streams <= cost.streams for other, each in found):
-                found.append((changes, Remedy(_as_typed(settings, changes), needs, cost)))
+            changes, fit = fitting
+            if not any(
+                few.items() <= changes.items() and each.cost.bytes_read <= fit.bytes_read for few, each in found
+            ):
+                cost = _cost(planner, settings, changes, fit)
+                found.append((changes, Remedy(_as_typed(settings, changes), fit.needs, cost)))
 
     for way in ways:
         add(way | more for more in _economies(planner, settings, way))
@@ -83,32 +85,31 @@ def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remed
     return remedies
 
 
-def _cost(planner: Planner, settings: Settings, size: int, changes: Changes, needs: MemoryUse) -> Cost:
+def _cost(planner: Planner, settings: Settings, changes: Changes, fit: Fit) -> Cost:
     changed = replace(settings, **changes)
     coarser = ("optimizer" in changes, changes.get("state_bits") == _LEAST_STATE_BITS, changed.trains_int8)
     return Cost(
         is_cut=not changes.keys().isdisjoint(next(planner.workload.smaller_rows(), {})),
         adapter=0 if changed.method == "full" else 1 + CHOICES["quantize"].index(changed.quantize or "none"),
-        bytes_written=needs.state_on_disk,
+        bytes_written=fit.needs.state_on_disk,
         is_inexact=not _is_exact(settings, changes),
         coarseness=sum(is_so << rank for rank, is_so in enumerate(coarser)),
-        streams=not changed.obstacle_to_streaming
-        and planner.fits(replace(changed, stream_weights="off"), size) is None,
+        bytes_read=fit.bytes_read,
     )
 
 
 def _first_that_fits(
     planner: Planner, settings: Settings, size: int, tries: Iterator[Changes]
-) -> tuple[Changes, MemoryUse] | None:
+) -> tuple[Changes, Fit] | None:
     for changes in tries:
         try:
             if settings.resume and not (changes.keys() <= _RESUMABLE and _keeps_rows(settings, changes)):
                 continue
-            needs = planner.fits(replace(settings, **changes), size) if changes else None
+            fit = planner.fits(replace(settings, **changes), size) if changes else None
         except UsageError:  # these options do not go with the others, or with this model
             continue
-        if needs is not None:
-            return changes, needs
+        if fit is not None:
+            return changes, fit
     return None
 
 

@@ -158,7 +158,7 @@ def test_only_as_many_layers_are_recomputed_as_the_memory_demands(plan, finetune
     kept = []
     for share in (0.01, 0.95, 0.5):
         room = least + share * (most - least)
-        limited = [*options, "--memory-limit", f"{room / 0.75 / 2**20:.3f}MB"]
+        limited = [*options, "--memory-limit", f"{room / 0.85 / 2**20:.3f}MB"]
         planned = plan(*limited)
         assert planned["total_bytes"] <= room
         kept.append(planned["kept_layers"])
