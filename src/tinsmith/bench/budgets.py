@@ -44,7 +44,7 @@ def _table(request: Request, manner: str, wanted: Workload, contenders: dict[str
     with request.folder() as folder:
         weights = sum(shape.numel() for shape in workload.shapes().values()) * request.dtype.itemsize
         request.require_disk(weights * (3 if contenders is _FULL else 1))
-        common = lay_out(folder, workload) | {"steps": steps, "out": folder / "run"}
+        common: dict[str, Any] = lay_out(folder, workload) | {"steps": steps, "out": folder / "run"}
         workload.save_random(common["model"], request.device, request.dtype)
 
         def measure(contender: Contender) -> Row:
