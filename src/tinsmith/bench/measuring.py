@@ -18,6 +18,7 @@ _REPEATS = 21
 _PATIENCE_SECONDS = 3.0  # a slow contender gets fewer repeats
 
 _SAMPLING_SECONDS = 0.001
+_HOST_SAMPLING_SECONDS = 0.02  # beside a card, which waits whenever a look holds up the thread that feeds it
 
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
@@ -95,7 +96,7 @@ _open: list[Peaks] = []  # blocks may nest, and an inner one resets the counters
 
 @contextlib.contextmanager
 def peaks(device: torch.device) -> Iterator[Peaks]:
-    """From the allocator's counters if it has any, else by looking every millisecond. Complete once the block ends."""
+    """From the allocator's counters if it has any, else by looking again and again. Complete once the block ends."""
     found, process, done = Peaks(device.type == "cpu"), psutil.Process(), threading.Event()
 
     def look() -> None:
@@ -104,7 +105,7 @@ def peaks(device: torch.device) -> Iterator[Peaks]:
             found.raise_to(torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory())
 
     def watch() -> None:
-        while not done.wait(_SAMPLING_SECONDS):
+        while not done.wait(_HOST_SAMPLING_SECONDS if device.type == "cuda" else _SAMPLING_SECONDS):
             look()
 
     release_cache(torch.device("cpu"))  # or the block would be served from freed memory that is still resident

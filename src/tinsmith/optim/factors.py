@@ -1,6 +1,5 @@
 """Adafactor's second moment, and the factors that it gives a step. csrc/core/factors.h has the maths."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
@@ -21,11 +20,12 @@ LARGEST_FACTORED_GRADIENT = 2.0**40
 _LEAST_MEAN_SQUARE = 2.0**-100
 _LARGEST_COLUMN_FACTOR = 2.0**70
 _TEMPORARIES = 4
+_ROWS, _COLUMNS = FACTOR_NAMES
 
 
 def with_factors(batch: Batch, rule: AdafactorRule, route: Route) -> Iterator[Batch]:
     """The batch in parts, so that a GPU has work while the host prepares the next."""
-    for part in batch.cut(_PART_ELEMENTS):
+    for part in batch.cut(_PART_ELEMENTS) if len(batch.states) > 1 else [batch]:
         part.factors = find_factors(part, rule, route)
         yield part
 
@@ -35,17 +35,26 @@ def find_factors(batch: Batch, rule: AdafactorRule, route: Route, slice_elements
 
     Each process gathers a sharded gradient in turn, and keeps the whole state. So no sum depends on their number.
     """
-    rows, columns = ([state[name] for state in batch.states] for name in FACTOR_NAMES)
-    shapes = [(each.numel(), other.numel()) for each, other in zip(rows, columns, strict=True)]
-    *places, size = itertools.accumulate((padded(height) + padded(width) for height, width in shapes), initial=0)
-    values, steps = rows[0].new_empty(size), [state["step"] + 1 for state in batch.states]
-    factors = Factors(values, places, [width for _, width in shapes])
+    # In backward this runs for each tensor, so it is one plain loop.
+    rows, columns, steps, places, widths = [], [], [], [], []
+    size = wanted = least = 0
+    for state in batch.states:
+        rows.append(row := state[_ROWS])
+        columns.append(column := state[_COLUMNS])
+        steps.append(state["step"] + 1)
+        places.append(size)
+        widths.append(width := column.numel())
+        height, sums = row.numel(), 2 * padded(width)
+        size += padded(height) + sums // 2
+        wanted, least = wanted + sums * -(-height // _LEAST_STRIP_ROWS), max(least, sums)
+    values = rows[0].new_empty(size)
+    factors = Factors(values, places, widths)
     if route is Route.PORTABLE:
         for member, gradient in enumerate(batch.gradients):
             means = rows[member], columns[member]
             _portable(_plain(gradient, batch.device), *means, values[places[member] :], rule, steps[member])
         return factors
-    partials = values.new_empty(partial_count(shapes))
+    partials = values.new_empty(max(min(wanted, _MOST_PARTIALS), least))
     options = (rule.beta2, rule.beta2_decay, rule.eps, rule.clip_threshold, rule.gradient_scale)
     for part in command_buffers(batch.gradients, batch.device):
         are_plain = all(type(each) is Tensor and each.is_contiguous() for each in batch.gradients[part])
@@ -56,12 +65,6 @@ def find_factors(batch: Batch, rule: AdafactorRule, route: Route, slice_elements
                 values, partials, *lists, *options, route is Route.EMULATED, slice_elements
             )
     return factors
-
-
-def partial_count(shapes: list[tuple[int, int]]) -> int:
-    """The floats that the kernels borrow for matrices of these shapes."""
-    wanted = sum(2 * padded(columns) * -(-rows // _LEAST_STRIP_ROWS) for rows, columns in shapes)
-    return max(min(wanted, _MOST_PARTIALS), *(2 * padded(columns) for _, columns in shapes))
 
 
 def _plain(gradient: Tensor, device: torch.device) -> Tensor:

@@ -22,14 +22,15 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
     `slice_elements` is for self-tests: it makes a small tensor take several dispatches, as a huge one does.
     """
     ops, names, is_int8 = library.ops(), batch.variant.field_names, batch.variant.weights == torch.int8
+    stored = list(map(as_stored, batch.weights)) if is_int8 else batch.weights
     for part in command_buffers(batch.gradients, batch.device):
-        weights, states = batch.weights[part], batch.states[part]
+        gradients, states = batch.gradients[part], batch.states[part]
         kernel, scalars = ops.adam if isinstance(rule, AdamRule) else ops.momentum, tuple[object, ...](rule)
         if factors := batch.factors:
             kernel, scalars = ops.adafactor, (factors.values, factors.places[part], factors.columns[part], *rule[:5])
         kernel.default(
-            list(map(as_stored, weights)) if is_int8 else weights,
-            batch.gradients[part],
+            stored[part],
+            gradients,
             [state[names[0]] for state in states] if names else [],
             [state[names[1]] for state in states] if len(names) > 1 else [],
             non_finite,
@@ -40,10 +41,10 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, *, emulate: bool, slice_e
             emulate,
             slice_elements,
             batch.offsets[part],
-            [each.numel() for each in weights] if is_int8 else [],
+            [each.numel() for each in batch.weights[part]] if is_int8 else [],
         )
     # An op of the stable ABI does not tell autograd that it wrote to a tensor.
-    torch.autograd.graph.increment_version(batch.weights)
+    torch.autograd.graph.increment_version(stored + batch.weights if is_int8 else stored)
 
 
 def command_buffers(tensors: Sequence[Tensor], device: torch.device) -> Iterator[slice]:

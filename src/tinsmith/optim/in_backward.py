@@ -1,6 +1,5 @@
 """Updates each parameter as soon as its gradient is complete, so that the gradients never exist all at once."""
 
-import contextlib
 import functools
 import math
 import threading
@@ -142,10 +141,11 @@ class InBackward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is None:
-            return
-        with self._lock, torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+        # An int8 weight would otherwise answer each question about itself in Python.
+        with self._lock, torch._C.DisableTorchFunctionSubclass(), torch.set_grad_enabled(False):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                return
             step = self._step if self._step is not None and self._step.end.is_pending else self._begin()
             try:
                 self._update(parameter, gradient, step)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tinsmith.ops.quantization.format import GROUP
 from tinsmith.ops.quantization.portable import requantize, trained_values
-from tinsmith.ops.quantization.trainable import Int8Weight, layout_of
+from tinsmith.ops.quantization.trainable import Int8Weight
 from tinsmith.optim.chunks import chunks, read_range, write_range
 from tinsmith.optim.encoding import decode, encode, in_blocks
 from tinsmith.optim.factors import LARGEST_FACTORED_GRADIENT
@@ -42,7 +42,7 @@ def step(batch: Batch, rule: Rule, non_finite: Tensor, compile_backend: str | No
             first = batch.offset(member) + start
             key = noise_counter(rule.seed, number, batch.indices[member], first)
             counter = torch.tensor(key, dtype=torch.int32, device=batch.device)
-            int8 = (weights.stored, layout_of(weights), first // GROUP) if isinstance(weights, Int8Weight) else None
+            int8 = (weights.stored, weights.matrix, first // GROUP) if isinstance(weights, Int8Weight) else None
             old = trained_values(*int8, stop - start) if int8 else read_range(weights, start, stop)
             factors = batch.factors and in_blocks(batch.factors.of_elements(member, first, first + stop - start), bits)
             stored = range_of(batch.tensors(member), bits, start, stop)

@@ -45,7 +45,11 @@ def test_saved_tables_are_those_that_json_prints(bench, tmp_path):
     file = tmp_path / "results.jsonl"
     printed = [table for only in ("4-BIT", "fused") for table in bench("optimizer", "--only", only, "--save", file)]
     assert list(map(json.loads, file.read_text().splitlines())) == printed
-    assert [row["name"] for row in printed[0]["rows"]] == ["tinsmith 4-bit", "tinsmith's Lion, 4-bit"]
+    assert [row["name"] for row in printed[0]["rows"]] == [
+        "tinsmith 4-bit",
+        "tinsmith's Lion, 4-bit",
+        "tinsmith's Adafactor, 4-bit momentum",
+    ]
 
 
 def test_a_benchmark_that_fails_does_not_end_the_run(bench, monkeypatch):

@@ -15,14 +15,14 @@ from support.adam import assert_same_state, exact, parameter, random
 from support.runners import CPU, REAL_GPUS, name_of
 
 FAULTS = {
-    "does not compile": ("adam_bf16_bf16_8", "block.header.unit * shared.beta1", "no_such_name", "no_such_name"),
-    "wrong decay": ("adam_bf16_bf16_8", "stored * shared.beta2", "stored * shared.beta1", "self-test failed"),
+    "does not compile": ("adam_bf16_bf16_8", "header.unit * shared.beta1", "no_such_name", "no_such_name"),
+    "wrong decay": ("adam_bf16_bf16_8", "splat(shared.beta2)", "splat(shared.beta1)", "self-test failed"),
     "wrong noise": ("adam_bf16_bf16_8", "0x7feb352dU", "0x7feb352fU", "self-test failed"),
     "wrong strides": ("adam_bf16_bf16_8", "if (layout.rank == 0) return index;", "return index;", "self-test failed"),
     "silent on NaN": ("adam_bf16_bf16_8", "non_finite_flag[0] = 1U", "non_finite_flag[0] = 0U", "self-test failed"),
     "wrong slice": ("adam_bf16_bf16_8", "item.start + u64(group)", "u64(group)", "self-test failed"),
     "no L2 term": ("adam_bf16_bf16_8", ") * shared.coupled_decay", ") * 0.0F", "self-test failed"),
-    "no saturation": ("adam_bf16_bf16_8", "clamp_magnitude(scaled, splat(kLargestGradient))", "scaled", "self-test"),
+    "no saturation": ("adam_bf16_bf16_8", "splat(shared.largest_gradient)", "splat(3e38F)", "self-test"),
     "too wide a grid": ("adam_bf16_bf16_8", "kWidestSpan = 32U", "kWidestSpan = 64U", "self-test failed"),
     "wrong piece": ("square_sum_bf16", "item.start + u64(group)", "u64(group)", "self-test failed"),
     "wrong sum": ("square_sum_bf16", "u32 other = 1;", "u32 other = 2;", "self-test failed"),

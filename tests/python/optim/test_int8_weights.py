@@ -8,11 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.ops.quantization.portable import int8_steps
-from tinsmith.ops.quantization.trainable import Int8Weight, as_floats, layout_of
+from tinsmith.ops.quantization.trainable import as_floats
 from tinsmith.optim import SGD, Adafactor, AdamW, Lion
 from tinsmith.optim.int8 import as_int8
 
@@ -33,7 +34,7 @@ def int8(values, runner, dtype=torch.float32):
 
 def units(weight):
     """Between the values that a step can give each element."""
-    levels = exact(int8_steps(weight.quantized, layout_of(weight))).repeat_interleave(64)
+    levels = exact(int8_steps(weight.quantized, weight.matrix)).repeat_interleave(64)
     return levels[: weight.numel()].view(weight.shape) / 2
 
 
@@ -59,7 +60,7 @@ def test_a_linear_layer_has_the_floats_gradients_and_keeps_no_copy_of_them(runne
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         saved = []
         output = functional.linear(x, weight, bias)
-    assert [type(each) for each in saved] == [torch.nn.Parameter, Int8Weight]
+    assert [each.dtype for each in saved] == [x.dtype, torch.uint8]
     with runner.running("dequantize"):
         (output.square().sum() + (weight.t() @ bias).sum()).backward()
     (functional.linear(*floats).square().sum() + (floats[1].t() @ floats[2]).sum()).backward()
@@ -68,6 +69,23 @@ def test_a_linear_layer_has_the_floats_gradients_and_keeps_no_copy_of_them(runne
     )
     with torch.no_grad(), pytest.raises(RuntimeError, match="write to an int8 weight"):
         weight.detach().mul_(2)
+
+
+def test_a_checkpoint_does_not_recompute_its_last_matmul():
+    weight, x = int8(random(24, 40), CPU), parameter(random(70, 40), CPU)
+    functional.linear(x, weight).sum().backward()  # with the kernel's self-test
+    before = CPU.launches("dequantize")
+    checkpoint(lambda: functional.linear(x, weight), use_reentrant=False).sum().backward()
+    assert CPU.launches("dequantize") - before == 2
+
+
+def test_a_step_between_the_two_passes_is_noticed(runner):
+    weight = int8(random(24, 40), runner)
+    output = functional.linear(parameter(random(70, 40), runner), weight)
+    weight.grad = random(24, 40).to(runner.device, weight.dtype)
+    SGD([weight], lr=0.1).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -92,7 +110,7 @@ def test_a_weight_can_grow_to_any_size_and_its_scales_stay_tight(runner, count, 
     step(runner, SGD([weight], lr=1.0), change)
     assert ((values(weight) - expected).abs() <= 1.001 * units(weight)).all()
     assert units(weight).max() * 254 <= 1.14 * max(expected.abs().max(), (expected + change).abs().max())
-    assert (layout_of(weight).codes(weight.quantized)[count:] == 128).all()
+    assert (weight.matrix.codes(weight.quantized)[count:] == 128).all()
 
 
 def test_no_step_changes_no_byte_and_an_outgrown_block_leaves_the_others_alone(runner):

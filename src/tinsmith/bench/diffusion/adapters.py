@@ -26,7 +26,7 @@ from tinsmith.sizes import GIB, MIB
 
 _DEVICES = ("cuda", "mps")
 _SIDE = 1024
-_STEPS = 3  # after one to warm up
+_STEPS, _WARM_UPS = 3, 2  # the second step still checks the blocks' tapes
 _TITLES = {"klein": "FLUX.2 klein 4B", "z_image": "Z-Image", "flux": "FLUX.1", "qwen_image": "Qwen-Image"}
 # The architecture, its quantization, and the Mac's memory in GiB.
 _RUNS = (
@@ -66,13 +66,13 @@ def whole_run(request: Request, architecture: str, quantize: str, mac: int) -> R
             Image.effect_noise((_SIDE, _SIDE), 64).save(photos / f"{index}.jpg")
         options = {"model": model, "data": photos, "caption": CAPTION, "resolution": _SIDE, "dtype": "bf16"}
         options |= {"quantize": quantize, "memory_limit": f"{limit // MIB}MB", "held_out_images": 0}
-        brief = {"steps": 1 + (request.steps or _STEPS), "sample_count": 1, "sample_steps": 2}
+        brief = {"steps": _WARM_UPS + (request.steps or _STEPS), "sample_count": 1, "sample_steps": 2}
         with mock.patch.object(task, "fit", wraps=fit) as fitted, peaks(request.device) as peak:
             request.tinsmith("finetune", **options, **brief, out=folder / "run")
         records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     choice = fitted.call_args.args[0].choice
     check(not any(each["skipped"] for each in records), "a step was skipped")
-    figures = {"s a step": statistics.median(each["seconds"] for each in records[1:])}
+    figures = {"s a step": statistics.median(each["seconds"] for each in records[_WARM_UPS:])}
     figures |= {"GiB reserved": gib(peak.reserved), "GiB on the host": gib(peak.host)}
     figures |= {"GiB in all": gib(peak.reserved + peak.host), "GiB planned": gib(choice.needs.total)}
     return Row(figures=figures | {"blocks streamed": choice.stream.layers})
@@ -90,7 +90,7 @@ def _compare(request: Request, architecture: str) -> Row:
 
 
 def _time(request: Request, step: Callable[[], float]) -> float:
-    check(math.isfinite(step()), "its loss is not finite")
+    check(all(math.isfinite(step()) for _ in range(_WARM_UPS)), "its loss or its gradient is not finite")
     return statistics.median(seconds(step, request.device) for _ in range(request.steps or _STEPS))
 
 
@@ -103,10 +103,9 @@ def _step(request: Request, model: Path, is_ours: bool) -> Callable[[], float]:
 
     def step() -> float:
         torch.autograd.backward(loss := loaded.summed_loss(inputs))
-        if not is_ours:
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        norm = None if is_ours else torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return float(loss.item() + (optimizer.last_grad_norm if norm is None else norm))
 
     return step

@@ -21,6 +21,17 @@ _TILE_MULTIPLE = 128  # of rows or columns, as matmuls like them
 
 def quantized_linear(x: Tensor, quantized: Tensor, layout: QuantizedLayout, bias: Tensor | None = None) -> Tensor:
     """`linear(x, weight, bias)` in the dtype of `x`, or that of autocast. Only `quantized` is saved."""
+    x, bias = checked_operands(x, quantized, layout, bias)
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
+        # In decoding, autograd's wrapper would take longer than the kernel.
+        return quantized_matmul(x, quantized, layout, current_backend(), bias=bias)
+    return _op(x, quantized, bias, *layout, current_backend())
+
+
+def checked_operands(
+    x: Tensor, quantized: Tensor, layout: QuantizedLayout, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The input and the bias, in the matmul's dtype."""
     check_floats("quantized_linear", x=x)
     if x.shape[-1:] != (layout.columns,):
         raise UsageError(f"quantized_linear: the input must be {layout.columns} wide; got {tuple(x.shape)}")
@@ -29,12 +40,7 @@ def quantized_linear(x: Tensor, quantized: Tensor, layout: QuantizedLayout, bias
         raise UsageError(f"quantized_linear: the input is on {device}, and the layer on {quantized.device}; move one")
     if (dtype := autocast_dtype(x.dtype, device)) != x.dtype:
         x = x.to(dtype)
-    if bias is not None and bias.dtype != dtype:
-        bias = bias.to(dtype)
-    if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or x.is_meta) and type(x) is Tensor:
-        # In decoding, autograd's wrapper would take longer than the kernel.
-        return quantized_matmul(x, quantized, layout, current_backend(), bias=bias)
-    return _op(x, quantized, bias, *layout, current_backend())
+    return x, bias if bias is None or bias.dtype == dtype else bias.to(dtype)
 
 
 def quantized_matmul(
@@ -45,19 +51,21 @@ def quantized_matmul(
     *,
     transposed: bool = False,
     bias: Tensor | None = None,
+    out: Tensor | None = None,
     add_to: Tensor | None = None,
     beta: float = 1.0,
 ) -> Tensor:
     """`x @ weight.T`, or `x @ weight` if transposed, outside autograd.
 
-    A contiguous `add_to` is multiplied by `beta` and gains it, in place.
+    It is written to a contiguous `out`; or a contiguous `add_to` is multiplied by `beta` and gains it, in place.
     A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
-    may_fuse = not transposed and add_to is None and has_few_tokens(x)
+    output = out if add_to is None else add_to
+    may_fuse = not transposed and output is None and has_few_tokens(x)
     if may_fuse and (fused := few_token_matmuls(x, [Layer(quantized, layout, bias)], backend)):
         return fused[0]
     depth, width = layout[1:] if transposed else (layout.columns, layout.rows)
-    output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
+    output = x.new_empty((*x.shape[:-1], width)) if output is None else output
     if output.numel() == 0:
         return output
     inputs, outputs = as_rows(x), as_rows(output)

@@ -1,5 +1,6 @@
 """A parameter that is stored as int8, and trains: its gradient is a plain tensor, and a step writes its bytes."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from tinsmith.backends import current_backend
 from tinsmith.ops.quantization.format import SCHEMES, QuantizedLayout
-from tinsmith.ops.quantization.linear import input_gradient, quantized_linear
+from tinsmith.ops.quantization.linear import checked_operands, quantized_linear, quantized_matmul
 from tinsmith.ops.quantization.portable import trained_zeros
 from tinsmith.ops.quantization.weights import dequantize_weight
+from tinsmith.ops.registration import direct_apply
 from tinsmith.ops.rows import as_rows
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -21,21 +23,20 @@ class Int8Weight(Tensor):
     """It has the shape and dtype of the floats that it stands for. An op that reads it gets a passing copy of them."""
 
     stored: Tensor  # the quantized matrix whose columns are the last axis, and then its ninth bits
+    quantized: Tensor  # a view of that matrix
+    matrix: QuantizedLayout
     _is_param = True  # which makes it an `nn.Parameter`
 
     @staticmethod
     def __new__(cls, stored: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> "Int8Weight":
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=stored.device)
-        weight.stored = stored
+        weight.matrix = _layout(shape)
+        weight.stored, weight.quantized = stored, stored[: weight.matrix.size]
         return weight
 
     @classmethod
     def zeros_like(cls, values: Tensor) -> "Int8Weight":
-        return cls(trained_zeros(layout_of(values), values.device), values.shape, values.dtype)
-
-    @property
-    def quantized(self) -> Tensor:
-        return self.stored[: layout_of(self).size]
+        return cls(trained_zeros(_layout(values.shape), values.device), values.shape, values.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({list(self.shape)}, {self.dtype}, {self.device})"
@@ -57,15 +58,15 @@ class Int8Weight(Tensor):
         return func(*args, **kwargs)
 
 
-def layout_of(weight: Tensor) -> QuantizedLayout:
-    return QuantizedLayout(SCHEMES["int8"], weight.shape[:-1].numel(), weight.shape[-1])
+def _layout(shape: tuple[int, ...]) -> QuantizedLayout:
+    return QuantizedLayout(SCHEMES["int8"], math.prod(shape[:-1]), shape[-1])
 
 
 def as_floats(weight: Tensor) -> Tensor:
     """An `Int8Weight`'s values, outside autograd. Any other tensor is returned as it is."""
     if not isinstance(weight, Int8Weight):
         return weight
-    return dequantize_weight(weight.quantized, layout_of(weight), weight.dtype).view(weight.shape)
+    return dequantize_weight(weight.quantized, weight.matrix, weight.dtype).view(weight.shape)
 
 
 def as_stored(weight: Tensor) -> Tensor:
@@ -74,23 +75,37 @@ def as_stored(weight: Tensor) -> Tensor:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return (_Linear.apply if isinstance(weight, Int8Weight) else functional.linear)(input, weight, bias)
+    if not isinstance(weight, Int8Weight):
+        return functional.linear(input, weight, bias)
+    if not torch.is_grad_enabled():
+        return quantized_linear(input, weight.quantized, weight.matrix, bias)
+    x, bias = checked_operands(input, weight.quantized, weight.matrix, bias)
+    output = _apply_node(x, weight, bias, backend := current_backend())
+    with torch.no_grad():
+        quantized_matmul(x, weight.quantized, weight.matrix, backend, bias=bias, out=output.data)
+    return output
 
 
 class _Linear(torch.autograd.Function):
-    """Only a tile of the weight is ever dequantized."""
+    """Its output is filled afterwards, so a checkpoint that has all that it needs stops before the matmul."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.backend = current_backend()
-        return quantized_linear(x, weight.quantized, layout_of(weight), bias)
+    def forward(ctx: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None, backend: str) -> Tensor:
+        ctx.save_for_backward(x, weight.quantized)
+        ctx.options = weight.matrix, backend
+        return x.new_empty((*x.shape[:-1], weight.matrix.rows))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows, needs = ctx.saved_tensors, as_rows(grad_output), ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            raise RuntimeError("an int8 weight's layer cannot be differentiated twice; leave out create_graph=True")
+        (x, quantized), rows, needs = ctx.saved_tensors, as_rows(grad_output), ctx.needs_input_grad
         return (
-            input_gradient(grad_output, weight.quantized, *layout_of(weight), ctx.backend) if needs[0] else None,
-            torch.mm(rows.t(), as_rows(x).to(rows.dtype)) if needs[1] else None,
+            quantized_matmul(grad_output, quantized, *ctx.options, transposed=True) if needs[0] else None,
+            torch.mm(rows.t(), as_rows(x)) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
+            None,
         )
+
+
+_apply_node = direct_apply(_Linear)
