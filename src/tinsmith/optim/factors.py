@@ -15,7 +15,7 @@ from tinsmith.optim.state import FACTOR_NAMES, Batch, Factors, padded
 
 _MOST_PARTIALS = 1 << 23  # kMostPartials
 _LEAST_STRIP_ROWS = 32
-_PART_ELEMENTS = 240 << 20
+_PART_ELEMENTS = 170 << 20
 LARGEST_FACTORED_GRADIENT = 2.0**40
 _LEAST_MEAN_SQUARE = 2.0**-100
 _LARGEST_COLUMN_FACTOR = 2.0**70

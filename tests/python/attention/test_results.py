@@ -37,6 +37,22 @@ def test_each_mask(path, mask):
     check(path.device, heads(LENGTH, key_count=1), **MASKS[mask])
 
 
+def test_gradients_may_lie_differently_from_call_to_call(quick_path):
+    """As in Flux, some of whose blocks join the output to an MLP's."""
+    tensors = [
+        each.transpose(1, 2).contiguous().transpose(1, 2) for each in heads(384, width=128, dtype=torch.bfloat16)
+    ]
+    expected = with_gradients(stored_scores, tensors, dtype=torch.float64)
+    for others in (3, 0, 1):
+
+        def joined(*inputs, others=others):
+            output = attention(*inputs).transpose(1, 2)
+            wide = torch.cat([output, *[torch.zeros_like(output)] * others], 2).flatten(2)
+            return wide[..., :256].unflatten(2, (2, 128)).transpose(1, 2)
+
+        assert_near(with_gradients(joined, tensors, quick_path.device), expected, torch.bfloat16)
+
+
 @pytest.mark.parametrize(
     ("dtype", "width"),
     [

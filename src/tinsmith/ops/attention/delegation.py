@@ -1,5 +1,7 @@
 """torch's own fused kernels, for the calls that they compute exactly and in linear memory."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -99,4 +101,14 @@ def attend(call: Call) -> Tensor:
     if query.is_cuda and query.shape[2] == 1 and _suits_flash(call):
         # torch would pick cuDNN, which plans anew for each length of the cache: hundreds of times a step's own cost.
         return torch._scaled_dot_product_flash_attention(query, key, value, call.dropout, causal, scale=call.scale)[0]
-    return torch_attention(query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=grouped)
+    output = torch_attention(query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=grouped)
+    if output.is_cuda and output.requires_grad and not torch.compiler.is_compiling():
+        # torch reuses a backward plan of cuDNN whatever the gradient's strides, and then reads the wrong memory.
+        output.register_hook(functools.partial(_with_strides, output.stride()))
+    return output
+
+
+def _with_strides(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | None:
+    if grad is None or all(size == 1 or a == b for size, a, b in zip(grad.shape, grad.stride(), strides, strict=True)):
+        return None
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
