@@ -27,6 +27,13 @@ def library_nodes():
             yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text("utf-8"))))
 
 
+def text_of(node):
+    """An f-string's pieces are one text."""
+    if isinstance(node, ast.JoinedStr):
+        return " ".join(map(text_of, node.values))
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
 def test_one_error_is_worded_for_python_and_for_the_command():
     error = UsageError("the rows are too long", Phrase("lower {seq_len} from {:,}, or give {method:lora}", 4096))
     assert (str(error.cause), error.setting) == ("the rows are too long", "seq_len")
@@ -50,9 +57,12 @@ def test_a_wrapped_error_keeps_its_settings():
 
 
 def test_the_library_spells_no_flag():
-    texts = ((name, node.value) for name, node in library_nodes() if isinstance(getattr(node, "value", None), str))
+    nodes = list(library_nodes())
+    pieces = {each for _, node in nodes if isinstance(node, ast.JoinedStr) for each in node.values}
+    strings = ((name, node) for name, node in nodes if node not in pieces)
+    texts = ((name, text) for name, node in strings if (text := text_of(node)))
     # Other programs have a --model too, and a command that runs one is quoted with its name.
-    ours = ((name, text) for name, text in texts if not re.search(r"mlx_lm|llama-|ollama ", text))
+    ours = ((name, text) for name, text in texts if not re.search(r"mlx_v?lm|llama-|ollama ", text))
     assert [(name, text) for name, text in ours if FLAGS & set(re.findall(r"--[a-z-]+", text))] == []
 
 
@@ -63,7 +73,7 @@ def test_no_template_is_an_f_string_and_each_names_real_settings():
     assert calls
     assert [(name, call.lineno) for name, call in calls if isinstance(call.args[0], ast.JoinedStr)] == []
     named = {each for _, call in calls for each in re.findall(r"(?<!{){(\w+)", ast.unparse(call.args[0]))}
-    functions = (tinsmith.optim.AdamW, tinsmith.optim.SGD, tinsmith.quantize)
+    functions = (tinsmith.optim.AdamW, tinsmith.optim.SGD, tinsmith.optim.Adafactor, tinsmith.quantize)
     keywords = {name for function in functions for name in inspect.signature(function).parameters}
     assert {each for each in named - keywords if as_flag(Setting(each)) not in FLAGS} == set()
 
