@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import tinsmith
@@ -156,5 +157,5 @@ def test_patching_and_packed_training_are_valid_on_mps(name, monkeypatch):
     with tinsmith.use_backend("torch"), mps_audit() as report:
         assert not tinsmith.patch(model.to("mps")).left
         tokens = sweep.scored_batch(packed=Scorer(model).packs)
-        Scorer(model).cross_entropy(tokens._make(each.to("mps") for each in tokens)).backward()
+        Scorer(model).cross_entropy(tree_map_only(torch.Tensor, lambda each: each.to("mps"), tokens)).backward()
     assert not report.findings, report
