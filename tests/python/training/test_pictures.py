@@ -129,6 +129,7 @@ def test_generate_answers_as_the_whole_model_does(family, command, monkeypatch):
 def test_an_adapter_on_quantized_weights_resumes_exactly_and_keeps_its_sight(command):
     publish_seeing("qwen3_5", "base")
     run = "finetune --model base --data chats.jsonl --method lora --quantize nf4 --lr 1e-2 --batch-size 2 --steps 4"
+    run += " --dtype fp32"  # an export rounds NF4's values to the run's dtype, and `eval` to its own
     assert "encoding 3 pictures" in command(f"{run} --out straight --save-every 2 --keep-checkpoints 3").err
     shutil.copytree("straight", "stopped", ignore=shutil.ignore_patterns("final", "step-*4", "summary.json"))
     shutil.copytree("stopped", "changed")
