@@ -20,7 +20,7 @@ from tinsmith.data.readers.tables import sheet_records
 from tinsmith.data.records.layouts import Layout, layouts_of, plain_name
 from tinsmith.data.records.parsing import NO_ANSWER, Fields, choose_layout, fields_of, read_record
 from tinsmith.data.records.pictures import Pictured, picture_column
-from tinsmith.data.records.preferences import TAKES_LABELS, may_judge, read_judged
+from tinsmith.data.records.preferences import TAKES_LABELS, may_judge, read_judged, unwrapped
 from tinsmith.data.records.stats import SourceStats
 from tinsmith.data.records.types import Conversation, Judged, Pair, Passage, Record
 from tinsmith.data.tokens.pieces import in_pieces
@@ -233,7 +233,7 @@ class Source:
                     stats.skipped[record].add(place)
                     continue
                 if layout is not counted:
-                    counted, count = layout, stats.count_for(layout, fields)
+                    counted, count = layout, stats.count_for(layout, unwrapped(fields) if judges else fields)
                 count.add(place)
                 if type(record) is Conversation:
                     stats.add_conversation(place, record)

@@ -69,7 +69,8 @@ def questions(source):
         ({"instruction": "<image>q<image>", "output": "a", "images": ["in/blue.png", "red.png"]}, f"{B}q{R}"),
         ({"prompt": [TEXT, BLANK], "completion": "a", "image_path": "red.png"}, f"q{R}"),
         ({"question": "q", "answer": "a", "image": {"bytes": None, "path": "red.png"}}, f"{R}q"),
-        (chat({"type": "text", "text": "an <image> tag"}, images=[]), "an <image> tag"),
+        (chat({"type": "text", "text": "an <image> tag"}), "an <image> tag"),
+        ({"messages": [{"role": "user", "content": "q"}, ANSWER | {"content": "<image>"}], "images": []}, "q"),
     ],
 )
 def test_each_layout_is_read_and_its_dump_reads_back(record, question, capsys):
@@ -124,6 +125,8 @@ def test_a_column_that_may_be_about_something_else_is_read_only_if_it_is_named()
         (chat({"type": "input_image", "file_id": "file-1"}), "a file that a service keeps"),
         (chat(BLANK, BLANK, images=["red.png"]), 'a place for 2 pictures, and "images" has 1'),
         (chat(BLANK), 'there is no field "images"'),
+        (chat({"type": "text", "text": "<image>q"}, images=[]), 'a place for 1 picture, and "images" has 0'),
+        ({"instruction": "<image>q", "output": "a", "image": None}, 'a place for 1 picture, and "image" has 0'),
         ({"prompt": "q", "completion": "<image>", "image": "red.png"}, "an answer holds a picture"),
     ],
 )
@@ -141,3 +144,14 @@ def test_a_phone_s_photo_is_upright_and_transparency_is_white():
     turned, clear = source.pictures
     assert source.album.pictures[turned].size == source.album.image(turned).size == (32, 64)
     assert source.album.image(clear).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_tag_without_a_field_of_pictures_is_named_by_its_line():
+    source = source_of(chat(TEXT), chat({"type": "text", "text": "<image>q"}, file_name="red.png"))
+    assert any("kept <image> as text in 1" in note and "line 2" in note for note in source.notes())
+
+
+@pytest.mark.parametrize("key", ["videos", "audios"])
+def test_a_film_or_a_sound_is_not_dropped_in_silence(key):
+    with pytest.raises(UsageError, match=f'line 2: "{key}" belongs to the example'):
+        source_of(chat(TEXT, **{key: []}), chat(TEXT, **{key: ["a.mp4"]}))

@@ -64,6 +64,7 @@ def test_a_pair_of_conversations(dump, layout):
     assert dump("a.jsonl", lines(CONVERSATIONS[layout])) == expected
     assert "1 pair" in dump.notes
     assert "the objective is dpo" in dump.notes
+    assert 'not trained on: "input"' not in dump.notes
     if layout not in ("OpenAI", "LLaMA-Factory, ShareGPT"):  # whose cells would hold objects
         assert dump("a.csv", table(CONVERSATIONS[layout])) == expected
 
@@ -97,6 +98,29 @@ def test_a_label_judges_only_the_last_answer(dump, record, options):
     assert read["label"] is False
     assert [each["content"] for each in read["messages"] if each.get("weight") != 0][-1:] == ["Ti."]
     assert read["messages"][1] == assistant("Tin.") | {"weight": 0}
+
+
+@pytest.mark.parametrize(
+    ("key", "good", "bad", "options"),
+    [
+        ("label", "up", "down", ""),
+        ("feedback", "thumbs_up", "Thumbs down", ""),
+        ("Rating", "\N{THUMBS UP SIGN}", "\N{THUMBS DOWN SIGN}", ""),
+        ("thumbs_up", True, False, ""),
+        ("rating", 1, -1, "--objective kto"),
+        ("label", "yes", "no", "--objective kto"),
+    ],
+)
+def test_a_log_of_thumbs_is_read_as_verdicts(dump, key, good, bad, options):
+    log = lines(*({"prompt": "q", "response": "a", key: each} for each in (None, good, bad)))
+    assert [each["label"] for each in dump("a.jsonl", log, options)] == [True, False]
+    assert f'skipped 1 whose "{key}" is empty (line 1)' in dump.notes
+
+
+@pytest.mark.parametrize("extra", [{"rating": 1}, {"rating": "good"}, {"feedback": "Too long."}, {"thumbs_up": 12}])
+def test_any_other_rating_is_no_verdict(dump, extra):
+    plain = {"prompt": "q", "completion": "a"}
+    assert dump("a.jsonl", lines(plain | extra)) == [plain]
 
 
 def test_what_gives_no_verdict_is_skipped_by_name(dump):

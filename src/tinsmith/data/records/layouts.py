@@ -21,8 +21,9 @@ _ROLES = ("role", "from", "speaker", "sender", "author")
 _TOOLS = ("tools", "functions")
 _REASONINGS = ("reasoningcontent", "reasoning", "thinking", "cot", "complexcot", "chainofthought")
 _HISTORIES = ("history", "chathistory")
+_MEDIA = ("image", "video", "audio")
 # These belong to an example too. A record is refused if its kind has no place for one.
-_BELONGING = ("instruction", "context", "passage", "document", "image", "choices", *_HISTORIES, *_REASONINGS)
+_BELONGING = ("instruction", "context", "passage", "document", "choices", *_MEDIA, *_HISTORIES, *_REASONINGS)
 # All of these that a record has follow its prompt.
 _CONTEXTS = ("input", "context")
 _FURTHER_PROMPTS = ("prompt", "question", "query", "problem", "passage", "text")

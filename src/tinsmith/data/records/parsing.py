@@ -27,7 +27,9 @@ Fields = dict[str, Any]
 
 NO_ANSWER = "with no answer from the assistant"
 _SPEAKERS = {*ROLES, "customer", "client", "agent"}
-VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
+THUMBS = dict.fromkeys(("up", "thumbsup", "thumbup", "upvote", "like", "\N{THUMBS UP SIGN}"), True)
+THUMBS |= dict.fromkeys(("down", "thumbsdown", "thumbdown", "downvote", "dislike", "\N{THUMBS DOWN SIGN}"), False)
+_VERDICTS = {"false": False, "true": True, "bad": False, "good": True} | THUMBS
 # A string, or else what tells numpy's way to print a list from Python's: no commas, and array(...) around inner ones.
 _NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)'|})(\s+(?=["'{]))?|\barray(?=\()|,\s*dtype=\w+""")
 _LONGEST_MARK = 3  # of a choice
@@ -176,8 +178,13 @@ def _move_or_leave_out(place: str, layout: Layout) -> Phrase:
     return Phrase("write it into {}, or to train without it, add {}", place, layout.settings)
 
 
+def verdict_of(value: Any) -> bool | None:
+    """Whether it calls an answer good. None if it does not clearly say."""
+    return _VERDICTS.get(plain_name(str(value)))
+
+
 def _check_label(value: Any, key: str, layout: Layout) -> None:
-    verdict = VERDICTS.get(str(value).strip().lower())
+    verdict = verdict_of(value)
     if verdict is False or (verdict and not layout.is_named):
         raise preference_error(f"{show(key)} marks each answer as good or bad")
     if not layout.is_named:

@@ -17,13 +17,22 @@ from tinsmith.data.pictures.album import held_by
 from tinsmith.data.records.dialects import is_picture, listed_pictures, text_of
 from tinsmith.data.records.layouts import Layout, plain_name
 from tinsmith.data.records.parsing import Fields, is_blank, is_messages, parse_list
-from tinsmith.data.records.types import PICTURE, Conversation, Judged, Message, Pair, Record, picture_mark
+from tinsmith.data.records.types import (
+    PICTURE,
+    PICTURE_TAG,
+    Conversation,
+    Judged,
+    Message,
+    Pair,
+    Record,
+    has_tag,
+    picture_mark,
+)
 
 _SURE_COLUMNS = ("image", "images")
 _COLUMN = re.compile(r"(image|img|picture|photo)(path|url|file)?s?")
 _NAMES_A_PICTURE = re.compile(r"(?i)^\s*(data:|\w+://|\[)|\.(png|jpe?g|jfif|webp|tiff?|bmp|gif|avif|hei[cf])\s*$")
-_TAG = "<image>"  # LLaVA's and LLaMA-Factory's
-_PLACE = re.compile(rf"{picture_mark('([0-9]+)')}|{_TAG}")
+_PLACE = re.compile(rf"{picture_mark('([0-9]+)')}|{PICTURE_TAG}")
 _OF_CALLS = ("tool_calls", "function_call", "arguments", "input")  # which may hold any object
 _PRINTED_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
@@ -72,8 +81,9 @@ class Pictured:
         is_meant = self._column is not None and bool(is_sure or blanks or tags or self._column in layout.prompts)
         self._uses_column |= is_meant
         listed = listed_pictures(_parsed(self._cell, self._column or "", any_list=True)) if is_meant else []
-        # Where parts say where the pictures go, or the record has none, a typed tag is only text.
-        takes_tags = bool(listed) and not blanks
+        # A typed tag is only text where parts say where the pictures go, or where nothing shows that one is lost.
+        is_lost = is_meant and len(places) == tags and any(map(has_tag, messages))
+        takes_tags = (bool(listed) or is_lost) and not blanks
         wanted, waiting = tags if takes_tags else blanks, iter(listed)
         if wanted != len(listed) and wanted:
             has = f"{show(self._column)} has {len(listed)}" if self._column else 'there is no field "images"'

@@ -12,13 +12,14 @@ from tinsmith.data.options import DataOptions
 from tinsmith.data.records.dialects import messages_of
 from tinsmith.data.records.layouts import PREFERENCE, Layout, layouts_of, plain_name
 from tinsmith.data.records.parsing import (
-    VERDICTS,
+    THUMBS,
     Fields,
     choose_layout,
     is_blank,
     is_messages,
     parse_list,
     read_record,
+    verdict_of,
 )
 from tinsmith.data.records.types import Conversation, Judged, Message, Pair, Text
 from tinsmith.errors import Phrase
@@ -26,14 +27,12 @@ from tinsmith.errors import Phrase
 # The objectives that read them, and whether each takes an answer by itself. The others take only pairs.
 TAKES_LABELS = {"auto": True, "kto": True, "dpo": False, "orpo": False}
 
-_NUMBERS = {
-    "0": False,
-    "0.0": False,
-    "-1": False,
-    "-1.0": False,
-    "1": True,
-    "1.0": True,
-}  # which may as well be classes
+# Verdicts that may as well be classes or marks on a scale.
+_AMBIGUOUS = dict.fromkeys(("1", "1.0", "+1", "yes", "positive"), True)
+_AMBIGUOUS |= dict.fromkeys(("0", "0.0", "-1", "-1.0", "no", "negative"), False)
+_LABELS = ("label", "ktotag")
+# These often hold something else, such as a count or a comment. The likeliest to be a verdict is first.
+_RATINGS = ("thumbsup", "thumbs", "thumb", "vote", "feedback", "rating")
 _ANSWER = "completion"
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
 _TURN = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")  # of hh-rlhf's transcripts
@@ -47,6 +46,7 @@ class _Marks:
     chosen: str | None
     rejected: str | None
     label: str | None
+    ratings: tuple[str, ...]  # those of the rest that may stand in for a label
     rest: tuple[str, ...]
 
 
@@ -54,27 +54,42 @@ def read_judged(fields: Fields, options: DataOptions, objective: str) -> tuple[J
     """The record, or why it has nothing to train on, with its layout. None if it gives no verdict."""
     if objective == "auto" and (options.text_field or options.prompt_field or options.messages_field):
         return None  # the user has named what to train on
-    if isinstance(request := fields.get("input"), dict) and "messages" in request:  # as OpenAI has it
-        fields = {key: each for key, each in fields.items() if key != "input"} | request
+    fields = unwrapped(fields)
     marks = _marks_of(tuple(fields), options)
     is_pair = any(key is not None and not is_blank(fields[key]) for key in (marks.chosen, marks.rejected))
     if is_pair or (marks.label is None and marks.chosen and marks.rejected):
         return _read_pair(_with_lists(fields), marks, options)
-    if marks.label is None:
+    if (label := marks.label or _rating(fields, marks.ratings, objective)) is None:
         return None
-    return _read_labelled(fields, marks.label, marks.rest, options, objective)
+    return _read_labelled(fields, label, marks.rest, options, objective)
+
+
+def unwrapped(fields: Fields) -> Fields:
+    """OpenAI keeps a pair's messages and tools inside "input"."""
+    if isinstance(request := fields.get("input"), dict) and "messages" in request:
+        return {key: each for key, each in fields.items() if key != "input"} | request
+    return fields
+
+
+def _rating(fields: Fields, keys: tuple[str, ...], objective: str) -> str | None:
+    """Unless the user has asked for KTO, only a thumb shows that a rating is a verdict."""
+    for key in keys:
+        value = fields[key]
+        if plain_name(str(value)) in THUMBS or ("thumb" in plain_name(key) and verdict_of(value) is not None):
+            return key
+    return keys[0] if keys and objective == "kto" else None
 
 
 def may_judge(keys: tuple[str, ...], options: DataOptions) -> bool:
     marks = _marks_of(keys, options)
-    return bool(marks.chosen or marks.rejected or marks.label)
+    return bool(marks.chosen or marks.rejected or marks.label or marks.ratings)
 
 
 @functools.lru_cache(maxsize=64)
 def _marks_of(keys: tuple[str, ...], options: DataOptions) -> _Marks:
     found: dict[str, list[str]] = {"chosen": [], "rejected": [], "label": []}
     for key in sorted(keys, key=len):
-        if (name := plain_name(key)) in ("label", "ktotag"):
+        if (name := plain_name(key)) in _LABELS:
             found["label"].append(key)
         elif match := PREFERENCE.fullmatch(name):
             found["chosen" if match[2] in ("chosen", "preferred") else "rejected"].append(key)
@@ -82,16 +97,18 @@ def _marks_of(keys: tuple[str, ...], options: DataOptions) -> _Marks:
     chosen, rejected, label = (next(iter(each), None) for each in found.values())
     if rejected and options.completion_field in keys:
         chosen = options.completion_field
-    return _Marks(chosen, rejected, label, rest)
+    named = (options.completion_field, *(options.prompt_field or "").split(","))
+    ratings = tuple(key for name in _RATINGS for key in rest if plain_name(key) == name and key not in named)
+    return _Marks(chosen, rejected, label, ratings, rest)
 
 
 def _read_labelled(
     fields: Fields, label: str, rest: tuple[str, ...], options: DataOptions, objective: str
 ) -> tuple[Judged | str, Layout] | None:
-    is_sure = objective != "auto" or plain_name(label) != "label"
-    verdict = (VERDICTS | _NUMBERS if is_sure else VERDICTS).get(str(fields[label]).strip().lower())
-    if verdict is None and not is_sure:
-        return None
+    if (verdict := verdict_of(fields[label])) is None:
+        if objective == "auto" and plain_name(label) == "label":
+            return None
+        verdict = _AMBIGUOUS.get(str(fields[label]).strip().lower())
     fields = _with_lists(fields)
     layout = choose_layout(fields, layouts_of(rest, options))
     if layout.kind == "text":

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tinsmith.data.counts import BadRecords, Count, Origins, Place, notes_on
 from tinsmith.data.errors import show
 from tinsmith.data.records.layouts import Layout, plain_name
-from tinsmith.data.records.types import REASONING, Conversation, Judged, Pair
+from tinsmith.data.records.types import REASONING, Conversation, Judged, has_tag
 
 _MOST_NAMES = 20
 _MOST_LAYOUTS = 20
@@ -53,6 +53,7 @@ class SourceStats:
         for message in conversation.messages:
             if len(message) > 2 and message["role"] != "tool":
                 _remember(self._for_template, (key for key in message if key not in _OWN_FIELDS))
+        self._note_tags(place, conversation)
         if conversation.messages[-1]["role"] != "assistant":
             self.noted["left out the end of #, which the assistant does not answer"].add(place)
 
@@ -60,10 +61,15 @@ class SourceStats:
         self.pairs += bool(record.good and record.bad)
         self.good += record.bad is None
         self.poor += record.good is None
-        if not isinstance(answer := record.good or record.bad, Pair):
+        if isinstance(answer := record.good or record.bad, Conversation):
             self.needs_template = True
-        elif not answer.prompt:
+            self._note_tags(place, answer)
+        elif answer and not answer.prompt:
             self.noted['kept # whose "prompt" is empty'].add(place)
+
+    def _note_tags(self, place: Place, conversation: Conversation) -> None:
+        if any(map(has_tag, conversation.messages)):
+            self.noted['kept <image> as text in #, since no field "images" gives it a picture'].add(place)
 
     def add_unused(self, keys: Iterable[str]) -> None:
         _remember(self._unused, keys)

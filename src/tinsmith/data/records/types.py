@@ -20,6 +20,7 @@ def picture_mark(name: str) -> str:
 
 
 PICTURE = re.compile(picture_mark("([0-9a-f]{64})"))
+PICTURE_TAG = "<image>"  # where LLaVA and LLaMA-Factory put one
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -80,6 +81,11 @@ def as_parts(content: str, picture: Callable[[str], dict[str, str]]) -> list[dic
     """A content's texts and pictures. `picture` gives the part for a digest."""
     pieces = enumerate(PICTURE.split(content))
     return [picture(each) if at % 2 else {"type": "text", "text": each} for at, each in pieces if each]
+
+
+def has_tag(message: Message) -> bool:
+    """Whether a user's message shows a picture's place by a typed tag."""
+    return message["role"] == "user" and PICTURE_TAG in message["content"]
 
 
 def opened_by(system: str, messages: list[Message]) -> list[Message]:
