@@ -12,8 +12,10 @@ from tinsmith.data.dataset import Dataset
 from tinsmith.data.rows.judged import AnswerBatch, JudgedRows
 from tinsmith.language.pictures import FeatureCache
 from tinsmith.messages import note
+from tinsmith.models.patching.head_maths import IGNORED
 from tinsmith.models.patching.packing import SharedPrompts
 from tinsmith.models.scoring import Scorer, Tokens
+from tinsmith.models.sight import FIRST_PICTURE
 from tinsmith.models.sight.inputs import lay_out
 from tinsmith.objectives import Preference, Verdicts
 from tinsmith.processes import launched
@@ -79,7 +81,11 @@ class Preferences(Baselines):
 
     def survey(self, task: Task, batches: Sequence[Sequence[int]], held_out: bool) -> None:
         rows = [row for batch in batches for row in batch]
-        self._chosen_targets = float(self._parts[held_out].sizes[rows, 0].mean())
+        part = self._parts[held_out]
+        targets = part.sizes[rows, 0]
+        if self._features and self._objective.scores_prompts:
+            targets = targets - [(part.samples(row)["good"].tokens[1:] >= FIRST_PICTURE).sum() for row in rows]
+        self._chosen_targets = float(targets.mean())
         if not self._objective.takes_pairs:
             now = torch.cat([self.log_probs(task, batch, held_out, mismatched=True) for batch in batches])
             self._divergence = float((now[:, 0] - self._references[held_out][rows, 1]).mean().clamp(min=0))
@@ -120,6 +126,8 @@ class Preferences(Baselines):
         seen = None
         if self._features:
             tokens, seen = lay_out(batch.inputs, batch.positions, self._features.read)
+            labels = batch.targets[1]
+            labels.masked_fill_(labels >= FIRST_PICTURE, IGNORED)  # a scored prompt's pictures cannot be predicted
             batch, seen = batch._replace(inputs=tokens), seen and seen.to(self._device)
         moved = (each if each is None else each.to(self._device) for each in batch[:6] if not isinstance(each, int))
         inputs, positions, targets, spread, segments, gather = moved

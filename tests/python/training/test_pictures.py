@@ -178,6 +178,23 @@ def test_the_answers_of_a_pair_both_see_its_picture(family, command):
     command("finetune --model base --data pairs.jsonl --method lora --objective kto --steps 1 --out run")
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_orpo_imitates_the_text_of_a_prompt_and_not_its_picture(family):
+    whole, asked = load_published(publish_seeing(family, "base")), turn("user", "See", PICTURE, "Which?")
+    answers = {"chosen": [turn("assistant", "Red")], "rejected": [turn("assistant", "Not red")]}
+    write_lines("pairs.jsonl", [{"prompt": [asked], "images": [f"{each}.png"], **answers} for each in (0, 1)])
+    expected = []
+    for image in IMAGES[:2]:
+        given = own_inputs(family, [asked, *answers["chosen"]], [image])
+        tokens = given["input_ids"][0]
+        end = int((tokens == whole.config.get_text_config().eos_token_id).nonzero()[-1]) + 1
+        each = torch.nn.functional.cross_entropy(whole(**given).logits[0, : end - 1], tokens[1:end], reduction="none")
+        expected.append(each[tokens[1:end] != whole.config.image_token_id])
+    task = task_of("pairs.jsonl", method="lora", objective="orpo", beta=1e-9)
+    task.baselines.survey(task, [[0, 1]], False)
+    assert_close(task.batch([0, 1]).summed_loss() / 2, torch.cat(expected).mean())
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_the_tower_and_a_step_pass_the_audit(family):
     publish_seeing(family, "base")
