@@ -155,3 +155,13 @@ def test_a_tag_without_a_field_of_pictures_is_named_by_its_line():
 def test_a_film_or_a_sound_is_not_dropped_in_silence(key):
     with pytest.raises(UsageError, match=f'line 2: "{key}" belongs to the example'):
         source_of(chat(TEXT, **{key: []}), chat(TEXT, **{key: ["a.mp4"]}))
+
+
+def test_a_scan_of_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
+    page, thumbnail = Image.new("L", (8, 8)), Image.new("L", (2, 2))
+    page.save("pages.tif", save_all=True, append_images=[page.copy(), page.copy()])
+    with pytest.raises(UsageError, match=r"line 1: pages\.tif has 3 pages"):
+        source_of(chat(TEXT, image="pages.tif"))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    page.save("page.tif", save_all=True, append_images=[thumbnail])
+    assert len(source_of(chat(TEXT, image="page.tif")).pictures) == 1

@@ -51,7 +51,7 @@ class Album:
         from tinsmith.data.pictures.files import inspect_image  # text needs neither Pillow nor numpy
 
         try:
-            digest, size, _ = inspect_image(found, decodes=True)
+            digest, size, _ = inspect_image(found, decodes=True, whole=True)
         except UsageError as error:
             raise RecordError(error.cause, error.remedy) from None
         if isinstance(found, Path):

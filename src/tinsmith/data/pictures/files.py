@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
 from tinsmith.data.pictures.colours import in_srgb, is_hdr
 from tinsmith.errors import UsageError, missing_extra
@@ -24,6 +24,7 @@ MOST_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")  # from a file's fifth byte
 _SIDEWAYS = (5, 6, 7, 8)  # of EXIF's orientations
+_NO_PAGE = 0b101  # of TIFF's subfile types: a smaller copy, or a mask
 _WHITE_OF_WIDE_GREY = {"I": 65535, "I;16": 65535, "I;16L": 65535, "I;16B": 65535, "I;16N": 65535, "F": 1}
 
 
@@ -33,8 +34,11 @@ class Header(NamedTuple):
     prompt: str | None  # if `generate` made it
 
 
-def inspect_image(file: Path | bytes, *, decodes: bool = False) -> Header:
-    """Unless it `decodes` them, which finds any damage, this reads no pixels where it can."""
+def inspect_image(file: Path | bytes, *, decodes: bool = False, whole: bool = False) -> Header:
+    """Unless it `decodes` them, which finds any damage, this reads no pixels where it can.
+
+    Only a file's first page is ever read, so one that is wanted `whole` may have no other.
+    """
     with _opened(file) as (digest, image):
         if is_hdr(image.info):
             raise UsageError(f"{_name(file)} holds only an HDR picture", "export it as JPEG")
@@ -45,7 +49,18 @@ def inspect_image(file: Path | bytes, *, decodes: bool = False) -> Header:
         if decodes:
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             image.load()
+        if whole and (pages := _page_count(image)) > 1:
+            cause = f"{_name(file)} has {pages:,} pages, and the model would see only the first"
+            raise UsageError(cause, "save each page as a picture of its own")
         return Header(digest, size, prompt_of(image))
+
+
+def _page_count(image: Image.Image) -> int:
+    """Of a scan in TIFF. A thumbnail is no page, nor is a further frame in another format."""
+    if image.format != "TIFF":
+        return 1
+    kinds = (page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image))
+    return sum(not kind & _NO_PAGE for kind in kinds)
 
 
 def read_image(file: Path | bytes, digest: str | None = None, background: str = "white") -> Image.Image:
