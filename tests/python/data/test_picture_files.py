@@ -153,7 +153,7 @@ def test_a_tag_without_a_field_of_pictures_is_named_by_its_line():
 
 @pytest.mark.parametrize("key", ["videos", "audios"])
 def test_a_film_or_a_sound_is_not_dropped_in_silence(key):
-    with pytest.raises(UsageError, match=f'line 2: "{key}" belongs to the example'):
+    with pytest.raises(UsageError, match=f'line 2: "{key}" belongs to the example.*no video or sound'):
         source_of(chat(TEXT, **{key: []}), chat(TEXT, **{key: ["a.mp4"]}))
 
 

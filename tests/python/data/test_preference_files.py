@@ -117,6 +117,13 @@ def test_a_log_of_thumbs_is_read_as_verdicts(dump, key, good, bad, options):
     assert f'skipped 1 whose "{key}" is empty (line 1)' in dump.notes
 
 
+def test_a_thumb_down_is_not_imitated_under_other_names(dump):
+    log = lines(*({"asked": "q", "said": "a", "vote": each} for each in ("up", "down")))
+    named = "--prompt-field asked --completion-field said"
+    assert 'line 2: "vote" marks this answer as bad' in dump.refusal("a.jsonl", log, named)
+    assert [each["label"] for each in dump("a.jsonl", log, f"{named} --objective kto")] == [True, False]
+
+
 @pytest.mark.parametrize("extra", [{"rating": 1}, {"rating": "good"}, {"feedback": "Too long."}, {"thumbs_up": 12}])
 def test_any_other_rating_is_no_verdict(dump, extra):
     plain = {"prompt": "q", "completion": "a"}

@@ -21,9 +21,9 @@ _ROLES = ("role", "from", "speaker", "sender", "author")
 _TOOLS = ("tools", "functions")
 _REASONINGS = ("reasoningcontent", "reasoning", "thinking", "cot", "complexcot", "chainofthought")
 _HISTORIES = ("history", "chathistory")
-_MEDIA = ("image", "video", "audio")
+NEVER_SHOWN = ("video", "audio")
 # These belong to an example too. A record is refused if its kind has no place for one.
-_BELONGING = ("instruction", "context", "passage", "document", "choices", *_MEDIA, *_HISTORIES, *_REASONINGS)
+_BELONGING = ("instruction", "context", "passage", "document", "image", "choices", *_HISTORIES, *_REASONINGS)
 # All of these that a record has follow its prompt.
 _CONTEXTS = ("input", "context")
 _FURTHER_PROMPTS = ("prompt", "question", "query", "problem", "passage", "text")
@@ -163,7 +163,9 @@ def layouts_of(keys: tuple[str, ...], options: DataOptions) -> list[Layout]:
         remedy = Phrase("add what is missing (a table needs a header), or name the fields with {}", FIELD_OPTIONS)
         raise RecordError(f"the fields are {show(keys, _SHOWN_KEYS)}, {lack}", remedy)
     # Beside a text alone, only choices show that it is a question.
-    belonging = {kind: present(*_BELONGING) for kind in ("pair", "messages")} | {"text": present("choices")}
+    belonging = {kind: present(*_BELONGING, *NEVER_SHOWN) for kind in ("pair", "messages")} | {
+        "text": present("choices")
+    }
     strays = [tuple(key for key in belonging[each.kind] if key not in each.used) for each in found]
     return [
         replace(each, weight=spelled.get("weight") if each.kind != "text" else None, strays=own)

@@ -13,6 +13,7 @@ from tinsmith.data.json_values import STARTS_AS_JSON, TypedNumber, check_value, 
 from tinsmith.data.records.dialects import ROLES, messages_of, text_of, tools_of
 from tinsmith.data.records.layouts import (
     FIELD_OPTIONS,
+    NEVER_SHOWN,
     Layout,
     is_message,
     listed,
@@ -170,6 +171,9 @@ def _check_stray(fields: Fields, key: str, layout: Layout) -> None:
     held = json.dumps([fields[each] for each in layout.used], default=str)
     if not (isinstance(value, str) and json.dumps(value.strip())[1:-1] in held):
         cause = f"{show(key)} belongs to the example, but the model would see only {listed(layout.used)}"
+        if plain_name(key).startswith(NEVER_SHOWN):
+            remedy = Phrase("Tinsmith takes no video or sound, so to train without it, add {}", layout.settings)
+            raise WrongKindError(cause, remedy)
         place = "one of the messages" if layout.kind == "messages" else "the text that is read"
         raise WrongKindError(cause, _move_or_leave_out(place, layout))
 

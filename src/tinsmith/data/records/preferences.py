@@ -53,6 +53,10 @@ class _Marks:
 def read_judged(fields: Fields, options: DataOptions, objective: str) -> tuple[Judged | str, Layout] | None:
     """The record, or why it has nothing to train on, with its layout. None if it gives no verdict."""
     if objective == "auto" and (options.text_field or options.prompt_field or options.messages_field):
+        key = _rating(fields, _marks_of(tuple(fields), options).ratings, objective)
+        if key and not options.text_field and not verdict_of(fields[key]):
+            remedy = Phrase("give {objective:kto} to learn from the verdicts, or keep only the good answers")
+            raise WrongKindError(f"{show(key)} marks this answer as bad, and it would be imitated", remedy)
         return None  # the user has named what to train on
     fields = unwrapped(fields)
     marks = _marks_of(tuple(fields), options)
