@@ -129,6 +129,7 @@ def test_generate_answers_as_the_whole_model_does(family, command, monkeypatch):
 def test_an_adapter_on_quantized_weights_resumes_exactly_and_keeps_its_sight(command):
     publish_seeing("qwen3_5", "base")
     run = "finetune --model base --data chats.jsonl --method lora --quantize nf4 --lr 1e-2 --batch-size 2 --steps 4"
+    run += " --dtype fp32"  # an export rounds NF4's values to the run's dtype, and `eval` to its own
     assert "encoding 3 pictures" in command(f"{run} --out straight --save-every 2 --keep-checkpoints 3").err
     shutil.copytree("straight", "stopped", ignore=shutil.ignore_patterns("final", "step-*4", "summary.json"))
     shutil.copytree("stopped", "changed")
@@ -175,6 +176,23 @@ def test_the_answers_of_a_pair_both_see_its_picture(family, command):
     ]
     assert_close(task.baselines.log_probs(task, [0, 1], False), torch.tensor(expected))
     command("finetune --model base --data pairs.jsonl --method lora --objective kto --steps 1 --out run")
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_orpo_imitates_the_text_of_a_prompt_and_not_its_picture(family):
+    whole, asked = load_published(publish_seeing(family, "base")), turn("user", "See", PICTURE, "Which?")
+    answers = {"chosen": [turn("assistant", "Red")], "rejected": [turn("assistant", "Not red")]}
+    write_lines("pairs.jsonl", [{"prompt": [asked], "images": [f"{each}.png"], **answers} for each in (0, 1)])
+    expected = []
+    for image in IMAGES[:2]:
+        given = own_inputs(family, [asked, *answers["chosen"]], [image])
+        tokens = given["input_ids"][0]
+        end = int((tokens == whole.config.get_text_config().eos_token_id).nonzero()[-1]) + 1
+        each = torch.nn.functional.cross_entropy(whole(**given).logits[0, : end - 1], tokens[1:end], reduction="none")
+        expected.append(each[tokens[1:end] != whole.config.image_token_id])
+    task = task_of("pairs.jsonl", method="lora", objective="orpo", beta=1e-9)
+    task.baselines.survey(task, [[0, 1]], False)
+    assert_close(task.batch([0, 1]).summed_loss() / 2, torch.cat(expected).mean())
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])

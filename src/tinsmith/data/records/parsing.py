@@ -13,6 +13,7 @@ from tinsmith.data.json_values import STARTS_AS_JSON, TypedNumber, check_value, 
 from tinsmith.data.records.dialects import ROLES, messages_of, text_of, tools_of
 from tinsmith.data.records.layouts import (
     FIELD_OPTIONS,
+    NEVER_SHOWN,
     Layout,
     is_message,
     listed,
@@ -27,7 +28,9 @@ Fields = dict[str, Any]
 
 NO_ANSWER = "with no answer from the assistant"
 _SPEAKERS = {*ROLES, "customer", "client", "agent"}
-VERDICTS = {"false": False, "true": True, "bad": False, "good": True}
+THUMBS = dict.fromkeys(("up", "thumbsup", "thumbup", "upvote", "like", "\N{THUMBS UP SIGN}"), True)
+THUMBS |= dict.fromkeys(("down", "thumbsdown", "thumbdown", "downvote", "dislike", "\N{THUMBS DOWN SIGN}"), False)
+_VERDICTS = {"false": False, "true": True, "bad": False, "good": True} | THUMBS
 # A string, or else what tells numpy's way to print a list from Python's: no commas, and array(...) around inner ones.
 _NUMPY = re.compile(r"""("(?>(?:[^"\\]+|\\.)*)"|'(?>(?:[^'\\]+|\\.)*)'|})(\s+(?=["'{]))?|\barray(?=\()|,\s*dtype=\w+""")
 _LONGEST_MARK = 3  # of a choice
@@ -168,6 +171,9 @@ def _check_stray(fields: Fields, key: str, layout: Layout) -> None:
     held = json.dumps([fields[each] for each in layout.used], default=str)
     if not (isinstance(value, str) and json.dumps(value.strip())[1:-1] in held):
         cause = f"{show(key)} belongs to the example, but the model would see only {listed(layout.used)}"
+        if plain_name(key).startswith(NEVER_SHOWN):
+            remedy = Phrase("Tinsmith takes no video or sound, so to train without it, add {}", layout.settings)
+            raise WrongKindError(cause, remedy)
         place = "one of the messages" if layout.kind == "messages" else "the text that is read"
         raise WrongKindError(cause, _move_or_leave_out(place, layout))
 
@@ -176,8 +182,13 @@ def _move_or_leave_out(place: str, layout: Layout) -> Phrase:
     return Phrase("write it into {}, or to train without it, add {}", place, layout.settings)
 
 
+def verdict_of(value: Any) -> bool | None:
+    """Whether it calls an answer good. None if it does not clearly say."""
+    return _VERDICTS.get(plain_name(str(value)))
+
+
 def _check_label(value: Any, key: str, layout: Layout) -> None:
-    verdict = VERDICTS.get(str(value).strip().lower())
+    verdict = verdict_of(value)
     if verdict is False or (verdict and not layout.is_named):
         raise preference_error(f"{show(key)} marks each answer as good or bad")
     if not layout.is_named:
