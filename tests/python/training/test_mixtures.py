@@ -132,4 +132,6 @@ def test_a_model_that_was_saved_quantized_is_planned_so(capsys):
         assert main(["plan", "--json", "--method", "lora", "--seq-len", "16", "--device", "cpu", *options.split()]) == 0
         return json.loads(capsys.readouterr().out)["weights_bytes"]
 
-    assert planned("--model saved") == planned("--model base --quantize nf4") < planned("--model base") / 2
+    saved = {dtype: planned(f"--model saved --dtype {dtype}") for dtype in ("fp32", "bf16")}
+    assert saved == {dtype: planned(f"--model base --quantize nf4 --dtype {dtype}") for dtype in saved}
+    assert saved["fp32"] < planned("--model base --dtype fp32") / 2

@@ -79,16 +79,17 @@ def test_preference_training_is_the_same(finetune):
     assert_same_run("on", "off")
 
 
+@pytest.mark.parametrize(("dtype", "itemsize"), [("fp32", 4), ("bf16", 2)])
 @pytest.mark.usefixtures("only_tensors")
-def test_auto_streams_only_what_does_not_fit(finetune, run, model_folder, chat_file):
+def test_auto_streams_only_what_does_not_fit(dtype, itemsize, finetune, run, model_folder, chat_file):
     def plan(*options):
         usual = ("--model", model_folder, "--data", chat_file, "--device", "cpu", "--method", "lora", "--rank", 1)
         return json.loads(run("plan", "--json", *usual, *lean, *options).out)
 
-    lean = ("--batch-size", 1, "--activation-checkpointing", "on", "--replay", "off")
+    lean = ("--batch-size", 1, "--activation-checkpointing", "on", "--replay", "off", "--dtype", dtype)
     whole, least = plan(), plan("--stream-weights", "on")
     assert (whole["streamed_layers"], whole["read_bytes_per_step"], least["streamed_layers"]) == (0, 0, 6)
-    layer = 4 * 64 * (3 * 512 + 2 * 64 + 2 * 32)
+    layer = itemsize * 64 * (3 * 512 + 2 * 64 + 2 * 32)
     assert (whole["weights_bytes"] - least["weights_bytes"], least["read_bytes_per_step"]) == (5 * layer, 10 * layer)
 
     limit = ("--memory-limit", f"{(whole['total_bytes'] - layer // 2) / 2**20:.3f}MB")

@@ -128,7 +128,7 @@ def test_the_high_mark_grants_what_the_plan_counts_on_whatever_the_real_share(mo
     ],
 )
 def test_a_command_that_meets_the_high_mark_says_what_to_do(monkeypatch, capsys, model_folder, command, fails, remedy):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RuntimeError("MPS backend out of memory (MPS allocated: 4.2 GiB, max allowed: 4.33 GiB)")
 
     monkeypatch.setattr(fails, refuse)
