@@ -1,6 +1,7 @@
 """Keeps a model's blocks in the form that they are used in, a file for each, so that they can be streamed.
 
-A file is whole or absent, and never changes. Any number of processes may share the folder.
+A file is whole or absent, and never changes. Beside it is its seal: its SHA-256, and its time when that last held.
+Any number of processes may share the folder.
 """
 
 import fcntl
@@ -22,14 +23,15 @@ from tinsmith.errors import UsageError
 from tinsmith.messages import note
 from tinsmith.models.files.provenance import fingerprint
 from tinsmith.models.files.stored_tensor import TensorFile, Tensors
-from tinsmith.models.files.tensor_files import save_tensors
+from tinsmith.models.files.tensor_files import CHUNK_BYTES, save_tensors
 from tinsmith.sizes import disk_size
 
 _KEPT_SECONDS = 30 * 24 * 3600
 _DIGITS = 32  # of a digest, in a name
-_OURS = re.compile(rf"[0-9a-f]{{{_DIGITS}}}\.safetensors")
+_OURS = re.compile(rf"[0-9a-f]{{{_DIGITS}}}\.(safetensors|seal)")
 _LOCK = "lock"
-_HEADER_BYTES = 1 << 16  # at most, with the rest of a file's last block on the disk
+_SEAL = ".seal"
+_HEADER_BYTES = 1 << 16  # at most, with the seal and the rest of a file's last block on the disk
 
 
 class Entry(NamedTuple):
@@ -81,11 +83,30 @@ def _digest(key: object) -> str:
 
 
 def _opened(path: Path) -> Tensors:
-    """Nothing, if it is missing or has been cut short."""
+    """Nothing, if it is missing or is not as it was written."""
     try:
-        return TensorFile(path).tensors()
-    except (OSError, SafetensorError):
+        return TensorFile(path).tensors() if _is_intact(path) else {}
+    except (OSError, ValueError, SafetensorError):
         return {}
+
+
+def _is_intact(path: Path) -> bool:
+    """It is read only if it has been touched or copied since it was sealed."""
+    sealed, sealed_at = path.with_suffix(_SEAL).read_text().split()
+    if (changed_at := path.stat().st_mtime_ns) == int(sealed_at):
+        return True
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+    if is_intact := digest.hexdigest() == sealed:
+        with suppress(OSError):  # the folder may be another user's
+            _seal(path, sealed, changed_at)
+    return is_intact
+
+
+def _seal(path: Path, digest: str, changed_at: int) -> None:
+    path.with_suffix(_SEAL).write_text(f"{digest} {changed_at}\n")
 
 
 @contextmanager
@@ -106,16 +127,21 @@ def _write(folder: Path, missing: Mapping[Path, Entry]) -> None:
         return
     for draft in folder.glob(durable.aside(Path("*")).name):  # of a process that was killed
         durable.discard(draft)
+    if damaged := [path for path in missing if path.exists()]:
+        note(f"{folder} is damaged: {len(damaged)} of its files must be made again")
+    for path in damaged:
+        path.unlink()
     os.utime(folder)
     _remove_unused(folder.parent)
     needed, free = sum(each.nbytes + _HEADER_BYTES for each in missing.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise OSError(f"they take {disk_size(needed)}, and {disk_size(free)} are free")
-    note(f"caching {len(missing)} layers in {folder}, once: {disk_size(needed)}")
+    note(f"caching {len(missing)} layer{'s' * (len(missing) > 1)} in {folder}, once: {disk_size(needed)}")
     for path, entry in missing.items():
         try:
-            save_tensors(entry.make(), draft := durable.aside(path))
+            digest = save_tensors(entry.make(), draft := durable.aside(path))
             durable.sync(draft)
+            _seal(path, digest, draft.stat().st_mtime_ns)
             draft.replace(path)
         finally:
             durable.discard(durable.aside(path))

@@ -266,12 +266,32 @@ def test_what_a_killed_run_left_is_completed():
     load(1, "nf4")
     whole, cut, missing, _ = files = cached()
     contents, written = [each.read_bytes() for each in files], whole.stat().st_mtime_ns
+    names = {each.name for each in whole.parent.iterdir()}
     os.truncate(cut, 2000)
     missing.rename(missing.with_name(".some.safetensors.tinsmith-new"))
     load(1, "nf4")
     assert [each.read_bytes() for each in files] == contents
     assert whole.stat().st_mtime_ns == written
-    assert {each.name for each in whole.parent.iterdir()} == {"lock", *(each.name for each in files)}
+    assert {each.name for each in whole.parent.iterdir()} == names
+
+
+@pytest.mark.parametrize("harm", ["bytes", "another layer's file", "seal"])
+def test_a_damaged_file_is_made_again_and_a_touched_one_is_kept(harm):
+    save()
+    load(1, "nf4")
+    damaged, touched, *_ = files = cached()
+    contents = [each.read_bytes() for each in files]
+    if harm == "seal":
+        damaged.with_suffix(".seal").write_bytes(b"\xff")
+    damaged.write_bytes(contents[1] if harm == "another layer's file" else contents[0][:-64] + bytes(range(64)))
+    for each in (damaged, touched):
+        os.utime(each, ns=(1, 10**9))
+    load(1, "nf4")
+    assert [each.read_bytes() for each in files] == contents
+    assert touched.stat().st_mtime_ns == 10**9
+    with mock.patch.object(weight_cache, "_seal") as seal:  # which follows every reading of a whole file
+        load(1, "nf4")
+    assert not seal.called
 
 
 def test_a_second_process_waits_and_then_takes_the_first_ones_files(monkeypatch):
@@ -287,7 +307,7 @@ def test_a_second_process_waits_and_then_takes_the_first_ones_files(monkeypatch)
         fcntl.flock(lock, fcntl.LOCK_EX)
         second.start()
         assert waiting.wait(60)
-        shutil.copy(*Path("first").glob("*.safetensors"), "cache")
+        shutil.copytree("first", "cache", dirs_exist_ok=True)
     second.join()
     assert found[0]["weight"].read() == 1
 
