@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
                 note(f"the run began on {began_on}, which this machine lacks; it goes on on {devices.device()}")
                 opened = replace(opened, settings=replace(opened.settings, device=None))
         with granting(opened.settings.memory_bytes()), explain_out_of_memory():
-            if "model" not in given and opened.settings.model == DEFAULT_MODEL and not opened.checkpoint:
+            is_new = not (opened.checkpoint or opened.is_reopened)
+            if "model" not in given and opened.settings.model == DEFAULT_MODEL and is_new:
                 note(f"no --model was given, so the run takes {DEFAULT_MODEL}")
                 opened, task = load_or_fall_back(opened, FALLBACK_MODEL, load)
             else:

@@ -39,6 +39,7 @@ class Run:
     checkpoint: Checkpoint | None = None
     processes: Processes = ALONE
     swap_before: int = field(default_factory=swap_in_use)  # the model was loaded
+    is_reopened: bool = False  # whether an earlier command saved its settings
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def open_run(
     """
     with ExitStack() as held:
 
-        def open_on_main() -> tuple[Options, str, str | None]:
+        def open_on_main() -> tuple[Options, str, str | None, bool]:
             settings = None if given.get("resume") and "out" in given else complete(given)
             stem = name or (_name_of(settings.data) if settings else "")
             out = given.get("out") or (_latest_run(stem) if given.get("resume") else None)
@@ -69,17 +70,17 @@ def open_run(
             if settings is None or settings.resume:
                 settings, checkpoint = _reopen(folder, given, complete)
             settings = replace(settings, model=start_model(settings.model, folder, bool(checkpoint)))
-            if not folder.settings.exists():
+            if not (is_reopened := folder.settings.exists()):
                 save_settings(folder, settings)
-            return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None
+            return options_of(settings), str(folder.path), str(checkpoint.path) if checkpoint else None, is_reopened
 
-        options, path, saved = processes.on_main(open_on_main)
+        options, path, saved, is_reopened = processes.on_main(open_on_main)
         agreed, folder = settings_of(typed_options(options, "the run")), RunFolder(Path(path))
         if saved:
             processes.each(lambda: _require_visible(Path(saved), "or copy that folder to each"))
         if agreed.parallel == "fsdp" and agreed.keep_checkpoints:
             processes.each(lambda: _require_visible(folder.metrics, "since each writes its own shard of a checkpoint"))
-        yield Run(agreed, folder, read_checkpoint(Path(saved)) if saved else None, processes)
+        yield Run(agreed, folder, read_checkpoint(Path(saved)) if saved else None, processes, is_reopened=is_reopened)
 
 
 def _name_of(data: Path) -> str:

@@ -95,6 +95,17 @@ def test_with_no_options_it_trains_the_demos_model_on_the_sample(command, model_
     assert len(metrics("runs/demo_sample-1")) == 2
 
 
+def test_a_run_that_named_the_default_model_and_has_no_checkpoint_keeps_it(
+    finetune, command, model_folder, monkeypatch
+):
+    monkeypatch.setattr(finetune_command, "DEFAULT_MODEL", str(model_folder))
+    with killed_after_step(1):
+        finetune("--steps", 2)
+    status, _, stderr = command("--resume", "--out", "run")
+    assert (status, "has no checkpoint" in stderr) == (0, True)
+    assert "no --model was given" not in stderr
+
+
 @pytest.mark.parametrize(
     ("options", "rates"),
     [
