@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from tinsmith.bench.diffusion.architectures import write_configurations
 from tinsmith.cli import main
-from tinsmith.sizes import GIB, parse_size
+from tinsmith.sizes import GIB, disk_size, parse_size
 
+from support.pipelines import write_images
 from support.runs import assert_same_weights
 from support.tiny_model import CONTEXT_LENGTH, save_tiny_model
 
@@ -120,6 +122,32 @@ def test_every_remedy_fits_and_finetune_names_the_same(plan, finetune, measurabl
     for remedy in planned["remedies"]:
         assert remedy["options"] in stderr
         assert plan(*options, *shlex.split(remedy["options"]))["fits"]
+
+
+def test_remedies_are_in_the_order_of_their_costs(plan):
+    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 8}), "--seq-len", 16, "--batch-size", 1]
+    options += ["--activation-checkpointing", "on", "--mac"]
+    remedies = plan(*options, "8GB")["remedies"]
+    assert [each["options"] for each in remedies] == [
+        "--optimizer adafactor",
+        "--step-in-backward on --offload-dir DIR",
+        "--method lora",
+    ]
+    assert ["to disk at each step" in each["costs"][-1] for each in remedies] == [False, True, False]
+
+    full, streamed, *quantized = plan(*options, "5GB")["remedies"]
+    assert (full["options"], streamed["options"]) == ("--optimizer adafactor --quantize int8", "--method lora")
+    assert [each["options"].split()[-1] for each in quantized] == ["int8", "nf4"]
+    read = disk_size(plan(*options, "5GB", "--method", "lora")["read_bytes_per_step"])
+    assert streamed["costs"] == ["changes the result", f"slower, and reads {read} from disk at each step"]
+
+
+@pytest.mark.parametrize("command", ["plan", "finetune"])
+def test_an_image_models_int8_weights_do_not_train(command, capsys):
+    model, data = write_configurations("klein", Path("klein")), write_images(Path("dog"), [(32, 32)])
+    assert main([command, "--model", str(model), "--data", str(data), "--method", "full", "--quantize", "int8"]) == 2
+    assert "only a language model's int8 weights can train; give --method lora" in capsys.readouterr().err
+    assert not list(Path().glob("runs/*"))
 
 
 def test_a_model_that_nothing_makes_fit_is_called_so(model_folder, capsys):
