@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from tinsmith.allocators import LIFT_THE_LIMIT
-from tinsmith.errors import Phrase, UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.planning.planner import Choice, Planner
 from tinsmith.planning.remedies import Remedy, find_remedies
+from tinsmith.runs.optimizers import momentum_of
 from tinsmith.runs.settings import Settings
 from tinsmith.sizes import disk_size, show_size
 
@@ -73,6 +74,9 @@ class Plan:
             cost = self.choice.needs.peak - freeing.needs.peak
             added = show_size(cost) if cost > 0 else "nothing"
             notes.append(f"gradients are kept until the step, since {obstacle}; that adds {added} to the peak")
+        idle = [str(Setting(name)) for name in ("state_bits", "offload_dir") if self.settings.is_given(name)]
+        if idle and momentum_of(self.settings) == 0:
+            notes.append(f"this optimizer keeps no momentum, so nothing is saved by {' or '.join(idle)}")
         if (stream := self.choice.stream).layers:
             read = disk_size(self.planner.bytes_read_per_step(self.settings, self.choice))
             notes.append(f"{stream.layers} of the {stream.of} frozen layers stream from disk: each step reads {read}")

@@ -150,6 +150,14 @@ def test_an_image_models_int8_weights_do_not_train(command, capsys):
     assert not list(Path().glob("runs/*"))
 
 
+@pytest.mark.parametrize("momentum", [0, 0.9])
+@pytest.mark.usefixtures("no_dry_run")
+def test_options_for_a_state_that_is_not_there_are_pointed_out(plan, model_folder, momentum):
+    options = ["--optimizer", "adafactor", "--momentum", momentum, "--state-bits", 4, "--offload-dir", "state"]
+    notes = plan("--model", model_folder, *options)["notes"]
+    assert any("nothing is saved by --state-bits or --offload-dir" in note for note in notes) == (not momentum)
+
+
 def test_a_model_that_nothing_makes_fit_is_called_so(model_folder, capsys):
     assert main(["plan", "--model", str(model_folder), "--device", "cpu", "--memory-limit", "0.01MB"]) == 0
     assert capsys.readouterr().out.endswith("no option makes this model fit\n")
