@@ -62,7 +62,9 @@ def device_budget(device: torch.device, local_processes: int = 1) -> Budget:
 
 
 def mac_budget(memory: int) -> Budget:
-    return Budget(metal_share(memory), f"that Metal grants on a {memory / GIB:g} GB Mac")
+    size = f"{memory / GIB:g}"
+    article = "an" if size.startswith("8") or size in ("11", "18") else "a"
+    return Budget(metal_share(memory), f"that Metal grants on {article} {size} GB Mac")
 
 
 @dataclass(frozen=True, eq=False)
