@@ -11,6 +11,7 @@ import functools
 import io
 import json
 import tempfile
+from typing import Any
 
 from tinsmith.allocators import metal_share
 from tinsmith.cli import main as tinsmith
@@ -23,36 +24,52 @@ RECIPES = {
     "Full": "",
     "In backward": "--step-in-backward on",
     "4-bit": "--step-in-backward on --state-bits 4",
-    "On disk": "--step-in-backward on --offload-dir state",
+    "Adafactor": "--optimizer adafactor",
+    "Adafactor on int8": "--optimizer adafactor --quantize int8",
     "LoRA": "--method lora",
     "int8": "--method lora --quantize int8",
     "NF4": "--method lora --quantize nf4",
 }
+LANGUAGE_ONLY = ("Adafactor on int8",)
 SHARE = 0.9  # of what Metal grants; above it, the plan says "barely"
 
 
 @functools.cache
-def planned_total(model: str, recipe: str) -> int:
+def planned(model: str, recipe: str, mac: str) -> dict[str, Any]:
     if model in PUBLISHED:
         with tempfile.TemporaryDirectory() as folder:
             published_config(model).save_pretrained(folder)
-            return planned_total(folder, recipe)
+            return planned(folder, recipe, mac)
     rows = "--batch-size 1" if is_pipeline(model) else "--batch-size 1 --seq-len 2048"
-    # A Mac that everything fits, so that no time goes into looking for remedies.
-    options = f"{rows} --method full {RECIPES[recipe]} --activation-checkpointing on --mac 1TB --json"
+    options = f"{rows} --method full {RECIPES[recipe]} --activation-checkpointing on --mac {mac} --json"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         if status := tinsmith(["plan", "--model", model, *options.split()]):
             raise SystemExit(status)
-    return int(json.loads(output.getvalue())["total_bytes"])
+    return dict(json.loads(output.getvalue()))
+
+
+def planned_total(model: str, recipe: str) -> int:
+    """On a Mac that everything fits, so that nothing streams and no time goes into looking for remedies."""
+    return int(planned(model, recipe, "1TB")["total_bytes"])
+
+
+def nf4_cell(model: str, mac: int) -> str:
+    """For a Mac on which no recipe leaves a tenth to spare with all its weights in memory."""
+    share, name, total = metal_share(mac * GIB), "NF4", planned_total(model, "NF4")
+    if total > share:
+        plan = planned(model, "NF4", f"{mac}GB")
+        if not plan["fits"]:
+            return "No room"
+        name, total = "Streamed" if plan["streamed_layers"] else name, plan["total_bytes"]
+    return f"{name}, {total / GIB:.1f}{', barely' * (total > SHARE * share)}"
 
 
 def cell(model: str, mac: int) -> str:
-    share = metal_share(mac * GIB)
-    for usable, recipes, remark in ((SHARE * share, RECIPES, ""), (share, ["NF4"], ", barely")):
-        for recipe in recipes:
-            if (total := planned_total(model, recipe)) <= usable:
-                return f"{recipe}, {total / GIB:.1f}{remark}"
-    return "No room"
+    is_for_images = model not in PUBLISHED and is_pipeline(model)
+    for recipe in (each for each in RECIPES if not (is_for_images and each in LANGUAGE_ONLY)):
+        if (total := planned_total(model, recipe)) <= SHARE * metal_share(mac * GIB):
+            return f"{recipe}, {total / GIB:.1f}"
+    return nf4_cell(model, mac)
 
 
 def main() -> None:

@@ -24,6 +24,9 @@ def test_the_recipes_and_a_cell_are_the_tools(tmp_path):
     assert list(cells)[2:] == list(tool["PUBLISHED"])
     recipe, total = cells["gpt-oss-20b"].split(", ")
     assert tool["planned_total"]("gpt-oss-20b", recipe) / 2**30 == pytest.approx(float(total), abs=0.1)
+    streamed = table_rows(page["language-models"])[1]["gpt-oss-20b"]
+    assert streamed.startswith("Streamed")
+    assert tool["nf4_cell"]("gpt-oss-20b", 16) == streamed
 
 
 def test_only_one_page_and_the_readme_say_that_nothing_has_run_on_a_mac():
