@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinsmith.diffusion import metadata
-from tinsmith.diffusion.components import Loader, locate_weights, open_stored
+from tinsmith.diffusion import components, metadata
+from tinsmith.diffusion.components import Loader, locate_weights
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.errors import UsageError
 from tinsmith.export.destination import writing
@@ -107,7 +107,8 @@ def _dora_scales(
     """DoRA divides a row by its norm after the update, and ComfyUI by its norm before. These make up for that."""
     if not (adapted := {path: each for path, each in layers.items() if _MAGNITUDE in each}):
         return
-    stored, empty = open_stored(pipeline, component), pipeline.empty_component(component, torch.float32)
+    # Through its module: a benchmark replaces it for a while, and this one may first be imported just then.
+    stored, empty = components.open_stored(pipeline, component), pipeline.empty_component(component, torch.float32)
     keys = {name: key for key, name in locate_weights(empty, stored).items()}
     layout = pipeline.layouts().get(component)
     turns = {part.name: part.rule.turn for parts in (layout.parts(empty) if layout else {}).values() for part in parts}
