@@ -76,7 +76,8 @@ def test_so_does_a_transformers_lora_of_a_masked_subject(family, quantize, saved
 def test_only_as_many_blocks_are_recomputed_as_memory_demands(saved, tinsmith_command, tmp_path, monkeypatch):
     options = ("--model", saved("flux2"), "--data", pipelines.write_images(tmp_path / "dog", [(32, 32)]))
     options += ("--resolution", 32, "--dtype", "fp32", "--device", "cpu", "--replay", "off")
-    monkeypatch.setattr("tinsmith.planning.planner._COMFORTABLE_SHARE", 1.0)
+    for share in ("_COMFORTABLE_SHARE", "_AMPLE_SHARE"):  # either margin is larger than all of so small a model
+        monkeypatch.setattr(f"tinsmith.planning.planner.{share}", 1.0)
     whole = tinsmith_command("plan", *options, "--json").json
     assert not whole["activation_checkpointing"]
     options += ("--memory-limit", f"{whole['total_bytes'] / 2**20 - 0.05:.2f}MB")
@@ -199,7 +200,7 @@ def test_a_plan_counts_the_text_encoders_that_are_trained(saved, tinsmith_comman
         (("--data", __file__), "needs --data to be a folder of images"),
         (("--model", "small-llama", "--from-scratch"), "is a folder of images"),
         (("--model", __file__), "is no .safetensors checkpoint; Tinsmith never loads pickles"),
-        (("--model", "small-llama", "--from-scratch", "--data", __file__), "--resolution is only for diffusion models"),
+        (("--model", "small-llama", "--from-scratch", "--data", __file__), "is only for diffusion models"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_no_folder(options, message, saved, finetune, tmp_path):
