@@ -35,7 +35,7 @@ def is_pipeline(name: str) -> bool:
             if is_pipeline(read_json(folder / "checkpoint.json")["options"]["model"]):
                 return True
         return any(os.path.isfile(folder / marker) for marker in (INDEX, LORA_FILE, LYCORIS_FILE))  # noqa: PTH113
-    if is_single_file(name):
+    if is_single_file(name) or _is_missing_file(name):
         return True
     if not _could_be_on_the_hub(name):
         return False
@@ -73,6 +73,8 @@ def open_pipeline(
         name, own = adapter.base, local_folder(adapter.base)
     elif own is not None and not (own / INDEX).is_file():
         raise UsageError(f"{name} has no {INDEX}, nor an adapter that names its base", _WHOLE)
+    if _is_missing_file(name):
+        raise UsageError(f"there is no file {name}", "correct the path, or put the checkpoint back there")
     if own is None and is_single_file(name):
         pipeline = _open_single_file(Path(name).expanduser().absolute())
     else:
@@ -167,6 +169,14 @@ def _fetch_index(name: str, adapter: "SavedAdapter | None", revision: str | None
             if adapter and not adapter.fingerprint:  # with one, the latest revision will do if it has the same weights
                 raise
     return fetch_snapshot(name, [INDEX], None)
+
+
+def _is_missing_file(name: str) -> bool:
+    """A repository's name may end like a file's, so OWNER/NAME is a path only if there is a folder OWNER."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if not name.lower().endswith(SINGLE_FILE_SUFFIX) or os.path.exists(path):  # noqa: PTH110
+        return False
+    return not _could_be_on_the_hub(name) or os.path.isdir(Path(path).parent)  # noqa: PTH112
 
 
 def _could_be_on_the_hub(name: str) -> bool:

@@ -212,3 +212,11 @@ def test_a_file_that_is_no_checkpoint_is_refused(generate, tmp_path):
     assert "is no checkpoint of" in generate(path, status=2).err
     path.write_bytes(path.read_bytes()[:-1])
     assert "cannot read" in generate(path, status=2).err
+
+
+@pytest.mark.parametrize("name", ["gone.safetensors", "models/gone.safetensors", "no/such/gone.safetensors"])
+def test_a_file_that_is_not_there_is_not_sought_on_the_hub(name, finetune, generate, tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert f"there is no file {name}" in generate(name, status=2).err
+    assert f"{name}; correct the path" in finetune(name, tmp_path / "run", status=2).err
