@@ -15,7 +15,8 @@ from tinsmith.cli.model_options import precision_for
 from tinsmith.cli.options import at_least, path_argument
 from tinsmith.cli.parsing import require_utf8
 from tinsmith.data.options import DataOptions
-from tinsmith.diffusion.data.folder import Example, Reading, is_image_folder, read_examples
+from tinsmith.diffusion.data.captions import PLACEHOLDER
+from tinsmith.diffusion.data.folder import Example, Reading, check_pixels, is_image_folder, read_examples
 from tinsmith.diffusion.pipeline import open_pipeline, require_libraries, why_no_pipeline
 from tinsmith.errors import Phrase, Setting, UsageError
 from tinsmith.runs.settings import CHOICES, IMAGE_OPTIONS, MOST_SAMPLE_STEPS, OPTIONS, Settings
@@ -69,6 +70,7 @@ def describe(folder: Path, options: DataOptions, arguments: argparse.Namespace) 
     if arguments.resolution is not None and arguments.resolution < 1:
         raise UsageError(f"--resolution must be at least 1, not {arguments.resolution}")
     examples, notes = examples_in(folder, arguments, options)
+    check_pixels(examples)
 
     from tinsmith.diffusion.data.dataset import crop_examples, split
 
@@ -95,6 +97,8 @@ def generate(arguments: argparse.Namespace, prompts: Sequence[str], first_seed: 
     if not 0 <= (arguments.guidance or 0) < math.inf:
         raise UsageError(f"--guidance must be a finite number from 0 on, not {arguments.guidance}")
     pipeline = open_quietly(arguments.model)
+    if pipeline.trigger:
+        requests = [(prompt.replace(PLACEHOLDER, pipeline.trigger.strip()), seed) for prompt, seed in requests]
 
     from tinsmith.diffusion.data.images import check_destination, free_folder, save_image
     from tinsmith.diffusion.sampling import Sampler, sample_images

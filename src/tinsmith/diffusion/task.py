@@ -15,7 +15,7 @@ from PIL import Image
 
 from tinsmith import devices
 from tinsmith.diffusion.components import Loader
-from tinsmith.diffusion.data.captions import PLACEHOLDER
+from tinsmith.diffusion.data.captions import PLACEHOLDER, describe_lost_trigger
 from tinsmith.diffusion.data.dataset import ImageSet, Row
 from tinsmith.diffusion.data.encodings import EncodeRequest, Encodings
 from tinsmith.diffusion.data.folder import Example
@@ -254,7 +254,8 @@ def load_diffusion_task(
     if settings.steps and (shown := settings.steps * settings.batch_size * settings.grad_accum) < len(images.train):
         unseen = Phrase("the run shows at most {:,} of the {:,} images; {epochs:1} shows all", shown, len(images.train))
         task.notes.append(str(unseen))
-    task.data_notes = [*images.notes, *notes, *cuts]
+    lost = describe_lost_trigger((each.caption for each in examples), loader.pipeline.trigger)
+    task.data_notes = [*images.notes, *notes, *cuts, *lost]
     task.notes += [f"{pipeline.title}: training the {' and the '.join(loaded.models)}", pipeline.describe_target()]
     task.notes += str(patch_diffusion(loaded.models)).splitlines()
     task.notes += [*describe_start(settings, pipeline.adapter, loaded.models), plan.verdict, *plan.notes]
@@ -266,6 +267,9 @@ def denoising_loss(
 ) -> float | None:
     """The loss on the held-out `images`, at the fixed noise at which a run scores its own. None if it is not finite."""
     batches, name = Batches(Encodings(loader, cache_dir)), loader.pipeline.denoiser
+    if loader.pipeline.adapters:
+        for line in describe_lost_trigger((row.example.caption for row in images.held_out), loader.pipeline.trigger):
+            note(line)
     with precision.computing():
         batches.prepare(images.held_out)
     with loader.borrowed(name) as model:

@@ -106,3 +106,9 @@ def test_generated_pictures_never_join_a_set(saved, tinsmith_command, tmp_path, 
     generate("--out", folder)
     assert epoch_of(images_of(folder, caption="x")) == epoch_of(images_of(tmp_path, caption="x")) == before
     assert len(images_of(tmp_path / "images-2", caption="x").rows) == 2
+
+
+def test_data_finds_a_photo_that_is_cut_short(tinsmith_command, tmp_path):
+    pipelines.image(0, (256, 256)).save(photo := tmp_path / "dog.jpg")
+    photo.write_bytes(photo.read_bytes()[:-1000])
+    assert "dog.jpg is damaged or cut short" in tinsmith_command("data", tmp_path, "--trigger", "sks", status=2).err

@@ -175,3 +175,22 @@ def test_a_run_with_all_of_it_passes_the_audit_and_resumes_exactly(saved, tinsmi
     for seed, prompt in enumerate(("sks, asleep", LONG)):
         paths = generate(whole, "--prompt", prompt, "--seed", seed, "--steps", 1, "--resolution", 32).out
         assert np.abs(grid[seed] - pixels(paths.splitlines()[1])).max() <= 1
+
+
+def test_an_adapter_remembers_its_trigger(saved, finetune, generate, tinsmith_command, tmp_path):
+    run, warning = tmp_path / "run", "the trigger sks, which no caption has; --trigger sks adds it"
+    assert warning not in finetune(saved("sd"), run, "--method", "lora", "--trigger", "sks").err
+    lines = generate(run, "--prompt", "[trigger] at sea", "--json").out.splitlines()
+    assert json.loads(lines[-1])["prompt"] == "sks at sea"
+    scoring = (
+        "eval",
+        "--model",
+        run,
+        "--data",
+        pipelines.write_images(tmp_path / "one", [(32, 32)]),
+        "--device",
+        "cpu",
+    )
+    assert tinsmith_command(*scoring).err.count(warning) == 1
+    assert warning not in tinsmith_command(*scoring, "--trigger", "sks").err
+    assert warning in finetune(run, tmp_path / "further", "--method", "lora").err

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tinsmith.data.readers.csv_files import csv_records
 from tinsmith.data.readers.files import DataFile
 from tinsmith.data.readers.small_files import read_text, read_values
 from tinsmith.data.records.layouts import plain_name
-from tinsmith.errors import Phrase, UsageError
+from tinsmith.errors import Phrase, Setting, UsageError
 
 TABLE = "metadata.csv"
 PLACEHOLDER = "[trigger]"
@@ -69,6 +69,14 @@ def with_trigger(caption: str, trigger: str) -> str:
 
 def without_trigger(caption: str, trigger: str) -> str:
     return re.sub(rf"({re.escape(PLACEHOLDER)}|{_as_word(trigger)}),? *", "", caption).strip(", ")
+
+
+def describe_lost_trigger(captions: Iterable[str], trigger: str | None) -> list[str]:
+    """A warning, if the word that an adapter was taught with is in none of the captions."""
+    if not (word := (trigger or "").strip()) or any(re.search(_as_word(word), each) for each in captions):
+        return []
+    cause = f"the adapter was trained with the trigger {word}, which no caption has"
+    return [str(Phrase("warning: {}; {} adds it", cause, Setting("trigger", word)))]
 
 
 def _as_word(text: str) -> str:

@@ -88,6 +88,15 @@ def read_examples(folder: Path, reading: Reading) -> tuple[list[Example], list[s
     return examples, notes
 
 
+def check_pixels(examples: list[Example]) -> None:
+    """Find the damage that no header shows. A run finds it as it fills its cache, and then never decodes again."""
+    from tinsmith.data.pictures.files import inspect_image
+
+    for each in examples:
+        for path in filter(None, (each.path, each.mask and each.mask.path)):
+            inspect_image(path, decodes=True)
+
+
 def _read(folder: Path, files: list[Path], reading: Reading, *, of_class: bool) -> tuple[list[Example], list[str]]:
     try:
         from tinsmith.data.pictures.files import inspect_image
