@@ -112,3 +112,11 @@ def test_data_finds_a_photo_that_is_cut_short(tinsmith_command, tmp_path):
     pipelines.image(0, (256, 256)).save(photo := tmp_path / "dog.jpg")
     photo.write_bytes(photo.read_bytes()[:-1000])
     assert "dog.jpg is damaged or cut short" in tinsmith_command("data", tmp_path, "--trigger", "sks", status=2).err
+
+
+@pytest.mark.parametrize(("name", "text"), [("metadata.jsonl", ""), ("metadata.csv", "file_name,text\n")])
+def test_metadata_that_lists_nothing_is_not_passed_over_in_silence(name, text, tinsmith_command, tmp_path):
+    pipelines.image(0).save(tmp_path / "dog.jpg")
+    (tmp_path / name).write_text(text)
+    result = tinsmith_command("data", tmp_path, "--caption", "a dog")
+    assert f"{name} lists no image" in result.out + result.err

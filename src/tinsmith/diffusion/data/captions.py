@@ -49,7 +49,10 @@ def read_captions(
     by_name, listed, fields = {plain_path(each): each for each in images}, set[Path](), (field,) if field else _FIELDS
     for metadata in _metadata_files(files):
         is_table = metadata.name.lower() == TABLE
-        for line, record in _table(metadata, fields, add_note) if is_table else read_values(metadata):
+        records = _table(metadata, fields, add_note) if is_table else list(read_values(metadata))
+        if not records:
+            add_note(f"warning: {metadata} lists no image")
+        for line, record in records:
             try:
                 image, text = _entry(record, metadata.parent, by_name, fields)
                 if image in listed:
