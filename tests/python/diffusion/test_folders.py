@@ -106,3 +106,17 @@ def test_generated_pictures_never_join_a_set(saved, tinsmith_command, tmp_path, 
     generate("--out", folder)
     assert epoch_of(images_of(folder, caption="x")) == epoch_of(images_of(tmp_path, caption="x")) == before
     assert len(images_of(tmp_path / "images-2", caption="x").rows) == 2
+
+
+def test_data_finds_a_photo_that_is_cut_short(tinsmith_command, tmp_path):
+    pipelines.image(0, (256, 256)).save(photo := tmp_path / "dog.jpg")
+    photo.write_bytes(photo.read_bytes()[:-1000])
+    assert "dog.jpg is damaged or cut short" in tinsmith_command("data", tmp_path, "--trigger", "sks", status=2).err
+
+
+@pytest.mark.parametrize(("name", "text"), [("metadata.jsonl", ""), ("metadata.csv", "file_name,text\n")])
+def test_metadata_that_lists_nothing_is_not_passed_over_in_silence(name, text, tinsmith_command, tmp_path):
+    pipelines.image(0).save(tmp_path / "dog.jpg")
+    (tmp_path / name).write_text(text)
+    result = tinsmith_command("data", tmp_path, "--caption", "a dog")
+    assert f"{name} lists no image" in result.out + result.err
