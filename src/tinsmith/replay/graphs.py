@@ -1,6 +1,5 @@
 """A tape as CUDA graphs, one for each set of weights. All on a card share one arena, since they run one at a time."""
 
-import math
 import threading
 import weakref
 from collections import defaultdict
@@ -13,12 +12,11 @@ from torch import Tensor
 
 from tinsmith.native import library
 from tinsmith.replay.calls import Buffer, Call
-from tinsmith.sizes import GIB, MIB
+from tinsmith.sizes import GIB
 
 MOST_ARENA_BYTES = GIB
 MOST_CALLS = 1 << 15  # in all of a card's graphs, for each of which the driver holds some memory
 _CALLS_PER_COPY = 2  # with fewer, copying inputs and outputs takes the host as long as the tape would
-_MOST_COPIED_BYTES = 96 * MIB  # with more, the card is the limit, and the copies only add to its work
 _MOST_SIGHTINGS = 1 << 10
 _COPYING = ("aten::copy_", "aten::_to_copy")
 
@@ -27,8 +25,7 @@ def suits(calls: Sequence[Call], copied: Sequence[Buffer], peak_bytes: int) -> b
     """Whether all of it is the card's work, and a graph would gain time at a bounded cost in memory."""
     is_on_card = bool(copied) and all(each.device.type == "cuda" for each in copied)
     is_worth_it = peak_bytes <= MOST_ARENA_BYTES and len(calls) >= _CALLS_PER_COPY * len(copied)
-    is_light = sum(math.prod(each.sizes) * each.dtype.itemsize for each in copied) <= _MOST_COPIED_BYTES
-    return is_on_card and is_worth_it and is_light and all(map(_is_capturable, calls))
+    return is_on_card and is_worth_it and all(map(_is_capturable, calls))
 
 
 def _is_capturable(call: Call) -> bool:
