@@ -32,9 +32,14 @@ def blocks(page: str) -> list[tuple[re.Match[str], list[Record], list[str]]]:
     found = []
     for block in BLOCK.finditer(page):
         records = [each for each in current(RESULTS / f"{block[3]}.jsonl") if each["benchmark"] == block[4]]
-        present = dict.fromkeys(unit for each in records for row in each["rows"] for unit in Row(**row).cells())
-        found.append((block, records, [unit for unit in block[5].split(" | ")[1:] or present if unit in present]))
+        present = dict.fromkeys(unit for each in records for unit in units_of(each))
+        units = [unit for unit in block[5].split(" | ")[1:] or present if unit in present]
+        found.append((block, [each for each in records if set(units) & set(units_of(each))], units))
     return found
+
+
+def units_of(record: Record) -> list[str]:
+    return [unit for row in record["rows"] for unit in Row(**row).cells()]
 
 
 def table(records: list[Record], units: list[str]) -> str:
