@@ -22,7 +22,7 @@ from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError, renaming
 from tinsmith.messages import note
 from tinsmith.models.files.folders import local_folder
-from tinsmith.runs.locating import start_of_run
+from tinsmith.runs.locating import resolution_of_run, start_of_run
 
 if TYPE_CHECKING:
     from tinsmith.evaluation.tasks import Tasks
@@ -97,10 +97,8 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     name, shortest = min(models, key=lambda model: model[1].context_length or sys.maxsize)
     lengths = row_lengths(arguments.seq_len, shortest.context_length, name, _DEFAULT_SEQ_LEN)
     kind = Agreement if is_judged else Perplexity
-    scorers = [
-        None if source is None else kind(source, each, lengths, images.side_of(arguments.resolution))
-        for _, each in models
-    ]
+    side = (images.side_of(arguments.resolution) or resolution_of_run(Path(files.location))) if has_pictures else None
+    scorers = [None if source is None else kind(source, each, lengths, side) for _, each in models]
     for line in scorers[-1].notes if scorers[-1] else ():
         note(line)
     tasks = _tasks(arguments, [each for _, each in models])

@@ -18,6 +18,7 @@ from tinsmith.diffusion.pipeline import is_pipeline
 from tinsmith.errors import UsageError
 from tinsmith.generation.options import SEED_LIMIT, Sampling
 from tinsmith.messages import note
+from tinsmith.runs.locating import resolution_of_run
 
 _TEXT_DEFAULTS = {"max_new_tokens": 256, "top_k": 0, "top_p": 1.0, "batch_size": 8}
 _OF_TEMPLATE = ("chat", "system", "tools", "template_option", "image")
@@ -59,7 +60,7 @@ def run(given: argparse.Namespace) -> int:
     if is_pipeline(arguments.model):
         images.refuse_text_options(given, _TEXT_OPTIONS)
         return images.generate(arguments, prompts, sampling.seed)
-    locate(arguments.model)
+    location = Path(locate(arguments.model))
     images.refuse_image_options(arguments, images.GENERATE_OPTIONS, has_pictures=bool(arguments.image))
     album, side = Album(), images.side_of(arguments.resolution)
     shown = [album.add(each, Path(), "--image") for each in arguments.image or ()]
@@ -78,7 +79,7 @@ def run(given: argparse.Namespace) -> int:
 
     files = open_named(arguments.model)
     templated = _of_template(arguments) or (bool(files.tokenizer.chat_template) and not arguments.raw)
-    pictures = PictureTokens(album, list(album.pictures), files, side) if shown else None
+    pictures = PictureTokens(album, list(album.pictures), files, side or resolution_of_run(location)) if shown else None
     chat = Chat(arguments.system, tools, variables, pictures, shown) if templated else None
     prompter = Prompter(files, arguments.max_new_tokens, arguments.stop, chat)
     requests = [prompter.request(prompt) for prompt in prompts]

@@ -9,6 +9,7 @@ from pathlib import Path
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note, refuse_web_address
 from tinsmith.runs.checkpoint import newest_first
+from tinsmith.runs.config import read_config
 from tinsmith.runs.folder import RunFolder
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "model_index.json")
@@ -33,6 +34,13 @@ def start_of_run(model: Path) -> str | None:
         return base if model in (run.final, run.best) and isinstance(base, str) else None
     except (OSError, ValueError, LookupError, TypeError):  # not a run's folder
         return None
+
+
+def resolution_of_run(model: Path) -> int | None:
+    """The one that a run was given, from its final/ or its best/."""
+    run = RunFolder(model.parent)
+    is_its_own = model in (run.final, run.best) and run.settings.is_file()
+    return read_config(run.settings).get("resolution") if is_its_own else None
 
 
 def _locate(name: str, path: Path) -> str:

@@ -267,6 +267,16 @@ def test_a_large_picture_is_scaled_down_only_where_that_saves_tokens(command):
         assert ("scaled 1 of the pictures down" in said) == (family == "qwen3_vl")
 
 
+def test_a_result_sees_pictures_at_its_runs_resolution(command):
+    shape(0, (96, 48)).save("wide.png")
+    write_lines("wide.jsonl", [{"question": "?", "answer": "Red", "image": "wide.png"}])
+    publish_seeing("qwen3_vl", "base")
+    command("finetune --model base --data wide.jsonl --resolution 32 --steps 1 --out run")
+    for words in ("generate --prompt ? --image wide.png --max-new-tokens 1", "eval --data wide.jsonl"):
+        assert "area of 32 x 32" in command(f"{words} --model run").err
+        assert "area of 48 x 48" in command(f"{words} --model run --resolution 48").err
+
+
 def test_a_model_without_a_tower_is_refused(command):
     save_tiny_model("text")
     refusal = "chats.jsonl, line 1: there is a picture, but text has no vision tower"
