@@ -130,6 +130,15 @@ def test_any_other_rating_is_no_verdict(dump, extra):
     assert dump("a.jsonl", lines(plain | extra)) == [plain]
 
 
+@pytest.mark.parametrize(("good", "bad"), [(1, -1), ("positive", "Negative"), ("good", "bad"), (True, False)])
+def test_an_answer_that_is_rated_as_bad_is_not_imitated_unasked(dump, good, bad):
+    log = lines(*({"prompt": "q", "response": "a", "rating": each} for each in (good, bad)))
+    assert 'line 2: "rating" marks this answer as bad' in dump.refusal("a.jsonl", log)
+    assert [each["label"] for each in dump("a.jsonl", log, "--objective kto")] == [True, False]
+    assert len(dump("a.jsonl", log, "--objective sft")) == 2
+    assert dump("reviews.jsonl", lines({"text": "Dull.", "rating": bad})) == [{"text": "Dull."}]
+
+
 def test_what_gives_no_verdict_is_skipped_by_name(dump):
     empty, parted = TEXTS | {"rejected": " "}, {"chosen": [*BEFORE, GOOD], "rejected": [user("Why?"), BAD]}
     assert dump("a.jsonl", lines(TEXTS | {"rejected": "Sn."}, empty, parted, TEXTS)) == [TEXTS]

@@ -30,6 +30,7 @@ TAKES_LABELS = {"auto": True, "kto": True, "dpo": False, "orpo": False}
 # Verdicts that may as well be classes or marks on a scale.
 _AMBIGUOUS = dict.fromkeys(("1", "1.0", "+1", "yes", "positive"), True)
 _AMBIGUOUS |= dict.fromkeys(("0", "0.0", "-1", "-1.0", "no", "negative"), False)
+_BAD_ON_ANY_SCALE = ("-1", "-1.0", "negative")
 _LABELS = ("label", "ktotag")
 # These often hold something else, such as a count or a comment. The likeliest to be a verdict is first.
 _RATINGS = ("thumbsup", "thumbs", "thumb", "vote", "feedback", "rating")
@@ -53,10 +54,7 @@ class _Marks:
 def read_judged(fields: Fields, options: DataOptions, objective: str) -> tuple[Judged | str, Layout] | None:
     """The record, or why it has nothing to train on, with its layout. None if it gives no verdict."""
     if objective == "auto" and (options.text_field or options.prompt_field or options.messages_field):
-        key = _rating(fields, _marks_of(tuple(fields), options).ratings, objective)
-        if key and not options.text_field and not verdict_of(fields[key]):
-            remedy = Phrase("give {objective:kto} to learn from the verdicts, or keep only the good answers")
-            raise WrongKindError(f"{show(key)} marks this answer as bad, and it would be imitated", remedy)
+        _refuse_bad(fields, options)
         return None  # the user has named what to train on
     fields = unwrapped(fields)
     marks = _marks_of(tuple(fields), options)
@@ -64,6 +62,7 @@ def read_judged(fields: Fields, options: DataOptions, objective: str) -> tuple[J
     if is_pair or (marks.label is None and marks.chosen and marks.rejected):
         return _read_pair(_with_lists(fields), marks, options)
     if (label := marks.label or _rating(fields, marks.ratings, objective)) is None:
+        _refuse_bad(fields, options)
         return None
     return _read_labelled(fields, label, marks.rest, options, objective)
 
@@ -82,6 +81,15 @@ def _rating(fields: Fields, keys: tuple[str, ...], objective: str) -> str | None
         if plain_name(str(value)) in THUMBS or ("thumb" in plain_name(key) and verdict_of(value) is not None):
             return key
     return keys[0] if keys and objective == "kto" else None
+
+
+def _refuse_bad(fields: Fields, options: DataOptions) -> None:
+    """Of a record that would be imitated. Plain text has no answer to rate."""
+    for key in _marks_of(tuple(fields), options).ratings:
+        is_bad = verdict_of(fields[key]) is False or str(fields[key]).strip().lower() in _BAD_ON_ANY_SCALE
+        if is_bad and choose_layout(fields, layouts_of(tuple(fields), options)).kind != "text":
+            remedy = Phrase("give {objective:kto} to learn from the verdicts, or keep only the good answers")
+            raise WrongKindError(f"{show(key)} marks this answer as bad, and it would be imitated", remedy)
 
 
 def may_judge(keys: tuple[str, ...], options: DataOptions) -> bool:
