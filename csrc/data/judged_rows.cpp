@@ -14,7 +14,9 @@ std::size_t padded(std::size_t size, Grain grain) {
 }
 
 // Padding has no gradient, so it may stand for any of `count` places. A GPU adds to different ones faster.
-std::int64_t any_place(std::size_t index, std::size_t count) { return static_cast<std::int64_t>(index % count); }
+std::int64_t any_place(std::size_t index, std::size_t count) {
+  return static_cast<std::int64_t>(index % std::max<std::size_t>(count, 1));
+}
 
 std::size_t prompt_size(Sample sample) {
   return static_cast<std::size_t>(std::ranges::find_if(sample.tokens, is_trained) - sample.tokens.begin());

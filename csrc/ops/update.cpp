@@ -37,7 +37,7 @@ Kernel update_kernel(int weight_type, int gradient_type, int bits, int moments, 
       .scratch = "UpdateScratch",
       .threads = kUpdateThreads,
       // Quantized state needs many warps to hide its arithmetic; the other variants hold too much for so few registers.
-      .resident_groups = bits <= 8 && gradient_type != kFloat32 && !(int8 && bits != 0) ? 7U : 4U,
+      .resident_groups = bits <= 8 && gradient_type != kFloat32 && (!int8 || bits == 0) ? 7U : 4U,
   };
 }
 
