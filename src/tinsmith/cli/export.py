@@ -14,6 +14,7 @@ from tinsmith.errors import UsageError, renaming
 from tinsmith.export import gguf_kinds
 from tinsmith.export.destination import check_free
 from tinsmith.messages import note
+from tinsmith.runs.locating import resolution_of_run, run_saw_pictures
 from tinsmith.runs.settings import CHOICES
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     base = arguments.model and locate(arguments.model)
 
     from tinsmith import devices
-    from tinsmith.export import language, mlx, peft_adapter
+    from tinsmith.export import language, llama_cpp, mlx, peft_adapter
     from tinsmith.models.opening import open_model, silence_logging
 
     silence_logging()
@@ -118,10 +119,11 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
-    export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device)
+    seen = (resolution_of_run(Path(location)), run_saw_pictures(Path(location)))
+    export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device, *seen)
     with _explaining_out_of_memory():
         if kind in ("gguf", "ollama"):
-            return language.export_gguf(export, for_ollama=kind == "ollama")
+            return llama_cpp.export_gguf(export, for_ollama=kind == "ollama")
         return mlx.export_mlx(export) if kind == "mlx" else language.export_model(export)
 
 

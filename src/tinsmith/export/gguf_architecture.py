@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tinsmith.errors import Phrase, UsageError
+from tinsmith.export.gguf_file import NoGgufError
 from tinsmith.models.families import FAMILIES, family_of
 from tinsmith.models.families.shared import head_width
 from tinsmith.models.families.spec import Gguf, Keys, Tensors
@@ -20,12 +20,6 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # llama.cpp has these built in.
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 _UNROTATED = 1e30  # divides a frequency that is to be zero
-
-
-class NoGgufError(UsageError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"this model cannot be written as GGUF: {reason}", Phrase("export it with {format:hf}"))
-        self.reason = reason
 
 
 def spec_of(config: Any) -> Gguf:

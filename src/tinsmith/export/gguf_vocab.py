@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from tinsmith.export.gguf_architecture import NoGgufError, spec_of
+from tinsmith.export.gguf_architecture import spec_of
+from tinsmith.export.gguf_file import NoGgufError
 from tinsmith.messages import some_of
 
 if TYPE_CHECKING:

@@ -19,7 +19,6 @@ from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.models.layer_names import text_name
 from tinsmith.models.opening import ModelFiles
-from tinsmith.models.sight import PROCESSOR_FILES
 from tinsmith.models.wrappers import has_sight
 
 _ONLY_IN_MLX_VLM = ("idefics3",)
@@ -34,8 +33,8 @@ def export_mlx(export: Export) -> list[str]:
     spec = family_of(text.model_type).mlx or Mlx()
     is_misread = weights.rearrange_experts(stacked=spec.stacks_experts) and files.published.library != "MLX"
     adapter = files.adapter if export.dtype is None and export.quantize == "none" and not is_misread else None
-    if adapter and any((adapter.folder / name).is_file() for name in PROCESSOR_FILES):
-        adapter = None  # it has learned from pictures, which mlx-lm cannot show it
+    if export.learned_from_pictures:
+        adapter = None  # mlx-lm cannot show it any
     is_in_mlx_lm = config.model_type not in _ONLY_IN_MLX_VLM
     if adapter and is_in_mlx_lm and _runs_base_right(export) and (converted := _as_adapter(files, adapter, spec)):
         settings, tensors = converted

@@ -18,7 +18,6 @@ from tinsmith.export.gguf_vocab import begins_with_bos
 from tinsmith.models.families.spec import Gguf
 from tinsmith.models.opening import ModelFiles
 
-MODEL_FILE = "model.gguf"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _ELSEWHERE = Phrase("export it with {format:gguf} for llama.cpp or LM Studio, which run the template itself")
 _SYSTEM, _TOOL_LIST, _TOOL_NAME, _CALL_ID = "MarkSystemKram", "MarkToolsKram", "MarkFunction", "MarkIdent"
@@ -67,7 +66,7 @@ _FIELDS = {"r": "$message.Thinking", "n": ".Function.Name", "k": "$key", "v": "$
 
 
 def modelfile(files: ModelFiles, spec: Gguf) -> tuple[str, list[str]]:
-    """Its text, and warnings of where Ollama's prompt is not that of the chat template."""
+    """All but its FROM lines, and warnings of where Ollama's prompt is not that of the chat template."""
     tokenizer, generation = files.tokenizer, files.generation_config
     lines, warnings = _template(tokenizer, spec)
     stops = tokenizer.convert_ids_to_tokens(sorted({*files.stop_ids, tokenizer.eos_token_id} - {None}))
@@ -76,7 +75,7 @@ def modelfile(files: ModelFiles, spec: Gguf) -> tuple[str, list[str]]:
     values = {name: getattr(generation, name, None) for name in _SAMPLING}
     values["repeat_penalty"] = getattr(generation, "repetition_penalty", None) or 1.0  # Ollama's default is 1.1
     lines += [f"PARAMETER {name} {value}" for name, value in values.items() if value is not None]
-    return "\n".join([f"FROM ./{MODEL_FILE}", *lines, ""]), warnings
+    return "\n".join([*lines, ""]), warnings
 
 
 def _template(tokenizer: Any, spec: Gguf) -> tuple[list[str], list[str]]:
@@ -108,7 +107,8 @@ class Probe:
         self._tokenizer = tokenizer
         self._bos = tokenizer.bos_token if begins_with_bos(tokenizer) else ""  # Ollama adds that one
         self.has_think_tags = "</think>" in tokenizer.get_chat_template()
-        self._takes_system = True
+        self._takes_system = self._takes_strings = True
+        self._takes_strings = bool(_MARK.search(self.render("Q") or ""))  # SmolVLM's takes only lists of parts
         self._takes_system = _SYSTEM in (self.render("Q", system=True) or "")
 
     def render(self, kinds: str, system: bool = False, tools: bool = False, thinking: bool | None = None) -> str | None:
@@ -118,6 +118,8 @@ class Probe:
             messages.insert(0, {"role": "system", "content": _SYSTEM})
         elif system:  # it goes in front of the first question, as is usual
             messages[0]["content"] = f"{_SYSTEM}\n\n{messages[0]['content']}"
+        if not self._takes_strings:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         switch = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         options = {"tools": _TOOLS if tools else None, "tokenize": False, "add_generation_prompt": True, **switch}
         try:

@@ -21,6 +21,7 @@ from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.export.gguf import describe_missing_gguf
+from tinsmith.export.gguf_projector import describe_missing_projector
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
 from tinsmith.language.pictures import FeatureCache, cached_features
@@ -182,7 +183,7 @@ def load_language_task(
     task.notes += files.describe_format(quantization_scheme(model))
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
     task.notes += describe_missing_gguf(files.config, files.tokenizer)
-    task.notes += ["the result keeps its sight, but an export for llama.cpp or Ollama is text only"] * bool(features)
+    task.notes += describe_missing_projector(files) if features else []
     task.prompting = {**task.prompting, "trained_tokens": untrained}
     task.follow(plan)
     return task

@@ -5,6 +5,7 @@ import json
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note, refuse_web_address
@@ -27,13 +28,25 @@ def locate_model(name: str) -> str:
 
 def start_of_run(model: Path) -> str | None:
     """The model that a run began from, given its final/ or its best/."""
+    summary = _summary_of_run(model)
+    try:
+        base = summary["base"] if "base" in summary else summary["settings"]["model"]  # as earlier runs have it
+    except (LookupError, TypeError):
+        return None
+    return base if isinstance(base, str) else None
+
+
+def run_saw_pictures(model: Path) -> bool:
+    """Whether a language model learned from any, given its run's final/ or best/."""
+    return bool(_summary_of_run(model).get("saw_pictures"))
+
+
+def _summary_of_run(model: Path) -> dict[str, Any]:
     run = RunFolder(model.parent)
     try:
-        summary = json.loads(run.summary.read_bytes())
-        base = summary["base"] if "base" in summary else summary["settings"]["model"]  # as earlier runs have it
-        return base if model in (run.final, run.best) and isinstance(base, str) else None
-    except (OSError, ValueError, LookupError, TypeError):  # not a run's folder
-        return None
+        return dict(json.loads(run.summary.read_bytes())) if model in (run.final, run.best) else {}
+    except (OSError, ValueError, TypeError):  # not a run's folder
+        return {}
 
 
 def resolution_of_run(model: Path) -> int | None:

@@ -83,6 +83,7 @@ class Outcome:
             "device": str(task.precision.device),
             "dtype": str(task.precision.dtype).removeprefix("torch."),
             "base": None if settings.from_scratch else portable_options(settings)["model"],
+            "saw_pictures": "processor" in task.prompting,
             "notes": list(task.notes),
             "settings": asdict(replace(settings, max_grad_norm=settings.clipping_norm or 0.0)),
             "versions": {"tinsmith": tinsmith.__version__, "torch": torch.__version__},

@@ -1,19 +1,14 @@
 """`--format ollama`, in an Ollama server of the test's own on the loopback address."""
 
 import json
-import os
-import socket
-import subprocess
-import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pytest
 import torch
 
 from support.chat_corpus import source_of
-from support.consumers import needs_ollama, run
+from support.consumers import needs_ollama
+from support.model_servers import serving_ollama
 from support.published import change_json, load_published, publish
 from support.tiny_model import CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
 
@@ -32,49 +27,12 @@ TEMPLATES = {
     "today's date": "{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE.removeprefix("{{ bos_token }}"),
 }
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-class Ollama:
-    def __init__(self, folder):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
-        settings = {"HOME": str(folder), "OLLAMA_HOST": self.address, "OLLAMA_NO_CLOUD": "1"}
-        self.environment = {"PATH": os.environ["PATH"], **settings}
-
-    def ask(self, path, **request):
-        body = json.dumps(request).encode() if request else None
-        try:
-            with _DIRECT.open(f"http://{self.address}/api/{path}", body, timeout=120) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            raise AssertionError(error.read().decode()) from None
-
-    def create(self, name, folder):
-        run("ollama", "create", name, "-f", Path(folder, "Modelfile"), env=self.environment)
-
-    def chat(self, name, messages, tokens=12, **request):
-        options = {"temperature": 0, "num_predict": tokens, "num_thread": 1}
-        return self.ask("chat", model=name, messages=messages, stream=False, options=options, **request)
 
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    client = Ollama(folder := tmp_path_factory.mktemp("ollama"))
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen(["ollama", "serve"], env=client.environment, stdout=log, stderr=log)
-    try:
-        for _ in range(600):
-            try:
-                client.ask("version")
-                break
-            except OSError:
-                time.sleep(0.1)
+    with serving_ollama(tmp_path_factory.mktemp("ollama")) as client:
         yield client
-    finally:
-        server.terminate()
-        server.wait(60)
 
 
 def conversation(roles):

@@ -24,6 +24,7 @@ _QWEN_TOKENS = {
 }
 _QWEN_PIXELS = {"patch_size": 2, "merge_size": 2, "size": {"shortest_edge": 64, "longest_edge": 4096}}
 _QWEN = (_QWEN_TOKENS, ("<|im_end|>", "<|im_start|>"), "Qwen2VL", _QWEN_PIXELS, {})
+_TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # The template's name in trl, the named tokens, those of turns with the closing one first, the image processor with
 # its options, and the processor's options.
 _FAMILIES = {
@@ -49,7 +50,7 @@ _FAMILIES = {
     "idefics3": (
         "smolvlm",
         {"image_token": "<image>"},
-        ("<end_of_utterance>", "<|im_start|>", "<fake_token_around_image>", "<global-img>"),
+        ("<end_of_utterance>", "<|im_start|>", "<fake_token_around_image>", "<global-img>", *_TILES, "\n\n"),
         "Idefics3",
         {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
         {"image_seq_len": 4},
@@ -57,7 +58,7 @@ _FAMILIES = {
 }
 _FAMILIES["gemma4_unified"] = (*_FAMILIES["gemma4"][:3], "Gemma4Unified", *_FAMILIES["gemma4"][4:])
 SEEING = tuple(_FAMILIES)
-_SIGLIP = MULTIMODAL["gemma3"]["vision_config"] | {"image_size": 16}
+_SIGLIP = MULTIMODAL["gemma3"]["vision_config"] | {"image_size": 16, "intermediate_size": 24}
 _TOWERS = MULTIMODAL | {
     "gemma3": {"vision_config": _SIGLIP, "mm_tokens_per_image": 16},
     "gemma4": {
@@ -94,18 +95,23 @@ def processor_of(family):
     return lenient(**parts, **options, chat_template=template)
 
 
-def publish_seeing(family, folder, *, is_lively=True):
+def publish_seeing(family, folder, *, is_lively=True, **of_the_tower):
     processor, (kind, changes) = processor_of(family), traits("llama" if family == "idefics3" else family)
     tokenizer = processor.tokenizer
     changes |= {"vocab_size": _VOCABULARY, "max_position_embeddings": 1024, "eos_token_id": tokenizer.eos_token_id}
     if family.startswith("gemma4"):
         changes |= {"vocab_size_per_layer_input": _VOCABULARY, "use_bidirectional_attention": "vision"}
+        changes["pad_token_id"] = 0  # as published, and as llama.cpp takes it to be
+    if family == "idefics3":
+        changes["attention_bias"] = False  # as published
     text = tiny_model("qwen3" if family == "qwen3_vl" else kind, **changes).config
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(each) for name, each in _FAMILIES[family][1].items()}
     if family == "gemma3":
         ids = {name.replace("_id", "_index"): each for name, each in ids.items()}
     parts = {"text_config": text.to_dict() | {"model_type": kind}, "tie_word_embeddings": text.tie_word_embeddings}
-    config = transformers.AutoConfig.for_model(family, **parts, **ids, **json.loads(json.dumps(_TOWERS[family])))
+    towers = json.loads(json.dumps(_TOWERS[family]))
+    towers["vision_config"] |= of_the_tower
+    config = transformers.AutoConfig.for_model(family, **parts, **ids, **towers)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForImageTextToText.from_config(config)

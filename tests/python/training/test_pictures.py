@@ -162,7 +162,6 @@ def test_an_adapter_fits_the_whole_model_in_peft(command):
     )
     assert "mlx_vlm.generate" in command("export run --format mlx --out mlx").err
     assert names_a_tower(load_published("mlx").state_dict())
-    assert "text only" in command("export run --out model.gguf").err
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

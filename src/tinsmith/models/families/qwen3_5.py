@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.models.families import qwen3_next, shared
-from tinsmith.models.families.spec import Family, Keys, Tensors
-
-
-def _three_axes(config: Any) -> Keys:
-    """The frequencies are dealt in turn to time, height and width, which for text are all the position."""
-    count = int(shared.head_width(config) * config.rope_parameters.get("partial_rotary_factor", 1)) // 2
-    return {"rope.dimension_sections": [(count + 2) // 3, (count + 1) // 3, count // 3, 0]}
+from tinsmith.models.families.spec import Family, Tensors
 
 
 def _tiled_value_heads(config: Any, name: str, tensor: Tensor) -> Tensors:
@@ -32,7 +26,7 @@ def _tiled_value_heads(config: Any, name: str, tensor: Tensor) -> Tensors:
 GGUF = replace(
     qwen3_next.GGUF,
     architecture="qwen35",
-    settings=(qwen3_next.gated_delta, _three_axes),
+    settings=(qwen3_next.gated_delta, shared.three_axes),
     layout=(_tiled_value_heads, *qwen3_next.GGUF.layout),
     refusals=qwen3_next.REFUSALS,
 )

@@ -47,6 +47,15 @@ def experts(config: Any) -> Keys:
     }
 
 
+def three_axes(config: Any) -> Keys:
+    """The frequencies are dealt in turn to time, height and width, until the last two have their share."""
+    rope = config.rope_parameters
+    count = int(head_width(config) * rope.get("partial_rotary_factor", 1)) // 2
+    _, height, width = rope.get("mrope_section") or (count,) * 3
+    height, width = min(height, (count + 1) // 3), min(width, count // 3)
+    return {"rope.dimension_sections": [count - height - width, height, width, 0]}
+
+
 def stacked_experts(_: Any, name: str, tensor: Tensor) -> Tensors:
     if name.endswith("experts.gate_up_proj"):
         gate, up = tensor.chunk(2, dim=1)

@@ -42,15 +42,15 @@ class Processor:
         if self.side not in _RESOLUTIONS:
             raise UsageError(Phrase("{resolution} must be from {} to {}", _RESOLUTIONS[0], _RESOLUTIONS[-1]))
         _check_sight(files)
+        images = open_image_processor(files)
         with _naming_torchvision(files.repository.name), explaining_failures(files.repository.name):
-            self._own, options = _open(files)
+            self._own, options = _open(files, images)
             paths = filter(None, map(files.repository.fetch_optional, PROCESSOR_FILES))
             self.files = {path.name: path.read_text(encoding="utf-8") for path in paths}  # which an adapter keeps
         self.chat_template: Any = self._own.chat_template
         self.placeholder = str(self._own.image_token)  # which a template writes
         self.slot_id = int(files.config.image_token_id)  # where the tower's features go
         self.slot = str(files.tokenizer.convert_ids_to_tokens(self.slot_id))
-        images = self._own.image_processor
         self.identity = repr(
             (type(images).__name__, images.to_json_string(), options, transformers.__version__, self.side)
         )
@@ -93,10 +93,15 @@ def _check_sight(files: ModelFiles) -> None:
         is_known = getattr(files.config, "vision_config", None) is None or files.published.text_type is not None
         lack = "has no vision tower" if is_known else f"is a {files.config.model_type}, whose tower Tinsmith cannot run"
         raise UsageError(f"there is a picture, but {name} {lack}", remedy)
+
+
+def open_image_processor(files: ModelFiles) -> Any:
+    name, hub = files.repository.name, files.repository.options
     if not any(map(files.repository.fetch_optional, PROCESSOR_FILES)):
-        raise UsageError(
-            f"there is a picture, but {name} has no {PROCESSOR_FILES[0]}", "save its processor into the same folder"
-        )
+        cause = f"{name} has no {PROCESSOR_FILES[0]}, which pictures need"
+        raise UsageError(cause, "save its processor into the same folder")
+    with _naming_torchvision(name), explaining_failures(name):
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, **hub)
 
 
 @contextmanager
@@ -113,12 +118,12 @@ def _naming_torchvision(name: str) -> Iterator[None]:
         raise
 
 
-def _open(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
+def _open(files: ModelFiles, images: Any) -> tuple[Any, dict[str, Any]]:
     """The processor, and its own options."""
     name, hub = files.repository.name, files.repository.options
     kind: Any = transformers.PROCESSOR_MAPPING[type(files.config)]
     parts: dict[str, Any] = dict.fromkeys(kind.get_attributes())
-    parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, **hub)
+    parts["image_processor"] = images
     parts["tokenizer"] = copy.deepcopy(files.tokenizer)  # some processors add tokens
     saved, known = kind.get_processor_dict(name, **hub)[0], inspect.signature(kind.__init__).parameters
     options = {key: each for key, each in saved.items() if key in known and key not in parts}

@@ -71,7 +71,7 @@ class Tower:
         config = {key: each for key, each in files.config.to_dict().items() if key not in ("_name_or_path", "dtype")}
         del config["text_config"]
         digest.update(repr((config, self._processor.identity, self._device.type, self._dtype)).encode())
-        for _, value in self._weights(self._empty()):
+        for _, value in tower_weights(files, self._empty()):
             digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
@@ -153,15 +153,6 @@ class Tower:
     def _empty(self) -> Any:
         return empty_model(AutoModelForImageTextToText, self._files.config, self._own_dtype)
 
-    def _weights(self, model: Any) -> Iterator[tuple[str, Tensor]]:
-        """The tower's, under the model's names."""
-        stored = self._files.stored_weights()
-        names = locate_keys(model, sorted(stored.shapes))
-        yield from ((name, stored.read(key)) for key, name in names.items() if wrappers.is_of_sight(name))
-        for conversion in conversions(model, stored.shapes):
-            if wrappers.is_of_sight(conversion.name):
-                yield from conversion.read(stored, model).items()
-
     def _load(self) -> Any:
         """All other weights are zeros that take no memory."""
         files, device = self._files, self._device
@@ -169,7 +160,7 @@ class Tower:
             model = AutoModelForImageTextToText.from_config(copy.deepcopy(files.config), dtype=self._own_dtype).eval()
         state = model.state_dict()
         lacking, misfits = set(filter(wrappers.is_of_sight, state)), []
-        for name, value in self._weights(model):
+        for name, value in tower_weights(files, model):
             lacking.discard(name)
             misfits += [name] * (value.shape != state[name].shape)
             assign(model, [name], value.to(device, state[name].dtype))
@@ -182,6 +173,16 @@ class Tower:
             if isinstance(table, nn.Embedding):
                 vars(table)["forward"] = lambda ids, width=table.embedding_dim: zero.repeat(*ids.shape, width)
         return model.to(device)
+
+
+def tower_weights(files: ModelFiles, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The base's, under the names of `model`, which is the whole one."""
+    stored = files.stored_weights()
+    names = locate_keys(model, sorted(stored.shapes))
+    yield from ((name, stored.read(key)) for key, name in names.items() if wrappers.is_of_sight(name))
+    for conversion in conversions(model, stored.shapes):
+        if wrappers.is_of_sight(conversion.name):
+            yield from conversion.read(stored, model).items()
 
 
 def _has_axes(positions: Any) -> bool:
