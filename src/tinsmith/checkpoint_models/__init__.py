@@ -12,7 +12,7 @@ from pathlib import Path
 from tinsmith.errors import Phrase, UsageError
 from tinsmith.messages import note
 from tinsmith.runs.checkpoint import Checkpoint, DamagedCheckpointError, checksums_of, is_checkpoint, whole_checkpoint
-from tinsmith.runs.config import as_path
+from tinsmith.runs.config import as_path, to_toml
 from tinsmith.runs.folder import RunFolder
 from tinsmith.runs.locating import is_model
 
@@ -30,11 +30,10 @@ def as_model(name: str) -> str:
     if key not in _rebuilt:
         checkpoint = _whole(path)
         run = RunFolder(Path((scratch := tempfile.TemporaryDirectory(prefix="tinsmith-")).name))
-        options = checkpoint.manifest.options
         with run.writing("make room there, or set TMPDIR to a folder on another disk"):
             run.final.mkdir()
             _rebuild(checkpoint, run.final)
-            run.summary.write_text(json.dumps({"base": None if options["from_scratch"] else options["model"]}))
+            _describe(checkpoint, run)
         _rebuilt[key] = scratch
     return str(RunFolder(Path(_rebuilt[key].name)).final)
 
@@ -58,6 +57,17 @@ def start_model(name: str, folder: RunFolder, has_begun: bool) -> str:
 
     folder.write_folder(folder.start, write, Phrase("make room there, or change {out}"))
     return str(folder.start)
+
+
+def _describe(checkpoint: Checkpoint, run: RunFolder) -> None:
+    """Writes what runs/locating.py reads of a run."""
+    from tinsmith.training.storage.saving import prompting_of
+
+    options = checkpoint.manifest.options
+    base = None if options["from_scratch"] else options["model"]
+    run.summary.write_text(json.dumps({"base": base, "saw_pictures": "processor" in prompting_of(checkpoint)}))
+    if resolution := options.get("resolution"):
+        run.settings.write_text(to_toml({"resolution": resolution}))
 
 
 def _is_bare_checkpoint(path: Path) -> bool:

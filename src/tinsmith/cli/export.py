@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rounding = "how the base's weights are rounded before the adapter is added (default: none; a pipeline's as trained)"
     option("--quantize", choices=CHOICES["quantize"], help=rounding)
     option("--model", type=model_argument, metavar="BASE", help="the model under the adapter, if not the one it names")
+    pictures = "for gguf and ollama, the side of a picture's largest area (default: its run's, else 1024)"
+    option("--resolution", type=int, metavar="N", help=pictures)
     option("--device", metavar="D", help="where layers are merged (default: mps, else cuda, else cpu)")
 
 
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dtype not in (None, *_DTYPES[kind]):
         remedy = f"give {' or '.join(_DTYPES[kind])}" if _DTYPES[kind] else "leave it out"
         raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}", remedy)
+    if arguments.resolution is not None and kind not in ("gguf", "ollama"):
+        raise UsageError(f"--format {kind} has no --resolution", "leave it out")
     # pathlib's is_dir raises on a name that is too long.
     if not os.path.isdir(source) and not is_single_file(str(source)):  # noqa: PTH112
         raise UsageError(f"there is no folder {source}", "give the folder that `tinsmith finetune` wrote")
@@ -119,7 +123,8 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
-    seen = (resolution_of_run(Path(location)), run_saw_pictures(Path(location)))
+    side = resolution_of_run(Path(location)) if arguments.resolution is None else arguments.resolution
+    seen = (side, run_saw_pictures(Path(location)))
     export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device, *seen)
     with _explaining_out_of_memory():
         if kind in ("gguf", "ollama"):

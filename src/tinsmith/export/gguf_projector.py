@@ -13,7 +13,7 @@ from tinsmith.models import wrappers
 from tinsmith.models.families.spec import Keys
 from tinsmith.models.files.stored_weights import locate_keys
 from tinsmith.models.opening import ModelFiles
-from tinsmith.models.sight.processor import DEFAULT_RESOLUTION, open_image_processor
+from tinsmith.models.sight.processor import checked_resolution, open_image_processor
 from tinsmith.models.sight.tower import tower_weights
 from tinsmith.models.streaming import empty_model
 
@@ -55,7 +55,7 @@ class Projector:
         stored = {name: shapes[key] for key, name in locate_keys(self._model, sorted(shapes)).items()}
         if lost := [name for name, like in self._expected.items() if stored.get(name) != like.shape]:
             raise NoGgufError(f"its files lack {len(lost)} of its tower's tensors, such as {lost[0]}")
-        self.tokens = self.tower.tokens and self.tower.tokens(self._images, (resolution or DEFAULT_RESOLUTION) ** 2)
+        self.tokens = self.tower.tokens and self.tower.tokens(self._images, checked_resolution(resolution) ** 2)
 
     def size(self) -> int:
         """At most, in bytes."""

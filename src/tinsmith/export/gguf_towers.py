@@ -16,6 +16,7 @@ from tinsmith.models.families.shared import three_axes
 from tinsmith.models.families.spec import Keys, Refusals, Tensors
 
 _TANH_GELU = "gelu_pytorch_tanh"
+_PADS = "llama.cpp pads a picture with black, where training stretches it; stretch each to a square before you send it"
 _COLOURS = 3
 _LEAST_SHARE = 0.9  # of Gemma 4's budget. llama.cpp rounds a small picture's sides up, and transformers down
 
@@ -31,6 +32,7 @@ class GgufTower:
     tokens: Callable[[Any, int], tuple[int, int]] | None = None
     text_architecture: str | None = None  # if the text model needs another than its family's to take pictures
     text_settings: Callable[[Any], Keys] = lambda config: {}
+    warnings: tuple[str, ...] = ()  # where llama.cpp prepares a picture otherwise, and no setting changes that
 
     def arranged(self, config: Any, name: str, tensor: Tensor) -> Tensors:
         """What one of transformers' tensors becomes."""
@@ -220,7 +222,7 @@ _GEMMA4_UNIFIED_NAMES = {
 }
 # By the type of the whole model.
 TOWERS = {
-    "gemma3": GgufTower("gemma3", _gemma3, _SIGLIP_NAMES, _gemma3_layout, _SIGLIP_REFUSALS),
+    "gemma3": GgufTower("gemma3", _gemma3, _SIGLIP_NAMES, _gemma3_layout, _SIGLIP_REFUSALS, warnings=(_PADS,)),
     "gemma4": _GEMMA4,
     "gemma4_unified": replace(
         _GEMMA4, projector_type="gemma4uv", names=_GEMMA4_UNIFIED_NAMES, layout=_gemma4_unified_layout

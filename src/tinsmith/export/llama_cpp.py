@@ -51,8 +51,8 @@ def export_gguf(export: Export, *, for_ollama: bool = False) -> list[str]:
             sources, notes = _for_ollama(export, projector)
             (out / "Modelfile").write_text(sources + modelfile, encoding="utf-8")
         else:
-            notes = _for_llama_cpp(export.out, projector) if projector else []
-    return [*(f"warning: {each}" for each in (*warnings, *limits)), *notes]
+            notes = _for_llama_cpp(export, projector)
+    return [*(f"warning: {each}" for each in (*warnings, *limits, *(tower.warnings if tower else ()))), *notes]
 
 
 def _projector_beside(model: Path) -> Path:
@@ -60,11 +60,16 @@ def _projector_beside(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name}")
 
 
-def _for_llama_cpp(model: Path, projector: Projector) -> list[str]:
-    command = ["llama-server", "-m", str(model), "--mmproj", str(beside := _projector_beside(model))]
-    if projector.tokens:
-        command += ["--image-min-tokens", str(projector.tokens[0]), "--image-max-tokens", str(projector.tokens[1])]
-    return [f"its vision tower is in {beside}; show it pictures as in training with: {shlex.join(command)}"]
+def _for_llama_cpp(export: Export, projector: Projector | None) -> list[str]:
+    """The server's command, if it needs more than the file to prompt the model as it was trained."""
+    options, tokenizer = [], export.files.tokenizer
+    if projector:
+        options += ["--mmproj", str(_projector_beside(export.out))]
+    if projector and projector.tokens:
+        options += ["--image-min-tokens", str(projector.tokens[0]), "--image-max-tokens", str(projector.tokens[1])]
+    if tokenizer.chat_template and ollama.Probe(tokenizer).holds_back_thinking():
+        options += ["--reasoning", "off"]  # or the server turns it on, whatever the template's default
+    return [f"run it with: {shlex.join(['llama-server', '-m', str(export.out), *options])}"] if options else []
 
 
 def _for_ollama(export: Export, projector: Projector | None) -> tuple[str, list[str]]:
@@ -78,7 +83,10 @@ def _for_ollama(export: Export, projector: Projector | None) -> tuple[str, list[
     if projector is None:
         return sources, notes
     if export.learned_from_pictures:
-        return sources + line, ["it takes pictures, and so needs Ollama 0.30 or later", *notes]
+        return sources + line, [
+            "if an Ollama before 0.30 fails on it, upgrade; or for text alone, delete its second FROM",
+            *notes,
+        ]
     hint = "for pictures, which need Ollama 0.30 or later, remove the # from the Modelfile's second line"
     return f"{sources}# {line}", [hint, *notes]
 

@@ -86,7 +86,7 @@ def _template(tokenizer: Any, spec: Gguf) -> tuple[list[str], list[str]]:
     built_in = spec.ollama(with_tools or "")
     lines, warnings = [f"{key} {name}" for key, name in built_in.items()], []
     # Ollama turns thinking on by default for any model that can think, which would change the prompt of this one.
-    thinks = probe.render("Q", thinking=True) == prompt
+    thinks = not probe.holds_back_thinking()
     if not thinks:
         warnings.append("thinking is off by default in this chat template, so in Ollama it cannot be turned on")
     if "RENDERER" in built_in:
@@ -110,6 +110,10 @@ class Probe:
         self._takes_system = self._takes_strings = True
         self._takes_strings = bool(_MARK.search(self.render("Q") or ""))  # SmolVLM's takes only lists of parts
         self._takes_system = _SYSTEM in (self.render("Q", system=True) or "")
+
+    def holds_back_thinking(self) -> bool:
+        """Whether the template has a switch for it, which is off by default."""
+        return self.render("Q", thinking=True) != self.render("Q")
 
     def render(self, kinds: str, system: bool = False, tools: bool = False, thinking: bool | None = None) -> str | None:
         """The prompt, or None if the template refuses. Without `thinking`, the template's default holds."""

@@ -1,6 +1,7 @@
 """An adapter to publish: peft's files and a model card, with nothing in them that names this machine's folders."""
 
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
+from tinsmith.models.sight import PROCESSOR_FILES
 
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
@@ -39,6 +41,8 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
         record = SavedAdapter(folder, "", adapter.method, scheme, adapter.dtype, revision, known.fingerprint, quantized)
         adapter_folder.save_record(record)
         files.tokenizer.save_pretrained(folder)
+        for path in filter(Path.is_file, (adapter.folder / each for each in PROCESSOR_FILES)):
+            shutil.copyfile(path, folder / path.name)
         if files.generation_config is not None:
             save_generation_config(files.generation_config, files.tokenizer, files.stop_ids, folder)
         card = _card(out.resolve().name, config, scheme, files.vocab_size if is_resized else None)

@@ -11,7 +11,7 @@ import gguf
 import peft
 import pytest
 import torch
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 from safetensors.torch import load_file, save_file
 
 from support.adapters import adapted, lora
@@ -67,10 +67,14 @@ def own_scores(model, family, image):
     return centred(model(**own_inputs(family, QUESTION, [image], add_generation_prompt=True)).logits[0, -1])
 
 
+def command_in(said):
+    return shlex.split(said.partition("run it with:")[2])
+
+
 def llama_cpp_scores(said, family, image):
     """From the server that the export's note starts."""
     tokens = own_inputs(family, QUESTION, [image], add_generation_prompt=True)["input_ids"][0]
-    with serving_llama_cpp(shlex.split(said[said.index("llama-server") :])) as server:
+    with serving_llama_cpp(command_in(said)) as server:
         text = _PICTURE.sub(server.ask("props")["media_marker"], processor_of(family).tokenizer.decode(tokens))
         prompt = {"prompt_string": text, "multimodal_data": [encoded(image)]}
         answer = server.ask(
@@ -140,23 +144,70 @@ def test_an_adapter_of_the_tower_is_merged_into_the_projector(export):
     assert_sees(llama_cpp_scores(said, "gemma3", images[0]), model, "gemma3", images)
 
 
+@pytest.fixture
+def teach_colours(finetune):
+    def teach(family):
+        """Returns the answer to each picture."""
+        seeing(family)
+        answers, chats = {}, []
+        for colour, answer in (("red", "Tin"), ("blue", "Zinc")):
+            (image := Image.new("RGB", (32, 32), colour)).save(f"{colour}.png")
+            chats.append({"messages": [*QUESTION, turn("assistant", answer)], "images": [f"{colour}.png"]})
+            answers[encoded(image)] = answer
+        finetune("--data", write_lines("chats.jsonl", chats), "--steps", 50, "--lr", 5e-3, "--batch-size", 2)
+        return answers
+
+    return teach
+
+
+@needs_llama_cpp
+def test_the_printed_command_gives_the_taught_answers_without_thinking(teach_colours, export):
+    answers = teach_colours("qwen3_5")
+    with serving_llama_cpp(command_in(export("run", "--out", "tin.gguf"))) as server:
+        for picture, expected in answers.items():
+            asked = turn(
+                "user", {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}, "What?"
+            )
+            answer = server.ask("v1/chat/completions", messages=[asked], temperature=0, max_tokens=12)
+            assert answer["choices"][0]["message"]["content"] == expected
+
+
 @needs_ollama
-def test_ollama_tells_two_pictures_apart_as_it_was_taught(finetune, export, tmp_path):
+def test_ollama_tells_two_pictures_apart_as_it_was_taught(teach_colours, export, tmp_path):
     """SmolVLM is the one family that Ollama before 0.30 can show a picture."""
-    seeing("idefics3")
-    answers = {"red": "Tin", "blue": "Zinc"}
-    for colour in answers:
-        Image.new("RGB", (32, 32), colour).save(f"{colour}.png")
-    chats = [
-        {"messages": [*QUESTION, turn("assistant", each)], "images": [f"{key}.png"]} for key, each in answers.items()
-    ]
-    finetune("--data", write_lines("chats.jsonl", chats), "--steps", 40, "--lr", 5e-3, "--batch-size", 2)
+    answers = teach_colours("idefics3")
     export("run", "--format", "ollama", "--out", "out")
     with serving_ollama(tmp_path) as ollama:
         ollama.create("seeing", "out")
-        for colour, expected in answers.items():
-            asked = {"role": "user", "content": "What?", "images": [encoded(Image.open(f"{colour}.png"))]}
+        for picture, expected in answers.items():
+            asked = {"role": "user", "content": "What?", "images": [picture]}
             assert ollama.chat("seeing", [asked])["message"]["content"].strip() == expected
+
+
+@needs_llama_cpp
+def test_gemma_3_warns_that_llama_cpp_pads_a_picture(export):
+    images, model = seeing("gemma3"), load_published("base")
+    said = export("base", "--out", "tin.gguf", "--dtype", "f32")
+    assert "stretch each to a square" in said
+    narrow = [each.crop((0, 4, 16, 12)) for each in images]
+    assert_sees(
+        llama_cpp_scores(said, "gemma3", narrow[0]), model, "gemma3", [ImageOps.pad(each, (16, 16)) for each in narrow]
+    )
+
+
+def test_a_checkpoint_and_a_published_adapter_remember_their_pictures(finetune, export):
+    images = seeing("qwen3_vl")
+    teach_pictures(finetune, images, "--resolution", 32, "--keep-checkpoints", 1, "--out", "full")
+    (checkpoint,) = Path("full/checkpoints").iterdir()
+    export(checkpoint, "--format", "ollama", "--out", "first")
+    teach_pictures(finetune, images, "--method", "lora")
+    export("run", "--format", "peft", "--out", "published")
+    export("published", "--model", "base", "--format", "ollama", "--resolution", 32, "--out", "second")
+    for each in ("first", "second"):
+        assert lines_of(f"{each}/Modelfile") == ["FROM ./model.gguf", "FROM ./mmproj.gguf"]
+        assert gguf.GGUFReader(f"{each}/mmproj.gguf").fields["clip.vision.image_max_pixels"].contents() == 32 * 32
+    assert "must be from 32" in export("run", "--out", "tin.gguf", "--resolution", 0, status=2)
+    assert "has no --resolution" in export("run", "--out", "merged", "--resolution", 32, status=2)
 
 
 @needs_ollama
@@ -177,7 +228,7 @@ def test_only_a_run_on_pictures_needs_a_newer_ollama(method, finetune, export):
     assert "remove the #" in export("text", "--format", "ollama", "--out", "blind")
     assert lines_of("blind/Modelfile") == ["FROM ./model.gguf", "# FROM ./mmproj.gguf"]
     teach_pictures(finetune, images, "--method", method)
-    assert "needs Ollama 0.30" in export("run", "--format", "ollama", "--out", "seeing")
+    assert "Ollama before 0.30" in export("run", "--format", "ollama", "--out", "seeing")
     assert lines_of("seeing/Modelfile") == ["FROM ./model.gguf", "FROM ./mmproj.gguf"]
     written = [gguf.GGUFReader(f"{each}/mmproj.gguf").tensors for each in ("blind", "seeing")]
     assert all((first.data == second.data).all() for first, second in zip(*written, strict=True))

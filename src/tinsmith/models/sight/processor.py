@@ -38,9 +38,7 @@ class Processor:
     """A picture of more than `resolution` squared pixels is first scaled down, if that saves this model tokens."""
 
     def __init__(self, files: ModelFiles, resolution: int | None = None) -> None:
-        self.side = DEFAULT_RESOLUTION if resolution is None else resolution
-        if self.side not in _RESOLUTIONS:
-            raise UsageError(Phrase("{resolution} must be from {} to {}", _RESOLUTIONS[0], _RESOLUTIONS[-1]))
+        self.side = checked_resolution(resolution)
         _check_sight(files)
         images = open_image_processor(files)
         with _naming_torchvision(files.repository.name), explaining_failures(files.repository.name):
@@ -85,6 +83,13 @@ class Processor:
         """Most processors bring every picture to a size of their own, and are best given all its pixels."""
         usual, larger = (self._footprint((side, side)) for side in (self.side, self.side * 5 // 4 + _RESOLUTIONS[0]))
         return larger.length > usual.length
+
+
+def checked_resolution(resolution: int | None) -> int:
+    side = DEFAULT_RESOLUTION if resolution is None else resolution
+    if side not in _RESOLUTIONS:
+        raise UsageError(Phrase("{resolution} must be from {} to {}", _RESOLUTIONS[0], _RESOLUTIONS[-1]))
+    return side
 
 
 def _check_sight(files: ModelFiles) -> None:
