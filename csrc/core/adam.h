@@ -60,10 +60,8 @@ TS_FUNCTION void advance_moments(Header header, U32 codes, F32 gradient, Gains g
 }
 
 // Rounding can break the bound that exact Adam obeys; unclamped, 4-bit state takes steps of many times lr.
-TS_FUNCTION F32 bounded_direction(TS_THREAD F32& first, F32 second, TS_CONSTANT UpdateShared& shared, UpdateItem item) {
-  const F32 root = square_root(second);
-  first = clamp_magnitude(first, root * shared.ratio_limit);
-  return adam_direction(first, root, item.correction, shared.epsilon);
+TS_FUNCTION F32 bounded(F32 first, F32 root, TS_CONSTANT UpdateShared& shared) {
+  return clamp_magnitude(first, root * shared.ratio_limit);
 }
 
 template <int Bits>
@@ -94,7 +92,9 @@ TS_FUNCTION void step_quantized(TS_THREAD Block& block, TS_CONSTANT UpdateShared
   TS_UNROLL
   for (int k = 0; k < Block::kCount; ++k) {
     const Noise noise = element_noise<Block>(counter, k);
-    const F32 direction = bounded_direction(first[k], second[k], shared, item);
+    const F32 root = square_root(second[k]);
+    first[k] = bounded(first[k], root, shared);
+    const F32 direction = adam_direction(first[k], root, item.correction, shared.epsilon);
     move_weight<WeightType>(block, k, direction, noise.weight, shared.keep, item.rate);
     const U32 code = encode_second<Bits>(second[k], block.header.origin, inverse_gap, noise.second);
     first[k] = ratio_to_stored<Bits>(block.header, first[k], code);

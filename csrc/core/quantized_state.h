@@ -73,9 +73,14 @@ TS_FUNCTION void fit_ratio_grid(TS_THREAD Header& header, F32 greatest, float le
   header.unit = as_float(top) * (kGridMargin / float((1 << (Bits - 1)) - 1));
 }
 
+template <int Bits>
+TS_FUNCTION F32 ratio_position(F32 ratio, F32 inverse_unit) {
+  return fused(ratio, inverse_unit, splat(float((1 << Bits) + (1 << (Bits - 1)))));
+}
+
 template <int Bits, int Shift = 0>
 TS_FUNCTION U32 encode_ratio(F32 ratio, F32 inverse_unit, U32 noise) {
-  return round_to_code<Bits, Shift>(fused(ratio, inverse_unit, splat(float((1 << Bits) + (1 << (Bits - 1))))), noise);
+  return round_to_code<Bits, Shift>(ratio_position<Bits>(ratio, inverse_unit), noise);
 }
 
 // The ratio in an element's pair of codes.

@@ -113,9 +113,13 @@ TS_FUNCTION Noise element_noise(U32 counter, int k) {
   return sample_noise(counter + u32(k / Block::kRun * Block::kLanes * Block::kRun + k % Block::kRun) * kNoiseStride);
 }
 
+TS_FUNCTION F32 moved_weight(F32 weight, F32 direction, float keep, float rate) {
+  return fused(direction, splat(-rate), weight * keep);
+}
+
 template <int WeightType, class Block>
 TS_FUNCTION void move_weight(TS_THREAD Block& block, int k, F32 direction, U32 noise, float keep, float rate) {
-  const F32 weight = fused(direction, splat(-rate), widen<WeightType>(get(block.weights, k)) * keep);
+  const F32 weight = moved_weight(widen<WeightType>(get(block.weights, k)), direction, keep, rate);
   put(block.weights, k, narrow<WeightType>(weight, noise));
 }
 

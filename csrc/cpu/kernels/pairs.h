@@ -45,19 +45,4 @@ TS_FUNCTION void put(Pairs<u16>& pairs, int k, U32 bits) {
   }
 }
 
-// Bytes come in pairs too, each pair widened to a word.
-TS_FUNCTION U32 get(const Pairs<u8>& pairs, int k) {
-  prefetch_after(pairs.elements, k);
-  const U32 both = load(reinterpret_cast<const u16*>(pairs.elements) + static_cast<std::ptrdiff_t>(k / 2) * kWidth);
-  return k % 2 != 0 ? both >> 8 : both & 0xffU;
-}
-
-TS_FUNCTION void put(Pairs<u8>& pairs, int k, U32 bits) {
-  if (k % 2 == 0) {
-    pairs.even = bits;
-  } else {
-    store(reinterpret_cast<u16*>(pairs.elements) + static_cast<std::ptrdiff_t>(k / 2) * kWidth, pairs.even | bits << 8);
-  }
-}
-
 }  // namespace tinsmith::TS_LANES

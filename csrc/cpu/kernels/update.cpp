@@ -19,10 +19,14 @@ struct Cached {
 TS_FUNCTION U32 get(Cached cached, int k) { return load(cached.elements + static_cast<std::ptrdiff_t>(k) * kWidth); }
 
 template <int WeightType, int GradientType, class Format>
+constexpr bool kIsUsualAdam =
+    WeightType == kBFloat16 && GradientType == kBFloat16 && Format::kMoments == 2 && Format::kQuantized != 0;
+
+template <int WeightType, int GradientType, class Format>
 struct Block {
-  // Adam's usual cases on bf16. With fewer lanes, pairs are slower.
-  static constexpr bool kPaired = WeightType == kBFloat16 && GradientType == kBFloat16 && Format::kMoments == 2 &&
-                                  Format::kQuantized && (kWidth == 8 || (kWidth == 16 && Format::kCodeBits == 8));
+  // Elsewhere pairs are slower, or have adam_passes.h.
+  static constexpr bool kPaired =
+      kIsUsualAdam<WeightType, GradientType, Format> && kWidth == 16 && Format::kCodeBits == 8;
   template <class Element>
   using Field = std::conditional_t<kPaired, Pairs<Element>, Element*>;
 
@@ -37,15 +41,6 @@ struct Block {
   typename Format::Second* second;
   Header header;
 };
-
-// Being more specific, this takes the place of core/adam.h's.
-template <int WeightType, int Bits>
-  requires(kWidth == 8 && Bits <= 8)
-TS_FUNCTION void apply_rule(StateFormat<Bits, 2> /*format*/, Block<kBFloat16, kBFloat16, StateFormat<Bits, 2>>& block,
-                            const UpdateShared& shared, UpdateItem item, const F32* gradients, float scale,
-                            U32 counter) {
-  step_in_passes<WeightType, Bits>(block, shared, item, gradients, scale, counter);
-}
 
 // A whole block's worth of an operand that is strided or ends early. Past its end, the last element repeats: the
 // padding of quantized state then follows that element, and never stretches the block's grids.
@@ -92,7 +87,7 @@ TS_FUNCTION void write_header(u32* words, const Header& header) {
 }
 
 template <int WeightType, int GradientType, int Bits, int Moments>
-bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
+bool update_blocks(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
   // For all that the compiler knows, each store could change the originals, and it would load them again.
   const UpdateItem item = slice.dispatch.item;
   const UpdateShared shared = slice.shared;
@@ -143,6 +138,43 @@ bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
     }
   }
   return non_finite;
+}
+
+#ifdef TS_JOINS_HALVES
+template <int Bits>
+bool update_in_passes(const cpu::UpdateSlice& slice, u64 start) {
+  using Passes = AdamPasses<Bits>;
+  using Format = typename Passes::Format;
+  const UpdateShared shared = slice.shared;
+  const u16* const gradients = static_cast<const u16*>(slice.gradients) + (start - slice.window);
+  u32* const words = static_cast<u32*>(slice.second) + start / Format::kBlock * Format::kHeaderWords;
+  Header headers[Passes::kBlocks];
+  for (u64 k = 0; k < Passes::kBlocks; ++k) headers[k] = read_header<2>(words + k * Format::kHeaderWords);
+  const U32 counter = noise_counter(slice.dispatch.item.noise_key, lane_indices() * 2U + static_cast<u32>(start));
+  Passes passes;
+  const bool non_finite = passes.step(static_cast<u16*>(slice.weights) + (start - slice.window), gradients,
+                                      static_cast<typename Format::First*>(slice.first) + start, headers, shared,
+                                      slice.dispatch.item, counter);
+  for (u64 k = 0; k < Passes::kBlocks; ++k) write_header<2>(words + k * Format::kHeaderWords, headers[k]);
+  return non_finite;
+}
+#endif
+
+template <int WeightType, int GradientType, int Bits, int Moments>
+bool update_slice(const cpu::UpdateSlice& slice, u64 begin, u64 end) {
+  const auto one_by_one = update_blocks<WeightType, GradientType, Bits, Moments>;
+#ifdef TS_JOINS_HALVES
+  if constexpr (kIsUsualAdam<WeightType, GradientType, StateFormat<Bits, Moments>>) {
+    constexpr u64 size = AdamPasses<Bits>::kElements;
+    const bool is_contiguous = slice.shared.weights.rank == 0 && slice.shared.gradients.rank == 0;
+    bool non_finite = false;
+    for (; is_contiguous && end - begin >= size; begin += size) {
+      non_finite = update_in_passes<Bits>(slice, begin) || non_finite;
+    }
+    return one_by_one(slice, begin, end) || non_finite;
+  }
+#endif
+  return one_by_one(slice, begin, end);
 }
 
 template <int WeightType, int GradientType, int Moments>

@@ -21,6 +21,18 @@ TS_FUNCTION void store(u8* target, U32 value) {
   _mm_storeu_si64(target, _mm_packus_epi16(shorts, shorts));
 }
 
+#define TS_JOINS_HALVES
+// The upper halves of two words, as the halves of one.
+TS_FUNCTION U32 upper_halves(U32 low, U32 high) {
+  return cast<U32>(_mm256_blend_epi16(cast<__m256i>(low >> 16), cast<__m256i>(high), 0xaa));
+}
+
+// Each half of a word as a byte.
+TS_FUNCTION void store_halves(u8* target, U32 value) {
+  const auto words = cast<__m256i>(value);
+  write(target, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
 #define TS_CONVERTS_HALF
 TS_FUNCTION F32 from_half(U32 bits) { return _mm256_cvtph_ps(pack_to_shorts(bits)); }
 TS_FUNCTION U32 to_half(F32 value) {

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinsmith.optim import AdamW, chunks, fused
+from tinsmith.optim import Adam, AdamW, chunks, fused
 
 from support.adam import assert_same_state, every_width, exact, moments, parameter, random, step
-from support.runners import CPU, PORTABLE, REAL_GPUS, name_of
+from support.runners import CPU, OTHER_ISAS, PORTABLE, REAL_GPUS, name_of
 
 SHAPE = (6, 10, 9, 11)
 VIEWS = {
@@ -43,6 +43,26 @@ def test_a_view_gets_the_contiguous_result(runner, weight_view, gradient_view, b
     VIEWS[weight_view](expected_storage).copy_(plain.detach())
     assert torch.equal(storage, expected_storage)
     assert weights.stride() == strides
+    assert_same_state(*(optimizer.state_dict() for optimizer in optimizers))
+
+
+@pytest.mark.filterwarnings("ignore:A gradient held NaN")
+@pytest.mark.parametrize("isa", [CPU, *OTHER_ISAS], ids=name_of)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("decoupled", [True, False])
+def test_so_it_does_on_each_instruction_set_among_large_and_faulty_gradients(isa, bits, decoupled):
+    """AVX2 takes contiguous blocks several at a time, and strided ones singly."""
+    start = random(70, 70).bfloat16()
+    plain, strided = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.t().contiguous().t())
+    options = {"lr": 0.1, "state_bits": bits, "weight_decay": 0.1, "decoupled_weight_decay": decoupled}
+    optimizers = [Adam([each], **options) for each in (plain, strided)]
+    for seed in range(1, 5):
+        gradients = (0.01 * random(70, 70, seed=seed)).bfloat16()
+        gradients[20, seed], gradients[45, seed] = 3.0, torch.inf
+        for optimizer in optimizers:
+            step(isa, optimizer, gradients.clone())
+    assert torch.equal(plain, strided)
+    assert plain.isfinite().all()
     assert_same_state(*(optimizer.state_dict() for optimizer in optimizers))
 
 
