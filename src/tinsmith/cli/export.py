@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _FLOATS = ("bf16", "f16", "f32")
 _GGUF_KINDS = (*gguf_kinds.WRITTEN, *gguf_kinds.QUANTIZED)
 _SINGLE_FILE = "single-file"
+_FOR_LLAMA_CPP = ("gguf", "ollama")
 _DTYPES = {"hf": _FLOATS, "gguf": _GGUF_KINDS, "ollama": _GGUF_KINDS, "mlx": _FLOATS, "peft": (), _SINGLE_FILE: _FLOATS}
 _FORMAT_HELP = """hf for transformers or diffusers, gguf for llama.cpp, ollama, mlx for mlx-lm, peft for an adapter
     to publish, or single-file for an image model's whole checkpoint (default: gguf if --out ends in .gguf; if it ends
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dtype not in (None, *_DTYPES[kind]):
         remedy = f"give {' or '.join(_DTYPES[kind])}" if _DTYPES[kind] else "leave it out"
         raise UsageError(f"--format {kind} has no --dtype {arguments.dtype}", remedy)
-    if arguments.resolution is not None and kind not in ("gguf", "ollama"):
+    if arguments.resolution is not None and kind not in _FOR_LLAMA_CPP:
         raise UsageError(f"--format {kind} has no --resolution", "leave it out")
     # pathlib's is_dir raises on a name that is too long.
     if not os.path.isdir(source) and not is_single_file(str(source)):  # noqa: PTH112
@@ -117,17 +118,20 @@ def _export_language_model(source: Path, kind: str, arguments: argparse.Namespac
     from tinsmith import devices
     from tinsmith.export import language, llama_cpp, mlx, peft_adapter
     from tinsmith.models.opening import open_model, silence_logging
+    from tinsmith.models.wrappers import has_sight
 
     silence_logging()
     device, files = devices.device(arguments.device), open_model(location, base)
     _refuse_without_adapter(files.adapter, kind, arguments)
     if kind == "peft" and files.adapter is not None:
         return peft_adapter.export_peft(files, files.adapter, arguments.out, arguments.quantize)
-    side = resolution_of_run(Path(location)) if arguments.resolution is None else arguments.resolution
-    seen = (side, run_saw_pictures(Path(location)))
-    export = language.Export(files, arguments.out, arguments.dtype, arguments.quantize or "none", device, *seen)
+    side, rounding = arguments.resolution, arguments.quantize or "none"
+    if side is None and kind in _FOR_LLAMA_CPP and has_sight(files.config):
+        side = resolution_of_run(Path(location))
+    saw_pictures = run_saw_pictures(Path(location))
+    export = language.Export(files, arguments.out, arguments.dtype, rounding, device, side, saw_pictures)
     with _explaining_out_of_memory():
-        if kind in ("gguf", "ollama"):
+        if kind in _FOR_LLAMA_CPP:
             return llama_cpp.export_gguf(export, for_ollama=kind == "ollama")
         return mlx.export_mlx(export) if kind == "mlx" else language.export_model(export)
 

@@ -268,3 +268,12 @@ def test_a_model_from_scratch_has_the_rope_keys_that_other_programs_read(finetun
     finetune("--from-scratch", "--model", "tiny.json", "--data", "text.txt", "--seq-len", 16)
     assert read_json("run/final/config.json")["rope_theta"] == 500
     assert load_published("run/final").config.rope_parameters["rope_theta"] == 500
+
+
+@pytest.mark.parametrize("out", ["merged", "tin.gguf"])
+def test_a_model_without_sight_is_exported_whatever_became_of_its_runs_settings(out, finetune, export):
+    publish("llama", "base")
+    finetune()
+    Path("run/settings.toml").write_text("lr = = 1")
+    export("run", "--out", out)
+    assert Path(out).exists()
