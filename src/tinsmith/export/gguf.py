@@ -12,7 +12,7 @@ from torch import Tensor
 from tinsmith.export import gguf_architecture as architecture
 from tinsmith.export.gguf_architecture import EMBEDDING, HEAD
 from tinsmith.export.gguf_file import GgufFile, NoGgufError, library
-from tinsmith.export.gguf_towers import GgufTower
+from tinsmith.export.gguf_towers import GgufTower, tower_of
 from tinsmith.export.gguf_vocab import Vocab
 from tinsmith.models.families.shared import block
 from tinsmith.models.families.spec import Tensors
@@ -33,6 +33,15 @@ def describe_missing_gguf(config: Any, tokenizer: Any) -> list[str]:
         _check(config.get_text_config(), tokenizer, ())
     except NoGgufError as error:
         return [f"the result cannot be exported as GGUF, for llama.cpp or Ollama: {error.reason}"]
+    return []
+
+
+def describe_missing_projector(config: Any) -> list[str]:
+    """Likewise, if such an export cannot take pictures."""
+    try:
+        tower_of(config)
+    except NoGgufError as error:
+        return [f"an export for llama.cpp or Ollama will be text only: {error.reason}"]
     return []
 
 

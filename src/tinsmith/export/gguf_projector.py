@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText
 
 from tinsmith.errors import UsageError
 from tinsmith.export.gguf_file import GgufFile, NoGgufError
-from tinsmith.export.gguf_towers import TOWERS, GgufTower
+from tinsmith.export.gguf_towers import tower_of
 from tinsmith.export.merged import MergedWeights
 from tinsmith.models import wrappers
 from tinsmith.models.families.spec import Keys
@@ -17,33 +17,15 @@ from tinsmith.models.sight.processor import checked_resolution, open_image_proce
 from tinsmith.models.sight.tower import tower_weights
 from tinsmith.models.streaming import empty_model
 
-# llama.cpp convolves, adds or transposes these, which not all of its back ends can in 16 bits.
+# llama.cpp convolves, adds or transposes these, where it multiplies by the rest.
 _WIDE = ("v.patch_embd.", "v.position_embd.", "mm.input_projection.")
-
-
-def describe_missing_projector(files: ModelFiles) -> list[str]:
-    """A note, if llama.cpp cannot see as this model does."""
-    try:
-        _tower_of(files)
-    except NoGgufError as error:
-        return [f"an export for llama.cpp or Ollama will be text only: {error.reason}"]
-    return []
-
-
-def _tower_of(files: ModelFiles) -> GgufTower:
-    if (tower := TOWERS.get(files.config.model_type)) is None:
-        raise NoGgufError(f"its tower is that of {files.config.model_type}, and only {', '.join(TOWERS)} are supported")
-    for reason, applies in tower.refusals.items():
-        if applies(files.config):
-            raise NoGgufError(reason)
-    return tower
 
 
 class Projector:
     """Raises NoGgufError if the model can have none. `resolution` is that of `Processor`."""
 
     def __init__(self, files: ModelFiles, kind: str, resolution: int | None) -> None:
-        self.tower = _tower_of(files)
+        self.tower = tower_of(files.config)
         self._files, self._kind = files, kind if kind in ("f32", "bf16") else "f16"
         try:
             self._images = open_image_processor(files)
@@ -70,8 +52,9 @@ class Projector:
         for item in self._expected.items():
             for part, like in self.tower.arranged(config, *item).items():
                 file.declare(part, like, is_wide=like.dim() == 1 or part.startswith(_WIDE))
-        is_merged = wrappers.is_wrapper(config) and not wrappers.leaves_towers(files.model_class)
-        tensors = weights.named_tensors(wrappers.is_of_sight) if is_merged else tower_weights(files, self._model)
+        tensors = (
+            weights.named_tensors(wrappers.is_of_sight) if files.holds_towers else tower_weights(files, self._model)
+        )
         with file.filling():
             for source, tensor in tensors:
                 for part, each in self.tower.arranged(config, source, tensor).items():

@@ -3,6 +3,7 @@
 `config` is that of the whole model throughout, and `images` is its image processor.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinsmith.export.gguf_file import NoGgufError
 from tinsmith.models.families.shared import three_axes
 from tinsmith.models.families.spec import Keys, Refusals, Tensors
 
@@ -52,15 +54,16 @@ def _encoder(layers: int, width: int, mlp_width: int, heads: int, epsilon: float
 
 def _assumed(**values: Any) -> Refusals:
     """For settings of the tower that llama.cpp has built in."""
+    return {
+        f"llama.cpp takes its tower's {key} to be {value}": functools.partial(_differs, key, value)
+        for key, value in values.items()
+    }
 
-    def differs(key: str) -> Callable[[Any], bool]:
-        def check(config: Any) -> bool:
-            own = config.vision_config
-            return bool(getattr(own, key, getattr(own, "rope_parameters", {}).get(key, values[key])) != values[key])
 
-        return check
-
-    return {f"llama.cpp takes its tower's {key} to be {value}": differs(key) for key, value in values.items()}
+def _differs(key: str, value: Any, config: Any) -> bool:
+    """The key may be one of RoPE's, or be absent."""
+    own = config.vision_config
+    return bool(getattr(own, key, getattr(own, "rope_parameters", {}).get(key, value)) != value)
 
 
 def _siglip(config: Any, scale: int) -> Keys:
@@ -236,3 +239,13 @@ TOWERS = {
         text_settings=_qwen3_vl_text,
     ),
 }
+
+
+def tower_of(config: Any) -> GgufTower:
+    """Raises NoGgufError if llama.cpp cannot see as this model does."""
+    if (tower := TOWERS.get(config.model_type)) is None:
+        raise NoGgufError(f"its tower is that of {config.model_type}, and only {', '.join(TOWERS)} are supported")
+    for reason, applies in tower.refusals.items():
+        if applies(config):
+            raise NoGgufError(reason)
+    return tower

@@ -27,7 +27,7 @@ from tinsmith.models.loading import open_checked_weights
 from tinsmith.models.merging import untie
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
-from tinsmith.models.sight import PROCESSOR_FILES
+from tinsmith.models.sight import processor_files_in
 from tinsmith.models.streaming import empty_model, names_by_tensor
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -47,7 +47,7 @@ class Export:
     def learned_from_pictures(self) -> bool:
         """An adapter says so by itself."""
         adapter = self.files.adapter
-        return self.run_saw_pictures or any(adapter and (adapter.folder / each).is_file() for each in PROCESSOR_FILES)
+        return self.run_saw_pictures or bool(adapter and processor_files_in(adapter.folder))
 
     @functools.cached_property
     def small_files(self) -> SmallFiles:

@@ -56,7 +56,7 @@ def export_gguf(export: Export, *, for_ollama: bool = False) -> list[str]:
 
 
 def _projector_beside(model: Path) -> Path:
-    """llama.cpp and LM Studio know a projector by the start of its name."""
+    """Named as llama.cpp's converter names one."""
     return model.with_name(f"mmproj-{model.name}")
 
 

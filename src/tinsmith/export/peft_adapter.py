@@ -18,7 +18,7 @@ from tinsmith.models.layer_names import quantized_layers
 from tinsmith.models.loading import load_weights
 from tinsmith.models.opening import ModelFiles
 from tinsmith.models.saving import save_generation_config
-from tinsmith.models.sight import PROCESSOR_FILES
+from tinsmith.models.sight import processor_files_in
 
 _IN_THE_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
@@ -41,7 +41,7 @@ def export_peft(files: ModelFiles, adapter: SavedAdapter, out: Path, quantize: s
         record = SavedAdapter(folder, "", adapter.method, scheme, adapter.dtype, revision, known.fingerprint, quantized)
         adapter_folder.save_record(record)
         files.tokenizer.save_pretrained(folder)
-        for path in filter(Path.is_file, (adapter.folder / each for each in PROCESSOR_FILES)):
+        for path in processor_files_in(adapter.folder):
             shutil.copyfile(path, folder / path.name)
         if files.generation_config is not None:
             save_generation_config(files.generation_config, files.tokenizer, files.stop_ids, folder)

@@ -20,8 +20,7 @@ from tinsmith.data.rows.store import TokenBatch
 from tinsmith.data.sources import Source
 from tinsmith.data.tokens.encoder import Encoder
 from tinsmith.errors import Phrase, UsageError
-from tinsmith.export.gguf import describe_missing_gguf
-from tinsmith.export.gguf_projector import describe_missing_projector
+from tinsmith.export.gguf import describe_missing_gguf, describe_missing_projector
 from tinsmith.generation.generator import Generator, Request
 from tinsmith.language.model import asked_scheme, build_model, open_configuration, open_files, save_trained
 from tinsmith.language.pictures import FeatureCache, cached_features
@@ -183,7 +182,7 @@ def load_language_task(
     task.notes += files.describe_format(quantization_scheme(model))
     task.notes += [*describe_start(settings, files.adapter, model), *notes]
     task.notes += describe_missing_gguf(files.config, files.tokenizer)
-    task.notes += describe_missing_projector(files) if features else []
+    task.notes += describe_missing_projector(files.config) if features else []
     task.prompting = {**task.prompting, "trained_tokens": untrained}
     task.follow(plan)
     return task

@@ -51,6 +51,11 @@ class ModelSource:
         return None if self.adapter is None else self.adapter.base
 
     @property
+    def holds_towers(self) -> bool:
+        """Whether a multimodal model is built with them, as it is for an adapter that changes them."""
+        return wrappers.is_wrapper(self.config) and not wrappers.leaves_towers(self.model_class)
+
+    @property
     def trained_scheme(self) -> str | None:
         """That of the weights under the adapter, if its record says. Other trainers write none."""
         adapter = self.adapter

@@ -38,11 +38,7 @@ class Tower:
     """It holds no weights, but within `loaded`. Features are in `dtype`."""
 
     def __init__(self, files: ModelFiles, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
-        if (
-            files.adapter is not None
-            and wrappers.is_wrapper(files.config)
-            and not wrappers.leaves_towers(files.model_class)
-        ):
+        if files.adapter is not None and files.holds_towers:
             cause = f"the adapter {files.location} changes the model's towers, which are read from its base"
             raise UsageError(cause, Phrase("merge it with `tinsmith export`, and give {model} the result"))
         self._files, self._processor, self._device, self._dtype = files, processor, device, dtype
