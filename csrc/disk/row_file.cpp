@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -23,33 +22,14 @@ struct Stretch {
   std::size_t count = 0;
 };
 
-struct Repeat {
-  std::size_t from = 0;
-  std::size_t to = 0;
-};
-
-struct ReadPlan {
-  std::vector<Stretch> stretches;  // in the file's order
-  std::vector<Repeat> repeats;
-};
-
-ReadPlan plan_reads(std::span<const std::int64_t> indices) {
-  std::vector<std::size_t> places(indices.size());
-  std::iota(places.begin(), places.end(), std::size_t{0});
-  std::ranges::sort(places, {}, [&](std::size_t place) { return std::pair(indices[place], place); });
-  ReadPlan plan;
-  Stretch last;
-  for (const std::size_t place : places) {
-    const auto row = static_cast<std::uint64_t>(indices[place]);
-    if (last.count > 0 && row + 1 == last.row + last.count) {
-      plan.repeats.push_back({last.place + last.count - 1, place});
-    } else if (last.count > 0 && row == last.row + last.count && place == last.place + last.count) {
-      plan.stretches.back().count = ++last.count;
-    } else {
-      last = plan.stretches.emplace_back(Stretch{row, place, 1});
-    }
+std::vector<Stretch> stretches_of(std::span<const std::int64_t> indices) {
+  std::vector<Stretch> stretches;
+  for (std::size_t place = 0; place < indices.size(); ++place) {
+    if (place == 0 || indices[place] != indices[place - 1] + 1)
+      stretches.push_back({static_cast<std::uint64_t>(indices[place]), place, 0});
+    ++stretches.back().count;
   }
-  return plan;
+  return stretches;
 }
 
 }  // namespace
@@ -69,14 +49,13 @@ void RowFile::gather(const StoredRows& rows, std::span<const std::int64_t> indic
   const auto part = [&](std::size_t place, std::size_t count) {
     return into.subspan(place * rows.bytes, count * rows.bytes);
   };
-  const ReadPlan plan = plan_reads(indices);
+  const std::vector<Stretch> stretches = stretches_of(indices);
   // On several threads, since a GPU has nothing to do until the rows are there.
-  parallel_for(plan.stretches.size(), [&](std::size_t begin, std::size_t end) {
-    const auto share = std::span(plan.stretches).subspan(begin, end - begin);
+  parallel_for(stretches.size(), [&](std::size_t begin, std::size_t end) {
+    const auto share = std::span(stretches).subspan(begin, end - begin);
     for (const Stretch& each : share.subspan(1)) announce(rows.offset + each.row * rows.bytes, each.count * rows.bytes);
     for (const Stretch& each : share) read(rows.offset + each.row * rows.bytes, part(each.place, each.count));
   });
-  for (const Repeat& each : plan.repeats) std::ranges::copy(part(each.from, 1), part(each.to, 1).begin());
   check_unchanged(descriptor_.number(), path_, opened_);
 }
 

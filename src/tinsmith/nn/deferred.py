@@ -99,8 +99,12 @@ class DeferredParameter(nn.Parameter):
             return self.new_empty(shape)
         if self._source.gather is None:
             return None
-        rows = self._source.gather(indices.cpu().flatten().long().contiguous())
-        return _cast(rows, self._source).to(self.device).view(shape)
+        # The device waits for the rows, and most tokens of a text are repeats.
+        wanted = indices.cpu().flatten().long().contiguous()
+        distinct, places = wanted.unique(return_inverse=True)
+        has_repeats = len(distinct) < len(wanted)
+        rows = _cast(self._source.gather(distinct if has_repeats else wanted), self._source).to(self.device)
+        return (rows.index_select(0, places.to(self.device)) if has_repeats else rows).view(shape)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:

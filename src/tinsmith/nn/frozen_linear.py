@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tinsmith.nn.checkpoint import is_under_checkpoint
 from tinsmith.ops.quantization import QuantizedLayout, quantized_matmul
 from tinsmith.ops.quantization.warpgroups import matmul_in_warpgroups
 from tinsmith.ops.registration import direct_apply
@@ -172,10 +171,10 @@ class FrozenLinear(ManualOp):
         self.trained = [each for each in self.adapter or () if each is not None]
 
     def begin(self, x: Tensor) -> tuple[Tensor | None, Callable[[Tensor], object]]:
-        """Under a checkpoint, where it is short-lived, LoRA's hidden activation is kept."""
+        """LoRA's hidden activation is kept, since it is only as wide as the rank. LoKr's can be as large as the input."""
         work = LinearPass(self)
         hidden = work.hidden(x)
-        keeps = self.adapter is not None and self.adapter.lokr_w1 is None and is_under_checkpoint()
+        keeps = self.adapter is not None and self.adapter.lokr_w1 is None
         return hidden if keeps else None, functools.partial(work.forward, x, hidden=hidden)
 
     def backward(self, grad_output: Tensor, x: Tensor, kept: Tensor | None, grad_x: Tensor | None) -> list[Tensor]:

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from tinsmith.native import library
 from tinsmith.replay.calls import Buffer, Call
-from tinsmith.sizes import GIB
+from tinsmith.sizes import GIB, MIB
 
 MOST_ARENA_BYTES = GIB
+# Of what a layer saves for backward. Copying more out of the arena and back takes the card longer than a graph gains.
+MOST_SAVED_BYTES = 128 * MIB
 MOST_CALLS = 1 << 15  # in all of a card's graphs, for each of which the driver holds some memory
 _CALLS_PER_COPY = 2  # with fewer, copying inputs and outputs takes the host as long as the tape would
 _MOST_SIGHTINGS = 1 << 10

@@ -6,6 +6,7 @@ arguments, since the recomputation is on the second tape like any other call.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.ops.registration import direct_apply
-from tinsmith.replay import generators
+from tinsmith.replay import generators, graphs
 from tinsmith.replay.arguments import described, mapped
-from tinsmith.replay.calls import NotReplayableError
+from tinsmith.replay.calls import Call, NotReplayableError
 from tinsmith.replay.conditions import check_replay
 from tinsmith.replay.recorder import Recorder
 from tinsmith.replay.snapshots import Snapshot
@@ -88,6 +89,7 @@ class Passes:
                     terms[index] = term.clone() if recorder.view(term).buffer in taken else term
                     taken.add(recorder.view(terms[index]).buffer)
             calls = recorder.calls[forward_calls:]
+            as_graph = as_graph and _saved_bytes(recorder.calls[:forward_calls], calls) <= graphs.MOST_SAVED_BYTES
             self.backward = Tape(calls, list(map(recorder.view, terms)), fixed, as_graph=as_graph)
             kept = [each for each in self.backward.inputs if each not in buffers]
             order = [*given, *(None for _ in views), *kept]
@@ -142,6 +144,12 @@ class _Node(torch.autograd.Function):
 
 
 _apply_node = direct_apply(_Node)
+
+
+def _saved_bytes(forward: Sequence[Call], backward: Sequence[Call]) -> int:
+    saved = {each.buffer for call in backward for each in call.views()}
+    saved &= {buffer for call in forward for buffer in call.results}
+    return sum(math.prod(each.sizes) * each.dtype.itemsize for each in saved)
 
 
 def _new_tensors(result: Any, inputs: dict[Tensor, int]) -> list[Tensor]:

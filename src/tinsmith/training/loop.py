@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tinsmith import devices
@@ -54,6 +54,7 @@ def train(
     `in_backward` says that the optimizer steps by itself during each backward pass.
     """
     device = task.precision.device
+    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     devices.keep_freed_memory(device)
     for step in range(after + 1, schedule.steps + 1):
         started = time.perf_counter()
@@ -65,7 +66,7 @@ def train(
             task.baselines.survey(task, schedule.batches(step), False)
         rows = [each for batch in schedule.batches(step) for each in task.passes.of(batch)]
         batches = [task.batch(each, step=step) for each in rows]
-        loss = _accumulate_gradients(task, batches, in_backward)
+        loss = _accumulate_gradients(task, trained, batches, in_backward)
         norm = None
         if math.isfinite(loss):
             optimizer.step()
@@ -99,12 +100,12 @@ def _mean_figures(batches: list[Batch]) -> dict[str, float | None]:
     return {name: _if_finite(sum(batch.figures[name].item() for batch in batches) / targets) for name in names}
 
 
-def _accumulate_gradients(task: Task, batches: list[Batch], in_backward: bool) -> float:
+def _accumulate_gradients(task: Task, trained: Iterable[Tensor], batches: list[Batch], in_backward: bool) -> float:
     """Every target of the step weighs the same, however the rows fall into batches."""
-    task.model.train()
+    task.set_training(True)
     targets = sum(batch.target_count for batch in batches)
     total = torch.zeros((), dtype=torch.float32, device=task.precision.device)
-    sums = GradientSums(task.model.parameters(), len(batches))
+    sums = GradientSums(trained, len(batches))
     with task.precision.computing():
         for batch in batches:
             loss = batch.summed_loss() / targets
@@ -145,7 +146,7 @@ def score(
     task: Task, batches: Iterable[Sequence[int]], *, held_out: bool = False, sums: dict[str, float] | None = None
 ) -> tuple[float, int]:
     """The summed loss of these rows, without dropout, and their number of targets. `sums` gets their other figures."""
-    task.model.eval()
+    task.set_training(False)
     total, targets = 0.0, 0
     with task.precision.computing():
         for rows in (each for batch in batches for each in task.passes.of(batch, held_out=held_out)):

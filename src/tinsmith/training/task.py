@@ -1,5 +1,6 @@
 """What the training loop needs from a kind of model and its data."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -100,10 +101,19 @@ class Task(ABC):
     def save(self, folder: Path) -> None:
         """Write the trained model in the format of the library that it came from."""
 
+    def set_training(self, mode: bool) -> None:
+        """torch's `train` takes an 8B model with adapters over 10 ms, even when it changes nothing."""
+        if any(each.training != mode for each in self._modules):
+            self.model.train(mode)
+
+    @functools.cached_property
+    def _modules(self) -> list[nn.Module]:
+        return list(self.model.modules())
+
     @torch.no_grad()
     def measured(self, measure: Measure, rows: Sequence[int], *, held_out: bool = False) -> Tensor:
         """A batch's values on the CPU, without dropout, in as many passes as its loss would take."""
-        self.model.eval()
+        self.set_training(False)
         passes = self.passes.of(rows, held_out=held_out)
         with self.precision.computing():
             values = torch.cat([self._measured_pass(measure, each) for each in passes]).cpu()

@@ -10,13 +10,15 @@ import peft
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 import tinsmith
 from tinsmith.audit import mps_audit
 from tinsmith.diffusion.dispatch import redirected_methods
 from tinsmith.ops.attention import portable
 
-from support import pipelines
+from support import pipelines, runners
 
 TRANSFORMERS = ("flux", "flux2", "z_image", "qwen_image")
 ARCHITECTURES = ("sd", "sdxl", *TRANSFORMERS)
@@ -59,8 +61,23 @@ def test_loss_and_gradients_match_the_unpatched_model(family, runner):
         assert_same(model, reference, pipelines.denoiser_inputs(family, runner.device))
 
 
+@pytest.mark.parametrize("device", runners.DEVICES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_in_bf16_they_are_as_near_to_fp32_as_the_unpatched_models(family, device):
+    """By default a card's attention is cuDNN's, which only takes 16 bits, and keeps its plans from block to block."""
+    plain = built(family, device).bfloat16()
+    model, exact = copy.deepcopy(plain), copy.deepcopy(plain).float()
+    tinsmith.patch(model)
+    model.enable_gradient_checkpointing()
+    inputs = pipelines.denoiser_inputs(family, device, torch.bfloat16)
+    _, expected = loss_and_gradients(exact, tree_map_only(torch.Tensor, torch.Tensor.float, inputs))
+    with sdpa_kernel(SDPBackend.MATH):
+        allowed = 1.5 * (loss_and_gradients(plain, inputs)[1] - expected).norm()
+    assert (loss_and_gradients(model, inputs)[1] - expected).norm() < allowed
+
+
 @pytest.mark.parametrize("family", TRANSFORMERS)
-def test_so_do_those_of_an_adapter_on_one_image(family):
+def test_an_adapters_gradients_match_on_one_image(family):
     """There a modulation is the weight of its norm, and the gates are frozen."""
     inputs = pipelines.denoiser_inputs(family)
     inputs |= {name: each[:1] for name, each in inputs.items() if len(each) == 2}

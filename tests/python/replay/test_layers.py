@@ -7,6 +7,7 @@ import pickle
 import random
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import peft
@@ -19,8 +20,8 @@ import tinsmith
 from tinsmith.models.patching import packing
 from tinsmith.models.patching.replaying import layers_of
 from tinsmith.native import library
+from tinsmith.replay import graphs, shelf
 from tinsmith.replay import layers as layers_module
-from tinsmith.replay import shelf
 
 from support.every_model import eager_twin
 from support.families import eager_model, stir
@@ -77,6 +78,17 @@ def test_adapters_train_bit_for_bit(device, options, checkpointed):
     assert (twins.replays - before, twins.layers.refusals) == (4, [])
     if device.type == "cuda" and checkpointed and options.get("quantize") == "nf4":
         assert all(tape.graphs.launches for tape in twins.layers.tapes)
+
+
+@either_way
+def test_a_layer_that_saves_much_gets_no_graph(device, checkpointed, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_SAVED_BYTES", 1000)
+    twins = Twins(adapted(eager_model(), "nf4"), checkpointed=checkpointed, device=device)
+    with mock.patch.object(graphs, "suits", wraps=graphs.suits) as considered:
+        for seed in range(4):
+            twins.step(batch_of(seed), seed)
+    assert twins.replays
+    assert considered.called == checkpointed
 
 
 def test_a_tape_launches_the_metal_kernels():

@@ -31,8 +31,9 @@ def test_256_micro_batches_give_the_sum_of_their_gradients():
     exact(rows[:, 0], labels=rows[:, 0]).loss.backward()
 
     task = SimpleNamespace(model=model, precision=Precision(torch.device("cpu"), torch.bfloat16))
+    task.set_training = model.train
     batches = [Batch(lambda row=row: model(row, labels=row).loss, 1, 6) for row in rows]
-    loop._accumulate_gradients(task, batches, in_backward=False)
+    loop._accumulate_gradients(task, model.parameters(), batches, in_backward=False)
     flat = [torch.cat([each.grad.flatten() for each in one.parameters()]) for one in (model, exact)]
     assert error(*flat) < 0.005
 

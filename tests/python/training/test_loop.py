@@ -2,6 +2,7 @@ import copy
 import math
 import platform
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -177,6 +178,17 @@ def test_each_epoch_shows_every_row_once(rows, batch_size, grad_accum, seed):
             seen[schedule.epoch(step)] += batch
     assert sorted(seen[1]) == sorted(seen[2]) == list(range(rows))
     assert rows < 10 or seen[1] != seen[2]
+
+
+def test_the_models_mode_is_set_only_when_some_part_is_in_the_other():
+    task = task_of(tiny_model().eval())
+    steps = train(task, torch.optim.SGD(task.model.parameters()), schedule_of(steps=4))
+    with mock.patch.object(task.model, "train", wraps=task.model.train) as setting:
+        for between in (int, lambda: held_out_loss(task, 2), task.model.model.layers[0].mlp.eval, int):
+            next(steps)
+            assert all(each.training for each in task.model.modules())
+            between()
+    assert [call.args[0] for call in setting.call_args_list] == [True, False, True, True]
 
 
 def test_the_rate_warms_up_and_falls_to_a_tenth():
