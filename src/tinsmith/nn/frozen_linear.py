@@ -171,7 +171,7 @@ class FrozenLinear(ManualOp):
         self.trained = [each for each in self.adapter or () if each is not None]
 
     def begin(self, x: Tensor) -> tuple[Tensor | None, Callable[[Tensor], object]]:
-        """LoRA's hidden activation is kept, since it is only as wide as the rank. LoKr's can be as large as the input."""
+        """LoRA's hidden activation is kept, since it is only as wide as the rank. LoKr's can be far wider."""
         work = LinearPass(self)
         hidden = work.hidden(x)
         keeps = self.adapter is not None and self.adapter.lokr_w1 is None
