@@ -12,7 +12,7 @@ from tinsmith.diffusion.data.folder import Example
 from tinsmith.diffusion.families.base import Pipeline
 from tinsmith.diffusion.latents import Geometry
 from tinsmith.diffusion.model import Inputs, LoadedModels, Texts, load_for_training, loader_for, trained_encoders
-from tinsmith.diffusion.passes import streams_in
+from tinsmith.diffusion.passes import REPLAYED_SHARE
 from tinsmith.diffusion.pipeline import open_pipeline
 from tinsmith.diffusion.text import Tokenizers
 from tinsmith.errors import Phrase, Setting, UsageError
@@ -42,9 +42,9 @@ class DiffusionWorkload:
         if checkpoints:
             loaded.checkpoint_activations()
         inputs = self.empty_inputs(loaded, *self._shape(settings, rows))
-        streams = max(map(streams_in, loaded.blocks), default=1) * (len(inputs.noisy) == 1)
+        share = REPLAYED_SHARE * (len(inputs.noisy) == 1)
         step = MetaStep(loaded.models, lambda: loaded.summed_loss(inputs), 0, loaded.blocks, loaded.denoiser)
-        return replace(step, replayed_share=streams, has_graphs=False, convolves=True)
+        return replace(step, replayed_share=share, has_graphs=False, convolves=True)
 
     def empty_inputs(self, loaded: LoadedModels, rows: int, side: int) -> Inputs:
         """A batch of square images on the models' device, with no values in it."""

@@ -55,11 +55,12 @@ class Layers:
 
     Attributes:
         is_idle: Tells whether a hook would do nothing if it were called now.
+        share: How many times `most_elements` a layer may get.
         gate: Whoever calls one of the layers does so inside it.
     """
 
-    def __init__(self, is_idle: Callable[[Any], bool], graphs: bool = True) -> None:
-        self.is_idle, self.graphs, self.gate = is_idle, graphs, Gate()
+    def __init__(self, is_idle: Callable[[Any], bool], graphs: bool = True, share: int = 1) -> None:
+        self.is_idle, self.graphs, self.share, self.gate = is_idle, graphs, share, Gate()
         self._shelf = Shelf()
         self._snapshots: weakref.WeakKeyDictionary[nn.Module, list[tuple[Snapshot, object]]] = (
             weakref.WeakKeyDictionary()
@@ -67,7 +68,7 @@ class Layers:
         self._kinds: dict[Hashable, object] = {}  # a kind is slow to compare, so an object stands for each
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layers, (self.is_idle, self.graphs)
+        return Layers, (self.is_idle, self.graphs, self.share)
 
     @property
     def refusals(self) -> list[str]:
@@ -110,7 +111,7 @@ class Layers:
         first = next(iter(numbered), None)
         if first is None or not first.is_floating_point() or not first.dim():
             raise NotReplayableError("its first tensor is no hidden state")
-        if first.numel() > most_elements(first.device.type):
+        if first.numel() > self.share * most_elements(first.device.type):
             raise NotReplayableError("with so many tokens the device is the limit, not the host")
         snapshot, kind = self._snapshot(layer)
         for hook, part in snapshot.hooks:
