@@ -16,17 +16,16 @@ from tinsmith.bench.harness import Request, Row, Table, check, gib, in_subproces
 from tinsmith.bench.measuring import peaks, seconds
 from tinsmith.bench.models import Workload
 from tinsmith.bench.whole_run import QLORA, lay_out
-from tinsmith.language import task
-from tinsmith.language.model import build_model
 from tinsmith.models.files.folders import write_json
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.native import library
 from tinsmith.nn.quantization import quantize
 from tinsmith.nn.weight_stream import WeightStream, stream_of
 from tinsmith.sizes import GIB, MIB
+from tinsmith.training.loop import StepRecord, train
+from tinsmith.training.task import Task
 
-_WHOLE = Workload("Llama-3-70B", 1, 2048)
-_WORKLOADS = (replace(_WHOLE, layers=20), Workload("Qwen3-30B-A3B", 1, 2048), _WHOLE)
+_WORKLOADS = (Workload("Qwen3-30B-A3B", 1, 2048), Workload("Llama-3-70B", 1, 2048))
 _SMALL = Workload("SmolLM2-135M", 1, 256)  # for a CPU, where all of it streams
 _LIMIT = {"memory_limit": f"{metal_share(16 * GIB) * 10 // GIB / 10}GB"}
 _WARM_UPS = 1
@@ -41,51 +40,44 @@ def run(request: Request) -> Iterator[Table]:
     rows = request.rows(lambda each: in_subprocess(measure, request, each, options), workloads)
     manner = "all layers streamed" if is_small else f"--memory-limit {_LIMIT['memory_limit']}"
     yield Table(f"A whole run, LoRA on NF4, checkpointed, {manner}", rows)
-    if not is_small:
-        yield Table("The plan for a 16 GB Mac", request.rows(functools.partial(_planned, request), workloads), "plans")
-
-
-def _planned(request: Request, workload: Workload) -> Row:
-    with request.folder() as folder:
-        plan = request.plan(**QLORA | lay_out(folder, workload), mac="16GB")
-    return Row(figures=_of_plan(plan), note="" if plan["fits"] else "does not fit")
-
-
-def _of_plan(plan: dict[str, Any]) -> dict[str, float]:
-    read = {"GB read a step": round(plan["read_bytes_per_step"] / 1e9, 1)}
-    return {"layers streamed": plan["streamed_layers"], **read, "GiB planned": gib(plan["total_bytes"])}
 
 
 def measure(request: Request, workload: Workload, memory: dict[str, str]) -> Row:
-    """For a process of its own, which only runs the command."""
-    steps = _WARM_UPS + (request.steps or _STEPS)
+    """For a process of its own, which only runs the command.
+
+    All layers are alike, so the first steps can do their arithmetic without reading. Each later step stands between
+    two timings of its reading alone, since a disk's speed drifts.
+    """
+    timed = request.steps or _STEPS
+    unread, visit, readings, traffic = _WARM_UPS + timed, library.ops()._weights_visit, list[float](), list[int]()
+
+    def training(task: Task, *arguments: Any, **keywords: Any) -> Iterator[StepRecord]:
+        check(stream := stream_of(task.model), "no layer streamed")
+        assert stream is not None
+        with mock.patch.object(library.ops(), "_weights_visit", lambda *given: reads and visit(*given)):
+            reads, before = False, 0
+            for record in train(task, *arguments, **keywords):
+                if reads:
+                    traffic.append(stream.traffic[0] - before)
+                if reads := record.step >= unread:
+                    readings.append(seconds(functools.partial(_read, stream), request.device))
+                    before = stream.traffic[0]
+                yield record
+
     with request.folder() as folder:
         options = QLORA | lay_out(folder, workload) | memory
         plan = in_subprocess(_prepare, request, workload, options)
-        log, visit, streams = folder / "run/metrics.jsonl", library.ops()._weights_visit, list[Any]()
-
-        def building(*arguments: Any, **keywords: Any) -> Any:
-            streams.append(stream_of(model := build_model(*arguments, **keywords)))
-            return model
-
-        def visiting(*arguments: Any) -> bool:
-            """All layers are alike, so the later steps can do the same arithmetic without reading."""
-            return (not log.exists() or log.read_text().count("\n") < steps) and visit(*arguments)
-
-        with (
-            mock.patch.object(task, "build_model", building),
-            mock.patch.object(library.ops(), "_weights_visit", visiting),
-            peaks(request.device) as peak,
-        ):
-            request.tinsmith("finetune", **options, steps=2 * steps, out=log.parent)
-        records = [json.loads(line) for line in log.read_text().splitlines()]
-        check(not any(each["skipped"] for each in records) and streams[0], "a step was skipped, or no layer streamed")
-        readings = [seconds(functools.partial(_read, streams[0]), request.device) for _ in range(steps)]
+        with mock.patch("tinsmith.training.run.train", training), peaks(request.device) as peak:
+            request.tinsmith("finetune", **options, steps=unread + timed, out=folder / "run")
+        records = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    check(not any(each["skipped"] for each in records), "a step was skipped")
     taken = [each["seconds"] for each in records]
-    step, reading, arithmetic = (statistics.median(each[_WARM_UPS:steps]) for each in (taken, readings, taken[steps:]))
-    times = {"s a step": step, "s reading alone": reading, "s arithmetic alone": arithmetic}
-    held = peak.figures(with_host=True) | {"GiB in all": gib(peak.reserved + peak.host)}
-    return Row(figures=times | {"x the longer": round(step / max(reading, arithmetic), 2)} | held | _of_plan(plan))
+    step, reading, arithmetic = map(statistics.median, (taken[unread:], readings, taken[_WARM_UPS:unread]))
+    figures = {"s a step": step, "s reading alone": reading, "s arithmetic alone": arithmetic}
+    figures |= {"x the longer": round(step / max(reading, arithmetic), 2)}
+    figures |= {"GB read a step": round(statistics.median(traffic) / 1e9, 1)}
+    figures |= peak.figures(with_host=True) | {"GiB in all": gib(peak.reserved + peak.host)}
+    return Row(figures=figures | {"GiB planned": gib(plan["total_bytes"])})
 
 
 def _read(stream: WeightStream) -> None:

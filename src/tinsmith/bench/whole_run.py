@@ -55,7 +55,7 @@ def lay_out(folder: Path, workload: Workload) -> dict[str, Any]:
     model, data = folder / "model", folder / "data.txt"
     workload.config().save_pretrained(model)
     open_config(None).tokenizer.save_pretrained(model)  # a token for each byte
-    letters = _BATCHES_OF_TEXT * workload.rows * workload.length
+    letters = _BATCHES_OF_TEXT * workload.rows * workload.length - 1  # the end token fills the last row
     data.write_text("".join(random.Random(0).choices(string.ascii_lowercase + " \n", k=letters)))
     sizes = {"seq_len": workload.length, "batch_size": workload.rows, "activation_checkpointing": "on"}
     return {"model": model, "data": data, "eval_every": 0, **sizes}  # so that no best/ takes space on the disk
