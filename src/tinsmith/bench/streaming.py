@@ -54,18 +54,18 @@ def measure(request: Request, workload: Workload, memory: dict[str, str]) -> Row
     def training(task: Task, *arguments: Any, **keywords: Any) -> Iterator[StepRecord]:
         check(stream := stream_of(task.model), "no layer streamed")
         assert stream is not None
+        readings.append(seconds(read := functools.partial(_read, stream), request.device))
+        reads, before = False, stream.traffic[0]
         with mock.patch.object(library.ops(), "_weights_visit", lambda *given: reads and visit(*given)):
-            reads, before = False, 0
             for record in train(task, *arguments, **keywords):
                 if reads:
                     traffic.append(stream.traffic[0] - before)
-                if reads := record.step >= unread:
-                    readings.append(seconds(functools.partial(_read, stream), request.device))
-                    before = stream.traffic[0]
+                    readings.append(seconds(read, request.device))
+                reads, before = record.step >= unread, stream.traffic[0]
                 yield record
 
     with request.folder() as folder:
-        options = QLORA | lay_out(folder, workload) | memory
+        options = QLORA | lay_out(folder, workload) | memory | {"held_out": 0}
         plan = in_subprocess(_prepare, request, workload, options)
         with mock.patch("tinsmith.training.run.train", training), peaks(request.device) as peak:
             request.tinsmith("finetune", **options, steps=unread + timed, out=folder / "run")

@@ -11,5 +11,5 @@ def test_each_streamed_step_is_timed_between_two_readings(bench, monkeypatch, tm
     (table,) = bench("streaming", "--steps", 2)
     (row,) = table["rows"]
     assert all(row["figures"][f"s {name}"] > 0 for name in ("a step", "reading alone", "arithmetic alone")), row
-    assert "".join(events) == "rr" + "(rrr)rr(rr)rr(rr)" + "r"  # the held-out loss is taken at both ends
+    assert "".join(events) == "(rrr)rr(rr)rr(rr)"  # a layer stays on the device at each turn
     assert not list(tmp_path.iterdir())
