@@ -1,6 +1,5 @@
 """Private: what the ops that work row by row have in common."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,8 +53,8 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """As a matrix whose rows are contiguous, though they may lie apart. It copies only if it must."""
-    if tensor.dim() != 2:
-        tensor = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1] if tensor.dim() else 1)
+    if (axes := tensor.dim()) != 2:
+        tensor = tensor.flatten(0, -2) if axes > 2 else tensor.reshape(1, tensor.numel())
     return tensor if tensor.stride(1) == 1 else tensor.contiguous()
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from tinsmith import devices
 from tinsmith.allocators import swap_in_use
+from tinsmith.backends import current_backend, use_backend
 from tinsmith.optim.accumulation import GradientSums
 from tinsmith.training.schedule import Schedule
 from tinsmith.training.task import Batch, Task, in_batches
@@ -106,7 +107,7 @@ def _accumulate_gradients(task: Task, trained: Iterable[Tensor], batches: list[B
     targets = sum(batch.target_count for batch in batches)
     total = torch.zeros((), dtype=torch.float32, device=task.precision.device)
     sums = GradientSums(trained, len(batches))
-    with task.precision.computing():
+    with task.precision.computing(), use_backend(current_backend()):  # or every op would ask the environment
         for batch in batches:
             loss = batch.summed_loss() / targets
             # Asking makes the host wait, which is worth it only where the backward pass cannot be undone.

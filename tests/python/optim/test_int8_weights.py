@@ -1,6 +1,7 @@
 """Weights that are stored as int8 and train: their gradients, and the rounding of a step."""
 
 import functools
+import operator
 
 import numpy as np
 import pytest
@@ -60,7 +61,8 @@ def test_a_linear_layer_has_the_floats_gradients_and_keeps_no_copy_of_them(runne
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         saved = []
         output = functional.linear(x, weight, bias)
-    assert [each.dtype for each in saved] == [x.dtype, torch.uint8]
+    kept = [each for each in (*saved, *output.grad_fn.options) if isinstance(each, torch.Tensor)]
+    assert [each.data_ptr() for each in kept] == [x.data_ptr(), weight.stored.data_ptr()]
     with runner.running("dequantize"):
         (output.square().sum() + (weight.t() @ bias).sum()).backward()
     (functional.linear(*floats).square().sum() + (floats[1].t() @ floats[2]).sum()).backward()
@@ -79,9 +81,21 @@ def test_a_checkpoint_does_not_recompute_its_last_matmul():
     assert CPU.launches("dequantize") - before == 2
 
 
-def test_a_step_between_the_two_passes_is_noticed(runner):
-    weight = int8(random(24, 40), runner)
-    output = functional.linear(parameter(random(70, 40), runner), weight)
+@pytest.mark.parametrize("shape", [(40,), (0, 40), (2, 0, 40), (3, 2, 5, 40)], ids=str)
+def test_a_linear_layer_takes_any_leading_axes_and_strides(runner, shape):
+    weight, x = int8(random(24, 40), runner), parameter(random(*shape), runner)
+    floats = [each.requires_grad_() for each in (exact(x), exact(as_floats(weight)))]
+    for rows, matrix in ((x, weight), floats):
+        functional.linear(rows.transpose(0, -2) if len(shape) > 1 else rows, matrix).sum().backward()
+    torch.testing.assert_close(
+        [exact(each.grad) for each in (x, weight)], [each.grad for each in floats], rtol=1e-4, atol=2e-2
+    )
+
+
+@pytest.mark.parametrize("call", [operator.call, functools.partial(checkpoint, use_reentrant=False)])
+def test_a_step_between_the_two_passes_is_noticed(runner, call):
+    weight, x = int8(random(24, 40), runner), parameter(random(70, 40), runner)
+    output = call(lambda: functional.linear(x, weight))
     weight.grad = random(24, 40).to(runner.device, weight.dtype)
     SGD([weight], lr=0.1).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

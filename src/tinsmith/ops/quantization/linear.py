@@ -58,32 +58,47 @@ def quantized_matmul(
     """`x @ weight.T`, or `x @ weight` if transposed, outside autograd.
 
     It is written to a contiguous `out`; or a contiguous `add_to` is multiplied by `beta` and gains it, in place.
-    A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
     output = out if add_to is None else add_to
     may_fuse = not transposed and output is None and has_few_tokens(x)
     if may_fuse and (fused := few_token_matmuls(x, [Layer(quantized, layout, bias)], backend)):
         return fused[0]
-    depth, width = layout[1:] if transposed else (layout.columns, layout.rows)
-    output = x.new_empty((*x.shape[:-1], width)) if output is None else output
-    if output.numel() == 0:
-        return output
+    if output is None:
+        output = x.new_empty((*x.shape[:-1], layout.columns if transposed else layout.rows))
     inputs, outputs = as_rows(x), as_rows(output)
-    if add_to is None and matmul_in_warpgroups(
-        outputs, inputs, quantized, layout.bits, backend, transposed=transposed, bias=bias
-    ):
-        return output
-    step = _tile_width(inputs.shape[0], depth, width, x.element_size())
-    tile = x.new_empty((depth, step) if transposed else (step, depth))
-    for start in range(0, width, step):
-        count = min(step, width - start)
+    if add_to is not None:
+        matmul_in_tiles(outputs, inputs, quantized, layout, backend, transposed, outputs, beta)
+    elif not matmul_in_warpgroups(outputs, inputs, quantized, layout.bits, backend, transposed=transposed, bias=bias):
+        matmul_in_tiles(outputs, inputs, quantized, layout, backend, transposed, bias)
+    return output
+
+
+def matmul_in_tiles(
+    outputs: Tensor,
+    inputs: Tensor,
+    quantized: Tensor,
+    layout: QuantizedLayout,
+    backend: str,
+    transposed: bool,
+    addend: Tensor | None = None,
+    beta: float = 1.0,
+) -> None:
+    """The same on matrices, plus `beta * addend`, by torch's matmul on dequantized tiles.
+
+    A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
+    """
+    (tokens, depth), width = inputs.shape, layout.columns if transposed else layout.rows
+    step = _tile_width(tokens, depth, width, inputs.element_size())
+    tile = inputs.new_empty(depth, step) if transposed else inputs.new_empty(step, depth)
+    for start in range(0, width if tokens else 0, step):
+        target, own, count = outputs, addend, min(step, width - start)
+        if count < width:
+            target = outputs[:, start : start + count]
+            own = target if addend is outputs else addend if addend is None else addend[start : start + count]
         if count < step:
             tile = tile.view(-1)[: count * depth].view((depth, count) if transposed else (count, depth))
         dequantize_into(tile, quantized, layout, *((0, start) if transposed else (start, 0)), backend)
-        target = outputs if count == width else outputs[:, start : start + count]
-        addend = target if add_to is not None else bias if bias is None else bias[start : start + count]
-        _matmul_into(target, inputs, tile if transposed else tile.t(), addend, beta)
-    return output
+        _matmul_into(target, inputs, tile if transposed else tile.t(), own, beta)
 
 
 def _tile_width(tokens: int, depth: int, width: int, element_size: int) -> int:

@@ -10,13 +10,14 @@ from torch.utils._pytree import tree_map_only
 
 from tinsmith.backends import current_backend
 from tinsmith.ops.quantization.format import SCHEMES, QuantizedLayout
-from tinsmith.ops.quantization.linear import checked_operands, quantized_linear, quantized_matmul
+from tinsmith.ops.quantization.linear import checked_operands, matmul_in_tiles, quantized_linear
 from tinsmith.ops.quantization.portable import trained_zeros
 from tinsmith.ops.quantization.weights import dequantize_weight
 from tinsmith.ops.registration import direct_apply
 from tinsmith.ops.rows import as_rows
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView  # as `no_grad`, but it does not track views either
 
 
 class Int8Weight(Tensor):
@@ -77,12 +78,13 @@ def as_stored(weight: Tensor) -> Tensor:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not isinstance(weight, Int8Weight):
         return functional.linear(input, weight, bias)
+    quantized, layout = weight.quantized, weight.matrix
     if not torch.is_grad_enabled():
-        return quantized_linear(input, weight.quantized, weight.matrix, bias)
-    x, bias = checked_operands(input, weight.quantized, weight.matrix, bias)
+        return quantized_linear(input, quantized, layout, bias)
+    x, bias = checked_operands(input, quantized, layout, bias)
     output = _apply_node(x, weight, bias, backend := current_backend())
-    with torch.no_grad():
-        quantized_matmul(x, weight.quantized, weight.matrix, backend, bias=bias, out=output.data)
+    with _BelowAutograd():
+        matmul_in_tiles(as_rows(output), as_rows(x), quantized, layout, backend, False, bias)
     return output
 
 
@@ -91,21 +93,24 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Int8Weight, bias: Tensor | None, backend: str) -> Tensor:
-        ctx.save_for_backward(x, weight.quantized)
-        ctx.options = weight.matrix, backend
-        return x.new_empty((*x.shape[:-1], weight.matrix.rows))
+        ctx.save_for_backward(x)  # not the weight, which would go through a checkpoint's hooks three times
+        ctx.options = weight.quantized, weight.quantized._version, weight.matrix, backend
+        return x.new_empty(*x.shape[:-1], weight.matrix.rows)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        quantized, version, layout, backend = ctx.options
         if torch.is_grad_enabled():
             raise RuntimeError("an int8 weight's layer cannot be differentiated twice; leave out create_graph=True")
-        (x, quantized), rows, needs = ctx.saved_tensors, as_rows(grad_output), ctx.needs_input_grad
-        return (
-            quantized_matmul(grad_output, quantized, *ctx.options, transposed=True) if needs[0] else None,
-            torch.mm(rows.t(), as_rows(x)) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-            None,
-        )
+        if quantized._version != version:
+            raise RuntimeError("an int8 weight has been modified by an inplace operation since its forward pass")
+        (x,), (needs_x, needs_weight, needs_bias, _), grad_x = ctx.saved_tensors, ctx.needs_input_grad, None
+        with _BelowAutograd():
+            rows = as_rows(grad_output)
+            if needs_x:
+                matmul_in_tiles(as_rows(grad_x := rows.new_empty(x.shape)), rows, quantized, layout, backend, True)
+            grad_weight = torch.mm(rows.t(), as_rows(x)) if needs_weight else None
+            return grad_x, grad_weight, rows.sum(0) if needs_bias else None, None
 
 
 _apply_node = direct_apply(_Linear)
