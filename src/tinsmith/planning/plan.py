@@ -64,7 +64,7 @@ class Plan:
             notes.append(f"activation checkpointing is on: {again} again in the backward pass")
         if rows := self.choice.pass_rows:
             tokens = rows * self.planner.workload.length
-            notes.append(f"a batch takes as many passes of up to {tokens:,} tokens as it needs, with the same result")
+            notes.append(f"a batch takes as many passes of up to {tokens:,} tokens as it needs; only rounding differs")
         elif self.choice.steps_in_backward:
             notes.append("step-in-backward is on: each gradient is used and freed as soon as it is complete")
         elif obstacle := self.planner.obstacle_to_stepping_in_backward(self.settings):

@@ -87,7 +87,8 @@ def find_remedies(planner: Planner, settings: Settings, size: int) -> list[Remed
 
 def _cost(planner: Planner, settings: Settings, changes: Changes, fit: Fit) -> Cost:
     changed = replace(settings, **changes)
-    coarser = ("optimizer" in changes, changes.get("state_bits") == _LEAST_STATE_BITS, changed.trains_int8)
+    is_factored = not changes.keys().isdisjoint(("optimizer", "momentum"))
+    coarser = (is_factored, changes.get("state_bits") == _LEAST_STATE_BITS, changed.trains_int8)
     return Cost(
         is_cut=not changes.keys().isdisjoint(next(planner.workload.smaller_rows(), {})),
         adapter=0 if changed.method == "full" else 1 + CHOICES["quantize"].index(changed.quantize or "none"),
@@ -101,7 +102,8 @@ def _cost(planner: Planner, settings: Settings, changes: Changes, fit: Fit) -> C
 def _first_that_fits(
     planner: Planner, settings: Settings, size: int, tries: Iterator[Changes]
 ) -> tuple[Changes, Fit] | None:
-    for changes in tries:
+    for tried in tries:
+        changes = {name: value for name, value in tried.items() if value != getattr(settings, name)}
         try:
             if settings.resume and not (changes.keys() <= _RESUMABLE and _keeps_rows(settings, changes)):
                 continue
@@ -118,7 +120,9 @@ def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
     if settings.stream_weights == "off" and not settings.obstacle_to_streaming:
         yield {"stream_weights": "auto"}
     if settings.method == "full":
-        releases: Changes = {"step_in_backward": "on"} | ({"grad_accum": 1} if settings.grad_accum > 1 else {})
+        releases: Changes = {"step_in_backward": "on"}
+        if settings.grad_accum > 1:  # the step's rows in one batch, which `_fewer_rows` cuts only if it must
+            releases |= {"batch_size": settings.batch_size * settings.grad_accum, "grad_accum": 1}
         if planner.processes > 1:
             releases = {"parallel": "fsdp"} if planner.workload.can_shard and planner.device.type != "mps" else {}
         states: list[Changes] = [{}]
@@ -126,6 +130,7 @@ def _ways(planner: Planner, settings: Settings) -> Iterator[Changes]:
             states += [{"state_bits": bits} for bits in (8, _LEAST_STATE_BITS) if bits < settings.state_bits]
             states.append({"offload_dir": Path("DIR")})
         factored: Changes = {} if settings.optimizer == "adafactor" else {"optimizer": "adafactor"}
+        factored |= {"momentum": 0} if settings.momentum else {}
         states += [factored] if factored else []
         states += [] if settings.trains_int8 or settings.from_scratch else [factored | {"quantize": "int8"}]
         is_released = all(getattr(settings, name) == value for name, value in releases.items())
@@ -158,9 +163,9 @@ def _economies(planner: Planner, settings: Settings, way: Changes) -> Iterator[C
 
 def _fewer_rows(planner: Planner, settings: Settings, way: Changes) -> Iterator[Changes]:
     accumulates = way.get("step_in_backward", settings.step_in_backward) != "on"
-    rows = settings.batch_size
+    rows = whole = way.get("batch_size", settings.batch_size)
     # Divisors, so that the step keeps its rows; and one for each process at least.
-    while rows := next((n for n in range(rows // 2, planner.processes - 1, -1) if settings.batch_size % n == 0), 0):
+    while rows := next((n for n in range(rows // 2, planner.processes - 1, -1) if whole % n == 0), 0):
         passes = {"grad_accum": settings.grad_accum * settings.batch_size // rows} if accumulates else {}
         yield {"batch_size": rows} | passes
 

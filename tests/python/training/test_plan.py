@@ -142,6 +142,33 @@ def test_remedies_are_in_the_order_of_their_costs(plan):
     assert streamed["costs"] == ["changes the result", f"slower, and reads {read} from disk at each step"]
 
 
+@pytest.mark.parametrize(
+    ("given", "first", "is_exact"),
+    [
+        ("--optimizer adafactor --grad-accum 4", "--step-in-backward on --batch-size 4 --grad-accum 1", True),
+        ("--optimizer adafactor --grad-accum 4096", "--step-in-backward on --batch-size 512 --grad-accum 1", False),
+        ("--optimizer adafactor --momentum 0.9", "--momentum 0", False),
+        ("--optimizer sgd --momentum 0.9", "--optimizer adafactor --momentum 0", False),
+    ],
+)
+def test_the_first_remedy_keeps_what_rows_it_can_and_spares_the_disk(plan, given, first, is_exact):
+    options = ["--model", config_file(MISTRAL_7B | {"num_hidden_layers": 7}), "--seq-len", 16, "--batch-size", 1]
+    options += ["--activation-checkpointing", "on", "--mac", "8GB", *given.split()]
+    remedy = plan(*options)["remedies"][0]
+    assert (remedy["options"], remedy["exact"]) == (first, is_exact)
+    assert plan(*options, *first.split())["fits"]
+
+
+def test_a_resumed_run_is_offered_its_steps_rows_in_one_batch(plan, finetune, measurable, command):
+    options = [*measurable, "--optimizer", "adafactor", "--batch-size", 1, "--grad-accum", 2]
+    assert finetune(*options, "--steps", 1)[0] == 0
+    limit = 0.9 * plan(*options, "--activation-checkpointing", "on")["peak_bytes"] / 2**20
+    resuming = ("--resume", "--out", "run", "--steps", 2, "--memory-limit", f"{limit:.1f}MB")
+    remedy = "--step-in-backward on --batch-size 2 --grad-accum 1"
+    assert f"add {remedy} (" in command(*resuming)[2]
+    assert command(*resuming, *remedy.split())[0] == 0
+
+
 @pytest.mark.parametrize("command", ["plan", "finetune"])
 def test_an_image_models_int8_weights_do_not_train(command, capsys):
     model, data = write_configurations("klein", Path("klein")), write_images(Path("dog"), [(32, 32)])
