@@ -89,8 +89,10 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
     from tinsmith.models.patching import patch
 
     files = open_named(arguments.model)
-    models = [*_base(arguments, files.base or start_of_run(Path(files.location)), open_named), (arguments.model, files)]
+    base = _base(arguments, files.base or start_of_run(Path(files.location)), open_named)
     # The same for both, so that what differs is what training changed.
+    trained_as = files.adapter.dtype if files.adapter else None
+    models = [*((name, replace(each, quantized_from=trained_as)) for name, each in base), (arguments.model, files)]
     precision = precision_for(arguments, files)
     quantize = files.scheme(arguments.quantize)
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
@@ -146,6 +148,8 @@ def _score_images(arguments: argparse.Namespace) -> list[Scores]:
         base = _base(arguments, start_of_run(local_folder(arguments.model) or Path()), images.open_quietly)
     # The same for both, so that what differs is what training changed.
     quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
+    trained_as = pipeline.adapter.dtype if pipeline.adapter else None
+    base = [(name, replace(each, quantized_from=trained_as)) for name, each in base]
     for line in (*held_out.notes, *notes):
         note(line)
     precision, batch_size, results = precision_for(arguments), arguments.batch_size or _DEFAULT_ROWS, []

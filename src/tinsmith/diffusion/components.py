@@ -76,7 +76,7 @@ class Loader:
             model = self._load_encoder(component, model, scheme, location)
         else:
             # Another dtype would give other codes than the adapter learnt. Further training records its own.
-            quantized_from = None if adapter is None or trainable else adapter.dtype
+            quantized_from = self.pipeline.quantized_from if adapter is None or trainable else adapter.dtype
             blocks = self._fill(component, model, scheme, location, quantized_from)
             digest = blocks.fingerprint if blocks and (trainable or adapter) else None
         if self.device.type != "meta" and (trainable or adapter is not None):

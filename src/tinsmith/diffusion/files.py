@@ -14,7 +14,9 @@ from tinsmith.messages import first_line, some_of
 from tinsmith.models.files.folders import read_json
 from tinsmith.models.files.hub import Repository, require_on_the_hub
 
-if TYPE_CHECKING:  # which imports torch
+if TYPE_CHECKING:  # these import torch
+    import torch
+
     from tinsmith.models.adapters.folder import SavedAdapter
     from tinsmith.models.files.stored_tensor import Tensors
 
@@ -43,6 +45,7 @@ class PipelineFiles:
     scheduler_changes: dict[str, Any] = field(default_factory=dict)  # to its configuration
     asked_prediction: str | None = None  # by this run, or by the one that trained the adapter
     trigger: str | None = None  # likewise
+    quantized_from: "torch.dtype | None" = None  # as `ModelSource` has it
 
     @property
     def source(self) -> str:

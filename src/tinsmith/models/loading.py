@@ -127,7 +127,7 @@ def load_weights(
         blocks = streaming.choose(empty, planned, stored.paths) if streaming else None
         provenance = _check_weights(source, stored, empty, identified or trainable, blocks)
         # Another dtype would give other codes than the adapter learnt. Further training records its own.
-        quantized_from = None if adapter is None or trainable else adapter.dtype
+        quantized_from = source.quantized_from if adapter is None or trainable else adapter.dtype
         defer = functools.partial(defer_tables, stored=stored, device=device) if tables_on_disk else None
         if sharded and scheme == "none" and not stored.quantized:
             model = deferred_model(empty, stored, device, source.repository.name, defer)

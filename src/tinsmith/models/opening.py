@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub.constants
+import torch
 import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -44,6 +45,8 @@ class ModelSource:
     # False for a run that began when only linear layers were quantized, and that must go on over the same weights.
     quantizes_experts: bool = field(default=True, kw_only=True)
     trained: tuple[str, ...] = field(default=(), kw_only=True)  # the tensors in the checkpoint of a run that is resumed
+    # For a base that is compared with an adapter: the dtype in which that one's weights were quantized.
+    quantized_from: torch.dtype | None = field(default=None, kw_only=True)
 
     @property
     def base(self) -> str | None:

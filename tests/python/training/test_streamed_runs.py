@@ -59,6 +59,15 @@ def test_a_run_its_resumption_and_its_use_are_the_same(quantize, device, finetun
 
 
 @pytest.mark.usefixtures("no_dry_run")
+def test_eval_quantizes_the_base_as_the_run_did_and_from_the_same_cache(finetune, run, chat_file, monkeypatch):
+    monkeypatch.setenv("TINSMITH_CACHE_DIR", str(cache := Path("own").absolute()))
+    options = ("--stream-weights", "on", "--device", "cpu")
+    assert finetune(*ADAPTER, *options, "--quantize", "nf4", "--dtype", "bf16", "--lr", 1e-30)[0] == 0
+    scores = json.loads(run("eval", "--model", "run", "--data", chat_file, "--json", *options).out)
+    assert scores["loss"] == pytest.approx(scores["base"]["loss"], abs=1e-6)
+    assert [each.name.partition("-")[2] for each in cache.glob("weights/*-nf4-*")] == ["nf4-bfloat16"]
+
+
 def test_the_best_step_and_a_checkpoint_are_the_same(finetune, run, monkeypatch):
     for mode in ("on", "off"):
         scores = iter([3.0, 2.0, 1.0, 2.0, 2.5])
