@@ -52,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         maximize: bool,
         hints: Mapping[str, Any],
     ) -> None:
-        options.check_keywords(hints, type(self).__name__)
+        options.check_keywords(hints, type(self).__name__, own)
         defaults = own | {"state_bits": state_bits, "seed": seed, "max_grad_norm": max_grad_norm}
         defaults |= {
             "compile_backend": compile_backend,

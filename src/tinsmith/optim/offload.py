@@ -72,7 +72,7 @@ class Offload(Store):
 
     def begin(self, states: Sequence[State], *, backward: bool) -> None:
         self.end()
-        if not self._file.piece_bytes:
+        if self.bytes_per_step and not self._file.piece_bytes:
             self._announce()
         self._file.begin(states, backward=backward)
         self._written_before = self._file.report().bytes_written

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -31,9 +31,10 @@ FOREIGN_OPTIONS = (*_SPEED_HINTS, *_FIXED)
 _REFUSED_IN_GROUPS = ("optim_bits", "block_size", "master_weight_bits", "max_unorm", "skip_zeros")
 
 
-def check_keywords(keywords: Mapping[str, Any], owner: str) -> None:
+def check_keywords(keywords: Mapping[str, Any], owner: str, own: Iterable[str]) -> None:
     if unknown := [name for name in keywords if name not in FOREIGN_OPTIONS]:
-        raise TypeError(f"{owner} has no option {', '.join(map(repr, unknown))}; remove it")
+        cause = f"{owner} has no option {', '.join(map(repr, unknown))}"
+        raise TypeError(f"{cause}; remove it, unless it means one of {', '.join(own)}")
     check_foreign_options(keywords)
 
 

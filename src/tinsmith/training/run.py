@@ -172,7 +172,7 @@ class _Training:
         if self.in_backward and (norm := settings.clipping_norm):
             clipping = f"each tensor's gradient is clipped to {norm:g} by itself, not all of them together"
             note(Phrase("stepping in the backward pass, {}; {max_grad_norm:0} turns that off", clipping))
-        if offload := getattr(optimizer, "offload", None):
+        if (offload := getattr(optimizer, "offload", None)) and offload.bytes_per_step:
             size, total = disk_size(offload.bytes_per_step), disk_size(steps_left * offload.bytes_per_step)
             note(f"at {size} a step, the run will write {total} to {settings.offload_dir}")
         if (warm_up := settings.warmup_steps or 0) > steps:

@@ -255,7 +255,7 @@ def test_a_lazy_modules_parameters_are_taken():
 
 
 def test_unknown_and_contradictory_keywords_are_refused():
-    with pytest.raises(TypeError, match="AdamW4bit has no option 'momentum'"):
+    with pytest.raises(TypeError, match=r"AdamW4bit has no option 'momentum'.* one of lr, betas"):
         AdamW4bit([torch.zeros(1)], momentum=0.9)
     with pytest.raises(UsageError, match="state_bits=8"):
         AdamW4bit([torch.zeros(1)], state_bits=8)
