@@ -72,7 +72,7 @@ class Offload(Store):
 
     def begin(self, states: Sequence[State], *, backward: bool) -> None:
         self.end()
-        if self.bytes_per_step and not self._file.piece_bytes:
+        if not self._file.piece_bytes:
             self._announce()
         self._file.begin(states, backward=backward)
         self._written_before = self._file.report().bytes_written
@@ -89,7 +89,8 @@ class Offload(Store):
 
     def _announce(self) -> None:
         # A warning, because nothing less is shown by default, and a Mac's SSD cannot be replaced once it is worn out.
-        total = sum(user.bytes_per_step for user in self._file.users)
+        if not (total := sum(user.bytes_per_step for user in self._file.users)):
+            return
         size = f"{total / 1e9:.2f} GB" if total >= 10**9 else f"{total / 1e6:.2f} MB"
         _logger.warning("The optimizer's state is in %s. Each step reads and writes %s.", self.path, size)
         if self._file.report().in_memory:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tinsmith.errors import UsageError
-from tinsmith.optim import AdamW, step_in_backward
+from tinsmith.optim import SGD, AdamW, step_in_backward
 
 from support.adam import random
 from support.offload import Twins
@@ -43,6 +43,16 @@ def test_the_constructor_takes_all_the_space_and_the_user_learns_what_a_step_wri
     assert offload.bytes_per_step == promised
     assert caplog.text.count(f"{offload.path}. Each step reads and writes {promised / 1e6:.2f} MB") == 1
     assert twins.plain.offload is None
+
+
+@pytest.mark.parametrize("momenta", [(0,), (0, 0.9)], ids=str)
+def test_a_file_is_announced_if_any_of_its_optimizers_writes(momenta, tmp_path, caplog):
+    for optimizer in [
+        SGD([torch.ones(8192, requires_grad=True)], lr=0.1, momentum=each, offload_dir=tmp_path) for each in momenta
+    ]:
+        optimizer.param_groups[0]["params"][0].sum().backward()
+        optimizer.step()
+    assert caplog.text.count("Each step reads and writes") == any(momenta)
 
 
 def test_a_full_disk_is_found_by_the_constructor_which_leaves_nothing(tmp_path):
