@@ -51,20 +51,18 @@ def quantized_matmul(
     *,
     transposed: bool = False,
     bias: Tensor | None = None,
-    out: Tensor | None = None,
     add_to: Tensor | None = None,
     beta: float = 1.0,
 ) -> Tensor:
     """`x @ weight.T`, or `x @ weight` if transposed, outside autograd.
 
-    It is written to a contiguous `out`; or a contiguous `add_to` is multiplied by `beta` and gains it, in place.
+    With a contiguous `add_to`, that is multiplied by `beta` and gains it, in place.
     """
-    output = out if add_to is None else add_to
-    may_fuse = not transposed and output is None and has_few_tokens(x)
+    may_fuse = not transposed and add_to is None and has_few_tokens(x)
     if may_fuse and (fused := few_token_matmuls(x, [Layer(quantized, layout, bias)], backend)):
         return fused[0]
-    if output is None:
-        output = x.new_empty((*x.shape[:-1], layout.columns if transposed else layout.rows))
+    width = layout.columns if transposed else layout.rows
+    output = x.new_empty((*x.shape[:-1], width)) if add_to is None else add_to
     inputs, outputs = as_rows(x), as_rows(output)
     if add_to is not None:
         matmul_in_tiles(outputs, inputs, quantized, layout, backend, transposed, outputs, beta)
@@ -88,9 +86,11 @@ def matmul_in_tiles(
     A tile holds all the weights that some outputs need, so each output is summed in one matmul and rounded once.
     """
     (tokens, depth), width = inputs.shape, layout.columns if transposed else layout.rows
+    if not tokens:
+        return
     step = _tile_width(tokens, depth, width, inputs.element_size())
     tile = inputs.new_empty(depth, step) if transposed else inputs.new_empty(step, depth)
-    for start in range(0, width if tokens else 0, step):
+    for start in range(0, width, step):
         target, own, count = outputs, addend, min(step, width - start)
         if count < width:
             target = outputs[:, start : start + count]
