@@ -68,6 +68,7 @@ def test_eval_quantizes_the_base_as_the_run_did_and_from_the_same_cache(finetune
     assert [each.name.partition("-")[2] for each in cache.glob("weights/*-nf4-*")] == ["nf4-bfloat16"]
 
 
+@pytest.mark.usefixtures("no_dry_run")
 def test_the_best_step_and_a_checkpoint_are_the_same(finetune, run, monkeypatch):
     for mode in ("on", "off"):
         scores = iter([3.0, 2.0, 1.0, 2.0, 2.5])
