@@ -15,7 +15,7 @@ from tinsmith.models.adapters.injection import read_adapter
 from tinsmith.models.families import family_of
 from tinsmith.models.families.spec import Mlx
 from tinsmith.models.files.folders import write_json
-from tinsmith.models.files.small_files import is_same_tokenizer, with_older_rope_keys
+from tinsmith.models.files.small_files import is_same_tokenizer, older_rope_keys
 from tinsmith.models.files.tensor_files import save_tensors
 from tinsmith.models.layer_names import text_name
 from tinsmith.models.opening import ModelFiles
@@ -63,11 +63,21 @@ def _readable(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
         if values.get("vocab_size", spec.vocab_size) not in (None, text.vocab_size):
             values = values | {"vocab_size": text.vocab_size}
         return values | {"text_config": inner}
-    values = spec.older_keys(text) | (values if spec.reads_rope_parameters else with_older_rope_keys(values))
+    values = spec.older_keys(text) | values | _rope_keys(values, text, spec)
     for key in ("rope_scaling", "rope_parameters"):  # at any length, mlx-lm takes LongRoPE's long factors
         if "short_factor" in (rope := values.get(key) or {}):
             values[key] = rope | {"long_factor": rope["short_factor"]}
     return values | spec.changed_keys(text) | ({"model_type": spec.model_type} if spec.model_type else {})
+
+
+def _rope_keys(values: dict[str, Any], text: Any, spec: Mlx) -> dict[str, Any]:
+    """RoPE as transformers took it. A config.json can have both its forms, and mlx-lm would choose otherwise."""
+    if not values.get("rope_parameters"):
+        return {}
+    older = older_rope_keys(text.rope_parameters)
+    if not spec.reads_rope_parameters:
+        return older
+    return {"rope_parameters": text.rope_parameters} | {key: each for key, each in older.items() if values.get(key)}
 
 
 def _runs_base_right(export: Export) -> bool:

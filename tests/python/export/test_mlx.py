@@ -1,5 +1,6 @@
 """`--format mlx`, as mlx-lm runs it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,12 @@ from support.tiny_model import save_tiny_model, tiny_model, tiny_tokenizer
 
 pytestmark = [needs_mlx, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 INTERVAL = {"full_attention_interval": 2}
+OTHER_ROPE = {
+    "rope_theta": 50.0,
+    "rope_local_base_freq": 5.0,
+    "partial_rotary_factor": 0.25,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
 TOKENS = tokens_of(1, 32)  # within the tiny Phi-3's original length, for which mlx-lm is given the factors
 
 
@@ -102,11 +109,36 @@ def test_a_run_agrees_and_stops_where_it_was_taught_to(base_stops, finetune, exp
     assert tokenizer.convert_tokens_to_ids("<|end|>") in tokenizer.eos_token_ids
 
 
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        *((family, "rope_theta") for family in ("llama", "qwen3", "qwen3_next", "qwen3_vl", "gemma3_text")),
+        *((family, "partial_rotary_factor") for family in ("qwen3_next", "phi3")),
+        *((family, "rope_scaling") for family in ("llama", "qwen3", "qwen3_next", "qwen3_5_text", "gemma3_text")),
+        ("gemma3_text", "rope_local_base_freq"),
+    ],
+)
+def test_where_an_older_key_contradicts_rope_parameters_mlx_lm_gets_what_trained(family, key, export):
+    values = read_json(publish(family, "base") / "config.json")
+    values.get("text_config", values)[key] = OTHER_ROPE[key]
+    Path("base/config.json").write_text(json.dumps(values))
+    expected = with_adapter(lora(target_modules=["down_proj"]))
+    export("adapter", "--out", "out", "--format", "mlx")
+    assert relative_error(in_mlx("out")[0], expected) < 1e-4
+
+
 def test_a_full_run_keeps_the_rope_that_mlx_lm_reads(finetune):
     rope = read_json(publish("llama-3", "base") / "config.json")["rope_parameters"]
     change_json("base/config.json", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
     finetune()
     assert relative_error(in_mlx("run/final")[0], load_published("run/final")(TOKENS).logits.detach()) < 1e-4
+
+
+def test_saving_from_python_replaces_an_older_key_that_the_model_ignores():
+    model = tinsmith.from_pretrained(publish("qwen3_next", "base"), torch_dtype="auto", device="cpu")
+    model.config.partial_rotary_factor = 0.25  # as transformers 5.17 leaves it, whatever `rope_parameters` say
+    model.save_pretrained("saved")
+    assert read_json("saved/config.json")["partial_rotary_factor"] == 0.5
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])

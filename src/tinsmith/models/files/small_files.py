@@ -91,14 +91,15 @@ def is_same_tokenizer(first: Any, second: Any) -> bool:
 
 def add_older_keys(folder: Path) -> None:
     """Makes the config.json that transformers has just saved one that other programs read too."""
-    write_json(folder / CONFIG_NAME, with_older_rope_keys(_without_stale_keys(read_json(folder / CONFIG_NAME))))
+    values = _without_stale_keys(read_json(folder / CONFIG_NAME))
+    text = values.get("text_config") or values
+    text |= older_rope_keys(text.get("rope_parameters") or {})
+    write_json(folder / CONFIG_NAME, values)
 
 
-def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """A config.json that also has what `rope_parameters` replaced, which is all that mlx-lm and Ollama read."""
-    if isinstance(values.get("text_config"), dict):
-        return values | {"text_config": with_older_rope_keys(values["text_config"])}
-    rope, older = values.get("rope_parameters") or {}, {}
+def older_rope_keys(rope: dict[str, Any]) -> dict[str, Any]:
+    """The keys of config.json that these `rope_parameters` replaced, which are all that mlx-lm and Ollama read."""
+    older = {}
     if "full_attention" in rope:
         older["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
         rope = rope["full_attention"]
@@ -107,7 +108,7 @@ def with_older_rope_keys(values: dict[str, Any]) -> dict[str, Any]:
     if rope.get("rope_type", "default") not in ("default", "proportional"):
         scaling = {key: value for key, value in rope.items() if key not in shared}
         older["rope_scaling"] = scaling | {"type": rope["rope_type"]}
-    return values | {key: value for key, value in older.items() if value is not None and values.get(key) is None}
+    return {key: value for key, value in older.items() if value is not None}
 
 
 def _without_stale_keys(values: dict[str, Any]) -> dict[str, Any]:
