@@ -18,7 +18,7 @@ _FAILURES = "UNIMPLEMENTED_XFAILLIST"
 # What MPS has had since before torch 2.11. The header adds to these.
 _LONG_STANDING = (torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64)
 _METAL_TYPE = re.compile(r"^\s*_\((\w+), \d+", re.MULTILINE)
-_TESTED_OP = re.compile(r"""Info\(\s*['"]([\w.]+)['"]""")
+_TESTED_OP = re.compile(r"""(?<!ForeachFunc)Info\(\s*['"]([\w.]+)['"]""")  # those are named without `_foreach_`
 _TESTED_VARIANT = re.compile(r"""variant_test_name=['"](\w+)['"]""")
 
 

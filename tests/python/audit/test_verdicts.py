@@ -49,6 +49,10 @@ def test_complex_rope_fails_only_with_float64_phases(phase_dtype, expected):
     assert set(kinds(rotate)) == expected
 
 
+def test_complex_phases_may_be_padded():
+    assert kinds(lambda: nn.utils.rnn.pad_sequence([torch.ones(n, dtype=torch.complex64) for n in (2, 3)])) == []
+
+
 def test_weight_norm_has_kernels_both_ways():
     layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 3))
     assert kinds(lambda: layer(torch.ones(1, 3, 8)).sum().backward()) == []
