@@ -14,6 +14,7 @@ from support.attention import assert_near, heads, random, stored_scores
 
 TORCH_OP = torch.ops.aten._scaled_dot_product_attention_math_for_mps.default
 NEVER, FROM_2_16, ALWAYS = (), (True,), (False, True)
+needs_a_macs_torch = pytest.mark.skipif(torch.__version__ < "2.14", reason="no Mac is given so old a torch")
 
 
 class Calls(TorchDispatchMode):
@@ -43,6 +44,7 @@ def is_delegated(queries=64, keys=64, width=64, value_width=None, trains=False, 
     return bool(calls.seen)
 
 
+@needs_a_macs_torch
 @pytest.mark.parametrize(
     ("call", "versions"),
     [
@@ -74,6 +76,7 @@ def test_torch_gets_the_calls_for_which_it_stores_no_scores(monkeypatch, call, v
         assert is_delegated(**call) == (is_new in versions)
 
 
+@needs_a_macs_torch
 @pytest.mark.parametrize(("most_heads", "slices"), [(36, 1), (25, 2), (9, 6), (3, 18), (1, 36)])
 @pytest.mark.parametrize("mask", ["none", "padding", "bias"])
 def test_slices_of_whole_heads_end_the_command_buffer(monkeypatch, most_heads, slices, mask):

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import json
 import random
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -84,14 +85,15 @@ def processor_of(family):
     tokenizer = type(plain)(
         tokenizer_object=plain.backend_tokenizer, chat_template=template, extra_special_tokens=named, **tokens
     )
-    if not (has_torchvision := transformers.is_torchvision_available()) and family == "gemma4_unified":
+    if not transformers.is_torchvision_available() and family == "gemma4_unified":
         pytest.skip("its processor needs torchvision")
     own = transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
     lenient = type(own.__name__, (own,), {"check_argument_for_proper_class": lambda *_: None})
     parts = dict.fromkeys(own.get_attributes()) | {"tokenizer": tokenizer}
-    parts["image_processor"] = getattr(transformers, f"{kind}ImageProcessor{'' if has_torchvision else 'Pil'}")(
-        **pixels
-    )
+    with tempfile.TemporaryDirectory() as folder:  # so that transformers chooses Pillow or torchvision, as for a user
+        settings = pixels | {"image_processor_type": f"{kind}ImageProcessor"}
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
+        parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(folder)
     return lenient(**parts, **options, chat_template=template)
 
 
