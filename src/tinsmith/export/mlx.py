@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tinsmith.errors import Phrase, UsageError
 from tinsmith.export.destination import writing
 from tinsmith.export.language import Export, open_merged, write_model
 from tinsmith.models import opening
@@ -31,6 +32,10 @@ def export_mlx(export: Export) -> list[str]:
     weights, config = open_merged(export)
     text = config.get_text_config()
     spec = family_of(text.model_type).mlx or Mlx()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if not spec.scales_rope and (scaling := rope.get("rope_type", "default")) != "default":
+        cause = f"this model's RoPE has {scaling} scaling, which mlx-lm lacks for {text.model_type} models"
+        raise UsageError(cause, Phrase("export it with {format:hf}, or train on a base without that scaling"))
     is_misread = weights.rearrange_experts(stacked=spec.stacks_experts) and files.published.library != "MLX"
     adapter = files.adapter if export.dtype is None and export.quantize == "none" and not is_misread else None
     if export.learned_from_pictures:
@@ -50,7 +55,7 @@ def export_mlx(export: Export) -> list[str]:
         notes.append(f"it has its vision tower; ask about a picture with: mlx_vlm.generate --model {out} --image PATH")
     if family_of(text.model_type).mlx is None:
         notes.insert(0, f"warning: the type {text.model_type} is not tested in mlx-lm, which may not load it")
-    if "short_factor" in (rope := getattr(text, "rope_parameters", None) or {}):
+    if "short_factor" in rope:
         limit = f"up to {rope['original_max_position_embeddings']:,} tokens"
         notes.insert(0, f"warning: mlx-lm takes one set of LongRoPE factors, and gets those for {limit}")
     return notes

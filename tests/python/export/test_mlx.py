@@ -127,6 +127,22 @@ def test_where_an_older_key_contradicts_rope_parameters_mlx_lm_gets_what_trained
     assert relative_error(in_mlx("out")[0], expected) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "lfm2", "granitemoehybrid"])
+def test_a_scaled_rope_is_refused_where_mlx_lm_would_ignore_it(family, export):
+    publish(family, "base")
+    rope = {"rope_type": "default", "rope_theta": 1e3}
+    change_json("base/config.json", rope_parameters=rope, position_embedding_type="rope")
+    export("base", "--out", "plain", "--format", "mlx")
+    plain, _ = in_mlx("plain")
+    scaling = OTHER_ROPE["rope_scaling"] | {"type": "linear"}
+    for folder in ("base", "plain"):
+        change_json(f"{folder}/config.json", rope_parameters=rope | scaling, rope_scaling=scaling, rope_theta=1e3)
+    assert torch.equal(in_mlx("plain")[0], plain)
+    assert relative_error(plain, load_published("base")(TOKENS).logits.detach()) > 0.01
+    assert "RoPE has linear scaling" in export("base", "--out", "out", "--format", "mlx", status=2)
+    assert not Path("out").exists()
+
+
 def test_a_full_run_keeps_the_rope_that_mlx_lm_reads(finetune):
     rope = read_json(publish("llama-3", "base") / "config.json")["rope_parameters"]
     change_json("base/config.json", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)

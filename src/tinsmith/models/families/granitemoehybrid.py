@@ -19,5 +19,5 @@ def _changed_keys(config: Any) -> Keys:
     }
 
 
-MLX = Mlx(reads_rope_parameters=True, changed_keys=_changed_keys, takes_adapters=False)
+MLX = Mlx(reads_rope_parameters=True, scales_rope=False, changed_keys=_changed_keys, takes_adapters=False)
 FAMILY = Family(("granitemoehybrid",), mlx=MLX)

@@ -40,5 +40,5 @@ GGUF = Gguf(
     | {"its convolutions have biases, which llama.cpp does not expect": lambda config: config.conv_bias},
     activations=(),
 )
-MLX = Mlx(reads_rope_parameters=True, older_keys=lambda config: {"block_dim": config.hidden_size})
+MLX = Mlx(reads_rope_parameters=True, scales_rope=False, older_keys=lambda config: {"block_dim": config.hidden_size})
 FAMILY = Family(("lfm2",), gguf=GGUF, mlx=MLX)

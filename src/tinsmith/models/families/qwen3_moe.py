@@ -6,4 +6,5 @@ from tinsmith.models.families.spec import Family, Gguf, Mlx
 
 _REFUSALS = BIASES | other_routing(normalized=True)
 GGUF = Gguf("qwen3moe", (experts,), (stacked_experts,), refusals=_REFUSALS, ollama=ollama_parser)
-FAMILY = Family(("qwen3_moe",), gguf=GGUF, mlx=Mlx(older_keys=lambda config: {"num_experts": config.num_experts}))
+MLX = Mlx(scales_rope=False, older_keys=lambda config: {"num_experts": config.num_experts})
+FAMILY = Family(("qwen3_moe",), gguf=GGUF, mlx=MLX)

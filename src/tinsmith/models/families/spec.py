@@ -39,6 +39,7 @@ class Mlx:
 
     assumed: Keys = field(default_factory=dict)  # what it takes for a key that config.json lacks
     reads_rope_parameters: bool = False  # or else only rope_theta and rope_scaling
+    scales_rope: bool = True  # or else it runs the plain RoPE, whatever config.json says
     older_keys: Callable[[Any], Keys] = lambda config: {}  # that it needs, and transformers no longer saves
     changed_keys: Callable[[Any], Keys] = lambda config: {}  # that it would misread as transformers has them
     model_type: str | None = None  # where it knows the text model only by another name, as its multimodal model's
