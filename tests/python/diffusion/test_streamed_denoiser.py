@@ -27,6 +27,16 @@ def test_streaming_changes_no_bit(family, quantize, checkpoints, saved, finetune
     assert images[0] == images[1] != []
 
 
+def test_eval_quantizes_the_base_as_the_run_did(saved, finetune, tinsmith_command, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("TINSMITH_CACHE_DIR", str(cache := tmp_path / "cache"))
+    run, streamed = tmp_path / "run", ("--stream-weights", "on")
+    finetune(saved("flux"), run, "--method", "lora", "--quantize", "nf4", "--dtype", "bf16", "--lr", 1e-30, *streamed)
+    scoring = ("eval", "--model", run, "--data", photos, "--resolution", 8, "--device", "cpu", "--json", *streamed)
+    scores = tinsmith_command(*scoring).json
+    assert scores["loss"] == pytest.approx(scores["base"]["loss"], abs=1e-6)
+    assert not list(cache.glob("weights/*-nf4-float32"))
+
+
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_nor_does_it_in_a_text_encoder(quantize, saved):
     pipeline, cpu, results = open_pipeline(str(saved("flux2"))), torch.device("cpu"), []
