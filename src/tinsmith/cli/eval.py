@@ -25,10 +25,11 @@ from tinsmith.models.files.folders import local_folder
 from tinsmith.runs.locating import resolution_of_run, start_of_run
 
 if TYPE_CHECKING:
+    from tinsmith.diffusion.families.base import Pipeline
     from tinsmith.evaluation.tasks import Tasks
     from tinsmith.models.opening import ModelFiles
 
-T = TypeVar("T")
+T = TypeVar("T", bound="ModelFiles | Pipeline")
 Scores = dict[str, Any]  # one model's, as --json prints them
 Figures = dict[tuple[str, str], tuple[Any, Any]]  # for a file or a task and a metric, a value and its standard error
 _DEFAULT_SEQ_LEN = 1024
@@ -90,9 +91,8 @@ def _score_language(arguments: argparse.Namespace) -> list[Scores]:
 
     files = open_named(arguments.model)
     base = _base(arguments, files.base or start_of_run(Path(files.location)), open_named)
+    models = _in_turn(base, arguments.model, files)
     # The same for both, so that what differs is what training changed.
-    trained_as = files.adapter.dtype if files.adapter else None
-    models = [*((name, replace(each, quantized_from=trained_as)) for name, each in base), (arguments.model, files)]
     precision = precision_for(arguments, files)
     quantize = files.scheme(arguments.quantize)
     held_as = str(precision.dtype).removeprefix("torch.") + ("" if quantize == "none" else f" and {quantize}")
@@ -148,12 +148,10 @@ def _score_images(arguments: argparse.Namespace) -> list[Scores]:
         base = _base(arguments, start_of_run(local_folder(arguments.model) or Path()), images.open_quietly)
     # The same for both, so that what differs is what training changed.
     quantize = arguments.quantize or (pipeline.adapter.quantize if pipeline.adapter else "none")
-    trained_as = pipeline.adapter.dtype if pipeline.adapter else None
-    base = [(name, replace(each, quantized_from=trained_as)) for name, each in base]
     for line in (*held_out.notes, *notes):
         note(line)
     precision, batch_size, results = precision_for(arguments), arguments.batch_size or _DEFAULT_ROWS, []
-    for name, each in [*base, (arguments.model, pipeline)]:
+    for name, each in _in_turn(base, arguments.model, pipeline):
         with images.running(each, arguments, quantize) as loader:
             note(f"scoring {name} on {precision.device}")
             loss = denoising_loss(loader, held_out, precision, batch_size, arguments.cache_dir)
@@ -204,6 +202,13 @@ def _base(arguments: argparse.Namespace, start: str | None, opener: Callable[[st
             raise
         note(f"the run's base, {name}, cannot be opened; to compare with it, give --base")
         return []
+
+
+def _in_turn(base: list[tuple[str, T]], name: str, trained: T) -> list[tuple[str, T]]:
+    """The base, which is quantized in the dtype that the adapter's was, and then the trained model."""
+    dtype = trained.adapter.dtype if trained.adapter else None
+    compared = [(label, replace(each, quantized_from=dtype)) for label, each in base]
+    return [*compared, (name, trained)]
 
 
 def _table(data_name: str, models: list[Scores]) -> str:
