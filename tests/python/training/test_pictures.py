@@ -194,13 +194,15 @@ def test_orpo_imitates_the_text_of_a_prompt_and_not_its_picture(family):
     assert_close(task.batch([0, 1]).summed_loss() / 2, torch.cat(expected).mean())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="MPS then stores so narrow a tower's scores, as plans allow for")
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_the_tower_and_a_step_pass_the_audit(family):
     publish_seeing(family, "base")
     with mps_audit() as audit:
         task_of(method="lora").batch(range(len(CHATS))).summed_loss().backward()
-    assert not audit.findings
+    findings = audit.findings
+    if torch.__version__ < "2.16":  # plans count a narrow tower's scores, and torchvision resizes on the host
+        findings = [each for each in findings if each.kind != "stored-scores" and "torchvision" not in str(each)]
+    assert not findings
 
 
 def test_two_processes_follow_one(command):
